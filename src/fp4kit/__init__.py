@@ -1,0 +1,11 @@
+"""NVFP4 and MXFP4 kernels for PyTorch.
+
+The public API is the names in `__all__` here, in `fp4kit.layouts` and in `fp4kit.gpumode`. Every other
+module and name is private and may change in any release.
+"""
+
+from . import gpumode, layouts
+from .functional import dequantize, explain, linear, quantize, swiglu
+from .tensor import FP4Tensor
+
+__all__ = ["FP4Tensor", "dequantize", "explain", "gpumode", "layouts", "linear", "quantize", "swiglu"]

@@ -1,0 +1,139 @@
+"""The public functions."""
+
+import torch
+
+from . import dispatch, ops, validation
+from .problems import Dequantization, Explanation, Product, Quantization
+from .tensor import FP4Tensor
+
+_FLOAT32_RANGE = (2.0**-149, torch.finfo(torch.float32).max)
+_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def quantize(
+    x: torch.Tensor,
+    format: str = "nvfp4",
+    *,
+    rule: str | None = None,
+    global_scale: torch.Tensor | float | None = None,
+    scale_layout: str = "plain",
+) -> FP4Tensor:
+    """Quantize along the last axis. Every device gives the same bytes.
+
+    A block that holds NaN or Inf gets a NaN scale.
+
+    Args:
+        x: [..., K] in bfloat16, float16 or float32, with K a multiple of the format's block.
+        format: "nvfp4" or "mxfp4".
+        rule: how block scales are chosen. MXFP4: "even" (default), "floor", "ceil" or "rceil".
+            NVFP4: "nearest" (default). Both: "mse", which tries nearby scales too.
+        global_scale: NVFP4 only. A positive number, or a float32 tensor that broadcasts against
+            `x.shape[:-1]`. `None` takes the largest finite magnitude over 2688; pass 1.0 for none.
+        scale_layout: "plain", "cublas" or "aiter".
+    """
+    if isinstance(global_scale, int | float):
+        validation.check_quantization(Quantization(x, format, rule, None, scale_layout))
+        if not _FLOAT32_RANGE[0] <= global_scale <= _FLOAT32_RANGE[1]:
+            raise ValueError(f"global_scale must be positive and finite in float32, got {global_scale}")
+        global_scale = torch.full((), global_scale, dtype=torch.float32, device=x.device)
+    problem = Quantization(x, format, rule, global_scale, scale_layout)
+    if _is_traced(x):
+        return ops.quantize(problem)
+    return dispatch.quantizations.plan(problem, validation.check_quantization).run(problem)
+
+
+def dequantize(q: FP4Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Expand to bfloat16, float16 or float32: `code * block scale * global scale`, computed in float32."""
+    problem = Dequantization(q, dtype)
+    if _is_traced(q):
+        return ops.dequantize(problem)
+    return dispatch.dequantizations.plan(problem, validation.check_dequantization).run(problem)
+
+
+def linear(
+    x: torch.Tensor | FP4Tensor,
+    w: FP4Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`x w^T + bias`, like `torch.nn.functional.linear`, with exact products and one final rounding.
+
+    Args:
+        x: [..., K]. A bfloat16, float16 or float32 tensor (weight-only), or an FP4Tensor (FP4 x FP4).
+        w: [N, K]; or [L, N, K] with x [L, M, K], for a batched product.
+        bias: [N], or [L, N] in a batched product, in any of the three float dtypes.
+        activations: "nvfp4" or "mxfp4" quantizes a float x on the way, as `quantize(x, activations)` would.
+        out_dtype: the result's dtype. By default x's, or bfloat16 for an FP4Tensor.
+        out: a tensor of the result's shape and dtype to fill and return.
+    """
+    return _product(Product(x, w, bias, None, None, activations, out_dtype, out))
+
+
+def swiglu(
+    x: torch.Tensor | FP4Tensor,
+    gate: FP4Tensor,
+    up: FP4Tensor,
+    *,
+    gate_bias: torch.Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`silu(x gate^T + gate_bias) * (x up^T + up_bias)`, fused, and float32 until the last rounding.
+
+    `gate` and `up` share a shape and a format. Each keeps its own global scale, and they may be strided
+    views of one tensor. The other arguments are those of `linear`.
+    """
+    if up is None:
+        raise TypeError("up must be an FP4Tensor, got None")
+    return _product(Product(x, gate, gate_bias, up, up_bias, activations, out_dtype, out))
+
+
+def explain(
+    x: torch.Tensor | FP4Tensor,
+    w: FP4Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    up: FP4Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> Explanation:
+    """Say which kernel `linear` would run, and why; with `up`, which `swiglu` would, `w` being its gate.
+
+    Nothing is compiled or launched. Print the result, or read its `backend`, `kernel`, `reason` and
+    `launches`.
+    """
+    if up is None and up_bias is not None:
+        raise ValueError("up_bias must be None without up, got a tensor")
+    problem = Product(x, w, bias, up, up_bias, activations, out_dtype, out)
+    return dispatch.products.plan(problem, validation.check_product).explanation
+
+
+def _product(problem: Product) -> torch.Tensor:
+    if _is_traced(problem.x) or (torch.is_grad_enabled() and _requires_grad(problem)):
+        return ops.product(problem)
+    return dispatch.products.plan(problem, validation.check_product).run(problem)
+
+
+def _is_traced(operand: object) -> bool:
+    """Ordinary eager calls skip torch's dispatcher, which would cost as much as the launch."""
+    tensor = operand.codes if isinstance(operand, FP4Tensor) else operand
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in _ORDINARY_TYPES
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def _requires_grad(problem: Product) -> bool:
+    """The operator makes a later backward pass fail, where the direct call would drop the gradient."""
+    return any(
+        getattr(t, "requires_grad", False) for t in (problem.x, problem.bias, problem.up_bias, problem.out)
+    )

@@ -1,0 +1,132 @@
+"""The ops as torch.library operators, which tracing (torch.compile, export, fake tensors) can see.
+
+An FP4Tensor crosses that boundary as three tensors and a string of its format and layouts.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+
+from . import dispatch, layouts, validation
+from .formats import FORMATS, NVFP4
+from .problems import Dequantization, Product, Quantization
+from .tensor import FP4Tensor
+
+_Flat = tuple[Any, torch.Tensor | None, torch.Tensor | None, str]
+
+_library = torch.library.Library("fp4kit", "DEF")
+
+
+def product(problem: Product) -> torch.Tensor:
+    validation.check_product(problem)
+    x, w, bias, up, up_bias, activations, _, out = problem
+    operands = (*_flatten(x), *_flatten(w), *_flatten(up))
+    result: torch.Tensor = torch.ops.fp4kit._product(
+        *operands, bias, up_bias, activations, problem.result_dtype
+    )
+    return result if out is None else out.copy_(result)
+
+
+def quantize(problem: Quantization) -> FP4Tensor:
+    validation.check_quantization(problem)
+    x, format, rule, global_scale, scale_layout = problem
+    given = None if global_scale is None else global_scale.detach()
+    codes, scales, *automatic = torch.ops.fp4kit._quantize(x.detach(), format, rule, given, scale_layout)
+    scales = scales.view(FORMATS[format].scale_dtype)
+    return FP4Tensor(
+        codes, scales, format, automatic[0] if automatic else global_scale, scale_layout=scale_layout
+    )
+
+
+def dequantize(problem: Dequantization) -> torch.Tensor:
+    validation.check_dequantization(problem)
+    result: torch.Tensor = torch.ops.fp4kit._dequantize(*_flatten(problem.q), problem.dtype)
+    return result
+
+
+def _flatten(operand: torch.Tensor | FP4Tensor | None) -> _Flat:
+    if not isinstance(operand, FP4Tensor):
+        return operand, None, None, ""
+    packing = f"{operand.format} {operand.scale_layout} {operand.code_layout}"
+    return operand.codes.view(torch.uint8), operand.scales.view(torch.uint8), operand.global_scale, packing
+
+
+def _unflatten(values: Any, scales: Any, global_scale: torch.Tensor | None, packing: str) -> Any:
+    if scales is None:
+        return values
+    format, scale_layout, code_layout = packing.split()
+    return FP4Tensor(values, scales, format, global_scale, scale_layout=scale_layout, code_layout=code_layout)
+
+
+def _flat_schema(name: str) -> str:
+    return f"Tensor? {name}, Tensor? {name}_scales, Tensor? {name}_global_scale, str {name}_packing"
+
+
+def _as_product(*arguments: Any) -> Product:
+    x, w, up = (_unflatten(*arguments[start : start + 4]) for start in (0, 4, 8))
+    bias, up_bias, activations, out_dtype = arguments[12:]
+    return Product(x, w, bias, up, up_bias, activations, out_dtype)
+
+
+def _run_product(*arguments: Any) -> torch.Tensor:
+    problem = _as_product(*arguments)
+    return dispatch.products.plan(problem, validation.check_product).run(problem)
+
+
+def _fake_product(*arguments: Any) -> torch.Tensor:
+    problem = _as_product(*arguments)
+    return problem.w.codes.new_empty(problem.result_shape, dtype=problem.result_dtype)
+
+
+def _run_quantize(*arguments: Any) -> list[torch.Tensor]:
+    problem = Quantization(*arguments)
+    q = dispatch.quantizations.plan(problem, validation.check_quantization).run(problem)
+    automatic = [] if q.global_scale is None or problem.global_scale is not None else [q.global_scale]
+    return [q.codes, q.scales.view(torch.uint8), *automatic]
+
+
+def _fake_quantize(*arguments: Any) -> list[torch.Tensor]:
+    x, format, _, global_scale, scale_layout = Quantization(*arguments)
+    spec = FORMATS[format]
+    shapes = (*x.shape[:-1], x.shape[-1] // 2), layouts._scales_shape(x.shape, spec.block, scale_layout)
+    automatic = [x.new_empty((), dtype=torch.float32)] if spec is NVFP4 and global_scale is None else []
+    return [x.new_empty(shape, dtype=torch.uint8) for shape in shapes] + automatic
+
+
+def _run_dequantize(*arguments: Any) -> torch.Tensor:
+    problem = Dequantization(_unflatten(*arguments[:4]), arguments[4])
+    return dispatch.dequantizations.plan(problem, validation.check_dequantization).run(problem)
+
+
+def _fake_dequantize(*arguments: Any) -> torch.Tensor:
+    q: FP4Tensor = _unflatten(*arguments[:4])
+    return q.codes.new_empty(q.shape, dtype=arguments[4])
+
+
+def _refuse_backward(*_: Any) -> NoReturn:
+    raise NotImplementedError("fp4kit's ops have no gradients; call them under torch.no_grad()")
+
+
+def _register(name: str, schema: str, run: Any, fake: Any) -> None:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp4kit::{name}", fake, lib=_library)
+    torch.library.register_autograd(f"fp4kit::{name}", _refuse_backward, lib=_library)
+
+
+_register(
+    "_product",
+    f"({_flat_schema('x')}, {_flat_schema('w')}, {_flat_schema('up')}, "
+    "Tensor? bias, Tensor? up_bias, str? activations, ScalarType out_dtype) -> Tensor",
+    _run_product,
+    _fake_product,
+)
+_register(
+    "_quantize",
+    "(Tensor x, str format, str? rule, Tensor? global_scale, str scale_layout) -> Tensor[]",
+    _run_quantize,
+    _fake_quantize,
+)
+_register(
+    "_dequantize", f"({_flat_schema('q')}, ScalarType dtype) -> Tensor", _run_dequantize, _fake_dequantize
+)

@@ -1,0 +1,71 @@
+"""What the public functions ask of a back end, and what a back end answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from .tensor import FP4Tensor
+
+
+class Product(NamedTuple):
+    """`x w^T + bias`, or with `up`, `silu(x w^T + bias) * (x up^T + up_bias)`."""
+
+    x: torch.Tensor | FP4Tensor
+    w: FP4Tensor
+    bias: torch.Tensor | None = None
+    up: FP4Tensor | None = None
+    up_bias: torch.Tensor | None = None
+    activations: str | None = None
+    out_dtype: torch.dtype | None = None
+    out: torch.Tensor | None = None
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return (*self.x.shape[:-1], self.w.shape[-2])
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.out_dtype or (torch.bfloat16 if isinstance(self.x, FP4Tensor) else self.x.dtype)
+
+
+class Quantization(NamedTuple):
+    x: torch.Tensor
+    format: str
+    rule: str | None = None
+    global_scale: torch.Tensor | None = None
+    scale_layout: str = "plain"
+
+
+class Dequantization(NamedTuple):
+    q: FP4Tensor
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which kernel runs a call, and why."""
+
+    backend: str
+    kernel: str
+    reason: str
+    launches: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n  ".join((f"{self.backend} {self.kernel}: {self.reason}", *self.launches))
+
+
+Problem = TypeVar("Problem")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Problem, Result]):
+    """Solves every problem that has the shapes, strides, dtypes and alignment of the one it was made for.
+
+    A plan holds no tensor.
+    """
+
+    run: Callable[[Problem], Result]
+    explanation: Explanation

@@ -1,0 +1,1 @@
+"""Private: device facts and the cache of compiled code."""

@@ -1,0 +1,222 @@
+"""FP4Tensor: packed codes with their scales, held as they came."""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from . import layouts
+from .arguments import check_blocks, check_broadcasts, check_device, check_name, check_tensor
+from .formats import CODE_DTYPES, FORMATS
+
+
+class FP4Tensor:
+    """A block-scaled FP4 tensor of logical shape [..., K]. Nothing is copied or repacked.
+
+    An element's value is `e2m1(code) * block scale * global scale`.
+
+    Args:
+        codes: [..., K/2], uint8 or float4_e2m1fn_x2, low nibble first.
+        scales: [..., K/block], the format's float8 dtype or its bits as uint8. In a vendor's layout,
+            the vendor's padded buffer in any contiguous shape.
+        format: "nvfp4" (E4M3 scale per 16) or "mxfp4" (E8M0 scale per 32).
+        global_scale: a float32 multiplier that broadcasts against `codes.shape[:-1]`, or a number.
+        scale_layout: "plain", "cublas" or "aiter".
+        code_layout: "plain" or "aiter".
+    """
+
+    __slots__ = ("code_layout", "codes", "format", "global_scale", "scale_layout", "scales")
+
+    def __init__(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        format: str,
+        global_scale: torch.Tensor | float | None = None,
+        *,
+        scale_layout: str = "plain",
+        code_layout: str = "plain",
+    ) -> None:
+        check_tensor("codes", codes, CODE_DTYPES)
+        if isinstance(global_scale, int | float):
+            global_scale = torch.full((), global_scale, dtype=torch.float32, device=codes.device)
+        self.codes = codes
+        self.scales = scales
+        self.format = format
+        self.global_scale = global_scale
+        self.scale_layout = scale_layout
+        self.code_layout = code_layout
+        self._check()
+
+    @property
+    def shape(self) -> torch.Size:
+        """The logical shape, [..., K]."""
+        return torch.Size((*self.codes.shape[:-1], self.codes.shape[-1] * 2))
+
+    @property
+    def ndim(self) -> int:
+        return self.codes.dim()
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "FP4Tensor":
+        """Move to another device. Use `dequantize` to change the dtype."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"device must be a torch.device, str or int, got {device!r}")
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        global_scale = None if self.global_scale is None else move(self.global_scale)
+        return self._like(
+            move(self.codes.view(torch.uint8)), move(self.scales.view(torch.uint8)), global_scale
+        )
+
+    def __getitem__(self, index: Any) -> "FP4Tensor":
+        """Index any axis but the last. Integers and slices give views."""
+        index = self._leading_index(index)
+        codes, scales = self.codes.view(torch.uint8), self._scale_bytes()
+        if self.scale_layout == "plain" and self.code_layout == "plain":
+            scales = scales[index]
+        else:
+            scales = scales[self._shuffled_scale_index(index)]
+        global_scale = self.global_scale
+        if global_scale is not None and global_scale.dim() > 0:
+            global_scale = global_scale.expand(codes.shape[:-1])[index]
+        return self._like(codes[index], scales, global_scale)
+
+    def __repr__(self) -> str:
+        details = [self.format, f"shape={tuple(self.shape)}", f"device={self.device}"]
+        if self.global_scale is not None:
+            details.append(f"global_scale of shape {tuple(self.global_scale.shape)}")
+        details += [f"scale_layout={self.scale_layout}"] * (self.scale_layout != "plain")
+        details += [f"code_layout={self.code_layout}"] * (self.code_layout != "plain")
+        return f"FP4Tensor({', '.join(details)})"
+
+    def _check(self) -> None:
+        check_name("format", self.format, FORMATS)
+        check_name("scale_layout", self.scale_layout, layouts._SCALE_LAYOUTS)
+        check_name("code_layout", self.code_layout, layouts._CODE_LAYOUTS)
+        format, codes = FORMATS[self.format], self.codes
+        check_tensor("codes", codes, CODE_DTYPES)
+        check_blocks("codes, unpacked,", self.shape if self.ndim else (), format.name, format.block)
+        if self.code_layout == "aiter":
+            layouts._check_aiter_codes(codes)
+            layouts._AITER_CODES.matrices("codes", codes, codes.shape[:-2], *codes.shape[-2:])
+
+        check_tensor("scales", self.scales, (format.scale_dtype, torch.uint8))
+        check_device("scales", self.scales.device, "codes", codes.device)
+        plain_shape = (*codes.shape[:-1], self.shape[-1] // format.block)
+        if self.scale_layout != "plain":
+            self._scale_bytes()
+        elif self.scales.shape != plain_shape:
+            raise ValueError(
+                f"scales must have shape {plain_shape} for {format.name} codes of shape "
+                f"{tuple(codes.shape)}, got {tuple(self.scales.shape)}"
+            )
+
+        if self.global_scale is not None:
+            check_global_scale(self.global_scale, "codes", codes)
+
+    def _scale_bytes(self) -> torch.Tensor:
+        """The scales as uint8; in a vendor's layout, viewed as [..., padded rows, padded columns]."""
+        if self.scale_layout == "plain":
+            return self.scales.view(torch.uint8)
+        rows = self.codes.shape[-2] if self.ndim > 1 else 1
+        columns = self.shape[-1] // FORMATS[self.format].block
+        shuffle = layouts._SCALE_SHUFFLES[self.scale_layout]
+        return shuffle.matrices("scales", self.scales, self.codes.shape[:-2], rows, columns)
+
+    def _plain(self) -> "FP4Tensor":
+        """The same values in the plain layouts; copies whatever was shuffled."""
+        codes, scales = self.codes, self.scales
+        if self.code_layout == "aiter":
+            codes = layouts.from_aiter_codes(codes)
+        if self.scale_layout != "plain":
+            shape = (*codes.shape[:-1], self.shape[-1] // FORMATS[self.format].block)
+            shuffle = layouts._SCALE_SHUFFLES[self.scale_layout]
+            scales = shuffle.undo(self._scale_bytes(), math.prod(shape[-2:-1]), shape[-1]).view(shape)
+        return FP4Tensor(codes, scales, self.format, self.global_scale)
+
+    def _like(
+        self, codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
+    ) -> "FP4Tensor":
+        return FP4Tensor(
+            codes.view(self.codes.dtype),
+            scales.view(self.scales.dtype),
+            self.format,
+            global_scale,
+            scale_layout=self.scale_layout,
+            code_layout=self.code_layout,
+        )
+
+    def _leading_index(self, index: Any) -> tuple[Any, ...]:
+        """One entry for each axis but the last, and any `None` that the caller put among them."""
+        entries = list(index) if isinstance(index, tuple) else [index]
+        for entry in entries:
+            if isinstance(entry, list | torch.Tensor | bool) and torch.as_tensor(entry).dtype in _MASK_DTYPES:
+                raise TypeError("index must hold integers, slices or integer tensors, got a mask")
+        unindexed = self.ndim - sum(entry is not None and entry is not ... for entry in entries)
+        at = next((at for at, entry in enumerate(entries) if entry is ...), len(entries))
+        entries[at : at + 1] = [slice(None)] * unindexed
+        if unindexed < 0 or not isinstance(entries[-1], slice) or entries[-1] != slice(None):
+            raise ValueError(
+                f"index must leave the last axis of shape {tuple(self.shape)} whole, got {index!r}"
+            )
+        return tuple(entries[:-1])
+
+    def _shuffled_scale_index(self, index: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Shuffled rows are interleaved, so a view takes them in whole tiles."""
+        if self.ndim == 1 and not index:
+            return index
+        scale_shuffle = layouts._SCALE_SHUFFLES.get(self.scale_layout)
+        tile_rows = (scale_shuffle or layouts._AITER_CODES).tile_rows
+        if isinstance(index[-1], slice):
+            start, stop, step = index[-1].indices(self.codes.shape[-2])
+            if step == 1 and start % tile_rows == 0:
+                stop = max(start, stop)
+                return (*index[:-1], slice(start, stop + (-stop % tile_rows if scale_shuffle else 0)))
+        raise ValueError(
+            f"index must take rows in one run that starts at a multiple of {tile_rows}, as {self!r} is "
+            f"shuffled, got {index[-1]!r}; fp4kit.layouts converts to the plain layouts"
+        )
+
+
+_MASK_DTYPES = (torch.bool, torch.uint8)
+
+
+def check_global_scale(global_scale: torch.Tensor, owner: str, values: torch.Tensor) -> None:
+    check_tensor("global_scale", global_scale, (torch.float32,))
+    check_device("global_scale", global_scale.device, owner, values.device)
+    check_broadcasts("global_scale", global_scale.shape, values.shape[:-1], f"{owner}.shape[:-1]")
+
+
+def _flatten_with_keys(q: FP4Tensor) -> tuple[list[tuple[Any, Any]], tuple[str, str, str]]:
+    names = ["codes", "scales"] + ["global_scale"] * (q.global_scale is not None)
+    leaves = [(pytree.GetAttrKey(name), getattr(q, name)) for name in names]
+    return leaves, (q.format, q.scale_layout, q.code_layout)
+
+
+def _flatten(q: FP4Tensor) -> tuple[list[Any], tuple[str, str, str]]:
+    leaves, context = _flatten_with_keys(q)
+    return [leaf for _, leaf in leaves], context
+
+
+def _unflatten(leaves: Any, context: tuple[str, str, str]) -> FP4Tensor:
+    # Skips the checks: tree_map may put anything in a leaf. The ops check again.
+    q = FP4Tensor.__new__(FP4Tensor)
+    q.codes, q.scales, q.global_scale = (*leaves, None)[:3]
+    q.format, q.scale_layout, q.code_layout = context
+    return q
+
+
+pytree.register_pytree_node(
+    FP4Tensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="fp4kit.FP4Tensor",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
