@@ -1,0 +1,189 @@
+"""Operands for the tests, and checks of results against the oracle.
+
+Random data comes from torch's CPU generator, which every test starts from the same seed, so that every
+device gets the same values.
+"""
+
+import contextlib
+import math
+
+import oracle
+import pytest
+import torch
+
+from fp4kit import FP4Tensor
+
+BF16, FP16, FP32 = FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# What `random_tokens` takes: a float dtype or an FP4 format.
+TOKEN_KINDS = (*FLOAT_DTYPES, "nvfp4", "mxfp4")
+SCALE_LAYOUTS = ("plain", "cublas", "aiter")
+# Pairs of a scale layout and a code layout.
+SHUFFLED_LAYOUTS = [("cublas", "plain"), ("aiter", "plain"), ("plain", "aiter"), ("aiter", "aiter")]
+ARRANGEMENTS = ("padded_rows", "odd_row_stride", "misaligned", "transposed", "column_strided")
+
+# A token count and dtype for each of the CUDA kernels.
+ROUTES = {"gemv": (3, BF16), "gemm": (70, BF16), "generic": (5, FP32)}
+each_route = pytest.mark.parametrize(("m", "dtype"), ROUTES.values(), ids=ROUTES)
+few_and_many_tokens = pytest.mark.parametrize("m", [3, 70])
+
+_POISON = 0xFF  # NaN in every float dtype and as either kind of scale
+_GUARD_ELEMENTS = 1024
+_SCALE_BYTES = {
+    "nvfp4": [byte for byte in range(256) if byte & 0x7F != 0x7F],
+    "mxfp4": range(127 - 24, 127),  # more binades than E4M3 has; sums of all 254 would overflow
+}
+
+
+def each(name, values):
+    """`parametrize` with readable ids for dtypes and shapes."""
+    names = tuple(name.split())
+    ids = [str(value).replace("torch.", "").replace(" ", "").replace("'", "") for value in values]
+    return pytest.mark.parametrize(names if len(names) > 1 else name, values, ids=ids)
+
+
+def random_bytes(shape, choices=range(256)):
+    return torch.tensor(choices, dtype=torch.uint8)[torch.randint(len(choices), shape, dtype=torch.int32)]
+
+
+def random_global_scale(shape, device):
+    """No powers of two; brings weights with full-range E4M3 scales to about 1, so results fit float16."""
+    return ((1 + torch.rand(shape)) * 2.0**-10).to(device)
+
+
+def random_fp4(
+    format,
+    shape,
+    device,
+    *,
+    scale_bytes=None,
+    code_bytes=range(256),
+    global_scale="auto",
+    scale_layout="plain",
+    code_layout="plain",
+):
+    """All 16 codes with every finite E4M3 scale or 24 binades of E8M0, and NaN in any padding.
+
+    `scale_bytes` and `code_bytes` are sequences to draw from instead. `global_scale` "auto" is a random
+    scalar for NVFP4 and None for MXFP4.
+    """
+    *rows, k = shape
+    codes = random_bytes((*rows, k // 2), code_bytes).to(device)
+    scales = random_bytes((*rows, k // oracle.BLOCK[format]), scale_bytes or _SCALE_BYTES[format]).to(device)
+    if isinstance(global_scale, str):
+        global_scale = random_global_scale((), device) if format == "nvfp4" else None
+    return FP4Tensor(
+        oracle.shuffle_codes(codes, code_layout),
+        oracle.shuffle_scales(scales, scale_layout, _POISON).view(oracle.SCALE_DTYPE[format]),
+        format,
+        global_scale,
+        scale_layout=scale_layout,
+        code_layout=code_layout,
+    )
+
+
+def constant_fp4(format, shape, device, code, scale, global_scale=None):
+    """Every element is the E2M1 value `code`, and every block scale is `scale`."""
+    nibble = oracle.CODE_VALUES.tolist().index(code)
+    byte = oracle.SCALE_VALUES[format].tolist().index(scale)
+    return random_fp4(
+        format, shape, device, scale_bytes=[byte], code_bytes=[nibble * 0x11], global_scale=global_scale
+    )
+
+
+def random_floats(shape, dtype, device):
+    return (torch.randn(shape) * 2.0 ** torch.randint(-4, 2, shape)).to(dtype).to(device)
+
+
+def random_tokens(kind, shape, device):
+    return random_fp4(kind, shape, device) if isinstance(kind, str) else random_floats(shape, kind, device)
+
+
+def _poisoned_view(shape, dtype, device, arrangement):
+    """A view of `shape` in the middle of a poisoned buffer, and that buffer's bytes."""
+    *batch, rows, columns = shape if len(shape) > 1 else (1, *shape)
+    row_stride, column_stride = {
+        "contiguous": (columns, 1),
+        "misaligned": (columns, 1),
+        "padded_rows": (columns + 64, 1),
+        "odd_row_stride": (columns + 1, 1),
+        "transposed": (1, rows),
+        "column_strided": (2 * columns, 2),
+    }[arrangement]
+    matrix = max(rows * row_stride, columns * column_stride)
+    strides = [matrix * math.prod(batch[axis + 1 :]) for axis in range(len(batch))]
+    strides = [*strides, row_stride, column_stride][-len(shape) :]
+    size = matrix * math.prod(batch) + 2 * _GUARD_ELEMENTS
+    buffer = torch.full((size * dtype.itemsize,), _POISON, dtype=torch.uint8, device=device)
+    offset = _GUARD_ELEMENTS + (arrangement == "misaligned")
+    return buffer.view(dtype).as_strided(shape, strides, offset), buffer
+
+
+def _bits(tensor):
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.dtype.itemsize])
+
+
+def arrange(tensor, arrangement):
+    """The same values with other strides or alignment, and poison between and around them."""
+    bits = _bits(tensor)
+    view, _ = _poisoned_view(bits.shape, bits.dtype, bits.device, arrangement)
+    return view.copy_(bits).view(tensor.dtype)
+
+
+def arrange_fp4(q, codes="contiguous", scales="contiguous"):
+    return FP4Tensor(arrange(q.codes, codes), arrange(q.scales, scales), q.format, q.global_scale)
+
+
+@contextlib.contextmanager
+def guarded_output(shape, dtype, device, arrangement="contiguous"):
+    """An output full of NaN. Leaving the block checks that nothing beside it was written."""
+    out, buffer = _poisoned_view(shape, dtype, device, arrangement)
+    yield out
+    outside = buffer.clone()
+    _bits(outside.view(dtype)).as_strided(shape, out.stride(), out.storage_offset()).fill_(-1)
+    assert (outside == _POISON).all(), "bytes outside the output were written"
+
+
+def assert_equal(actual, expected):
+    """Equal shapes, dtypes and values, on any devices. NaN equals NaN, and -0 equals 0."""
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_same_bytes(actual, expected):
+    """For two tensors, or for two FP4Tensors, padding included."""
+    if not isinstance(expected, FP4Tensor):
+        assert actual.dtype == expected.dtype
+        assert_equal(_bits(actual), _bits(expected))
+        return
+    for name in ("format", "scale_layout", "code_layout"):
+        assert getattr(actual, name) == getattr(expected, name)
+    assert_same_bytes(actual.scales, expected.scales)
+    assert_same_bytes(actual.codes, expected.codes)
+    assert (actual.global_scale is None) == (expected.global_scale is None)
+    if expected.global_scale is not None:
+        assert_equal(actual.global_scale, expected.global_scale)
+
+
+def assert_linear_contract(result, x, w, bias=None):
+    """Each element is within `eps |ref| + smallest subnormal + 2^-13 sum|x w|` of float64."""
+    _assert_within(result, *oracle.linear(x, w, bias))
+
+
+def assert_swiglu_contract(result, x, gate, up, gate_bias=None, up_bias=None):
+    _assert_within(result, *oracle.swiglu(x, gate, up, gate_bias, up_bias))
+
+
+def _assert_within(result, exact, error):
+    assert result.shape == exact.shape
+    assert result.device == exact.device
+    info, got = torch.finfo(result.dtype), result.detach().double()
+    bound = error + info.eps * exact.abs() + info.eps * info.smallest_normal
+    overflowed = (exact.abs() + bound > info.max) & (got == exact.sign() * math.inf)
+    right = torch.where(exact.isnan(), got.isnan(), ((got - exact).abs() <= bound) | overflowed)
+    if not right.all():
+        wrong = (~right).nonzero()
+        first = tuple(wrong[0].tolist())
+        raise AssertionError(
+            f"{len(wrong)} of {tuple(right.shape)} elements break the contract, at indices from "
+            f"{wrong.amin(0).tolist()} to {wrong.amax(0).tolist()}. At {first}: got {got[first].item()}, "
+            f"expected {exact[first].item()} +- {bound[first].item():.3g}"
+        )
