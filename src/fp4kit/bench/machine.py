@@ -1,0 +1,44 @@
+"""The device that a command runs on, and the versions that its results belong to."""
+
+import platform
+from importlib import metadata
+
+import torch
+
+from ..backends import cuda
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or the best one. A GPU also becomes the current one, which events and graphs use."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    wanted = "cuda:0" if name == "cuda" else name
+    if wanted not in gpus:
+        raise ValueError(f"this machine has no device {name!r}; choose from {', '.join(['cpu', *gpus])}")
+    torch.cuda.set_device(wanted)
+    return torch.device(wanted)
+
+
+def has_kernels(device: torch.device) -> bool:
+    """False where the ops run as their plain PyTorch definitions."""
+    return device.type == "cuda" and cuda.device_obstacle(device) is None
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    versions = {"fp4kit": version("fp4kit"), "torch": torch.__version__, "python": platform.python_version()}
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        name = f"{torch.cuda.get_device_name(device)} (sm_{major}{minor}, CUDA {torch.version.cuda})"
+    else:
+        name = f"{platform.machine()} CPU ({torch.get_num_threads()} threads)"
+    return {**versions, "device": name}
+
+
+def version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "(source tree)"

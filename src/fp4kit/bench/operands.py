@@ -1,0 +1,49 @@
+"""Seeded random operands, made on the device and without the kernels under test."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .. import reference
+from ..formats import NVFP4
+from ..tensor import FP4Tensor
+
+
+class Operands:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def gaussian(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=dtype, device=self.device)
+
+    def uniform(self, *shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=self._generator, device=self.device)
+
+    def bytes(self, *shape: int) -> torch.Tensor:
+        return torch.randint(256, shape, generator=self._generator, dtype=torch.uint8, device=self.device)
+
+    def quantized(self, format: str, *shape: int, scale_layout: str = "plain") -> FP4Tensor:
+        """Quantized Gaussians. NVFP4 has a global scale."""
+        return reference.quantize(self.gaussian(*shape), format, scale_layout=scale_layout)
+
+    def nvfp4(self, shape: Sequence[int], code_mask: int, scales_below: int, *, whole: bool) -> FP4Tensor:
+        """Random code bytes under a mask, with scales uniform in [0, scales_below), rounded down if whole."""
+        *rows, k = shape
+        scales = self.uniform(*rows, k // NVFP4.block) * scales_below
+        scales = (scales.floor() if whole else scales).to(NVFP4.scale_dtype)
+        return FP4Tensor(self.bytes(*rows, k // 2) & code_mask, scales, "nvfp4")
+
+
+def clone(operand: torch.Tensor | FP4Tensor) -> torch.Tensor | FP4Tensor:
+    if isinstance(operand, torch.Tensor):
+        return operand.clone()
+    global_scale = None if operand.global_scale is None else operand.global_scale.clone()
+    codes, scales = (part.view(torch.uint8).clone() for part in (operand.codes, operand.scales))
+    return operand._like(codes, scales, global_scale)
+
+
+def nbytes(operand: torch.Tensor | FP4Tensor) -> int:
+    if isinstance(operand, torch.Tensor):
+        return operand.nbytes
+    return operand.codes.nbytes + operand.scales.nbytes

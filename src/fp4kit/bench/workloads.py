@@ -1,0 +1,60 @@
+"""A workload is one public call with its data, and the problem that the call is meant to solve."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import dispatch, functional, validation
+from ..problems import Dequantization, Explanation, Product, Quantization
+from ..tensor import FP4Tensor
+from .operands import clone
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    problem: Product | Quantization | Dequantization
+    weights: tuple[torch.Tensor | FP4Tensor, ...]  # the operands that a timed call must find outside L2
+    bind: Callable[..., Call]  # from such weights to the call
+
+    def call(self) -> Call:
+        return self.bind(*self.weights)
+
+    def call_on_copy(self) -> Call:
+        return self.bind(*map(clone, self.weights))
+
+    def explain(self) -> Explanation:
+        problem = self.problem
+        if isinstance(problem, Product):
+            return functional.explain(**problem._asdict())
+        if isinstance(problem, Quantization):
+            return dispatch.quantizations.plan(problem, validation.check_quantization).explanation
+        return dispatch.dequantizations.plan(problem, validation.check_dequantization).explanation
+
+
+def kernel_name(explanation: Explanation) -> str:
+    return explanation.backend if explanation.backend == "reference" else explanation.kernel
+
+
+def product(problem: Product) -> Workload:
+    x, w, bias, up, up_bias, activations, out_dtype, out = problem
+    given = {"activations": activations, "out_dtype": out_dtype, "out": out}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if up is None:
+        return Workload(problem, (w,), lambda w: partial(functional.linear, x, w, bias, **options))
+    options |= {"gate_bias": bias, "up_bias": up_bias}
+    return Workload(problem, (w, up), lambda gate, up: partial(functional.swiglu, x, gate, up, **options))
+
+
+def quantization(problem: Quantization) -> Workload:
+    x, format, rule, global_scale, scale_layout = problem
+    options: dict[str, Any] = {"rule": rule, "global_scale": global_scale, "scale_layout": scale_layout}
+    return Workload(problem, (x,), lambda x: partial(functional.quantize, x, format, **options))
+
+
+def dequantization(problem: Dequantization) -> Workload:
+    return Workload(problem, (problem.q,), lambda q: partial(functional.dequantize, q, problem.dtype))

@@ -1,0 +1,153 @@
+"""`fp4kit check`: every op on one device, against the reference computed on the CPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from .bench import tasks, workloads
+from .bench.operands import Operands
+from .bench.verification import reason, verify
+from .bench.workloads import Workload
+from .formats import FORMATS
+from .problems import Dequantization, Product, Quantization
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# Sizes that fill no tile. K is an odd multiple of 64, as in real layers.
+_FEW, _MANY, _N, _K = 3, 200, 328, 576
+_BATCH = 3
+
+
+class Case(NamedTuple):
+    op: str
+    variant: str
+    tokens: int
+    build: Callable[[Operands], Workload]
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.variant}, M = {self.tokens}"
+
+
+@dataclass
+class Outcome:
+    case: Case
+    kernel: str = ""
+    error_share: float | None = None  # None from an op that is bit-exact
+    failure: str | None = None
+
+
+def cases() -> list[Case]:
+    return [
+        _quantize("nvfp4", "bf16", _MANY, "nearest", "plain"),
+        _quantize("nvfp4", "fp16", _FEW, "nearest", "cublas"),
+        _quantize("nvfp4", "fp32", _MANY, "mse", "plain"),
+        _quantize("mxfp4", "bf16", _MANY, "even", "plain"),
+        _quantize("mxfp4", "bf16", _FEW, "floor", "aiter"),
+        _quantize("mxfp4", "fp16", _MANY, "ceil", "cublas"),
+        _quantize("mxfp4", "fp32", _FEW, "rceil", "plain"),
+        _quantize("mxfp4", "bf16", _MANY, "mse", "aiter"),
+        _dequantize("nvfp4", "fp32", "cublas"),
+        _dequantize("mxfp4", "bf16", "plain"),
+        *(
+            _product("linear", x, format, tokens)
+            for format in FORMATS
+            for x in ("bf16", "fp16", format)
+            for tokens in (_FEW, _MANY)
+        ),
+        _product("linear", "fp32", "nvfp4", _FEW),
+        _product("linear", "fp32", "mxfp4", _MANY),
+        _product("linear", "bf16", "nvfp4", _MANY, quantized=True),
+        _product("linear", "bf16", "mxfp4", _FEW, quantized=True),
+        _product("linear", "bf16", "nvfp4", _FEW, bias=True, batch=(_BATCH,)),
+        _product("linear", "bf16", "mxfp4", _MANY, bias=True, batch=(_BATCH,)),
+        _product("swiglu", "bf16", "nvfp4", _FEW),
+        _product("swiglu", "bf16", "nvfp4", _MANY, bias=True),
+        _product("swiglu", "fp16", "mxfp4", _FEW, bias=True),
+        _product("swiglu", "bf16", "mxfp4", _MANY, quantized=True),
+        _task(tasks.nvfp4_gemv, 1, batch=_BATCH),
+        _task(tasks.nvfp4_gemm, 128),
+        _task(tasks.nvfp4_dual_gemm, 256),
+        _task(tasks.mxfp4_mm, 4),
+        _task(tasks.mxfp4_mm, 256),
+    ]
+
+
+def run(case: Case, device: torch.device) -> Outcome:
+    outcome = Outcome(case)
+    try:
+        workload = case.build(Operands(device))
+        outcome.kernel = workloads.kernel_name(workload.explain())
+        outcome.error_share = verify(workload, torch.device("cpu"))
+    except Exception as error:
+        outcome.failure = reason(error)
+    return outcome
+
+
+def table(outcomes: Sequence[Outcome]) -> Table:
+    grid = Table(box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
+    grid.add_column("op", no_wrap=True)
+    grid.add_column("case", no_wrap=True)
+    grid.add_column("M", justify="right", no_wrap=True)
+    grid.add_column("kernel", overflow="fold")
+    grid.add_column("error", justify="right", no_wrap=True)
+    grid.add_column("", no_wrap=True)
+    for outcome in outcomes:
+        error = "exact" if outcome.error_share is None else f"{outcome.error_share:.1%}"
+        verdict = (error, Text("ok", "green")) if outcome.failure is None else ("-", Text("FAIL", "bold red"))
+        case = outcome.case
+        grid.add_row(case.op, case.variant, str(case.tokens), Text(outcome.kernel), *verdict)
+    return grid
+
+
+def _quantize(format: str, dtype: str, tokens: int, rule: str, layout: str) -> Case:
+    def build(operands: Operands) -> Workload:
+        # Rows of very different sizes reach many scales, the subnormal ones too.
+        x = operands.gaussian(tokens, _K) * torch.exp2(-16 * operands.uniform(tokens, 1))
+        return workloads.quantization(Quantization(x.to(_DTYPES[dtype]), format, rule, None, layout))
+
+    return Case("quantize", f"{dtype} to {format}, {rule}{_layout_suffix(layout)}", tokens, build)
+
+
+def _dequantize(format: str, dtype: str, layout: str) -> Case:
+    def build(operands: Operands) -> Workload:
+        q = operands.quantized(format, _MANY, _K, scale_layout=layout)
+        return workloads.dequantization(Dequantization(q, _DTYPES[dtype]))
+
+    return Case("dequantize", f"{format} to {dtype}{_layout_suffix(layout)}", _MANY, build)
+
+
+def _product(
+    op: str,
+    x_type: str,
+    format: str,
+    tokens: int,
+    *,
+    quantized: bool = False,
+    bias: bool = False,
+    batch: tuple[int, ...] = (),
+) -> Case:
+    """`x_type` names a dtype or a format. Every NVFP4 operand has a global scale."""
+
+    def build(operands: Operands) -> Workload:
+        shape, dtype = (*batch, tokens, _K), _DTYPES.get(x_type)
+        x = operands.quantized(x_type, *shape) if dtype is None else operands.gaussian(*shape, dtype=dtype)
+        w, up = (operands.quantized(format, *batch, _N, _K) for _ in range(2))
+        w_bias, up_bias = (operands.gaussian(*batch, _N) if bias else None for _ in range(2))
+        problem = Product(x, w, w_bias, activations=format if quantized else None)
+        return workloads.product(problem._replace(up=up, up_bias=up_bias) if op == "swiglu" else problem)
+
+    details = [f"{x_type} to {format} x {format}" if quantized else f"{x_type} x {format}"]
+    return Case(op, ", ".join(details + ["bias"] * bias + ["batched"] * bool(batch)), tokens, build)
+
+
+def _task(task: Callable[..., Workload], tokens: int, **options: int) -> Case:
+    return Case("gpumode", task.__name__, tokens, partial(task, m=tokens, n=384, k=1024, **options))
+
+
+def _layout_suffix(layout: str) -> str:
+    return "" if layout == "plain" else f", {layout}"
