@@ -67,13 +67,13 @@ def random_fp4(
     scalar for NVFP4 and None for MXFP4.
     """
     *rows, k = shape
-    codes = random_bytes((*rows, k // 2), code_bytes).to(device)
-    scales = random_bytes((*rows, k // oracle.BLOCK[format]), scale_bytes or _SCALE_BYTES[format]).to(device)
+    codes = random_bytes((*rows, k // 2), code_bytes)
+    scales = random_bytes((*rows, k // oracle.BLOCK[format]), scale_bytes or _SCALE_BYTES[format])
     if isinstance(global_scale, str):
         global_scale = random_global_scale((), device) if format == "nvfp4" else None
     return FP4Tensor(
-        oracle.shuffle_codes(codes, code_layout),
-        oracle.shuffle_scales(scales, scale_layout, _POISON).view(oracle.SCALE_DTYPE[format]),
+        oracle.shuffle_codes(codes, code_layout).to(device),
+        oracle.shuffle_scales(scales, scale_layout, _POISON).to(device).view(oracle.SCALE_DTYPE[format]),
         format,
         global_scale,
         scale_layout=scale_layout,

@@ -1,0 +1,110 @@
+"""The task entry points, on tuples laid out as the tasks lay them out."""
+
+import contextlib
+
+import oracle
+import torch
+from operands import (
+    BF16,
+    FP16,
+    assert_linear_contract,
+    assert_swiglu_contract,
+    each,
+    guarded_output,
+    random_fp4,
+)
+
+from fp4kit import FP4Tensor, gpumode
+
+F4 = torch.float4_e2m1fn_x2
+ZERO, ONE, TWO, THREE = 0x00, 0x38, 0x40, 0x44
+UNIFORM_SCALES = torch.linspace(0, 1, 1000).to(torch.float8_e4m3fn).view(torch.uint8).tolist()
+TASK_DATA = {
+    "gemv": {"code_bytes": range(4), "scale_bytes": [ZERO, ONE, TWO]},
+    "gemm": {"scale_bytes": [ZERO, ONE, TWO, THREE]},
+    "dual": {"code_bytes": [byte for byte in range(256) if not byte & 0x44], "scale_bytes": UNIFORM_SCALES},
+}
+# Every code, and every scale below 0.5 in size, subnormal and negative ones too. The tasks' tolerance is
+# absolute near zero, so with larger scales no float32 sum could meet it.
+FULL_RANGE = {"scale_bytes": [*range(0x30), *range(0x80, 0xB0)]}
+each_data = each("data", ["task", "full_range"])
+
+
+def operand(task, data, shape, device):
+    choices = TASK_DATA[task] if data == "task" else FULL_RANGE
+    return random_fp4("nvfp4", shape, device, global_scale=None, **choices)
+
+
+def task_inputs(*operands):
+    """All the codes, then all the plain scales, then all the blocked scales, each with L last."""
+    codes = [q.codes.permute(1, 2, 0).view(F4) for q in operands]
+    plain = [q.scales.permute(1, 2, 0) for q in operands]
+    blocked = []
+    for q in operands:
+        tiles = oracle.shuffle_scales(q.scales.view(torch.uint8), "cublas")
+        tiles = tiles.view(q.shape[0], -1, q.shape[-1] // 64, 32, 4, 4)
+        blocked.append(tiles.permute(3, 4, 1, 5, 2, 0).view(q.scales.dtype))
+    return (*codes, *plain, *blocked)
+
+
+@contextlib.contextmanager
+def task_output(batch, m, n, device):
+    with guarded_output((batch, m, n), FP16, device) as out:
+        yield out.permute(1, 2, 0)
+
+
+def assert_task_tolerance(result, exact, tolerance):
+    assert result.isfinite().all()
+    torch.testing.assert_close(result, exact.to(result.dtype), rtol=tolerance, atol=tolerance)
+
+
+@each_data
+@each("b_rows", [128, 1])
+@each("m k batch", [(128, 256, 1), (130, 64, 3), (384, 7168, 2)])
+def test_nvfp4_gemv(device, m, k, batch, b_rows, data):
+    a, b = (operand("gemv", data, (batch, rows, k), device) for rows in (m, b_rows))
+    b.scales.view(torch.uint8)[:, 1:] = 0xFF
+    with task_output(batch, m, 1, device) as c:
+        assert gpumode.nvfp4_gemv((*task_inputs(a, b), c)) is c
+    assert_linear_contract(c.permute(2, 0, 1), a, b[:, :1])
+    assert_task_tolerance(c.permute(2, 0, 1), oracle.linear(a, b[:, :1])[0], 1e-3)
+
+
+@each_data
+@each("m n k batch", [(128, 256, 256, 1), (128, 384, 2048, 2), (33, 70, 64, 3)])
+def test_nvfp4_gemm(device, m, n, k, batch, data):
+    a, b = (operand("gemm", data, (batch, rows, k), device) for rows in (m, n))
+    with task_output(batch, m, n, device) as c:
+        assert gpumode.nvfp4_gemm((*task_inputs(a, b), c)) is c
+    assert_linear_contract(c.permute(2, 0, 1), a, b)
+    assert_task_tolerance(c.permute(2, 0, 1), oracle.linear(a, b)[0], 1e-3)
+
+
+@each_data
+@each("m n k batch", [(256, 256, 1024, 1), (128, 128, 256, 2), (33, 70, 64, 3)])
+def test_nvfp4_dual_gemm(device, m, n, k, batch, data):
+    a, b1, b2 = (operand("dual", data, (batch, rows, k), device) for rows in (m, n, n))
+    with task_output(batch, m, n, device) as c:
+        assert gpumode.nvfp4_dual_gemm((*task_inputs(a, b1, b2), c)) is c
+    assert_swiglu_contract(c.permute(2, 0, 1), a, b1, b2)
+    assert_task_tolerance(c.permute(2, 0, 1), oracle.swiglu(a, b1, b2)[0], 1e-3)
+
+
+@each_data
+@each("m n k", [(4, 2880, 512), (16, 112, 7168), (32, 48, 64), (64, 272, 2048), (256, 384, 1536)])
+def test_mxfp4_mm(device, m, n, k, data):
+    a = torch.randn(m, k).to(BF16).to(device)
+    if data == "task":
+        w = FP4Tensor(*oracle.quantize(torch.randn(n, k).to(BF16), "mxfp4"), "mxfp4").to(device)
+    else:
+        w = random_fp4("mxfp4", (n, k), device)
+    unused = torch.full((n, k), torch.nan, dtype=BF16, device=device)
+    shuffled = oracle.shuffle_codes(w.codes, "aiter").view(F4)
+    scales = oracle.shuffle_scales(w.scales.view(torch.uint8), "aiter", 0xFF).view(torch.float8_e8m0fnu)
+
+    result = gpumode.mxfp4_mm((a, unused, w.codes.view(F4), shuffled, scales))
+
+    x = FP4Tensor(*oracle.quantize(a, "mxfp4", "even"), "mxfp4").to(device)
+    assert result.dtype == BF16
+    assert_linear_contract(result, x, w)
+    assert_task_tolerance(result, oracle.linear(x, w)[0], 1e-2)

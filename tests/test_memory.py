@@ -1,0 +1,79 @@
+"""A call's extra memory is of the order of its activations and output, never of its weights."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from operands import BF16, FP16, FP32, arrange_fp4, each, each_route, random_floats
+from torch.profiler import ProfilerActivity, profile
+
+from fp4kit import FP4Tensor, dequantize, linear, quantize, swiglu
+
+N = K = 8192
+
+
+def zero_weights(format, n, k, device, storage="plain"):
+    scale_layout = storage if storage in ("cublas", "aiter") else "plain"
+    codes = torch.zeros(n, k // 2, dtype=torch.uint8, device=device)
+    scales = torch.zeros(n, k // (16 if format == "nvfp4" else 32), dtype=torch.uint8, device=device)
+    code_layout = "aiter" if storage == "aiter" else "plain"
+    w = FP4Tensor(codes, scales, format, scale_layout=scale_layout, code_layout=code_layout)
+    return w if storage == scale_layout else arrange_fp4(w, storage, storage)
+
+
+def cuda_bytes(call):
+    """The peak of what `call` requests, and what it still holds once its result is dropped."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    stats = torch.cuda.memory_stats()
+    return stats["requested_bytes.all.peak"] - before, stats["requested_bytes.all.current"] - before
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+@each("m dtype", [(1, BF16), (1, FP32), (40, BF16), (40, FP16)])
+@each("storage", ["plain", "cublas", "aiter", "misaligned", "transposed"])
+def test_products_on_cuda(format, storage, m, dtype):
+    x, w = random_floats((m, K), dtype, "cuda"), zero_weights(format, N, K, "cuda", storage)
+    # With one token this is far below the weights' scales alone; with 40, far below their codes.
+    budget = 8 * m * K + 4 * m * N + 2**16
+    for call in lambda: linear(x, w), lambda: linear(x, w, activations=format), lambda: swiglu(x, w, w):
+        peak, kept = cuda_bytes(call)
+        assert peak <= budget
+        assert kept == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+def test_conversions_on_cuda_need_little_beyond_their_result(format):
+    x = torch.ones(N, K, dtype=BF16, device="cuda")
+    q = quantize(x, format)
+    peak, _ = cuda_bytes(lambda: quantize(x, format, scale_layout="cublas"))
+    assert peak <= q.codes.numel() + q.scales.numel() + 2**20
+    peak, _ = cuda_bytes(lambda: dequantize(q, BF16))
+    assert peak <= x.nbytes + 2**20
+
+
+@each("storage", ["plain", "aiter"])
+def test_scratch_on_the_cpu_does_not_grow_with_the_weights(storage):
+    def largest_allocation(n):
+        x, w = random_floats((1, 2048), BF16, "cpu"), zero_weights("nvfp4", n, 2048, "cpu", storage)
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+            linear(x, w)
+        return max(event.self_cpu_memory_usage for event in profiler.events())
+
+    assert 0 < largest_allocation(4096) <= largest_allocation(1024)
+
+
+@each_route
+def test_no_operand_outlives_the_call(device, m, dtype):
+    # No other test has this shape, so these calls are the ones that make the plans.
+    x = random_floats((m, 416), dtype, device)
+    w = quantize(random_floats((56, 416), dtype, device))
+    results = linear(x, w), swiglu(x, w, w, activations="nvfp4"), dequantize(w)
+    references = [weakref.ref(t.untyped_storage()) for t in (x, w.codes, w.scales, w.global_scale, *results)]
+    del x, w, results
+    assert [reference() for reference in references] == [None] * len(references)

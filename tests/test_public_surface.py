@@ -1,0 +1,55 @@
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import fp4kit
+from fp4kit import gpumode, layouts
+
+PUBLIC = {
+    fp4kit: "FP4Tensor dequantize explain gpumode layouts linear quantize swiglu",
+    gpumode: "mxfp4_mm nvfp4_dual_gemm nvfp4_gemm nvfp4_gemv",
+    layouts: "from_aiter_codes from_aiter_scales from_cublas_scales "
+    "to_aiter_codes to_aiter_scales to_cublas_scales",
+}
+PRODUCT_KEYWORDS = "activations=None, out_dtype=None, out=None"
+SIGNATURES = {
+    "FP4Tensor": "(codes, scales, format, global_scale=None, *, scale_layout='plain', code_layout='plain')",
+    "quantize": "(x, format='nvfp4', *, rule=None, global_scale=None, scale_layout='plain')",
+    "dequantize": "(q, dtype=torch.float32)",
+    "linear": f"(x, w, bias=None, *, {PRODUCT_KEYWORDS})",
+    "swiglu": f"(x, gate, up, *, gate_bias=None, up_bias=None, {PRODUCT_KEYWORDS})",
+    "explain": f"(x, w, bias=None, *, up=None, up_bias=None, {PRODUCT_KEYWORDS})",
+}
+
+CPU_PROGRAM = """
+import sys, torch
+before = set(sys.modules)
+import fp4kit
+x = torch.ones(2, 32)
+fp4kit.linear(x, fp4kit.quantize(x))
+assert not torch.cuda.is_initialized()
+loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
+assert not loaded & {"cuda", "triton", "typer", "rich", "transformers"}, loaded
+"""
+
+
+@pytest.mark.parametrize("module", PUBLIC, ids=lambda module: module.__name__)
+def test_public_names_exist_and_are_documented(module):
+    assert sorted(module.__all__) == PUBLIC[module].split()
+    for name in module.__all__:
+        assert getattr(module, name).__doc__, name
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    parameters = inspect.signature(getattr(fp4kit, name)).parameters.values()
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+def test_importing_and_cpu_work_start_no_cuda(device):
+    # The check has more force where there is a GPU to start, so it runs with the GPU tests too.
+    child = subprocess.run([sys.executable, "-c", CPU_PROGRAM], capture_output=True, text=True, check=False)
+    assert child.returncode == 0, child.stderr

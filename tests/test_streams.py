@@ -1,0 +1,150 @@
+"""Order of execution: threads, side streams, CUDA graphs, and ops that feed one another."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from operands import (
+    BF16,
+    assert_linear_contract,
+    assert_same_bytes,
+    assert_swiglu_contract,
+    each_route,
+    few_and_many_tokens,
+    random_floats,
+    random_fp4,
+)
+
+from fp4kit import dequantize, linear, quantize, swiglu
+
+K = 512
+BUSY_CYCLES = 50_000_000
+
+
+def chain(x, dense, w, between=lambda: None):
+    """Each op reads what the op just before it wrote, or overwrites what that one read."""
+    results = []
+
+    def step(result):
+        between()
+        results.append(result)
+        return result
+
+    fresh = step(quantize(dense, w.format, global_scale=0.01 if w.format == "nvfp4" else None))
+    y = step(linear(x, fresh))
+    y = step(swiglu(y, w, fresh))
+    y = step(linear(y, w, y[0], activations=w.format, out_dtype=x.dtype))
+    tokens = step(quantize(y, w.format))
+    y = step(linear(tokens, w, out_dtype=x.dtype))
+    step(linear(y, fresh))
+    step(linear(x, w, out=y))
+    step(dequantize(step(quantize(y, w.format))))
+    return results
+
+
+def chain_operands(format, m, dtype, device="cuda"):
+    x, dense = random_floats((m, K), dtype, device), random_floats((K, K), BF16, device) / 8
+    return x, dense, random_fp4(format, (K, K), device)
+
+
+def assert_same_as_synchronized(results, *operands):
+    for result, expected in zip(results, chain(*operands, between=torch.cuda.synchronize), strict=True):
+        assert_same_bytes(result, expected)
+
+
+def capture_and_replay(format, m, dtype):
+    x, dense, w = chain_operands(format, m, dtype)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = chain(x, dense, w)
+    # Replay launches back to back, so a kernel that starts early reads the previous round's values.
+    for size in 4, 1, 0.25:
+        new_x, new_dense, new_w = chain_operands(format, m, dtype)
+        x.copy_(new_x * size)
+        dense.copy_(new_dense)
+        w.codes.copy_(new_w.codes)
+        if w.global_scale is not None:
+            w.global_scale.copy_(new_w.global_scale)
+        graph.replay()
+        assert_same_as_synchronized(results, x, dense, w)
+
+
+@each_route
+def test_results_feed_later_ops(device, format, m, dtype):
+    x, dense, w = chain_operands(format, m, dtype, device)
+    fresh, first, hidden, third, tokens, *_ = chain(x, dense, w)
+    assert_linear_contract(first, x, fresh)
+    assert_swiglu_contract(hidden, first, w, fresh)
+    assert_linear_contract(third, quantize(hidden, format), w, hidden[0])
+    assert_same_bytes(tokens, quantize(third.cpu(), format))
+
+
+@few_and_many_tokens
+def test_fresh_threads(device, m):
+    # A new thread has no current CUDA context until something makes one current.
+    w = random_fp4("nvfp4", (136, K), device)
+    inputs = [random_floats((m, K), BF16, device) for _ in range(8)]
+    outputs = [torch.empty_like(linear(x, w)).fill_(torch.nan) for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x, out: linear(x, w, out=out), inputs, outputs))
+    for x, out in zip(inputs, outputs, strict=True):
+        assert_linear_contract(out, x, w)
+
+
+def test_fresh_thread_plans_a_new_shape(device):
+    x, w = random_floats((43, 352), BF16, device), random_fp4("mxfp4", (88, 352), device)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(linear, x, w, activations="mxfp4").result()
+    assert_linear_contract(result, quantize(x, "mxfp4"), w)
+
+
+@pytest.mark.gpu
+@each_route
+def test_side_stream(format, m, dtype):
+    x, dense, w = chain_operands(format, m, dtype)
+    late_x, late_dense = torch.zeros_like(x), torch.zeros_like(dense)
+    chain(late_x, late_dense, w)  # compiling later would give the stream time to catch up
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(BUSY_CYCLES)
+        results = chain(late_x.copy_(x), late_dense.copy_(dense), w)
+    torch.cuda.synchronize()
+    assert_same_as_synchronized(results, x, dense, w)
+
+
+@pytest.mark.gpu
+@each_route
+def test_concurrent_streams_share_no_scratch(format, m, dtype):
+    problems = [chain_operands(format, m, dtype) for _ in range(3)]
+    chain(*problems[0])
+    torch.cuda.synchronize()
+    results = []
+    torch.cuda._sleep(BUSY_CYCLES)
+    for problem in problems:
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())  # so that all start together
+        with torch.cuda.stream(stream):
+            results.append(chain(*problem))
+    torch.cuda.synchronize()
+    for result, problem in zip(results, problems, strict=True):
+        assert_same_as_synchronized(result, *problem)
+
+
+@pytest.mark.gpu
+@each_route
+def test_graph_replay_on_new_inputs(format, m, dtype):
+    chain(*chain_operands(format, m, dtype))
+    capture_and_replay(format, m, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+def test_first_call_of_a_process_inside_a_capture():
+    script = "import test_streams as t; [t.capture_and_replay('nvfp4', m, t.BF16) for m in (3, 70)]"
+    child = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True, check=False
+    )
+    assert child.returncode == 0, child.stderr

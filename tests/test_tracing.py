@@ -1,0 +1,146 @@
+"""The ops under torch.compile, torch.export, fake tensors and autograd."""
+
+import pytest
+import torch
+from operands import (
+    BF16,
+    FP32,
+    SCALE_LAYOUTS,
+    assert_linear_contract,
+    assert_same_bytes,
+    each,
+    random_floats,
+    random_fp4,
+)
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+
+from fp4kit import FP4Tensor, dequantize, linear, quantize, swiglu
+
+CPU = pytest.param("cpu", "aot_eager")
+CUDA = pytest.param("cuda", "inductor", marks=[pytest.mark.gpu, pytest.mark.heavy])
+each_compiler = pytest.mark.parametrize(("device", "backend"), [CPU, CUDA])
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    # Inductor's pool of compiler processes would take longer to start than these graphs take.
+    with torch._inductor.config.patch(compile_threads=1):
+        yield
+
+
+def every_op(x, w, bias, scale_layout="cublas"):
+    global_scale = 0.01 if w.format == "nvfp4" else None
+    q = quantize(x, w.format, global_scale=global_scale, scale_layout=scale_layout)
+    hidden = swiglu(q, w, w, up_bias=bias)
+    return (
+        q,
+        quantize(x, w.format),
+        dequantize(q, BF16),
+        hidden,
+        linear(hidden, w, bias, out_dtype=FP32),
+        linear(x, w, activations=w.format),
+    )
+
+
+def operands(format, device, m=5):
+    w = random_fp4(format, (64, 64), device)
+    return random_floats((m, 64), BF16, device), w, random_floats((64,), BF16, device)
+
+
+def assert_same_results(actual, expected):
+    for result, eager in zip(actual, expected, strict=True):
+        assert_same_bytes(result, eager)
+
+
+@each_compiler
+def test_compiled_graph_gives_the_eager_bits(device, backend, format):
+    compiled = torch.compile(every_op, backend=backend, fullgraph=True)
+    for _ in range(2):
+        arguments = operands(format, device)
+        assert_same_results(compiled(*arguments), every_op(*arguments))
+
+
+@each_compiler
+def test_one_graph_serves_every_token_count(device, backend):
+    def layer(x, w, bias):
+        return linear(quantize(swiglu(x, w, w)), w, bias)
+
+    compiled = torch.compile(layer, backend=backend, fullgraph=True)
+    x, w, bias = operands("nvfp4", device)
+    torch._dynamo.mark_dynamic(x, 0)
+    assert_same_bytes(compiled(x, w, bias), layer(x, w, bias))
+    x = random_floats((70, 64), BF16, device)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_bytes(compiled(x, w, bias), layer(x, w, bias))
+
+
+@each_compiler
+def test_tensor_built_and_output_filled_inside_the_graph(device, backend):
+    def layer(x, codes, scales, global_scale, out):
+        linear(x, FP4Tensor(codes, scales, "nvfp4", global_scale)[8:24], out=out)
+
+    x, w, _ = operands("nvfp4", device)
+    out = torch.full((5, 16), torch.nan, dtype=BF16, device=device)
+    torch.compile(layer, backend=backend, fullgraph=True)(x, w.codes, w.scales, w.global_scale, out)
+    assert_linear_contract(out, x, w[8:24])
+
+
+def test_export(device):
+    class Layer(torch.nn.Module):
+        def forward(self, x, w, bias):
+            return every_op(x, w, bias)
+
+    program = torch.export.export(Layer(), operands("nvfp4", device))
+    arguments = operands("nvfp4", device)
+    assert_same_results(program.module()(*arguments), every_op(*arguments))
+
+
+@each("scale_layout", SCALE_LAYOUTS)
+def test_fake_results_look_like_real_ones(device, format, scale_layout):
+    def describe(results):
+        return [(t.shape, t.stride(), t.dtype, t.device) for t in pytree.tree_leaves(results)]
+
+    x, w, bias = operands(format, device)
+    arguments = x.T.contiguous().T, w, bias
+    with FakeTensorMode() as mode:
+        fake = every_op(*pytree.tree_map(mode.from_tensor, arguments), scale_layout)
+    assert describe(fake) == describe(every_op(*arguments, scale_layout))
+
+
+def test_fake_arguments_are_checked():
+    arguments = random_floats((5, 32), BF16, "cpu"), random_fp4("nvfp4", (8, 64), "cpu")
+    with FakeTensorMode() as mode, pytest.raises(ValueError, match=r"^x must have shape"):
+        linear(*pytree.tree_map(mode.from_tensor, arguments))
+
+
+def test_meta_tensors():
+    result = linear(*operands("nvfp4", "meta"), activations="mxfp4")
+    assert (result.shape, result.dtype, result.device.type) == ((5, 64), BF16, "meta")
+
+
+@each("trained", ["x", "bias"])
+def test_backward_raises_rather_than_dropping_the_gradient(device, trained):
+    x, w, bias = operands("nvfp4", device)
+    expected = linear(x, w, bias), swiglu(x, w, w, up_bias=bias)
+    {"x": x, "bias": bias}[trained].requires_grad_()
+    results = linear(x, w, bias), swiglu(x, w, w, up_bias=bias)
+    assert_same_results(results, expected)
+    for result in results:
+        with pytest.raises(NotImplementedError, match="no gradients"):
+            result.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_work_without_autograd(device, mode):
+    x, w, bias = operands("nvfp4", device)
+    with mode():
+        results = every_op(torch.nn.Parameter(x), w, torch.nn.Parameter(bias))
+    assert_same_results(results, every_op(x, w, bias))
+    assert not any(leaf.requires_grad for leaf in pytree.tree_leaves(results))
+
+
+def test_quantizing_a_parameter_records_no_graph(device):
+    q = quantize(torch.nn.Parameter(random_floats((8, 64), FP32, device)))
+    assert not any(leaf.requires_grad for leaf in pytree.tree_leaves(q))
