@@ -1,0 +1,163 @@
+"""The kernels' argument structures, as kernels/*.cuh declare them, and how tensors map onto them."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+
+import torch
+
+from ...tensor import FP4Tensor
+
+
+class Kind(IntEnum):
+    BFLOAT16 = 0
+    FLOAT16 = 1
+    FLOAT32 = 2
+    NVFP4 = 3
+    MXFP4 = 4
+
+
+class Layout(IntEnum):
+    PLAIN = 0
+    CUBLAS = 1
+    AITER = 2
+
+
+KINDS: dict[torch.dtype | str, Kind] = {
+    torch.bfloat16: Kind.BFLOAT16,
+    torch.float16: Kind.FLOAT16,
+    torch.float32: Kind.FLOAT32,
+    "nvfp4": Kind.NVFP4,
+    "mxfp4": Kind.MXFP4,
+}
+
+
+def _fields(type_: type, names: str) -> list[tuple[str, type]]:
+    return [(name, type_) for name in names.split()]
+
+
+class Strided(ctypes.Structure):
+    """Until a launch binds `data`, it holds the address's low bits, on which plans may depend."""
+
+    _fields_ = (("data", ctypes.c_uint64), *_fields(ctypes.c_int64, "batch row column"))
+
+    def bind(self, address: int) -> None:
+        self.data = address
+
+    def rows_aligned(self, alignment: int, element_size: int = 1) -> bool:
+        """Whether every row is contiguous and starts on a multiple of `alignment` bytes."""
+        return self.column == element_size and (self.data | self.batch | self.row) % alignment == 0
+
+
+class Operand(ctypes.Structure):
+    _fields_ = (
+        *_fields(Strided, "values scales global_scale"),
+        *_fields(ctypes.c_int, "kind code_layout scale_layout vectorized"),
+    )
+
+    @property
+    def slots(self) -> tuple[Strided, Strided, Strided]:
+        return self.values, self.scales, self.global_scale
+
+
+class Extent(ctypes.Structure):
+    _fields_ = tuple(_fields(ctypes.c_int64, "batches rows columns"))
+
+    @property
+    def size(self) -> int:
+        return int(self.batches * self.rows * self.columns)
+
+
+class Projection(ctypes.Structure):
+    _fields_ = (("weights", Operand), ("bias", Strided), ("bias_kind", ctypes.c_int))
+
+
+class Product(ctypes.Structure):
+    _fields_ = (
+        ("x", Operand),
+        ("projections", Projection * 2),
+        ("out", Strided),
+        *_fields(ctypes.c_int, "out_kind batches tokens rows k"),
+    )
+
+
+class GemvSchedule(ctypes.Structure):
+    _fields_ = tuple(_fields(ctypes.c_int, "blocks_per_batch most_tiles prefetch_steps"))
+
+
+class GemmSchedule(ctypes.Structure):
+    _fields_ = tuple(_fields(ctypes.c_int, "split parts direct prefetch_steps"))
+
+
+class Quantization(ctypes.Structure):
+    _fields_ = (
+        *_fields(Operand, "x q"),
+        ("partial_maxima", Strided),
+        ("padded", Extent),
+        *_fields(ctypes.c_int64, "rows blocks"),
+        *_fields(ctypes.c_int, "partial_count rule_carry padding_byte"),
+    )
+
+
+class NeedsCopy(Exception):
+    """A tensor's leading axes cannot be walked with one stride."""
+
+
+def strided(tensor: torch.Tensor | None, shape: Sequence[int], batch_axes: int) -> Strided:
+    """`tensor`, broadcast to `shape`, as [the first batch_axes axes, the axes up to the last, the last]."""
+    if tensor is None:
+        return Strided()
+    axes = list(zip(shape, tensor.expand(*shape).stride(), strict=True))
+    size = tensor.element_size()
+    batch, row = _merged_stride(axes[:batch_axes]), _merged_stride(axes[batch_axes:-1])
+    column = axes[-1][1] if shape[-1] > 1 else 1
+    return Strided(tensor.data_ptr() % 16, batch * size, row * size, column * size)
+
+
+def per_row(tensor: torch.Tensor | None, shape: Sequence[int], batch_axes: int) -> Strided:
+    """A global scale or a bias, which has one value for each row of a tensor of `shape`."""
+    return strided(None if tensor is None else tensor.unsqueeze(-1), (*shape[:-1], 1), batch_axes)
+
+
+def operand(x: torch.Tensor | FP4Tensor, batch_axes: int) -> Operand:
+    if isinstance(x, torch.Tensor):
+        values = strided(x, x.shape, batch_axes)
+        return Operand(values, kind=KINDS[x.dtype], vectorized=values.rows_aligned(16, x.element_size()))
+    shuffled = x.scale_layout != "plain" or x.code_layout != "plain"
+    if shuffled and math.prod(x.shape[batch_axes:-2]) > 1:
+        raise NeedsCopy
+    values, scale_bytes = strided(x.codes, x.codes.shape, batch_axes), x._scale_bytes()
+    return Operand(
+        values,
+        strided(scale_bytes, scale_bytes.shape, batch_axes),
+        per_row(x.global_scale, x.shape, batch_axes),
+        kind=KINDS[x.format],
+        code_layout=Layout[x.code_layout.upper()],
+        scale_layout=Layout[x.scale_layout.upper()],
+        vectorized=values.rows_aligned(4),
+    )
+
+
+def tensors(x: torch.Tensor | FP4Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    """What goes into `Operand.slots`."""
+    return (x.codes, x.scales, x.global_scale) if isinstance(x, FP4Tensor) else (x, None, None)
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that is contiguous and aligned, whatever the original is."""
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def dense_fp4(q: FP4Tensor) -> FP4Tensor:
+    """A copy that never raises `NeedsCopy`."""
+    q = q._plain()
+    global_scale = None if q.global_scale is None else dense(q.global_scale.expand(q.shape[:-1]))
+    return q._like(dense(q.codes.view(torch.uint8)), dense(q.scales.view(torch.uint8)), global_scale)
+
+
+def _merged_stride(axes: list[tuple[int, int]]) -> int:
+    axes = [(size, stride) for size, stride in axes if size > 1]
+    if any(outer != size * stride for (_, outer), (size, stride) in zip(axes, axes[1:], strict=False)):
+        raise NeedsCopy
+    return axes[-1][1] if axes else 0

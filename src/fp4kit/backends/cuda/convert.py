@@ -1,0 +1,146 @@
+"""Plans quantize and dequantize."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from ... import layouts
+from ...formats import FORMATS, MX_RULE_CARRY, NVFP4
+from ...problems import Dequantization, Explanation, Plan, Quantization
+from ...tensor import FP4Tensor, _unflatten as assemble
+from . import abi
+from .compiler import Kernel
+from .config import ceil_div
+from .driver import Launch
+
+_THREADS = 256
+_AMAX_THREADS = 1024
+_MAX_PARTIAL_MAXIMA = 128  # mirrored in kernels/global_scale.cuh
+
+
+def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
+    try:
+        return _plan_addressable_quantization(problem)
+    except abi.NeedsCopy:
+        plan = _plan_addressable_quantization(_with_dense_inputs(problem))
+
+    def run(problem: Quantization) -> FP4Tensor:
+        q = plan.run(_with_dense_inputs(problem))
+        if problem.global_scale is not None:
+            q.global_scale = problem.global_scale
+        return q
+
+    return Plan(run, plan.explanation)
+
+
+def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.Tensor]:
+    q, dtype = problem
+    shape, device = q.shape, q.device
+    try:
+        source = abi.operand(q, _batch_axes(shape))
+    except abi.NeedsCopy:
+        plan = plan_dequantization(Dequantization(abi.dense_fp4(q), dtype))
+        return Plan(lambda problem: plan.run(Dequantization(abi.dense_fp4(problem.q), dtype)), plan.explanation)
+    target, extent = abi.Operand(kind=abi.KINDS[dtype]), _extent(shape, 8)
+    launch = Launch(
+        Kernel.of("dequantize"),
+        device,
+        (source, target, extent),
+        (*source.slots, target.values),
+        blocks=ceil_div(extent.size, _THREADS),
+        threads=_THREADS,
+    )
+
+    def run(problem: Dequantization) -> torch.Tensor:
+        result = torch.empty(shape, dtype=dtype, device=device)
+        launch(*abi.tensors(problem.q), result)
+        return result
+
+    return Plan(run, Explanation("cuda", "dequantize", "one pass over any layout", (str(launch),)))
+
+
+def quantization_allocator(problem: Quantization) -> Callable[[torch.Tensor | None], FP4Tensor]:
+    """A function from the given global scale, if any, to an unfilled result."""
+    x, format, _, _, scale_layout = problem
+    spec, device = FORMATS[format], x.device
+    codes_shape = (*x.shape[:-1], x.shape[-1] // 2)
+    scales_shape = layouts._scales_shape(x.shape, spec.block, scale_layout)
+
+    def allocate(global_scale: torch.Tensor | None) -> FP4Tensor:
+        if global_scale is None and spec is NVFP4:
+            global_scale = torch.empty((), dtype=torch.float32, device=device)
+        codes = torch.empty(codes_shape, dtype=torch.uint8, device=device)
+        scales = torch.empty(scales_shape, dtype=spec.scale_dtype, device=device)
+        return assemble((codes, scales, global_scale), (format, scale_layout, "plain"))
+
+    return allocate
+
+
+def _plan_addressable_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
+    x, format, rule, global_scale, scale_layout = problem
+    spec, device, batch_axes = FORMATS[format], x.device, _batch_axes(x.shape)
+    allocate = quantization_allocator(problem)
+    q = allocate(global_scale)
+    real = _extent(x.shape, spec.block)
+    amax = _amax_launch(x) if spec is NVFP4 and global_scale is None else None
+    partial_count = _partial_count(x)
+    arguments = abi.Quantization(
+        x=abi.operand(x, batch_axes),
+        q=abi.operand(q, batch_axes),
+        padded=_extent(q.scales.shape, 1),
+        rows=real.rows,
+        blocks=real.columns,
+        partial_count=partial_count,
+        rule_carry=MX_RULE_CARRY.get(rule or "even", 0),
+        padding_byte=0 if scale_layout == "plain" else layouts._SCALE_SHUFFLES[scale_layout].fill,
+    )
+    launch = Launch(
+        Kernel.of("quantize", kind=abi.KINDS[x.dtype], format=abi.KINDS[format]),
+        device,
+        (arguments,),
+        (arguments.x.values, *arguments.q.slots, arguments.partial_maxima),
+        blocks=ceil_div(arguments.padded.size, _THREADS),
+        threads=_THREADS,
+    )
+
+    def run(problem: Quantization) -> FP4Tensor:
+        q, partial_maxima = allocate(problem.global_scale), None
+        if amax is not None:
+            partial_maxima = torch.empty(partial_count, dtype=torch.float32, device=device)
+            amax(problem.x, partial_maxima)
+        launch(problem.x, q.codes, q.scales, q.global_scale, partial_maxima)
+        return q
+
+    launches = tuple(str(step) for step in (amax, launch) if step)
+    return Plan(run, Explanation("cuda", "quantize", f"writes {scale_layout} scales directly", launches))
+
+
+def _amax_launch(x: torch.Tensor) -> Launch:
+    source, partial_maxima = abi.operand(x, _batch_axes(x.shape)), abi.Strided()
+    return Launch(
+        Kernel.of("amax", kind=abi.KINDS[x.dtype]),
+        x.device,
+        (source, partial_maxima, _extent(x.shape, NVFP4.block)),
+        (source.values, partial_maxima),
+        blocks=_partial_count(x),
+        threads=_AMAX_THREADS,
+    )
+
+
+def _partial_count(x: torch.Tensor) -> int:
+    return min(_MAX_PARTIAL_MAXIMA, ceil_div(x.numel(), NVFP4.block * _AMAX_THREADS))
+
+
+def _with_dense_inputs(problem: Quantization) -> Quantization:
+    x, global_scale = problem.x, problem.global_scale
+    dense_scale = None if global_scale is None else abi.dense(global_scale.expand(x.shape[:-1]))
+    return problem._replace(x=abi.dense(x), global_scale=dense_scale)
+
+
+def _batch_axes(shape: tuple[int, ...]) -> int:
+    return max(0, len(shape) - 2)
+
+
+def _extent(shape: tuple[int, ...], columns_per_item: int) -> abi.Extent:
+    return abi.Extent(math.prod(shape[:-2]), math.prod(shape[-2:-1]), shape[-1] // columns_per_item)

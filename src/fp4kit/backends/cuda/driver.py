@@ -1,0 +1,170 @@
+"""Loads and launches kernels through the CUDA driver, on torch's current stream."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from . import compiler
+from .compiler import Kernel
+
+MAX_SHARED_BYTES = 227 * 1024  # of one block on Hopper
+_TENSOR_MAP_BYTES = 128
+
+
+class Slot(Protocol):
+    """A place in a kernel's arguments that takes a tensor's address."""
+
+    def bind(self, address: int) -> None: ...
+
+
+class Launch:
+    """A kernel with its grid and arguments, ready but for the addresses. Compiles when first called."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        device: torch.device,
+        arguments: Sequence[Any],
+        slots: Sequence[Slot],
+        *,
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+    ) -> None:
+        self._kernel, self._device_index = kernel, device.index
+        self._arguments, self._slots = arguments, slots
+        self._blocks, self._threads, self._shared_bytes, self._cluster = blocks, threads, shared_bytes, cluster
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        self._lock = threading.Lock()  # threads share the arguments' memory
+        self._function: Any = None
+
+    def __str__(self) -> str:
+        clusters = f" in clusters of {self._cluster}" if self._cluster > 1 else ""
+        return f"{self._kernel}, {self._blocks} blocks of {self._threads} threads{clusters}"
+
+    def __call__(self, *tensors: torch.Tensor | None) -> None:
+        """One tensor for each slot; `None` for those that were absent when the arguments were made."""
+        cuda = _driver()
+        with self._lock:
+            # The calling thread may have another device's context, or none yet.
+            _succeeded(cuda.cuCtxPushCurrent(_context(self._device_index)))
+            try:
+                if self._function is None:
+                    self._config = self._make_config()
+                    self._function = _load(self._kernel, self._device_index)
+                for slot, tensor in zip(self._slots, tensors, strict=True):
+                    if tensor is not None:
+                        slot.bind(tensor.data_ptr())
+                self._config.hStream = torch._C._cuda_getCurrentRawStream(self._device_index)
+                (status,) = cuda.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._pointers), 0)
+            finally:
+                cuda.cuCtxPopCurrent()
+        if status:
+            raise RuntimeError(f"launching {self} failed with {status.name}")
+
+    def _make_config(self) -> Any:
+        cuda = _driver()
+        overlap, cluster = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
+        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = self._cluster, 1, 1
+        attributes = [overlap, cluster] if self._cluster > 1 else [overlap]
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = self._blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes = self._shared_bytes
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+
+class TensorMap:
+    """A slot that writes a three-dimensional TMA descriptor into `maps[index]`.
+
+    Sizes and boxes are in elements, innermost first; the two strides and the swizzle are in bytes.
+    """
+
+    def __init__(
+        self,
+        maps: ctypes.Array[Any],
+        index: int,
+        *,
+        element_size: int,
+        sizes: tuple[int, int, int],
+        strides: tuple[int, int],
+        box: tuple[int, int],
+        swizzle: int,
+    ) -> None:
+        self._address = ctypes.addressof(maps[index])
+        # An axis of one entry has no stride of its own, but the driver wants a valid one.
+        self._geometry = element_size, sizes, tuple(stride or 16 for stride in strides), (*box, 1), swizzle
+        self._encoded: Any = None
+
+    @staticmethod
+    def storage(count: int) -> ctypes.Array[Any]:
+        return (ctypes.c_char * _TENSOR_MAP_BYTES * count)()
+
+    def bind(self, address: int) -> None:
+        if self._encoded is None:
+            self._encoded = self._encode(address)
+        _succeeded(_driver().cuTensorMapReplaceAddress(self._encoded, address))
+        ctypes.memmove(self._address, self._encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+    def _encode(self, address: int) -> Any:
+        cuda = _driver()
+        element_size, sizes, strides, box, swizzle = self._geometry
+        swizzle_name = f"{swizzle}B" if swizzle else "NONE"
+        (encoded,) = _succeeded(
+            cuda.cuTensorMapEncodeTiled(
+                getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_size}"),
+                3,
+                address,
+                [*map(cuda.cuuint64_t, sizes)],
+                [*map(cuda.cuuint64_t, strides)],
+                [*map(cuda.cuuint32_t, box)],
+                [*map(cuda.cuuint32_t, (1, 1, 1))],
+                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle_name}"),
+                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+        return encoded
+
+
+@functools.cache
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+@functools.cache
+def _context(device_index: int) -> Any:
+    """The primary context, which torch uses too."""
+    (device,) = _succeeded(_driver().cuDeviceGet(device_index))
+    return _succeeded(_driver().cuDevicePrimaryCtxRetain(device))[0]
+
+
+@functools.cache
+def _load(kernel: Kernel, device_index: int) -> Any:
+    """Loads into the current context, which is that of `device_index`."""
+    cuda = _driver()
+    (module,) = _succeeded(cuda.cuModuleLoadData(compiler.cubin(kernel)))
+    (function,) = _succeeded(cuda.cuModuleGetFunction(module, f"fp4kit_{kernel.name}".encode()))
+    attributes = cuda.CUfunction_attribute
+    (static_bytes,) = _succeeded(cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+    limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _succeeded(cuda.cuFuncSetAttribute(function, limit, MAX_SHARED_BYTES - static_bytes))
+    return function
+
+
+def _succeeded(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
+    return result[1:]

@@ -1,0 +1,17 @@
+"""The benchmark's yardstick for kernels that are bound by memory."""
+
+import torch
+
+from ...runtime.device import gpu_facts
+from . import abi
+from .compiler import Kernel
+from .driver import Launch
+
+_BLOCKS_PER_SM = 4  # half of what fits, so that two calls overlap
+
+
+def read_only(buffer: torch.Tensor) -> None:
+    """Read a contiguous, 16-byte aligned uint8 buffer on the current stream, and do nothing with it."""
+    source, blocks = abi.Strided(), _BLOCKS_PER_SM * gpu_facts(buffer.device).multiprocessors
+    arguments = source, abi.Extent(1, 1, buffer.numel() // 16)
+    Launch(Kernel.of("read_only"), buffer.device, arguments, (source,), blocks=blocks, threads=256)(buffer)

@@ -1,0 +1,84 @@
+// Integer names and the PTX instructions that every kernel uses. No toolkit header is included anywhere.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+// These two mirror the enumerations in abi.py.
+enum Kind : int { BFLOAT16, FLOAT16, FLOAT32, NVFP4, MXFP4 };
+enum Layout : int { PLAIN, CUBLAS, AITER };
+
+__device__ constexpr bool is_fp4(Kind kind) { return kind == NVFP4 || kind == MXFP4; }
+__device__ constexpr int block_size(Kind format) { return format == NVFP4 ? 16 : 32; }
+__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Programmatic dependent launch: a kernel starts while the one before it in the stream still runs. That one
+// may be writing any of our inputs, weights too, so until `wait_for_previous_kernel` we only prefetch to L2,
+// which is coherent. For the same reason no load is `ld.global.nc`: the assembler moves those above the wait.
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// For bytes that are read once. The hint fetches the neighbouring bytes to L2 in the same DRAM burst.
+DEVICE uint4 load_streaming(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+template <int BYTES>
+DEVICE u32 load_scale_bytes(const void* address) {
+  u32 v;
+  if constexpr (BYTES == 4) asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(v) : "l"(address));
+  if constexpr (BYTES == 2) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(v) : "l"(address));
+  if constexpr (BYTES == 1) asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(v) : "l"(address));
+  return v;
+}
+
+// Keeps the compiler from moving a value's definition or use across the neighbouring asm statements.
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)); }
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
+
+DEVICE u32 word(const uint4& v, int index) { return index == 0 ? v.x : index == 1 ? v.y : index == 2 ? v.z : v.w; }
+
+// A "pair" is two bfloat16 or two float16 values in one register, the first in the low half.
+template <Kind KIND>
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  u32 product;
+  if constexpr (KIND == BFLOAT16) asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  else asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// Both values times one half of `b`. The assembler folds the choice of half into the multiplication.
+template <Kind KIND>
+DEVICE u32 multiply_by_half(u32 pair, u32 b, int half) {
+  u32 twice;
+  if (half == 0) asm("{ .reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {lo, lo}; }" : "=r"(twice) : "r"(b));
+  else asm("{ .reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {hi, hi}; }" : "=r"(twice) : "r"(b));
+  return multiply_pairs<KIND>(pair, twice);
+}
+
+DEVICE u32 round_to_pair(Kind kind, float first, float second) {
+  u32 pair;
+  if (kind == BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+DEVICE float2 widen_pair(Kind kind, u32 pair) {
+  if (kind == BFLOAT16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000u)};
+  float2 v;
+  asm("{ .reg .f16 lo, hi; mov.b32 {lo, hi}, %2; cvt.f32.f16 %0, lo; cvt.f32.f16 %1, hi; }"
+      : "=f"(v.x), "=f"(v.y)
+      : "r"(pair));
+  return v;
+}

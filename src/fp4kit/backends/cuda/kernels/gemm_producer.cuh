@@ -1,0 +1,112 @@
+// The warps of gemm.cu that fill its stages.
+#pragma once
+#include "gemm_tile.cuh"
+
+struct TensorMaps {
+  TensorMap tokens, codes[2];
+};
+
+// Aiter's codes are described as rows of 16 weight rows, in elements of 8 bytes.
+DEVICE int code_box_column(int step) { return step * (CODE_LAYOUT == AITER ? 2 * CODE_PITCH : CODE_PITCH); }
+DEVICE int code_box_row(int row) { return CODE_LAYOUT == AITER ? row / 16 : row; }
+
+// Run by one thread.
+DEVICE void produce_boxes(const TensorMaps& maps, const Work& work, int prefetch_steps) {
+  maps.tokens.prefetch_descriptor();
+  Tile tile = work.tile(work.first_tile);
+  for (int step = work.first_step; step < work.first_step + min(work.steps, prefetch_steps); step++) {
+    UNROLL for (int i = 0; i < PROJECTIONS; i++) {
+      maps.codes[i].prefetch_box(code_box_column(step), code_box_row(tile.first_row), tile.batch);
+    }
+  }
+  wait_for_previous_kernel();
+
+  Stage stage;
+  for (u32 index = work.first_tile; index < work.tiles; index += work.tile_stride, tile = work.tile(index % work.tiles)) {
+    for (int step = work.first_step; step < work.first_step + work.steps; step++, stage.advance()) {
+      stage.wait_until_empty();
+      stage.full().arrive_expecting(MULTIPLIERS_OFFSET);
+      UNROLL for (int i = 0; i < PROJECTIONS; i++) {
+        maps.codes[i].load_box(stage.address() + CODES_OFFSET + i * TILE_ROWS * CODE_PITCH, stage.full(),
+                               code_box_column(step), code_box_row(tile.first_row), tile.batch);
+      }
+      UNROLL for (int i = 0; i < STEP_K / 64; i++) {
+        maps.tokens.load_box(stage.address() + i * TOKEN_BOX_BYTES, stage.full(), step * STEP_K + 64 * i,
+                             tile.first_token, tile.batch);
+      }
+    }
+  }
+}
+
+// TMA cannot fetch scales, whose rows seldom start on 16 bytes. Ordinary loads can, SCALE_WIDTH bytes at a
+// time and in any layout, and the same warps turn them into multipliers, once for the four lanes that use each.
+constexpr int SCALES_PER_STEP = STEP_K / block_size(FORMAT);
+constexpr int LANES_PER_LINE = SCALES_PER_STEP / SCALE_WIDTH, LINES_PER_LOAD = 32 / LANES_PER_LINE;
+constexpr int SCALE_LOADS = LINES / LINES_PER_LOAD;
+// As many as the registers hold.
+constexpr int LOADS_IN_FLIGHT = SCALE_LOADS <= 16 ? SCALE_LOADS : SCALE_LOADS % 16 == 0 ? 16 : 12;
+static_assert(SCALE_LOADS % LOADS_IN_FLIGHT == 0);
+
+// Past the last row or column, the last one is read again. The codes there are zeros.
+DEVICE const u8* scale_source(const Product& p, const Tile& tile, int projection, int line, int column) {
+  const int row = min(tile.first_row + line, p.rows - 1);
+  const u32 within = min(column, p.k / block_size(FORMAT) - SCALE_WIDTH);
+  return scale_row(p.projections[projection].weights, SCALE_LAYOUT, tile.batch, row) + scale_column(SCALE_LAYOUT, within);
+}
+
+DEVICE void store_multipliers(u8* to, u32 scales) {
+  if constexpr (FORMAT == MXFP4) {
+    struct alignas(4 * SCALE_WIDTH) Words {
+      u32 words[SCALE_WIDTH];
+    } factors;
+    UNROLL for (int i = 0; i < SCALE_WIDTH; i++) factors.words[i] = mxfp4_multiplier_factors(scales >> 8 * i & 0xFF);
+    *reinterpret_cast<Words*>(to) = factors;
+  } else if constexpr (SCALE_WIDTH == 4) {
+    *reinterpret_cast<uint2*>(to) = {nvfp4_multipliers<KIND>(scales), nvfp4_multipliers<KIND>(scales >> 16)};
+  } else if constexpr (SCALE_WIDTH == 2) {
+    *reinterpret_cast<u32*>(to) = nvfp4_multipliers<KIND>(scales);
+  } else {
+    *reinterpret_cast<u16*>(to) = nvfp4_multipliers<KIND>(scales);
+  }
+}
+
+// Run by SCALE_WARPS warps, which take whole stages in turn. Each thus has that many steps to hide its loads.
+DEVICE void produce_multipliers(const Product& p, const Work& work, int scale_warp) {
+  const int lane = threadIdx.x % 32, own_line = lane / LANES_PER_LINE, own_column = lane % LANES_PER_LINE * SCALE_WIDTH;
+  const int own_k = own_column * block_size(FORMAT);
+  const u32 own_offset = MULTIPLIERS_OFFSET + multiplier_offset(own_line, own_k / 32) + own_k % 32 / 8;
+
+  const Tile first = work.tile(work.first_tile);
+  for (int line = 32 * scale_warp + lane; line < LINES; line += 32 * SCALE_WARPS) {
+    UNROLL for (int sector = 0; sector < 2; sector++) {
+      prefetch_to_l2(scale_source(p, first, line / TILE_ROWS, line % TILE_ROWS, work.first_step * SCALES_PER_STEP + 32 * sector));
+    }
+  }
+  wait_for_previous_kernel();
+
+  Stage stage;
+  stage.advance(scale_warp);
+  int step = scale_warp;
+  for (u32 index = work.first_tile; index < work.tiles; index += work.tile_stride, step -= work.steps) {
+    const Tile tile = work.tile(index);
+    for (; step < work.steps; step += SCALE_WARPS, stage.advance(SCALE_WARPS)) {
+      const int column = (work.first_step + step) * SCALES_PER_STEP + own_column;
+      u8* to = shared + stage.index * STAGE_BYTES + own_offset;
+#pragma unroll 1
+      for (int first_load = 0; first_load < SCALE_LOADS; first_load += LOADS_IN_FLIGHT) {
+        u32 scales[LOADS_IN_FLIGHT];
+        u32 first_line = own_line;
+        pin(first_line);  // or the compiler keeps every load's address in registers
+        UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+          const int line = (first_load + i) * LINES_PER_LOAD, projection = GATED && line >= TILE_ROWS;
+          scales[i] = load_scale_bytes<SCALE_WIDTH>(scale_source(p, tile, projection, line - projection * TILE_ROWS + first_line, column));
+        }
+        if (first_load == 0) stage.wait_until_empty();
+        UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+          store_multipliers(to + multiplier_offset((first_load + i) * LINES_PER_LOAD, 0), scales[i]);
+        }
+      }
+      stage.full().arrive();
+    }
+  }
+}

@@ -1,0 +1,126 @@
+// How kernels address tensors: any strides, any alignment and every vendor's layout, as stored.
+// The structures mirror those of abi.py.
+#pragma once
+#include "decode.cuh"
+
+// [batch, row, column], with strides in bytes. `data` is null for a tensor that was not given.
+struct Strided {
+  u8* data;
+  i64 batch, row, column;
+
+  DEVICE u8* at(i64 b, i64 r, i64 c = 0) const { return data + b * batch + r * row + c * column; }
+};
+
+// A float tensor (`values` only) or an FP4 tensor. In a shuffled layout, `row` is the padded row's length.
+struct Operand {
+  Strided values, scales, global_scale;
+  Kind kind;
+  Layout code_layout, scale_layout;
+  int vectorized;  // rows of `values` are contiguous and start on 16 bytes (floats) or 4 bytes (codes)
+};
+
+// In every layout, an entry's offset is a function of its row plus a function of its column.
+DEVICE u8* code_row(const Operand& q, Layout layout, i64 batch, i64 row) {
+  return layout == PLAIN ? q.values.at(batch, row) : q.values.at(batch, row & ~15) + 16 * (row & 15);
+}
+
+template <typename Index>
+DEVICE Index code_column(Layout layout, Index byte) {
+  return layout == PLAIN ? byte : 256 * (byte >> 4) + (byte & 15);
+}
+
+DEVICE u8* scale_row(const Operand& q, Layout layout, i64 batch, i64 row) {
+  if (layout == PLAIN) return q.scales.at(batch, row);
+  if (layout == CUBLAS) return q.scales.at(batch, row & ~127) + 16 * (row & 31) + 4 * (row >> 5 & 3);
+  return q.scales.at(batch, row & ~31) + 4 * (row & 15) + (row >> 4 & 1);
+}
+
+template <typename Index>
+DEVICE Index scale_column(Layout layout, Index column) {
+  if (layout == PLAIN) return column;
+  if (layout == CUBLAS) return 512 * (column >> 2) + (column & 3);
+  return 256 * (column >> 3) + 64 * (column & 3) + 2 * (column >> 2 & 1);
+}
+
+DEVICE u8* scale_address(const Operand& q, i64 batch, i64 row, i64 column) {
+  return scale_row(q, q.scale_layout, batch, row) + scale_column(q.scale_layout, column) * q.scales.column;
+}
+
+// The block scale of element k.
+DEVICE float load_scale(const Operand& q, i64 batch, i64 row, i64 k) {
+  return scale_value(q.kind, *scale_address(q, batch, row, q.kind == NVFP4 ? k >> 4 : k >> 5));
+}
+
+DEVICE float load_global_scale(const Operand& q, i64 batch, i64 row) {
+  return q.global_scale.data ? *reinterpret_cast<const float*>(q.global_scale.at(batch, row)) : 1.f;
+}
+
+// The codes of elements k to k + 8 * WORDS, which lie within one aligned run of 32.
+template <int WORDS>
+DEVICE void load_codes(const Operand& q, i64 batch, i64 row, i64 k, u32 (&codes)[WORDS]) {
+  const u8* first = code_row(q, q.code_layout, batch, row) + code_column(q.code_layout, k >> 1) * q.values.column;
+  if (q.vectorized) {
+    UNROLL for (int w = 0; w < WORDS; w++) codes[w] = reinterpret_cast<const u32*>(first)[w];
+  } else {
+    UNROLL for (int w = 0; w < WORDS; w++) {
+      codes[w] = 0;
+      UNROLL for (int i = 0; i < 4; i++, first += q.values.column) codes[w] |= u32(*first) << (8 * i);
+    }
+  }
+}
+
+// The bits of a float tensor's elements, of SIZE bytes each, from k on.
+template <int SIZE, int WORDS>
+DEVICE void load_bits(const Operand& x, i64 batch, i64 row, i64 k, u32 (&bits)[WORDS]) {
+  const u8* first = x.values.at(batch, row, k);
+  if (x.vectorized) {
+    UNROLL for (int w = 0; w < WORDS; w++) bits[w] = word(reinterpret_cast<const uint4*>(first)[w / 4], w % 4);
+  } else {
+    const i64 stride = x.values.column;
+    UNROLL for (int w = 0; w < WORDS; w++, first += 4 / SIZE * stride) {
+      if constexpr (SIZE == 4) bits[w] = *reinterpret_cast<const u32*>(first);
+      else bits[w] = *reinterpret_cast<const u16*>(first) | u32(*reinterpret_cast<const u16*>(first + stride)) << 16;
+    }
+  }
+}
+
+// Elements k to k + COUNT, without the global scale. For FP4 they lie within one block. `kind` is x.kind,
+// passed apart so that it can be a constant.
+template <int COUNT>
+DEVICE void load_values(const Operand& x, Kind kind, i64 batch, i64 row, i64 k, float (&values)[COUNT]) {
+  if (is_fp4(kind)) {
+    u32 codes[COUNT / 8];
+    load_codes(x, batch, row, k, codes);
+    const float scale = load_scale(x, batch, row, k);
+    UNROLL for (int i = 0; i < COUNT; i++) values[i] = __fmul_rn(code_value(codes[i / 8], i % 8), scale);
+  } else if (kind == FLOAT32) {
+    u32 bits[COUNT];
+    load_bits<4>(x, batch, row, k, bits);
+    UNROLL for (int i = 0; i < COUNT; i++) values[i] = __uint_as_float(bits[i]);
+  } else {
+    u32 pairs[COUNT / 2];
+    load_bits<2>(x, batch, row, k, pairs);
+    UNROLL for (int i = 0; i < COUNT / 2; i++) {
+      const float2 pair = widen_pair(kind, pairs[i]);
+      values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+    }
+  }
+}
+
+// The extent of an elementwise kernel's work, with one item for each thread, columns fastest.
+struct Extent {
+  i64 batches, rows, columns;
+
+  struct Position {
+    i64 batch, row, column;
+  };
+
+  DEVICE i64 size() const { return batches * rows * columns; }
+
+  DEVICE Position position(u64 index) const {
+    const u64 line = index / u64(columns), batch = batches == 1 ? 0 : line / u64(rows);
+    return {i64(batch), i64(line - batch * rows), i64(index - line * columns)};
+  }
+};
+
+DEVICE i64 thread_in_grid() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }

@@ -1,0 +1,169 @@
+"""Sets up the launches of each product kernel, and says what each of them requires."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ...runtime.device import GpuFacts
+from . import abi
+from .abi import Kind, Layout
+from .compiler import Kernel
+from .config import GemmConfig, GemmTile, GemvConfig, Shape, TokenSource, ceil_div
+from .driver import Launch, Slot, TensorMap
+
+_GENERIC_TILE = 64
+_STAGING_THREADS = 128
+
+# Takes the tensors of `product_slots`.
+Runner = Callable[..., None]
+_X, _W, _UP = 0, 3, 7  # where their values are among those
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a tensor-core kernel is compiled for, apart from its tiles."""
+
+    format: Kind
+    source: TokenSource
+    gated: bool = False
+    code_layout: Layout = Layout.PLAIN
+    scale_layout: Layout = Layout.PLAIN
+    scale_width: int = 4  # bytes of scales that one aligned load can take
+
+    @property
+    def suits_gemv(self) -> bool:
+        """A lane of gemv.cu loads the scales of 32 columns at once."""
+        return self.format is Kind.MXFP4 or self.scale_width >= 2
+
+    def gemv_kernel(self, token_tiles: int, warps: int) -> Kernel:
+        return self._kernel("gemv", source=self.source, token_tiles=token_tiles, warps=warps)
+
+    def gemm_kernel(self, tile: GemmTile) -> Kernel:
+        return self._kernel(
+            "gemm",
+            kind=Kind.FLOAT16 if self.source is TokenSource.COPY_FLOAT16 else Kind.BFLOAT16,
+            scale_width=self.scale_width,
+            tile_tokens=tile.tokens,
+            warpgroups=tile.warpgroups,
+            row_tiles=tile.row_tiles,
+            step_k=tile.step_k,
+            stages=tile.stages,
+            blocks_per_sm=tile.blocks_per_sm,
+        )
+
+    def _kernel(self, name: str, **parameters: int) -> Kernel:
+        layouts = {"code_layout": self.code_layout, "scale_layout": self.scale_layout}
+        return Kernel.of(name, format=self.format, gated=self.gated, **layouts, **parameters)
+
+
+def product_slots(p: abi.Product) -> tuple[Slot, ...]:
+    first, second = p.projections
+    return (*p.x.slots, *first.weights.slots, first.bias, *second.weights.slots, second.bias, p.out)
+
+
+def generic(p: abi.Product, shape: Shape, device: torch.device) -> Launch:
+    row_tiles = ceil_div(shape.rows, _GENERIC_TILE // shape.projections)
+    blocks = shape.batches * ceil_div(shape.tokens, _GENERIC_TILE) * row_tiles
+    arguments = p, ctypes.c_int(shape.projections == 2)
+    return Launch(Kernel.of("generic"), device, arguments, product_slots(p), blocks=blocks, threads=256)
+
+
+def gemv(p: abi.Product, variant: Variant, config: GemvConfig, device: torch.device) -> Launch:
+    return Launch(
+        variant.gemv_kernel(config.token_tiles, config.warps),
+        device,
+        (p, abi.GemvSchedule(config.blocks_per_batch, config.most_tiles, config.prefetch_steps)),
+        product_slots(p),
+        blocks=p.batches * config.blocks_per_batch,
+        threads=32 * config.warps,
+        shared_bytes=config.shared_bytes,
+    )
+
+
+def gemm(
+    p: abi.Product, shape: Shape, variant: Variant, config: GemmConfig, gpu: GpuFacts, device: torch.device
+) -> tuple[Runner, tuple[Launch, ...]]:
+    copies = variant.source in (TokenSource.COPY_BFLOAT16, TokenSource.COPY_FLOAT16)
+    staging = None if copies and suits_tma(p.x.values, 2, p.batches, p.tokens) else _staging(p, shape, variant, device)
+    token_strides = (2 * p.k, 2 * p.k * shape.tokens) if staging else (p.x.values.row, p.x.values.batch)
+    launch = _gemm_launch(p, shape, variant, config, token_strides, gpu, device)
+    staged_elements = shape.batches * shape.tokens * shape.k
+
+    def run(*tensors: torch.Tensor | None) -> None:
+        tokens = tensors[_X]
+        if staging is not None:
+            tokens = torch.empty(staged_elements, dtype=torch.int16, device=device)
+            staging(*tensors[_X:_W], tokens)
+        launch(tokens, tensors[_W], tensors[_UP], *tensors)
+
+    return run, (launch,) if staging is None else (staging, launch)
+
+
+def suits_tma(values: abi.Strided, element_size: int, batches: int, rows: int) -> bool:
+    broadcast = (batches > 1 and values.batch == 0) or (rows > 1 and values.row == 0)
+    return values.rows_aligned(16, element_size) and not broadcast
+
+
+def _staging(p: abi.Product, shape: Shape, variant: Variant, device: torch.device) -> Launch:
+    x, staged = abi.Operand.from_buffer_copy(p.x), abi.Strided()
+    extent = abi.Extent(shape.batches, shape.tokens, shape.k // 32)
+    return Launch(
+        Kernel.of("stage_tokens", source=variant.source),
+        device,
+        (x, staged, extent),
+        (*x.slots, staged),
+        blocks=ceil_div(extent.size, _STAGING_THREADS),
+        threads=_STAGING_THREADS,
+    )
+
+
+def _gemm_launch(
+    p: abi.Product,
+    shape: Shape,
+    variant: Variant,
+    config: GemmConfig,
+    token_strides: tuple[int, int],
+    gpu: GpuFacts,
+    device: torch.device,
+) -> Launch:
+    tile, maps = config.tile, TensorMap.storage(3)
+    sizes = shape.k, shape.tokens, shape.batches
+    tokens = TensorMap(maps, 0, element_size=2, sizes=sizes, strides=token_strides, box=(64, tile.tokens), swizzle=128)
+
+    def codes(projection: int) -> TensorMap:
+        values = p.projections[projection].weights.values
+        pitch, rows = tile.step_k // 2, tile.lines // shape.projections
+        aiter = variant.code_layout is Layout.AITER
+        # Aiter interleaves 16 rows, so they are one row to TMA, in elements wide enough for a box to span it.
+        merged, element_size = (16, 8) if aiter else (1, 1)
+        return TensorMap(
+            maps,
+            1 + projection,
+            element_size=element_size,
+            sizes=(merged * shape.k // 2 // element_size, shape.rows // merged, shape.batches),
+            strides=(merged * values.row, values.batch),
+            box=(merged * pitch // element_size, rows // merged),
+            swizzle=0 if aiter else pitch,
+        )
+
+    direct = (
+        config.split == 1
+        and variant.source.parts == 1
+        and p.out_kind != Kind.FLOAT32
+        and p.out.rows_aligned(4, 2)
+        and p.rows % 2 == 0
+        and p.x.global_scale.row == 0
+    )
+    tiles = tile.count(shape)
+    return Launch(
+        variant.gemm_kernel(tile),
+        device,
+        (maps, p, abi.GemmSchedule(config.split, variant.source.parts, direct, config.prefetch_steps)),
+        (tokens, codes(0), codes(1), *product_slots(p)),
+        blocks=min(tiles, gpu.multiprocessors * tile.blocks_per_sm) if direct else tiles * config.split,
+        threads=tile.threads,
+        shared_bytes=tile.shared_bytes,
+        cluster=config.split,
+    )

@@ -1,0 +1,189 @@
+"""Plans linear and swiglu: which kernel takes a product, and what must happen round it."""
+
+import dataclasses
+import math
+
+import torch
+
+from ...formats import FORMATS
+from ...problems import Explanation, Plan, Product, Quantization
+from ...runtime.device import gpu_facts
+from ...tensor import FP4Tensor
+from . import abi, config, convert, launches
+from .abi import Kind, Layout
+from .config import Shape, TokenSource
+from .launches import Runner, Variant
+
+_ProductPlan = Plan[Product, torch.Tensor]
+
+
+def plan_product(problem: Product) -> _ProductPlan:
+    batch_axes = problem.w.ndim - 2
+    obstacle = _tensor_core_obstacle(problem)
+    # NVFP4's global scale needs a pass over all tokens, so that quantization cannot be fused.
+    if problem.activations == "nvfp4" or (problem.activations and obstacle):
+        return _quantizing_first(problem)
+    try:
+        x = abi.operand(problem.x, batch_axes)
+    except abi.NeedsCopy:
+        return _copying_tokens_first(problem)
+
+    shape, dtype, device = problem.result_shape, problem.result_dtype, problem.w.device
+    if problem.out is None:
+        row = shape[-1] * dtype.itemsize
+        out = abi.Strided(0, row * shape[1] if batch_axes else 0, row, dtype.itemsize)
+    else:
+        try:
+            out = abi.strided(problem.out, shape, batch_axes)
+        except abi.NeedsCopy:
+            return _copying_to_out(problem)
+    runner, explanation = _choose(problem, _arguments(problem, x, out), obstacle)
+
+    def run(problem: Product) -> torch.Tensor:
+        result = torch.empty(shape, dtype=dtype, device=device) if problem.out is None else problem.out
+        runner(*_inputs(problem), result)
+        return result
+
+    plan = Plan(run, explanation)
+    return plan if problem.out is None else _guarding_out(problem, plan)
+
+
+def _choose(problem: Product, p: abi.Product, obstacle: str | None) -> tuple[Runner, Explanation]:
+    device, projections = problem.w.device, 1 if problem.up is None else 2
+    if obstacle is not None:
+        launch = launches.generic(p, Shape(p.batches, p.tokens, p.rows, p.k, projections), device)
+        return launch, Explanation("cuda", "generic", obstacle, (str(launch),))
+
+    variant, gpu = _variant(problem, p), gpu_facts(device)
+    shape = Shape(p.batches, p.tokens * variant.source.parts, p.rows, p.k, projections)
+    size = f"M = {p.tokens}, K = {p.k}"
+    gemv = config.choose_gemv(shape, variant.source, gpu)
+    if gemv is not None and variant.suits_gemv:
+        launch = launches.gemv(p, variant, gemv, device)
+        reason = f"at {size} every block can stage all tokens, and weights stream straight into mma.sync"
+        return launch, Explanation("cuda", "gemv", reason, (str(launch),))
+
+    runner, steps = launches.gemm(p, shape, variant, config.choose_gemm(shape, gpu), gpu, device)
+    if gemv is None:
+        reason = f"at {size} tokens are too many to stage in every block, so TMA feeds them to wgmma"
+    else:
+        reason = "these NVFP4 scales do not lie in aligned pairs, as the few-token kernel needs"
+    return runner, Explanation("cuda", "gemm", reason, tuple(map(str, steps)))
+
+
+def _tensor_core_obstacle(problem: Product) -> str | None:
+    x, w, up = problem.x, problem.w, problem.up or problem.w
+    if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.activations is None:
+        return "float32 tokens keep float32 accuracy, which tensor cores lack"
+    if w.shape[-1] % 32:
+        return f"the tensor-core kernels need K to be a multiple of 32, and it is {w.shape[-1]}"
+    if (w.code_layout, w.scale_layout) != (up.code_layout, up.scale_layout):
+        return "gate and up are in different layouts"
+    for weights in (abi.operand(q, q.ndim - 2) for q in (w, up)):
+        if not launches.suits_tma(weights.values, 1, math.prod(w.shape[:-2]), w.shape[-2]):
+            return "the rows of the weights' codes are not all contiguous, distinct and aligned to 16 bytes"
+        if weights.scales.column != 1:
+            return "the rows of the weights' scales are not contiguous"
+    return None
+
+
+def _variant(problem: Product, p: abi.Product) -> Variant:
+    w, gated = p.projections[0].weights, problem.up is not None
+    if problem.activations is not None:
+        source = TokenSource.QUANTIZE_MXFP4
+    elif isinstance(problem.x, FP4Tensor):
+        source = TokenSource.EXPAND_FP4
+    elif problem.x.dtype == torch.bfloat16:
+        source = TokenSource.COPY_BFLOAT16
+    else:
+        source = TokenSource.SPLIT_FLOAT16 if w.kind == Kind.MXFP4 else TokenSource.COPY_FLOAT16
+    adjacent = 1 if w.scale_layout == Layout.AITER else 4
+    scales = [projection.weights.scales for projection in p.projections[: 1 + gated]]
+    offsets = (offset for s in scales for offset in (s.data, s.batch, s.row))
+    width = math.gcd(adjacent, p.k // FORMATS[problem.w.format].block, *offsets)
+    return Variant(Kind(w.kind), source, gated, Layout(w.code_layout), Layout(w.scale_layout), width)
+
+
+def _arguments(problem: Product, x: abi.Operand, out: abi.Strided) -> abi.Product:
+    *batch, rows, k = shape = problem.w.shape
+    projections = tuple(
+        abi.Projection(
+            abi.operand(w, len(batch)),
+            abi.per_row(bias, shape, len(batch)),
+            0 if bias is None else abi.KINDS[bias.dtype],
+        )
+        for w, bias in ((problem.w, problem.bias), (problem.up, problem.up_bias))
+        if w is not None
+    )
+    tokens = math.prod(problem.x.shape[len(batch) : -1])
+    return abi.Product(x, projections, out, abi.KINDS[problem.result_dtype], math.prod(batch), tokens, rows, k)
+
+
+def _inputs(problem: Product) -> tuple[torch.Tensor | None, ...]:
+    """In the order of `launches.product_slots`."""
+    x, w, bias, up, up_bias = problem[:5]
+    return (*abi.tensors(x), w.codes, w.scales, w.global_scale, bias, *abi.tensors(up), up_bias)
+
+
+def _quantizing_first(problem: Product) -> _ProductPlan:
+    def as_quantization(problem: Product) -> Quantization:
+        assert isinstance(problem.x, torch.Tensor)
+        assert problem.activations is not None
+        return Quantization(problem.x, problem.activations)
+
+    def with_tokens(problem: Product, tokens: FP4Tensor) -> Product:
+        return problem._replace(x=tokens, activations=None, out_dtype=problem.result_dtype)
+
+    quantize = convert.plan_quantization(as_quantization(problem))
+    multiply = plan_product(with_tokens(problem, convert.quantization_allocator(as_quantization(problem))(None)))
+    return Plan(
+        lambda problem: multiply.run(with_tokens(problem, quantize.run(as_quantization(problem)))),
+        _with_launches(multiply.explanation, before=quantize.explanation.launches),
+    )
+
+
+def _copying_tokens_first(problem: Product) -> _ProductPlan:
+    def with_dense_tokens(problem: Product) -> Product:
+        x = problem.x
+        return problem._replace(x=abi.dense_fp4(x) if isinstance(x, FP4Tensor) else abi.dense(x))
+
+    plan = plan_product(with_dense_tokens(problem))
+    explanation = _with_launches(plan.explanation, before=("a copy of x, whose leading axes do not merge",))
+    return Plan(lambda problem: plan.run(with_dense_tokens(problem)), explanation)
+
+
+def _copying_to_out(problem: Product) -> _ProductPlan:
+    plan = plan_product(problem._replace(out=None))
+
+    def run(problem: Product) -> torch.Tensor:
+        assert problem.out is not None
+        return problem.out.copy_(plan.run(problem._replace(out=None)))
+
+    return Plan(run, _with_launches(plan.explanation, after=("a copy to out, whose leading axes do not merge",)))
+
+
+def _guarding_out(problem: Product, plan: _ProductPlan) -> _ProductPlan:
+    """Blocks write `out` while others still read, so an `out` among the inputs' bytes is filled afterwards."""
+    assert problem.out is not None
+    detour, out_span = _copying_to_out(problem), _span(problem.out)
+    spans = [(at, _span(tensor)) for at, tensor in enumerate(_inputs(problem)) if tensor is not None]
+
+    def run(problem: Product) -> torch.Tensor:
+        out, inputs = problem.out, _inputs(problem)
+        start = out.data_ptr()  # type: ignore[union-attr]
+        for at, span in spans:
+            if -span < inputs[at].data_ptr() - start < out_span:  # type: ignore[union-attr]
+                return detour.run(problem)
+        torch.autograd.graph.increment_version(out)  # type: ignore[arg-type]
+        return plan.run(problem)
+
+    return Plan(run, plan.explanation)
+
+
+def _span(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def _with_launches(explanation: Explanation, before: tuple[str, ...] = (), after: tuple[str, ...] = ()) -> Explanation:
+    return dataclasses.replace(explanation, launches=(*before, *explanation.launches, *after))

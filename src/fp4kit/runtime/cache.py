@@ -1,0 +1,50 @@
+"""Compiled code on disk, shared safely between processes.
+
+An entry is written under a private name and renamed, so readers see all of it or none. Processes that miss
+together each compile, and write the same bytes. An entry starts with its own digest; a damaged one is rebuilt.
+"""
+
+import hashlib
+import os
+import uuid
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def directory() -> Path:
+    user_caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("FP4KIT_CACHE_DIR") or user_caches / "fp4kit").expanduser()
+
+
+def load_or_build(name: str, inputs: str, build: Callable[[], bytes]) -> bytes:
+    """`inputs` must spell out everything that the built bytes depend on."""
+    path = directory() / f"{name}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.bin"
+    with suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:_DIGEST_BYTES] == hashlib.sha256(entry[_DIGEST_BYTES:]).digest():
+            return entry[_DIGEST_BYTES:]
+    content = build()
+    _store(path, hashlib.sha256(content).digest() + content)
+    return content
+
+
+def _store(path: Path, entry: bytes) -> None:
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(entry)
+        draft.replace(path)
+    except OSError as error:
+        warnings.warn(
+            f"fp4kit cannot write to its kernel cache {path.parent} ({error.strerror}), so every process "
+            "compiles again. Set FP4KIT_CACHE_DIR to a writable folder.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    finally:
+        with suppress(OSError):
+            draft.unlink()
