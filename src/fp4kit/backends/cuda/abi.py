@@ -83,7 +83,7 @@ class Product(ctypes.Structure):
 
 
 class GemvSchedule(ctypes.Structure):
-    _fields_ = tuple(_fields(ctypes.c_int, "blocks_per_batch most_tiles prefetch_steps"))
+    _fields_ = tuple(_fields(ctypes.c_int, "blocks_per_batch most_tiles prefetch_steps trigger"))
 
 
 class GemmSchedule(ctypes.Structure):

@@ -39,6 +39,8 @@ class Shape:
 class GemvConfig:
     token_tiles: int
     warps: int
+    depth: int
+    trigger: int
     blocks_per_batch: int
     most_tiles: int
     prefetch_steps: int
@@ -100,9 +102,9 @@ def shared_budget(blocks_per_sm: int) -> int:
     return SHARED_BYTES_PER_SM // blocks_per_sm - _RESERVED_SHARED_BYTES
 
 
-def gemv_shared_bytes(shape: Shape, warps: int, most_tiles: int) -> int:
-    """Mirrors kernels/gemv.cu: staged tokens, partial sums, row terms and token scales."""
-    staged = shape.tokens * (256 * ceil_div(shape.k, 128) + 64)
+def gemv_shared_bytes(shape: Shape, warps: int, most_tiles: int, depth: int = 2) -> int:
+    """Mirrors kernels/gemv.cu: rings, staged tokens, partial sums, row terms and token scales."""
+    staged = shape.tokens * (512 * ceil_div(shape.k, 256) + 64) + warps * depth * 2304
     return staged + 64 * shape.tokens * (most_tiles + warps) + 128 * most_tiles + 4 * shape.tokens
 
 
@@ -123,7 +125,7 @@ def choose_gemv(shape: Shape, source: TokenSource, gpu: GpuFacts) -> GemvConfig 
     while gemv_shared_bytes(shape, warps, ceil_div(tiles, blocks)) > shared_budget(2):
         blocks = min(tiles, 2 * blocks)
     most_tiles = ceil_div(tiles, blocks)
-    return GemvConfig(token_tiles, warps, blocks, most_tiles, 4, gemv_shared_bytes(shape, warps, most_tiles))
+    return GemvConfig(token_tiles, warps, 2, -1, blocks, most_tiles, 4, gemv_shared_bytes(shape, warps, most_tiles))
 
 
 def choose_gemm(shape: Shape, gpu: GpuFacts) -> GemmConfig:

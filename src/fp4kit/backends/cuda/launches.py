@@ -13,6 +13,7 @@ from .compiler import Kernel
 from .config import GemmConfig, GemmTile, GemvConfig, Shape, TokenSource, ceil_div
 from .driver import Launch, Slot, TensorMap
 
+EXTRA = {}
 _GENERIC_TILE = 64
 _STAGING_THREADS = 128
 
@@ -32,19 +33,13 @@ class Variant:
     scale_layout: Layout = Layout.PLAIN
     scale_width: int = 4  # bytes of scales that one aligned load can take
 
-    @property
-    def suits_gemv(self) -> bool:
-        """A lane of gemv.cu loads the scales of 32 columns at once."""
-        return self.format is Kind.MXFP4 or self.scale_width >= 2
-
-    def gemv_kernel(self, token_tiles: int, warps: int) -> Kernel:
-        return self._kernel("gemv", source=self.source, token_tiles=token_tiles, warps=warps)
+    def gemv_kernel(self, token_tiles: int, warps: int, depth: int) -> Kernel:
+        return self._kernel("gemv", source=self.source, token_tiles=token_tiles, warps=warps, depth=depth, **EXTRA)
 
     def gemm_kernel(self, tile: GemmTile) -> Kernel:
         return self._kernel(
             "gemm",
             kind=Kind.FLOAT16 if self.source is TokenSource.COPY_FLOAT16 else Kind.BFLOAT16,
-            scale_width=self.scale_width,
             tile_tokens=tile.tokens,
             warpgroups=tile.warpgroups,
             row_tiles=tile.row_tiles,
@@ -54,7 +49,7 @@ class Variant:
         )
 
     def _kernel(self, name: str, **parameters: int) -> Kernel:
-        layouts = {"code_layout": self.code_layout, "scale_layout": self.scale_layout}
+        layouts = {"code_layout": self.code_layout, "scale_layout": self.scale_layout, "scale_width": self.scale_width}
         return Kernel.of(name, format=self.format, gated=self.gated, **layouts, **parameters)
 
 
@@ -72,9 +67,9 @@ def generic(p: abi.Product, shape: Shape, device: torch.device) -> Launch:
 
 def gemv(p: abi.Product, variant: Variant, config: GemvConfig, device: torch.device) -> Launch:
     return Launch(
-        variant.gemv_kernel(config.token_tiles, config.warps),
+        variant.gemv_kernel(config.token_tiles, config.warps, config.depth),
         device,
-        (p, abi.GemvSchedule(config.blocks_per_batch, config.most_tiles, config.prefetch_steps)),
+        (p, abi.GemvSchedule(config.blocks_per_batch, config.most_tiles, config.prefetch_steps, config.trigger)),
         product_slots(p),
         blocks=p.batches * config.blocks_per_batch,
         threads=32 * config.warps,

@@ -58,16 +58,13 @@ def _choose(problem: Product, p: abi.Product, obstacle: str | None) -> tuple[Run
     shape = Shape(p.batches, p.tokens * variant.source.parts, p.rows, p.k, projections)
     size = f"M = {p.tokens}, K = {p.k}"
     gemv = config.choose_gemv(shape, variant.source, gpu)
-    if gemv is not None and variant.suits_gemv:
+    if gemv is not None:
         launch = launches.gemv(p, variant, gemv, device)
         reason = f"at {size} every block can stage all tokens, and weights stream straight into mma.sync"
         return launch, Explanation("cuda", "gemv", reason, (str(launch),))
 
     runner, steps = launches.gemm(p, shape, variant, config.choose_gemm(shape, gpu), gpu, device)
-    if gemv is None:
-        reason = f"at {size} tokens are too many to stage in every block, so TMA feeds them to wgmma"
-    else:
-        reason = "these NVFP4 scales do not lie in aligned pairs, as the few-token kernel needs"
+    reason = f"at {size} tokens are too many to stage in every block, so TMA feeds them to wgmma"
     return runner, Explanation("cuda", "gemm", reason, tuple(map(str, steps)))
 
 

@@ -25,27 +25,44 @@ DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_depend
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// For bytes that are read once. The hint fetches the neighbouring bytes to L2 in the same DRAM burst.
-DEVICE uint4 load_streaming(const void* address) {
-  uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address));
-  return v;
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// For bytes that are read once, so that they do not push out of L2 what the next kernel has prefetched.
+DEVICE u64 evict_first_policy() {
+  u64 policy;
+#if EVICT
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#else
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+#endif
+  return policy;
 }
 
-template <int BYTES>
-DEVICE u32 load_scale_bytes(const void* address) {
-  u32 v;
-  if constexpr (BYTES == 4) asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(v) : "l"(address));
-  if constexpr (BYTES == 2) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(v) : "l"(address));
-  if constexpr (BYTES == 1) asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(v) : "l"(address));
-  return v;
+DEVICE void copy_16_async(void* to_shared, const void* from, u64 policy) {
+#if HINT
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;"
+#else
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+#endif
+               ::"r"(shared_address(to_shared)), "l"(from), "l"(policy) : "memory");
 }
+
+// Reads only the first `bytes` of the word.
+DEVICE void copy_4_async(void* to_shared, const void* from, u32 bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
+               ::"r"(shared_address(to_shared)), "l"(from), "r"(bytes) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Keeps the compiler from moving a value's definition or use across the neighbouring asm statements.
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)); }
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
+
+// The same value, which the assembler must now keep in a register rather than compute again in a loop.
+DEVICE u32 kept(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
 
 DEVICE u32 word(const uint4& v, int index) { return index == 0 ? v.x : index == 1 ? v.y : index == 2 ? v.z : v.w; }
 

@@ -32,23 +32,35 @@ struct Packed {
 };
 using Fragments = u32[2 * BATCH_GROUPS][ROW_TILES][4];
 
-DEVICE void load_batch(const Stage& stage, int first_group, Packed& packed) {
+// Where a lane finds its lines in a stage, and its byte in a word.
+struct Lane {
+  u32 codes[2], multipliers[2], selector;
+
+  DEVICE Lane() : selector(kept(byte_selector(threadIdx.x % 4))) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      const int line = line_of(threadIdx.x / 32, threadIdx.x % 32 / 4, 0, half);
+      codes[half] = kept(code_offset(line)), multipliers[half] = kept(multiplier_offset(line, 0));
+    }
+  }
+};
+
+DEVICE void load_batch(const Lane& lane, const Stage& stage, int first_group, Packed& packed) {
   UNROLL for (int slot = 0; slot < 2 * ROW_TILES; slot++) {
-    const int r = slot / 2, half = slot % 2, line = line_of(threadIdx.x / 32, threadIdx.x % 32 / 4, r, half);
+    const int r = slot / 2, half = slot % 2, further = line_of(0, 0, r, 0);
     UNROLL for (int i = 0; i < BATCH_GROUPS; i++) {
-      const u32 offset = code_offset(line) ^ code_group_bits(first_group + i);
+      const u32 offset = GATED ? lane.codes[half] ^ code_offset(further) ^ code_group_bits(first_group + i)
+                               : (lane.codes[half] ^ code_group_bits(first_group + i)) + code_offset(further);
       packed.codes[r][half][i] = load_shared_16(stage.address() + CODES_OFFSET + offset);
     }
-    load_shared(stage.address() + MULTIPLIERS_OFFSET + multiplier_offset(line, first_group), packed.multipliers[r][half]);
+    load_shared(stage.address() + MULTIPLIERS_OFFSET + lane.multipliers[half] + multiplier_offset(further, first_group), packed.multipliers[r][half]);
   }
 }
 
-DEVICE void decode_batch(const Packed& packed, Fragments& fragments) {
-  const u32 selector = byte_selector(threadIdx.x % 4);
+DEVICE void decode_batch(const Lane& lane, const Packed& packed, Fragments& fragments) {
   UNROLL for (int slot = 0; slot < 2 * ROW_TILES; slot++) {
     const int r = slot / 2, half = slot % 2;
     UNROLL for (int w = 0; w < 4 * BATCH_GROUPS; w++) {
-      const u32 tiny = tiny_pair_in_order<KIND>(word(packed.codes[r][half][w / 4], w % 4), selector);
+      const u32 tiny = tiny_pair_in_order<KIND>(word(packed.codes[r][half][w / 4], w % 4), lane.selector);
       u32& pair = fragments[w / 2][r][w % 2 * 2 + half];
       pair = apply_multipliers<FORMAT, KIND>(tiny, packed.multipliers[r][half][w / 4], w / 2 % 2);
       pin(pair);
@@ -72,24 +84,25 @@ DEVICE void multiply_tile(int steps, Stage& stage, Sums& sums) {
   const auto release = [](const Stage& used) {
     if (threadIdx.x % 32 == 0) used.empty().arrive();
   };
+  const Lane lane;
   Packed packed;
   stage.wait_until_full();
-  load_batch(stage, 0, packed);
+  load_batch(lane, stage, 0, packed);
 
   Stage previous;
   for (int step = 0; step < steps; step++) {
     UNROLL for (int group = 0; group < STEP_K / 32; group += BATCH_GROUPS) {
       Fragments fragments;
-      decode_batch(packed, fragments);
+      decode_batch(lane, packed, fragments);
       issue_batch(stage, group, fragments, sums);
       if (group + BATCH_GROUPS < STEP_K / 32) {
-        load_batch(stage, group + BATCH_GROUPS, packed);
+        load_batch(lane, stage, group + BATCH_GROUPS, packed);
       } else {
         previous = stage;
         stage.advance();
         if (step + 1 < steps) {
           stage.wait_until_full();
-          load_batch(stage, 0, packed);
+          load_batch(lane, stage, 0, packed);
         }
       }
       wgmma_wait<1>();

@@ -47,6 +47,15 @@ constexpr int SCALE_LOADS = LINES / LINES_PER_LOAD;
 constexpr int LOADS_IN_FLIGHT = SCALE_LOADS <= 16 ? SCALE_LOADS : SCALE_LOADS % 16 == 0 ? 16 : 12;
 static_assert(SCALE_LOADS % LOADS_IN_FLIGHT == 0);
 
+// The hint brings the scales of later steps to L2 in the same DRAM burst.
+DEVICE u32 load_scales(const u8* address) {
+  u32 v;
+  if constexpr (SCALE_WIDTH == 4) asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(v) : "l"(address));
+  if constexpr (SCALE_WIDTH == 2) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(v) : "l"(address));
+  if constexpr (SCALE_WIDTH == 1) asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(v) : "l"(address));
+  return v;
+}
+
 // Past the last row or column, the last one is read again. The codes there are zeros.
 DEVICE const u8* scale_source(const Product& p, const Tile& tile, int projection, int line, int column) {
   const int row = min(tile.first_row + line, p.rows - 1);
@@ -99,7 +108,7 @@ DEVICE void produce_multipliers(const Product& p, const Work& work, int scale_wa
         pin(first_line);  // or the compiler keeps every load's address in registers
         UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
           const int line = (first_load + i) * LINES_PER_LOAD, projection = GATED && line >= TILE_ROWS;
-          scales[i] = load_scale_bytes<SCALE_WIDTH>(scale_source(p, tile, projection, line - projection * TILE_ROWS + first_line, column));
+          scales[i] = load_scales(scale_source(p, tile, projection, line - projection * TILE_ROWS + first_line, column));
         }
         if (first_load == 0) stage.wait_until_empty();
         UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) {

@@ -51,13 +51,14 @@ DEVICE int line_of(int warp, int g, int row_tile, int half) {
 struct Stage {
   int index = 0;
   u32 parity = 0;
+  u32 base = __shfl_sync(__activemask(), shared_address(shared), 0);
 
   DEVICE void advance(int count = 1) {
     index += count;
     if (index >= STAGES) index -= STAGES, parity ^= 1;
   }
-  DEVICE u32 address() const { return shared_address(shared) + index * STAGE_BYTES; }
-  DEVICE Barrier full() const { return {shared_address(shared) + BARRIERS_OFFSET + 16 * index}; }
+  DEVICE u32 address() const { return base + index * STAGE_BYTES; }
+  DEVICE Barrier full() const { return {base + BARRIERS_OFFSET + 16 * index}; }
   DEVICE Barrier empty() const { return {full().address + 8}; }
   DEVICE void wait_until_full() const { full().wait(parity); }
   DEVICE void wait_until_empty() const { empty().wait(parity ^ 1); }

@@ -1,31 +1,29 @@
-// The product for few tokens. Bound by reading the weights, which go from global memory straight to the
-// registers of mma.sync, as stored.
+// The product for few tokens, on mma.sync. Bound by reading the weights.
 //
-// Layout. A "tile" is the 16 weight rows of one mma; if gated, 8 rows of each projection. A "step" is 128
-// columns of a tile, of which lane (g, t) loads 32 consecutive ones, from rows g and g + 8. The cheapest
+// Layout. A "tile" is the 16 weight rows of one mma; if gated, 8 rows of each projection. A "step" is 256
+// columns of a tile, of which lane (g, t) takes 64 consecutive ones, from rows g and g + 8. The cheapest
 // decoding yields them in a permuted order, so each block stages all tokens once in shared memory, permuted
 // alike. Tokens are the mma's 8-wide side.
 //
 // Roles. A block owns a run of tiles, about one block to an SM. Its steps are dealt to its warps in equal
-// consecutive runs, whatever the shape. A warp loads one step while it multiplies another, and leaves a partial sum in
-// shared memory for each tile that it touches; the block adds them up in a fixed order.
+// consecutive runs, whatever the shape. Each warp streams its own weights (gemv_ring.cuh), and leaves a partial
+// sum in shared memory for each tile that it touches; the block adds them up in a fixed order.
 //
 // A block takes half an SM, so that the next kernel is already resident, and prefetching, while this one ends.
 //
-// Parameters: FORMAT, SOURCE, CODE_LAYOUT, SCALE_LAYOUT, GATED, TOKEN_TILES (of 8), WARPS.
-#include "product.cuh"
+// Parameters: FORMAT, SOURCE, CODE_LAYOUT, SCALE_LAYOUT, SCALE_WIDTH, GATED, TOKEN_TILES (of 8), WARPS, DEPTH.
+#include "gemv_ring.cuh"
 #include "tokens.cuh"
 
 constexpr Kind KIND = staged_kind(SOURCE);
 constexpr int PARTS = parts_per_token(SOURCE);
 constexpr int THREADS = 32 * WARPS;
-constexpr int TILE_OUTPUTS = GATED ? 8 : 16;
-constexpr int SCALES_PER_GROUP = 32 / block_size(FORMAT);  // a "group" is a lane's 32 columns
 
 struct Schedule {
   int blocks_per_batch;
   int most_tiles;      // of any block; sizes the shared memory
   int prefetch_steps;  // of each warp, before the previous kernel has ended
+  int trigger;
 };
 
 DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
@@ -39,68 +37,16 @@ DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1
 #undef MMA
 }
 
-// A lane's share of one step: 32 codes and their scales, from each of two rows.
-struct Step {
-  uint4 codes[2];
-  u32 scales[2];
-};
-
-// Walks a warp's steps in order, across the ends of tiles.
-struct WeightReader {
-  const Product& p;
-  const int batch;
-  int tile, step;
-  const u8 *codes[2], *scales[2];
-
-  DEVICE WeightReader(const Product& p, int batch, int tile, int step)
-      : p(p), batch(batch), tile(tile), step(step) {
-    find_rows();
-  }
-
-  DEVICE void find_rows() {
-    UNROLL for (int half = 0; half < 2; half++) {
-      const Operand& w = p.projections[GATED ? half : 0].weights;
-      const int row = min(tile * TILE_OUTPUTS + int(threadIdx.x % 32 / 4) + (GATED ? 0 : 8 * half), p.rows - 1);
-      codes[half] = code_row(w, CODE_LAYOUT, batch, row);
-      scales[half] = scale_row(w, SCALE_LAYOUT, batch, row);
-    }
-  }
-
-  // Past the end of a row, a lane reads its last group again, and meets zeros in the tokens.
-  template <typename Visit>
-  DEVICE void visit_next(Visit visit) {
-    const u32 within = min(4 * step + int(threadIdx.x % 4), (p.k >> 5) - 1);
-    UNROLL for (int half = 0; half < 2; half++) {
-      visit(half, codes[half] + code_column(CODE_LAYOUT, 16 * within),
-            scales[half] + scale_column(SCALE_LAYOUT, SCALES_PER_GROUP * within));
-    }
-    if (128 * ++step >= p.k) {
-      step = 0, tile++;
-      find_rows();
-    }
-  }
-
-  DEVICE void load_next(Step& to) {
-    visit_next([&](int half, const u8* codes, const u8* scales) {
-      to.codes[half] = load_streaming(codes);
-      to.scales[half] = load_scale_bytes<SCALES_PER_GROUP>(scales);
-    });
-  }
-
-  DEVICE void prefetch_next() {
-    visit_next([](int, const u8* codes, const u8* scales) { prefetch_to_l2(codes), prefetch_to_l2(scales); });
-  }
-};
-
-// A staged token is [step][word of codes][t] of uint4. The pitch puts neighbouring tokens in other banks.
-DEVICE int token_pitch(int steps) { return 16 * steps + 4; }
+// A staged token is [step][word of a lane's codes][t] of uint4. The pitch puts the next token in other banks.
+DEVICE int token_pitch(int steps) { return 32 * steps + 4; }
 
 DEVICE void stage_tokens(const Product& p, int batch, int steps, uint4* staged) {
-  for (int index = threadIdx.x; index < p.tokens * PARTS * 4 * steps; index += THREADS) {
-    const int token = u32(index) / u32(4 * steps), group = index - token * 4 * steps;
+  const u32 groups = STEP_K / 32 * steps;
+  for (u32 index = threadIdx.x; index < p.tokens * PARTS * groups; index += THREADS) {
+    const u32 token = index / groups, group = index % groups;
     uint4 values[4] = {};
     if (32 * group < p.k) stage_32_values<SOURCE>(p.x, batch, token, 32 * group, values);
-    uint4* to = staged + token * token_pitch(steps) + group / 4 * 16 + group % 4;
+    uint4* to = staged + token * token_pitch(steps) + group / 8 * 32 + group % 2 * 16 + group % 8 / 2;
     UNROLL for (int w = 0; w < 4; w++) to[4 * w] = permute_like_codes(values[w]);
   }
 }
@@ -109,12 +55,15 @@ DEVICE void stage_tokens(const Product& p, int batch, int steps, uint4* staged) 
 constexpr int CHAINS = TOKEN_TILES == 1 ? 2 : 1;
 using Sums = float[TOKEN_TILES][CHAINS][4];
 
+using TokenPointers = const uint4* [TOKEN_TILES];
+
+// `scale` takes a tiny pair, its half of the tile, and which 16 of the lane's 64 columns it lies in.
 template <typename Scale>
-DEVICE void multiply_decoded(const Step& step, const uint4* const (&tokens)[TOKEN_TILES], Sums& sums, Scale scale) {
-  UNROLL for (int w = 0; w < 4; w++) {
+DEVICE void multiply_decoded(const Step& step, const TokenPointers& tokens, Sums& sums, Scale scale) {
+  UNROLL for (int w = 0; w < 8; w++) {
     u32 a[2][4];
     UNROLL for (int half = 0; half < 2; half++) {
-      tiny_pairs_permuted<KIND>(word(step.codes[half], w), a[half]);
+      tiny_pairs_permuted<KIND>(word(step.codes[half][w / 4], w % 4), a[half]);
       UNROLL for (int i = 0; i < 4; i++) a[half][i] = scale(a[half][i], half, w / 2);
     }
     UNROLL for (int tile = 0; tile < TOKEN_TILES; tile++) {
@@ -125,29 +74,23 @@ DEVICE void multiply_decoded(const Step& step, const uint4* const (&tokens)[TOKE
   }
 }
 
-// `load_next` runs once `step` has arrived and before its decoding. A warp's loads all count on one
-// scoreboard, so a wait for this step after the next one's loads were issued would wait for both.
-template <typename LoadNext>
-DEVICE void multiply_step(const Step& step, const uint4* const (&tokens)[TOKEN_TILES], Sums& sums, LoadNext load_next) {
-  u32 multipliers[2] = {};
-  bool narrow = false;
-  if constexpr (FORMAT == NVFP4) {
-    UNROLL for (int half = 0; half < 2; half++) pin(multipliers[half] = nvfp4_multipliers<KIND>(step.scales[half]));
-  } else {
-    narrow = __all_sync(~0u, max(step.scales[0], step.scales[1]) <= LARGEST_NARROW_E8M0);
+DEVICE void multiply_step(const Step& step, const TokenPointers& tokens, Sums& sums) {
+  const auto e8m0 = [&](int half, int group) { return step.scales[half] >> 8 * group & 0xFF; };
+  if constexpr (FORMAT == MXFP4) {
+    // Real scales are small, and then one multiplication does.
+    if (__all_sync(~0u, max(max(e8m0(0, 0), e8m0(0, 1)), max(e8m0(1, 0), e8m0(1, 1))) <= LARGEST_NARROW_E8M0)) {
+      multiply_decoded(step, tokens, sums, [&](u32 tiny, int half, int sixteen) {
+        return multiply_by_half<KIND>(tiny, narrow_mxfp4_multiplier(e8m0(half, sixteen / 2)), 0);
+      });
+      return;
+    }
   }
-  load_next();
-
-  if (narrow) {  // real MXFP4 scales are small, and then one multiplication does
-    multiply_decoded(step, tokens, sums, [&](u32 tiny, int half, int) {
-      return multiply_by_half<KIND>(tiny, narrow_mxfp4_multiplier(step.scales[half]), 0);
-    });
-  } else {
-    multiply_decoded(step, tokens, sums, [&](u32 tiny, int half, int sixteen) {
-      return apply_multipliers<FORMAT, KIND>(
-          tiny, FORMAT == NVFP4 ? multipliers[half] : mxfp4_multiplier_factors(step.scales[half]), sixteen);
-    });
-  }
+  multiply_decoded(step, tokens, sums, [&](u32 tiny, int half, int sixteen) {
+    const int group = sixteen / 2;
+    const u32 multipliers = FORMAT == NVFP4 ? nvfp4_multipliers<KIND>(step.scales[half] >> 16 * group)
+                                            : mxfp4_multiplier_factors(e8m0(half, group));
+    return apply_multipliers<FORMAT, KIND>(tiny, multipliers, sixteen % 2);
+  });
 }
 
 // Moves a warp's sums to `partial`, which is [staged token][16 rows].
@@ -164,9 +107,9 @@ DEVICE void flush_sums(Sums& sums, int staged_tokens, float* partial) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     fp4kit_gemv(const __grid_constant__ Product p, const Schedule schedule) {
-  let_next_kernel_start();
+  if (schedule.trigger < 0) let_next_kernel_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const int steps = ceil_div(p.k, 128), staged_tokens = p.tokens * PARTS;
+  const int steps = ceil_div(p.k, STEP_K), staged_tokens = p.tokens * PARTS;
 
   const int batch = blockIdx.x / schedule.blocks_per_batch, block = blockIdx.x % schedule.blocks_per_batch;
   const int all_tiles = ceil_div(p.rows, TILE_OUTPUTS);
@@ -179,25 +122,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
   // config.gemv_shared_bytes sizes these. Warp w's sums for tile i are partial i + w: no two share one, as
   // later warps never have earlier tiles.
-  extern __shared__ uint4 staged[];
+  extern __shared__ __align__(128) Slot rings[];
+  Slot* const ring = rings + warp * DEPTH;
+  uint4* staged = reinterpret_cast<uint4*>(rings + WARPS * DEPTH);
   float* partials = reinterpret_cast<float*>(staged + staged_tokens * token_pitch(steps));
   RowTerms* row_terms = reinterpret_cast<RowTerms*>(partials + (schedule.most_tiles + WARPS) * staged_tokens * 16);
   float* token_scales = reinterpret_cast<float*>(row_terms + schedule.most_tiles * 16);
 
-  WeightReader reader(p, batch, first_tile + tile, step);
+  WeightStream stream(p, batch, first_tile + tile, step);
   {
-    WeightReader ahead = reader;
+    WeightStream ahead = stream;
 #pragma unroll 1
     for (int i = min(remaining, schedule.prefetch_steps); i > 0; i--) ahead.prefetch_next();
   }
   wait_for_previous_kernel();
+  if (remaining <= schedule.trigger) let_next_kernel_start();
 
-  // Loading first hides the weights' latency behind the staging, where there are registers for both.
-  constexpr bool LOAD_FIRST = SOURCE != QUANTIZE_MXFP4;
-  Step loaded[2];
-  if (LOAD_FIRST && remaining > 0) reader.load_next(loaded[0]);
-  stage_tokens(p, batch, steps, staged);
-  if (!LOAD_FIRST && remaining > 0) reader.load_next(loaded[0]);
+  // Only the first copies go ahead of the tokens' loads, which every warp is about to wait for.
+  const u64 policy = evict_first_policy();
+#pragma unroll 1
+  for (int slot = 0; slot < DEPTH; slot++) {
+    if (slot < remaining) stream.copy_next(ring[slot], policy);
+    commit_copies();
+    if (slot == 0) stage_tokens(p, batch, steps, staged);
+  }
   // The last threads have the least staging to do.
 #pragma unroll 1
   for (int i = THREADS - 1 - threadIdx.x; i < 16 * tiles; i += THREADS) {
@@ -210,21 +158,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   __syncthreads();
 
   Sums sums = {};
-  while (remaining > 0) {
-    UNROLL for (int d = 0; d < 2; d++) {
-      const uint4* tokens[TOKEN_TILES];
-      UNROLL for (int i = 0; i < TOKEN_TILES; i++) {
-        tokens[i] = staged + min(8 * i + lane / 4, staged_tokens - 1) * token_pitch(steps) + lane % 4 + 16 * step;
-      }
-      multiply_step(loaded[d], tokens, sums, [&] {
-        if (remaining > 1) reader.load_next(loaded[1 - d]);
-      });
-      remaining--, step++;
-      if (step == steps || remaining == 0) {
-        flush_sums(sums, staged_tokens, partials + (tile + warp) * staged_tokens * 16);
-        step = 0, tile++;
-        if (remaining == 0) break;
-      }
+  for (int slot = 0; remaining > 0; slot = slot + 1 == DEPTH ? 0 : slot + 1) {
+    wait_for_copies<DEPTH - 1>();
+    __syncwarp();
+    const Step weights = read_slot(ring[slot]);
+    __syncwarp();
+    if (remaining > DEPTH) stream.copy_next(ring[slot], policy);
+    commit_copies();
+
+    TokenPointers tokens;
+    UNROLL for (int i = 0; i < TOKEN_TILES; i++) {
+      tokens[i] = staged + min(8 * i + lane / 4, staged_tokens - 1) * token_pitch(steps) + lane % 4 + 32 * step;
+    }
+    multiply_step(weights, tokens, sums);
+    remaining--, step++;
+    if (remaining == schedule.trigger) let_next_kernel_start();
+    if (step == steps || remaining == 0) {
+      flush_sums(sums, staged_tokens, partials + (tile + warp) * staged_tokens * 16);
+      step = 0, tile++;
     }
   }
   __syncthreads();

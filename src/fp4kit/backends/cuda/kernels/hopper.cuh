@@ -3,8 +3,6 @@
 #pragma once
 #include "common.cuh"
 
-DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 DEVICE uint4 load_shared_16(u32 address) {
   uint4 v;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address));
@@ -27,10 +25,11 @@ struct Barrier {
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
-  // Returns once the phase of that parity is complete.
+  // Returns once the phase of that parity is complete. The long time limit lets the warp sleep: polling would
+  // take issue slots from the warps that decode.
   DEVICE void wait(u32 parity) const {
     asm volatile(
-        "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry; }"
+        "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000; @!done bra retry; }"
         ::"r"(address), "r"(parity) : "memory");
   }
 };

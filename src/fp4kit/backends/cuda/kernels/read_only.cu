@@ -3,6 +3,14 @@
 
 constexpr int THREADS = 256, LOADS = 4;
 
+DEVICE uint4 load_streaming(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
 // `extent` is [1, 1, bytes / 16].
 extern "C" __global__ void __launch_bounds__(THREADS) fp4kit_read_only(const Strided buffer, const Extent extent) {
   __shared__ volatile u32 sink;
