@@ -9,6 +9,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-kernel", action="store_true", help="compile every CUDA kernel, not a sample")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

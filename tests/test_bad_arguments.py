@@ -255,6 +255,15 @@ def gemm_data(**changes):
     ("b", lambda: gpumode.nvfp4_gemm(gemm_data(b=zeros(8, 64, 1, dtype=U8))), ValueError, "and sfb"),
     ("sfa", lambda: gpumode.nvfp4_gemm(gemm_data(sfa=zeros(8, 4, 1))), TypeError, "got torch.bfloat16"),
     ("c", lambda: gpumode.nvfp4_gemm(gemm_data(c=zeros(8, 8, 1))), TypeError, "got torch.bfloat16"),
+    (
+        "a",
+        lambda: gpumode.nvfp4_gemm(gemm_data(c=zeros(8, 7, 1, dtype=FP16))),
+        ValueError,
+        "and c do not fit",
+    ),
+    ("global_scale", lambda: FP4Tensor(**parts(global_scale=1e39)), ValueError, "got 1e+39"),
+    ("global_scale", lambda: FP4Tensor(**parts(global_scale=float("nan"))), ValueError, "got nan"),
+    ("global_scale", lambda: quantize(zeros(2, 16), global_scale=True), TypeError, "got bool"),
     ("A", lambda: gpumode.mxfp4_mm([None] * 5), TypeError, "NoneType"),
 )
 def test_other_calls(case):

@@ -233,7 +233,7 @@ def test_explain_names_the_reference_on_the_cpu():
 @pytest.mark.gpu
 @each("k", [576, 2880, 4096])
 @each("kind", [BF16, FP16, "fp4", FP32])
-@each("m kernel", [(1, "gemv"), (8, "gemv"), (33, "gemm"), (600, "gemm")])
+@each("m kernel", [(1, "gemv"), (2, "gemv"), (33, "gemm"), (600, "gemm")])
 def test_real_shapes_stay_on_the_fast_kernels(format, k, kind, m, kernel):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")

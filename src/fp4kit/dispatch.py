@@ -1,7 +1,7 @@
 """Chooses the back end for a problem, and keeps its plan for every later problem of the same signature."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, Generic
+from typing import Generic
 
 import torch
 
@@ -42,7 +42,7 @@ class Dispatcher(Generic[Problem, Result]):
         return plan
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: object) -> object:
     """All that checks and plans may depend on: never an address beyond its alignment, nor any content."""
     if value is None or type(value) is str or type(value) is torch.dtype:
         return value

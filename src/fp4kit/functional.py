@@ -3,10 +3,12 @@
 import torch
 
 from . import dispatch, ops, validation
+from .arguments import check_tensor
+from .formats import FLOAT_DTYPES
 from .problems import Dequantization, Explanation, Product, Quantization
-from .tensor import FP4Tensor
+from .tensor import FP4Tensor, is_number, number_to_tensor
 
-_FLOAT32_RANGE = (2.0**-149, torch.finfo(torch.float32).max)
+_SMALLEST_FLOAT32 = 2.0**-149
 _ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -31,12 +33,11 @@ def quantize(
             `x.shape[:-1]`. `None` takes the largest finite magnitude over 2688; pass 1.0 for none.
         scale_layout: "plain", "cublas" or "aiter".
     """
-    if isinstance(global_scale, int | float):
-        validation.check_quantization(Quantization(x, format, rule, None, scale_layout))
-        if not _FLOAT32_RANGE[0] <= global_scale <= _FLOAT32_RANGE[1]:
+    if is_number(global_scale):
+        check_tensor("x", x, FLOAT_DTYPES)
+        if not global_scale >= _SMALLEST_FLOAT32:
             raise ValueError(f"global_scale must be positive and finite in float32, got {global_scale}")
-        global_scale = torch.full((), global_scale, dtype=torch.float32, device=x.device)
-    problem = Quantization(x, format, rule, global_scale, scale_layout)
+    problem = Quantization(x, format, rule, number_to_tensor(global_scale, x), scale_layout)
     if _is_traced(x):
         return ops.quantize(problem)
     return dispatch.quantizations.plan(problem, validation.check_quantization).run(problem)
@@ -106,7 +107,7 @@ def explain(
 ) -> Explanation:
     """Say which kernel `linear` would run, and why; with `up`, which `swiglu` would, `w` being its gate.
 
-    Nothing is compiled or launched. Print the result, or read its `backend`, `kernel`, `reason` and
+    The product is not computed. Print the result, or read its `backend`, `kernel`, `reason` and
     `launches`.
     """
     if up is None and up_bias is not None:

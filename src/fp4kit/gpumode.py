@@ -4,41 +4,43 @@ In the NVFP4 tasks the batch axis L is last in shape and slowest in memory, and 
 filled and returned. They pass each scale tensor both plain and blocked; the plain one is read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from .arguments import check_tensor
-from .formats import CODE_DTYPES, FLOAT_DTYPES, NVFP4
+from .formats import CODE_DTYPES, FLOAT_DTYPES, MXFP4, NVFP4
 from .functional import linear, swiglu
 from .tensor import FP4Tensor
 
 __all__ = ["mxfp4_mm", "nvfp4_dual_gemm", "nvfp4_gemm", "nvfp4_gemv"]
 
+_OUTPUT_DTYPES = (torch.float16,)
+
 
 def nvfp4_gemv(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(a, b, sfa, sfb, sfa_b, sfb_b, c)`: `c[M, 1, L] = a b[0]^T`. Further rows of `b` are padding."""
     a, b, sfa, sfb, _, _, c = _unpack(data, "a, b, sfa, sfb, sfa_b, sfb_b, c")
-    matrix, vector = _nvfp4("a", a, "sfa", sfa), _nvfp4("b", b, "sfb", sfb, rows=1)
-    linear(vector, matrix, out_dtype=torch.float16, out=_batch_first("c", c, (torch.float16,)).mT)
+    vector, matrix = _nvfp4("b", b, sfb), _nvfp4("a", a, sfa)
+    vector.codes, vector.scales = vector.codes[:, :1], vector.scales[:, :1]
+    _multiply(linear, {"b": vector, "a": matrix}, _batch_first("c", c, _OUTPUT_DTYPES).mT)
     return c
 
 
 def nvfp4_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(a, b, sfa, sfb, sfa_b, sfb_b, c)`: `c[M, N, L] = a b^T`."""
     a, b, sfa, sfb, _, _, c = _unpack(data, "a, b, sfa, sfb, sfa_b, sfb_b, c")
-    x, w = _nvfp4("a", a, "sfa", sfa), _nvfp4("b", b, "sfb", sfb)
-    linear(x, w, out_dtype=torch.float16, out=_batch_first("c", c, (torch.float16,)))
+    operands = {"a": _nvfp4("a", a, sfa), "b": _nvfp4("b", b, sfb)}
+    _multiply(linear, operands, _batch_first("c", c, _OUTPUT_DTYPES))
     return c
 
 
 def nvfp4_dual_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(a, b1, b2, sfa, sfb1, sfb2, sfa_b, sfb1_b, sfb2_b, c)`: `c = silu(a b1^T) * (a b2^T)`."""
-    a, b1, b2, sfa, sfb1, sfb2, _, _, _, c = _unpack(
-        data, "a, b1, b2, sfa, sfb1, sfb2, sfa_b, sfb1_b, sfb2_b, c"
-    )
-    x, gate, up = _nvfp4("a", a, "sfa", sfa), _nvfp4("b1", b1, "sfb1", sfb1), _nvfp4("b2", b2, "sfb2", sfb2)
-    swiglu(x, gate, up, out_dtype=torch.float16, out=_batch_first("c", c, (torch.float16,)))
+    names = "a, b1, b2, sfa, sfb1, sfb2, sfa_b, sfb1_b, sfb2_b, c"
+    a, b1, b2, sfa, sfb1, sfb2, _, _, _, c = _unpack(data, names)
+    operands = {"a": _nvfp4("a", a, sfa), "b1": _nvfp4("b1", b1, sfb1), "b2": _nvfp4("b2", b2, sfb2)}
+    _multiply(swiglu, operands, _batch_first("c", c, _OUTPUT_DTYPES))
     return c
 
 
@@ -46,8 +48,15 @@ def mxfp4_mm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(A, B, B_q, B_shuffle, B_scale_sh)`: a new bfloat16 `[M, N]`, A quantized to MXFP4 times `B_q^T`."""
     a, _, b_q, _, b_scale_sh = _unpack(data, "A, B, B_q, B_shuffle, B_scale_sh")
     check_tensor("A", a, FLOAT_DTYPES)
-    w = FP4Tensor(b_q, b_scale_sh, "mxfp4", scale_layout="aiter")
-    return linear(a, w, activations="mxfp4", out_dtype=torch.bfloat16)
+    check_tensor("B_q", b_q, CODE_DTYPES)
+    check_tensor("B_scale_sh", b_scale_sh, (MXFP4.scale_dtype, torch.uint8))
+    w = FP4Tensor._unchecked(b_q, b_scale_sh, "mxfp4", scale_layout="aiter")
+    try:
+        return linear(a, w, activations="mxfp4", out_dtype=torch.bfloat16)
+    except ValueError as error:
+        raise ValueError(
+            f"A, B_q and B_scale_sh do not fit together as x, codes and scales: {error}"
+        ) from None
 
 
 def _unpack(data: Sequence[torch.Tensor], names: str) -> Sequence[torch.Tensor]:
@@ -65,14 +74,24 @@ def _batch_first(argument: str, tensor: torch.Tensor, dtypes: Sequence[torch.dty
     return tensor.permute(2, 0, 1)
 
 
-def _nvfp4(
-    codes_name: str, codes: torch.Tensor, scales_name: str, scales: torch.Tensor, rows: int | None = None
-) -> FP4Tensor:
-    codes = _batch_first(codes_name, codes, CODE_DTYPES)
-    scales = _batch_first(scales_name, scales, (NVFP4.scale_dtype, torch.uint8))
-    if rows is not None:
-        codes, scales = codes[:, :rows], scales[:, :rows]
+def _nvfp4(name: str, codes: torch.Tensor, scales: torch.Tensor) -> FP4Tensor:
+    codes = _batch_first(name, codes, CODE_DTYPES)
+    return FP4Tensor._unchecked(
+        codes, _batch_first(f"sf{name}", scales, (NVFP4.scale_dtype, torch.uint8)), "nvfp4"
+    )
+
+
+def _multiply(op: Callable[..., torch.Tensor], operands: dict[str, FP4Tensor], out: torch.Tensor) -> None:
+    """The op does the checking, once for each signature; an error is then told in the task's names."""
     try:
-        return FP4Tensor(codes, scales, "nvfp4")
+        op(*operands.values(), out_dtype=torch.float16, out=out)
     except ValueError as error:
-        raise ValueError(f"{codes_name} and {scales_name}, with L moved first: {error}") from None
+        for name, operand in operands.items():
+            try:
+                operand._check()
+            except ValueError as cause:
+                raise ValueError(f"{name} and sf{name}, with L moved first: {cause}") from None
+        raise ValueError(
+            f"{', '.join(operands)} and c do not fit together as the operands and out of {op.__name__}, "
+            f"with L moved first: {error}"
+        ) from None

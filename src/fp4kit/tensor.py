@@ -1,7 +1,8 @@
 """FP4Tensor: packed codes with their scales, held as they came."""
 
 import math
-from typing import Any
+import numbers
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils import _pytree as pytree
@@ -39,8 +40,7 @@ class FP4Tensor:
         code_layout: str = "plain",
     ) -> None:
         check_tensor("codes", codes, CODE_DTYPES)
-        if isinstance(global_scale, int | float):
-            global_scale = torch.full((), global_scale, dtype=torch.float32, device=codes.device)
+        global_scale = number_to_tensor(global_scale, codes)
         self.codes = codes
         self.scales = scales
         self.format = format
@@ -95,6 +95,21 @@ class FP4Tensor:
         details += [f"scale_layout={self.scale_layout}"] * (self.scale_layout != "plain")
         details += [f"code_layout={self.code_layout}"] * (self.code_layout != "plain")
         return f"FP4Tensor({', '.join(details)})"
+
+    @staticmethod
+    def _unchecked(
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        format: str,
+        global_scale: torch.Tensor | None = None,
+        scale_layout: str = "plain",
+        code_layout: str = "plain",
+    ) -> "FP4Tensor":
+        """For hot paths. Every op checks its operands again, once for each signature."""
+        q = FP4Tensor.__new__(FP4Tensor)
+        q.codes, q.scales, q.format, q.global_scale = codes, scales, format, global_scale
+        q.scale_layout, q.code_layout = scale_layout, code_layout
+        return q
 
     def _check(self) -> None:
         check_name("format", self.format, FORMATS)
@@ -188,6 +203,20 @@ class FP4Tensor:
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def number_to_tensor(global_scale: Any, beside: torch.Tensor) -> torch.Tensor | None:
+    """Anything else passes through, for `check_global_scale` to judge."""
+    if not is_number(global_scale):
+        return global_scale  # type: ignore[no-any-return]
+    if not abs(global_scale) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"global_scale must be finite in float32, got {global_scale}")
+    # A fill, unlike a copy from the host, can be captured in a CUDA graph.
+    return torch.full((), global_scale, dtype=torch.float32, device=beside.device)
+
+
 def check_global_scale(global_scale: torch.Tensor, owner: str, values: torch.Tensor) -> None:
     check_tensor("global_scale", global_scale, (torch.float32,))
     check_device("global_scale", global_scale.device, owner, values.device)
@@ -206,11 +235,11 @@ def _flatten(q: FP4Tensor) -> tuple[list[Any], tuple[str, str, str]]:
 
 
 def _unflatten(leaves: Any, context: tuple[str, str, str]) -> FP4Tensor:
-    # Skips the checks: tree_map may put anything in a leaf. The ops check again.
-    q = FP4Tensor.__new__(FP4Tensor)
-    q.codes, q.scales, q.global_scale = (*leaves, None)[:3]
-    q.format, q.scale_layout, q.code_layout = context
-    return q
+    # tree_map may have put anything in the leaves.
+    (codes, scales, *global_scale), (format, scale_layout, code_layout) = leaves, context
+    return FP4Tensor._unchecked(
+        codes, scales, format, next(iter(global_scale), None), scale_layout, code_layout
+    )
 
 
 pytree.register_pytree_node(

@@ -1,7 +1,7 @@
 """Compiled code on disk, shared safely between processes.
 
 An entry is written under a private name and renamed, so readers see all of it or none. Processes that miss
-together each compile, and write the same bytes. An entry starts with its own digest; a damaged one is rebuilt.
+together each compile, and write the same bytes. An entry starts with its digest; a damaged one is rebuilt.
 """
 
 import hashlib

@@ -1,6 +1,7 @@
 """The kernels' argument structures, as kernels/*.cuh declare them, and how tensors map onto them."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
 from enum import IntEnum
@@ -47,7 +48,7 @@ class Strided(ctypes.Structure):
 
     def rows_aligned(self, alignment: int, element_size: int = 1) -> bool:
         """Whether every row is contiguous and starts on a multiple of `alignment` bytes."""
-        return self.column == element_size and (self.data | self.batch | self.row) % alignment == 0
+        return bool(self.column == element_size and (self.data | self.batch | self.row) % alignment == 0)
 
 
 class Operand(ctypes.Structure):
@@ -83,11 +84,11 @@ class Product(ctypes.Structure):
 
 
 class GemvSchedule(ctypes.Structure):
-    _fields_ = tuple(_fields(ctypes.c_int, "blocks_per_batch most_tiles prefetch_steps trigger"))
+    _fields_ = tuple(_fields(ctypes.c_int, "blocks_per_batch most_tiles brief"))
 
 
 class GemmSchedule(ctypes.Structure):
-    _fields_ = tuple(_fields(ctypes.c_int, "split parts direct prefetch_steps"))
+    _fields_ = tuple(_fields(ctypes.c_int, "split parts plain_output"))
 
 
 class Quantization(ctypes.Structure):
@@ -158,6 +159,6 @@ def dense_fp4(q: FP4Tensor) -> FP4Tensor:
 
 def _merged_stride(axes: list[tuple[int, int]]) -> int:
     axes = [(size, stride) for size, stride in axes if size > 1]
-    if any(outer != size * stride for (_, outer), (size, stride) in zip(axes, axes[1:], strict=False)):
+    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(axes)):
         raise NeedsCopy
     return axes[-1][1] if axes else 0

@@ -19,8 +19,10 @@ class Kernel:
     parameters: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def of(cls, name: str, **parameters: int | Enum) -> "Kernel":
-        spelled = (value.name if isinstance(value, Enum) else str(int(value)) for value in parameters.values())
+    def of(cls, name: str, /, **parameters: int | Enum) -> "Kernel":
+        spelled = (
+            value.name if isinstance(value, Enum) else str(int(value)) for value in parameters.values()
+        )
         return cls(name, tuple(zip(map(str.upper, parameters), spelled, strict=True)))
 
     def __str__(self) -> str:
@@ -61,7 +63,13 @@ def compile_kernel(kernel: Kernel) -> Compiled:
 
 def _options(kernel: Kernel) -> list[str]:
     defines = [f"-D{name}={value}" for name, value in kernel.parameters]
-    return [f"--gpu-architecture={ARCHITECTURE}", "--std=c++17", "-default-device", "--ptxas-options=-v", *defines]
+    return [
+        f"--gpu-architecture={ARCHITECTURE}",
+        "--std=c++17",
+        "-default-device",
+        "--ptxas-options=-v",
+        *defines,
+    ]
 
 
 @functools.cache

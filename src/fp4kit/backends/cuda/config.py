@@ -1,15 +1,14 @@
-"""Chooses a kernel and its tiles: pure functions of a product's shape and the GPU's facts.
+"""Chooses a kernel and its tiles: pure functions of a product's shape and the GPU's capacity.
 
-Constants were measured on an H100 80GB HBM3.
+The cost models predict microseconds. Their constants are least-squares fits to a sweep of layer shapes, token
+counts, tiles and splits on an H100 80GB HBM3.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-from ...runtime.device import GpuFacts
-
-SHARED_BYTES_PER_SM = 228 * 1024
-_RESERVED_SHARED_BYTES = 1024  # by the system, for each block
+MAX_SPLIT = 8
 
 
 class TokenSource(IntEnum):
@@ -25,6 +24,10 @@ class TokenSource(IntEnum):
     def parts(self) -> int:
         return 2 if self is TokenSource.SPLIT_FLOAT16 else 1
 
+    @property
+    def copies(self) -> bool:
+        return self in (TokenSource.COPY_BFLOAT16, TokenSource.COPY_FLOAT16)
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -36,29 +39,40 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class Capacity:
+    multiprocessors: int
+    # By (blocks to an SM, blocks to a cluster). A cluster must fit one group of SMs, so some SMs stay idle.
+    resident_blocks: Mapping[tuple[int, int], int]
+
+
+@dataclass(frozen=True)
+class GemvTile:
+    token_tiles: int  # of 8 tokens
+    warps: int = 8
+    depth: int = 2
+
+
+@dataclass(frozen=True)
 class GemvConfig:
-    token_tiles: int
-    warps: int
-    depth: int
-    trigger: int
+    tile: GemvTile
     blocks_per_batch: int
     most_tiles: int
-    prefetch_steps: int
+    brief: bool
     shared_bytes: int
 
 
 @dataclass(frozen=True)
 class GemmTile:
     tokens: int
-    warpgroups: int
-    row_tiles: int
+    warpgroups: int  # of 64 weight rows
     step_k: int
     stages: int
     blocks_per_sm: int
+    us_per_1000_k: float = 0.0  # the cost model's
 
     @property
     def lines(self) -> int:
-        return 64 * self.warpgroups * self.row_tiles
+        return 64 * self.warpgroups
 
     @property
     def threads(self) -> int:
@@ -66,10 +80,9 @@ class GemmTile:
 
     @property
     def shared_bytes(self) -> int:
-        """Mirrors kernels/gemm_tile.cuh."""
+        """Tokens, codes and multipliers for each stage, and the barriers. The kernel asserts it."""
         stage = self.step_k * (16 * self.tokens + 5 * self.lines) // 8
-        sums = 4 * self.tokens * (self.lines + 4)
-        return max(self.stages * stage, sums) + 8 * self.lines + 16 * self.stages
+        return self.stages * (stage + 16) + 8
 
     def count(self, shape: Shape) -> int:
         row_tiles = ceil_div(shape.rows, self.lines // shape.projections)
@@ -80,18 +93,24 @@ class GemmTile:
 class GemmConfig:
     tile: GemmTile
     split: int
-    prefetch_steps: int
 
 
+GEMV_TILES = (GemvTile(token_tiles=1), GemvTile(token_tiles=2))
 GEMM_TILES = (
-    GemmTile(tokens=16, warpgroups=2, row_tiles=1, step_k=256, stages=3, blocks_per_sm=2),
-    GemmTile(tokens=32, warpgroups=2, row_tiles=1, step_k=128, stages=6, blocks_per_sm=2),
-    GemmTile(tokens=64, warpgroups=2, row_tiles=1, step_k=128, stages=6, blocks_per_sm=1),
-    GemmTile(tokens=128, warpgroups=2, row_tiles=1, step_k=128, stages=5, blocks_per_sm=1),
-    GemmTile(tokens=128, warpgroups=2, row_tiles=2, step_k=128, stages=4, blocks_per_sm=1),
+    GemmTile(tokens=16, warpgroups=1, step_k=256, stages=5, blocks_per_sm=2, us_per_1000_k=1.66),
+    GemmTile(tokens=32, warpgroups=1, step_k=256, stages=4, blocks_per_sm=2, us_per_1000_k=1.75),
+    GemmTile(tokens=64, warpgroups=1, step_k=128, stages=5, blocks_per_sm=2, us_per_1000_k=2.12),
+    GemmTile(tokens=96, warpgroups=2, step_k=128, stages=6, blocks_per_sm=1, us_per_1000_k=4.84),
+    GemmTile(tokens=128, warpgroups=1, step_k=128, stages=3, blocks_per_sm=2, us_per_1000_k=2.97),
+    GemmTile(tokens=128, warpgroups=2, step_k=128, stages=5, blocks_per_sm=1, us_per_1000_k=5.42),
+    GemmTile(tokens=128, warpgroups=3, step_k=128, stages=4, blocks_per_sm=1, us_per_1000_k=7.62),
+    GemmTile(tokens=192, warpgroups=2, step_k=128, stages=3, blocks_per_sm=1, us_per_1000_k=6.69),
+    GemmTile(tokens=256, warpgroups=2, step_k=128, stages=3, blocks_per_sm=1, us_per_1000_k=8.55),
 )
-GEMV_TOKEN_TILES = (1, 2, 4)
-MAX_SPLIT = 8
+
+_ALWAYS_GEMV_TOKENS = 4  # the models are least sure where the two are closest, and one kernel compiles sooner
+_BRIEF_GEMV_K = 16384  # of all a block's tiles together
+_STAGING_LAUNCH_US = 1.5
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -99,43 +118,69 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def shared_budget(blocks_per_sm: int) -> int:
-    return SHARED_BYTES_PER_SM // blocks_per_sm - _RESERVED_SHARED_BYTES
+    """A Hopper SM has 228 KiB, and the system takes one for each block."""
+    return (228 // blocks_per_sm - 1) * 1024
 
 
-def gemv_shared_bytes(shape: Shape, warps: int, most_tiles: int, depth: int = 2) -> int:
-    """Mirrors kernels/gemv.cu: rings, staged tokens, partial sums, row terms and token scales."""
-    staged = shape.tokens * (512 * ceil_div(shape.k, 256) + 64) + warps * depth * 2304
-    return staged + 64 * shape.tokens * (most_tiles + warps) + 128 * most_tiles + 4 * shape.tokens
+def choose(shape: Shape, source: TokenSource, slot_bytes: int, gpu: Capacity) -> GemvConfig | GemmConfig:
+    gemv = configure_gemv(shape, slot_bytes, gpu)
+    if gemv is not None and shape.tokens <= _ALWAYS_GEMV_TOKENS:
+        return gemv
+    gemm = min(gemm_candidates(shape), key=lambda config: gemm_us(shape, config, gpu))
+    staging_us = 0 if source.copies else _STAGING_LAUNCH_US
+    if gemv is not None and gemv_us(shape, source, gemv, gpu) <= gemm_us(shape, gemm, gpu) + staging_us:
+        return gemv
+    return gemm
 
 
-def gemv_warps(token_tiles: int, source: TokenSource) -> int:
-    """Fewer warps have more registers each."""
-    return 8 if token_tiles > 2 or source is TokenSource.QUANTIZE_MXFP4 else 16
-
-
-def choose_gemv(shape: Shape, source: TokenSource, gpu: GpuFacts) -> GemvConfig | None:
-    token_tiles = next((tiles for tiles in GEMV_TOKEN_TILES if shape.tokens <= 8 * tiles), None)
-    if token_tiles is None or (token_tiles > 1 and shape.tokens * shape.k > 32768):
+def configure_gemv(shape: Shape, slot_bytes: int, gpu: Capacity) -> GemvConfig | None:
+    """None if the tokens do not fit. `slot_bytes` is the size of one step in a warp's ring."""
+    tile = next((tile for tile in GEMV_TILES if shape.tokens <= 8 * tile.token_tiles), None)
+    if tile is None:
         return None
-    warps = gemv_warps(token_tiles, source)
+    # The layout of kernels/gemv.cu: rings, staged tokens, then a partial sum for each warp and tile.
+    partial_bytes = 64 * shape.tokens
+    token_bytes = shape.tokens * (512 * ceil_div(shape.k, 256) + 64)
+    fixed_bytes = tile.warps * (tile.depth * slot_bytes + partial_bytes) + token_bytes
+    room = (shared_budget(1) - fixed_bytes) // partial_bytes
+    if room < 1:
+        return None
     tiles = ceil_div(shape.rows * shape.projections, 16)
-    blocks = min(tiles, max(1, gpu.multiprocessors // shape.batches))
-    if gemv_shared_bytes(shape, warps, 1) > shared_budget(2):
-        return None
-    while gemv_shared_bytes(shape, warps, ceil_div(tiles, blocks)) > shared_budget(2):
-        blocks = min(tiles, 2 * blocks)
+    blocks_in_wave = max(1, gpu.multiprocessors // shape.batches)
+    blocks = min(tiles, blocks_in_wave * ceil_div(tiles, room * blocks_in_wave))
     most_tiles = ceil_div(tiles, blocks)
-    return GemvConfig(token_tiles, warps, 2, -1, blocks, most_tiles, 4, gemv_shared_bytes(shape, warps, most_tiles))
+    brief = most_tiles * shape.k <= _BRIEF_GEMV_K
+    return GemvConfig(tile, blocks, most_tiles, brief, fixed_bytes + most_tiles * partial_bytes)
 
 
-def choose_gemm(shape: Shape, gpu: GpuFacts) -> GemmConfig:
-    def cost(c: GemmConfig) -> float:
-        t = c.tile
-        waves = ceil_div(t.count(shape) * c.split, gpu.multiprocessors if c.split < 3 else 120)
-        steps = ceil_div(ceil_div(shape.k, t.step_k), c.split)
-        return waves * (steps * t.step_k * t.lines / 1024 * max(45, t.tokens / 2) + 3000 + 1500 * (c.split > 1))
+def gemm_candidates(shape: Shape) -> list[GemmConfig]:
+    """Every block of a cluster needs a step of its own."""
+    return [
+        GemmConfig(tile, split)
+        for tile in GEMM_TILES
+        for split in range(1, min(MAX_SPLIT, ceil_div(shape.k, tile.step_k)) + 1)
+    ]
 
-    return min(
-        (GemmConfig(t, s, 4) for t in GEMM_TILES for s in range(1, min(MAX_SPLIT, ceil_div(shape.k, t.step_k)) + 1)),
-        key=cost,
-    )
+
+def gemv_us(shape: Shape, source: TokenSource, config: GemvConfig, gpu: Capacity) -> float:
+    waves = ceil_div(shape.batches * config.blocks_per_batch, gpu.multiprocessors)
+    staging = shape.tokens * shape.k * (1.5e-4 if source is TokenSource.QUANTIZE_MXFP4 else 5.2e-5)
+    multiplying = config.most_tiles * shape.k * 3.1e-4 * (1 + 0.04 * shape.tokens)
+    return 2.4 + waves * (staging + multiplying)
+
+
+def gemm_us(shape: Shape, config: GemmConfig, gpu: Capacity) -> float:
+    tile, split = config.tile, config.split
+    blocks, resident = tile.count(shape) * split, gpu.resident_blocks[tile.blocks_per_sm, split]
+    if resident == 0:
+        return float("inf")
+    load = blocks / gpu.multiprocessors  # L2 and the power budget are shared, so all blocks slow each
+    in_turn: float = ceil_div(blocks * tile.blocks_per_sm, resident)  # on the busiest SM
+    if tile.blocks_per_sm == 2:
+        in_turn = max(in_turn, 1.75)  # a lone warpgroup cannot keep its SM busy
+    block_k = ceil_div(ceil_div(shape.k, tile.step_k), split) * tile.step_k
+    sums = tile.tokens * tile.lines
+    multiplying = block_k * tile.us_per_1000_k / 1000 * (in_turn + 0.16 * load)
+    storing = in_turn * sums * 9.1e-5
+    reducing = 0.53 * ceil_div(blocks, resident) + 0.14 * split + load * sums * (1 - 1 / split) * 2.3e-4
+    return 1.0 + multiplying + storing + (reducing if split > 1 else 0)

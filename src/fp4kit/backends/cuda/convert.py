@@ -8,7 +8,7 @@ import torch
 from ... import layouts
 from ...formats import FORMATS, MX_RULE_CARRY, NVFP4
 from ...problems import Dequantization, Explanation, Plan, Quantization
-from ...tensor import FP4Tensor, _unflatten as assemble
+from ...tensor import FP4Tensor
 from . import abi
 from .compiler import Kernel
 from .config import ceil_div
@@ -41,7 +41,9 @@ def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.T
         source = abi.operand(q, _batch_axes(shape))
     except abi.NeedsCopy:
         plan = plan_dequantization(Dequantization(abi.dense_fp4(q), dtype))
-        return Plan(lambda problem: plan.run(Dequantization(abi.dense_fp4(problem.q), dtype)), plan.explanation)
+        return Plan(
+            lambda problem: plan.run(Dequantization(abi.dense_fp4(problem.q), dtype)), plan.explanation
+        )
     target, extent = abi.Operand(kind=abi.KINDS[dtype]), _extent(shape, 8)
     launch = Launch(
         Kernel.of("dequantize"),
@@ -72,7 +74,7 @@ def quantization_allocator(problem: Quantization) -> Callable[[torch.Tensor | No
             global_scale = torch.empty((), dtype=torch.float32, device=device)
         codes = torch.empty(codes_shape, dtype=torch.uint8, device=device)
         scales = torch.empty(scales_shape, dtype=spec.scale_dtype, device=device)
-        return assemble((codes, scales, global_scale), (format, scale_layout, "plain"))
+        return FP4Tensor._unchecked(codes, scales, format, global_scale, scale_layout)
 
     return allocate
 

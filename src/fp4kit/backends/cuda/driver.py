@@ -2,16 +2,18 @@
 
 import ctypes
 import functools
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 
+from ...runtime.device import gpu_facts
 from . import compiler
 from .compiler import Kernel
+from .config import MAX_SPLIT, Capacity, shared_budget
 
-MAX_SHARED_BYTES = 227 * 1024  # of one block on Hopper
 _TENSOR_MAP_BYTES = 128
 
 
@@ -38,7 +40,12 @@ class Launch:
     ) -> None:
         self._kernel, self._device_index = kernel, device.index
         self._arguments, self._slots = arguments, slots
-        self._blocks, self._threads, self._shared_bytes, self._cluster = blocks, threads, shared_bytes, cluster
+        self._blocks, self._threads, self._shared_bytes, self._cluster = (
+            blocks,
+            threads,
+            shared_bytes,
+            cluster,
+        )
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         self._lock = threading.Lock()  # threads share the arguments' memory
         self._function: Any = None
@@ -61,11 +68,23 @@ class Launch:
                     if tensor is not None:
                         slot.bind(tensor.data_ptr())
                 self._config.hStream = torch._C._cuda_getCurrentRawStream(self._device_index)
-                (status,) = cuda.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._pointers), 0)
+                (status,) = cuda.cuLaunchKernelEx(
+                    self._config, self._function, ctypes.addressof(self._pointers), 0
+                )
             finally:
                 cuda.cuCtxPopCurrent()
         if status:
             raise RuntimeError(f"launching {self} failed with {status.name}")
+
+    def resident_clusters(self) -> int:
+        """How many of its clusters the GPU can hold at once."""
+        cuda = _driver()
+        _succeeded(cuda.cuCtxPushCurrent(_context(self._device_index)))
+        try:
+            function = _load(self._kernel, self._device_index)
+            return int(_succeeded(cuda.cuOccupancyMaxActiveClusters(function, self._make_config()))[0])
+        finally:
+            cuda.cuCtxPopCurrent()
 
     def _make_config(self) -> Any:
         cuda = _driver()
@@ -73,7 +92,11 @@ class Launch:
         overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = self._cluster, 1, 1
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = (
+            self._cluster,
+            1,
+            1,
+        )
         attributes = [overlap, cluster] if self._cluster > 1 else [overlap]
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = self._blocks, 1, 1
@@ -138,6 +161,25 @@ class TensorMap:
 
 
 @functools.cache
+def capacity(device: torch.device) -> Capacity:
+    """Asks the driver, as chips of one model group their SMs differently."""
+    multiprocessors = gpu_facts(device).multiprocessors
+
+    def resident(blocks_per_sm: int, cluster: int) -> int:
+        if cluster == 1:
+            return blocks_per_sm * multiprocessors
+        # Any small kernel will do, once its shared memory sets how many blocks fit an SM.
+        shape = {"blocks": cluster, "threads": 256, "shared_bytes": shared_budget(blocks_per_sm) - 1024}
+        return (
+            cluster
+            * Launch(Kernel.of("read_only"), device, (), (), cluster=cluster, **shape).resident_clusters()
+        )
+
+    keys = itertools.product((1, 2), range(1, MAX_SPLIT + 1))
+    return Capacity(multiprocessors, {key: resident(*key) for key in keys})
+
+
+@functools.cache
 def _driver() -> Any:
     from cuda.bindings import driver
 
@@ -158,9 +200,11 @@ def _load(kernel: Kernel, device_index: int) -> Any:
     (module,) = _succeeded(cuda.cuModuleLoadData(compiler.cubin(kernel)))
     (function,) = _succeeded(cuda.cuModuleGetFunction(module, f"fp4kit_{kernel.name}".encode()))
     attributes = cuda.CUfunction_attribute
-    (static_bytes,) = _succeeded(cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+    (static_bytes,) = _succeeded(
+        cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+    )
     limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _succeeded(cuda.cuFuncSetAttribute(function, limit, MAX_SHARED_BYTES - static_bytes))
+    _succeeded(cuda.cuFuncSetAttribute(function, limit, shared_budget(1) - static_bytes))
     return function
 
 

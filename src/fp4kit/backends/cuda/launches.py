@@ -2,18 +2,18 @@
 
 import ctypes
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 
-from ...runtime.device import GpuFacts
 from . import abi
 from .abi import Kind, Layout
 from .compiler import Kernel
-from .config import GemmConfig, GemmTile, GemvConfig, Shape, TokenSource, ceil_div
+from .config import Capacity, GemmConfig, GemmTile, GemvConfig, GemvTile, Shape, TokenSource, ceil_div
 from .driver import Launch, Slot, TensorMap
 
-EXTRA = {}
+SCALE_WIDTHS = {Layout.PLAIN: (16, 4, 2, 1), Layout.CUBLAS: (4, 2, 1), Layout.AITER: (1,)}
+
 _GENERIC_TILE = 64
 _STAGING_THREADS = 128
 
@@ -31,10 +31,17 @@ class Variant:
     gated: bool = False
     code_layout: Layout = Layout.PLAIN
     scale_layout: Layout = Layout.PLAIN
-    scale_width: int = 4  # bytes of scales that one aligned load can take
+    scale_width: int = 16  # bytes of scales that one aligned load can take: one of SCALE_WIDTHS
 
-    def gemv_kernel(self, token_tiles: int, warps: int, depth: int) -> Kernel:
-        return self._kernel("gemv", source=self.source, token_tiles=token_tiles, warps=warps, depth=depth, **EXTRA)
+    @property
+    def gemv_slot_bytes(self) -> int:
+        """The size of kernels/gemv_ring.cuh's Slot, which asserts it."""
+        lane_scales = 4 if self.format is Kind.NVFP4 else 2
+        pieces = max(1, lane_scales // self.scale_width)
+        return 2048 + 128 * (2 * pieces + (self.scale_width < 4))
+
+    def gemv_kernel(self, tile: GemvTile) -> Kernel:
+        return self._kernel("gemv", source=self.source, **asdict(tile), slot_bytes=self.gemv_slot_bytes)
 
     def gemm_kernel(self, tile: GemmTile) -> Kernel:
         return self._kernel(
@@ -42,14 +49,18 @@ class Variant:
             kind=Kind.FLOAT16 if self.source is TokenSource.COPY_FLOAT16 else Kind.BFLOAT16,
             tile_tokens=tile.tokens,
             warpgroups=tile.warpgroups,
-            row_tiles=tile.row_tiles,
             step_k=tile.step_k,
             stages=tile.stages,
             blocks_per_sm=tile.blocks_per_sm,
+            shared_bytes=tile.shared_bytes,
         )
 
-    def _kernel(self, name: str, **parameters: int) -> Kernel:
-        layouts = {"code_layout": self.code_layout, "scale_layout": self.scale_layout, "scale_width": self.scale_width}
+    def _kernel(self, name: str, /, **parameters: int) -> Kernel:
+        layouts = {
+            "code_layout": self.code_layout,
+            "scale_layout": self.scale_layout,
+            "scale_width": self.scale_width,
+        }
         return Kernel.of(name, format=self.format, gated=self.gated, **layouts, **parameters)
 
 
@@ -67,21 +78,21 @@ def generic(p: abi.Product, shape: Shape, device: torch.device) -> Launch:
 
 def gemv(p: abi.Product, variant: Variant, config: GemvConfig, device: torch.device) -> Launch:
     return Launch(
-        variant.gemv_kernel(config.token_tiles, config.warps, config.depth),
+        variant.gemv_kernel(config.tile),
         device,
-        (p, abi.GemvSchedule(config.blocks_per_batch, config.most_tiles, config.prefetch_steps, config.trigger)),
+        (p, abi.GemvSchedule(config.blocks_per_batch, config.most_tiles, config.brief)),
         product_slots(p),
         blocks=p.batches * config.blocks_per_batch,
-        threads=32 * config.warps,
+        threads=32 * config.tile.warps,
         shared_bytes=config.shared_bytes,
     )
 
 
 def gemm(
-    p: abi.Product, shape: Shape, variant: Variant, config: GemmConfig, gpu: GpuFacts, device: torch.device
+    p: abi.Product, shape: Shape, variant: Variant, config: GemmConfig, gpu: Capacity, device: torch.device
 ) -> tuple[Runner, tuple[Launch, ...]]:
-    copies = variant.source in (TokenSource.COPY_BFLOAT16, TokenSource.COPY_FLOAT16)
-    staging = None if copies and suits_tma(p.x.values, 2, p.batches, p.tokens) else _staging(p, shape, variant, device)
+    as_they_are = variant.source.copies and suits_tma(p.x.values, 2, p.batches, p.tokens)
+    staging = None if as_they_are else _staging(p, shape, variant, device)
     token_strides = (2 * p.k, 2 * p.k * shape.tokens) if staging else (p.x.values.row, p.x.values.batch)
     launch = _gemm_launch(p, shape, variant, config, token_strides, gpu, device)
     staged_elements = shape.batches * shape.tokens * shape.k
@@ -120,12 +131,14 @@ def _gemm_launch(
     variant: Variant,
     config: GemmConfig,
     token_strides: tuple[int, int],
-    gpu: GpuFacts,
+    gpu: Capacity,
     device: torch.device,
 ) -> Launch:
     tile, maps = config.tile, TensorMap.storage(3)
     sizes = shape.k, shape.tokens, shape.batches
-    tokens = TensorMap(maps, 0, element_size=2, sizes=sizes, strides=token_strides, box=(64, tile.tokens), swizzle=128)
+    tokens = TensorMap(
+        maps, 0, element_size=2, sizes=sizes, strides=token_strides, box=(64, tile.tokens), swizzle=128
+    )
 
     def codes(projection: int) -> TensorMap:
         values = p.projections[projection].weights.values
@@ -143,9 +156,8 @@ def _gemm_launch(
             swizzle=0 if aiter else pitch,
         )
 
-    direct = (
-        config.split == 1
-        and variant.source.parts == 1
+    plain_output = (
+        variant.source.parts == 1
         and p.out_kind != Kind.FLOAT32
         and p.out.rows_aligned(4, 2)
         and p.rows % 2 == 0
@@ -155,9 +167,11 @@ def _gemm_launch(
     return Launch(
         variant.gemm_kernel(tile),
         device,
-        (maps, p, abi.GemmSchedule(config.split, variant.source.parts, direct, config.prefetch_steps)),
+        (maps, p, abi.GemmSchedule(config.split, variant.source.parts, plain_output)),
         (tokens, codes(0), codes(1), *product_slots(p)),
-        blocks=min(tiles, gpu.multiprocessors * tile.blocks_per_sm) if direct else tiles * config.split,
+        blocks=min(tiles, gpu.multiprocessors * tile.blocks_per_sm)
+        if plain_output and config.split == 1
+        else tiles * config.split,
         threads=tile.threads,
         shared_bytes=tile.shared_bytes,
         cluster=config.split,

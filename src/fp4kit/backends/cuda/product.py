@@ -7,9 +7,8 @@ import torch
 
 from ...formats import FORMATS
 from ...problems import Explanation, Plan, Product, Quantization
-from ...runtime.device import gpu_facts
 from ...tensor import FP4Tensor
-from . import abi, config, convert, launches
+from . import abi, config, convert, driver, launches
 from .abi import Kind, Layout
 from .config import Shape, TokenSource
 from .launches import Runner, Variant
@@ -54,17 +53,16 @@ def _choose(problem: Product, p: abi.Product, obstacle: str | None) -> tuple[Run
         launch = launches.generic(p, Shape(p.batches, p.tokens, p.rows, p.k, projections), device)
         return launch, Explanation("cuda", "generic", obstacle, (str(launch),))
 
-    variant, gpu = _variant(problem, p), gpu_facts(device)
+    variant, gpu = _variant(problem, p), driver.capacity(device)
     shape = Shape(p.batches, p.tokens * variant.source.parts, p.rows, p.k, projections)
-    size = f"M = {p.tokens}, K = {p.k}"
-    gemv = config.choose_gemv(shape, variant.source, gpu)
-    if gemv is not None:
-        launch = launches.gemv(p, variant, gemv, device)
-        reason = f"at {size} every block can stage all tokens, and weights stream straight into mma.sync"
+    chosen = config.choose(shape, variant.source, variant.gemv_slot_bytes, gpu)
+    size = f"M = {p.tokens}, N = {p.rows}, K = {p.k}"
+    if isinstance(chosen, config.GemvConfig):
+        launch = launches.gemv(p, variant, chosen, device)
+        reason = f"at {size}, every block can hold all tokens while it streams weights into mma.sync"
         return launch, Explanation("cuda", "gemv", reason, (str(launch),))
-
-    runner, steps = launches.gemm(p, shape, variant, config.choose_gemm(shape, gpu), gpu, device)
-    reason = f"at {size} tokens are too many to stage in every block, so TMA feeds them to wgmma"
+    runner, steps = launches.gemm(p, shape, variant, chosen, gpu, device)
+    reason = f"at {size}, the cost model expects these TMA and wgmma tiles to be fastest"
     return runner, Explanation("cuda", "gemm", reason, tuple(map(str, steps)))
 
 
@@ -94,10 +92,10 @@ def _variant(problem: Product, p: abi.Product) -> Variant:
         source = TokenSource.COPY_BFLOAT16
     else:
         source = TokenSource.SPLIT_FLOAT16 if w.kind == Kind.MXFP4 else TokenSource.COPY_FLOAT16
-    adjacent = 1 if w.scale_layout == Layout.AITER else 4
     scales = [projection.weights.scales for projection in p.projections[: 1 + gated]]
     offsets = (offset for s in scales for offset in (s.data, s.batch, s.row))
-    width = math.gcd(adjacent, p.k // FORMATS[problem.w.format].block, *offsets)
+    alignment = math.gcd(p.k // FORMATS[problem.w.format].block, *offsets)
+    width = next(width for width in launches.SCALE_WIDTHS[w.scale_layout] if alignment % width == 0)
     return Variant(Kind(w.kind), source, gated, Layout(w.code_layout), Layout(w.scale_layout), width)
 
 
@@ -113,7 +111,9 @@ def _arguments(problem: Product, x: abi.Operand, out: abi.Strided) -> abi.Produc
         if w is not None
     )
     tokens = math.prod(problem.x.shape[len(batch) : -1])
-    return abi.Product(x, projections, out, abi.KINDS[problem.result_dtype], math.prod(batch), tokens, rows, k)
+    return abi.Product(
+        x, projections, out, abi.KINDS[problem.result_dtype], math.prod(batch), tokens, rows, k
+    )
 
 
 def _inputs(problem: Product) -> tuple[torch.Tensor | None, ...]:
@@ -132,7 +132,9 @@ def _quantizing_first(problem: Product) -> _ProductPlan:
         return problem._replace(x=tokens, activations=None, out_dtype=problem.result_dtype)
 
     quantize = convert.plan_quantization(as_quantization(problem))
-    multiply = plan_product(with_tokens(problem, convert.quantization_allocator(as_quantization(problem))(None)))
+    multiply = plan_product(
+        with_tokens(problem, convert.quantization_allocator(as_quantization(problem))(None))
+    )
     return Plan(
         lambda problem: multiply.run(with_tokens(problem, quantize.run(as_quantization(problem)))),
         _with_launches(multiply.explanation, before=quantize.explanation.launches),
@@ -156,11 +158,13 @@ def _copying_to_out(problem: Product) -> _ProductPlan:
         assert problem.out is not None
         return problem.out.copy_(plan.run(problem._replace(out=None)))
 
-    return Plan(run, _with_launches(plan.explanation, after=("a copy to out, whose leading axes do not merge",)))
+    return Plan(
+        run, _with_launches(plan.explanation, after=("a copy to out, whose leading axes do not merge",))
+    )
 
 
 def _guarding_out(problem: Product, plan: _ProductPlan) -> _ProductPlan:
-    """Blocks write `out` while others still read, so an `out` among the inputs' bytes is filled afterwards."""
+    """Some blocks write while others still read, so an `out` that overlaps an input is filled afterwards."""
     assert problem.out is not None
     detour, out_span = _copying_to_out(problem), _span(problem.out)
     spans = [(at, _span(tensor)) for at, tensor in enumerate(_inputs(problem)) if tensor is not None]
@@ -182,5 +186,7 @@ def _span(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
-def _with_launches(explanation: Explanation, before: tuple[str, ...] = (), after: tuple[str, ...] = ()) -> Explanation:
+def _with_launches(
+    explanation: Explanation, before: tuple[str, ...] = (), after: tuple[str, ...] = ()
+) -> Explanation:
     return dataclasses.replace(explanation, launches=(*before, *explanation.launches, *after))

@@ -3,104 +3,109 @@
 #include "gemm_tile.cuh"
 
 // wgmma's layout: sum 4 * j + 2 * half + e of lane (g, t) belongs to row g + 8 * half and token 8 * j + 2 * t + e.
-using Sums = float[ROW_TILES][TILE_TOKENS / 2];
+// An "octet" is a thread's four sums for one j, so its share of 8 tokens.
+using Sums = float[TILE_TOKENS / 2];
+constexpr int OCTETS = TILE_TOKENS / 8;
 
-constexpr float DEFICIT = weight_deficit(FORMAT, KIND);
+DEVICE float4 octet(const Sums& sums, int j) { return {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]}; }
 
-// Before the main loop, lane (g, t) fetches the terms of the t-th of the lines that lanes (g, *) share.
-DEVICE int line_for_terms() {
-  const int slot = threadIdx.x % (2 * ROW_TILES);
-  return line_of(threadIdx.x / 32, threadIdx.x % 32 / 4, slot / 2, slot % 2);
-}
-
-// Straight from registers, so that the producers can fill the stages for the next tile meanwhile. Needs an
-// unsplit K, 16-bit outputs in aligned pairs, and one global scale for all tokens.
-DEVICE void store_directly(const Product& p, const Tile& tile, const Sums& sums, RowTerms own_terms, float global_scale) {
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  RowTerms terms[ROW_TILES][2];
-  UNROLL for (int slot = 0; slot < 2 * ROW_TILES; slot++) {
-    terms[slot / 2][slot % 2] = {__shfl_sync(~0u, own_terms.global_scale, slot, 4), __shfl_sync(~0u, own_terms.bias, slot, 4)};
+class Epilogue {
+ public:
+  // Made before the main loop, so that its loads are long done when the sums are.
+  DEVICE Epilogue(const Product& p, const Tile& tile, int parts)
+      : p(p), batch(tile.batch), first_token(tile.first_token + threadIdx.x % 4 * 2), row(tile.first_row + own_line(0)),
+        tokens_left(row < p.rows ? p.tokens * parts - first_token : 0) {
+    UNROLL for (int half = 0; half < 2; half++) terms[half] = load_row_terms(p, GATED * half, batch, row + !GATED * half);
+    token_global_scale = load_global_scale(p.x, batch, 0);
   }
-  const float token_scale = global_scale * DEFICIT;
-  const int first_token = tile.first_token + 2 * t, first_row = tile.first_row + line_of(warp, g, 0, 0);
-  u8* const first_output = p.out.at(tile.batch, first_token, first_row);
 
-  UNROLL for (int i = 0; i < TILE_TOKENS / 4; i++) {
-    const int token = i / 2 * 8 + i % 2;
-    const auto finished = [&](int row_tile, int half) {
-      return finish_sum(sums[row_tile][i / 2 * 4 + 2 * half + i % 2], terms[row_tile][half], token_scale);
-    };
-    const auto store = [&](int row, auto bits) {
-      if (first_token + token < p.tokens && first_row + row < p.rows) {
-        *reinterpret_cast<decltype(bits)*>(first_output + token * p.out.row + 2 * row) = bits;
-      }
-    };
-    if constexpr (GATED) {
-      const auto gated = [&](int row_tile) { return swiglu(finished(row_tile, 0), finished(row_tile, 1)); };
-      if constexpr (ROW_TILES == 1) store(0, u16(round_to_pair(p.out_kind, gated(0), 0.f)));
-      else store(0, round_to_pair(p.out_kind, gated(0), gated(ROW_TILES - 1)));
+  // Straight from registers, while the producers fill the stages for the next tile. Needs an unsplit K and
+  // `Schedule::plain_output`.
+  DEVICE void store_directly(const Sums& sums) const {
+    UNROLL for (int j = 0; j < OCTETS; j++) store_plain(j, octet(sums, j));
+  }
+
+  // Each block of the cluster owns a run of the octets. It sends its sums to their owners' shared memory, then
+  // adds up those that it owns, in a fixed order. A thread deals only with its counterparts in other blocks.
+  DEVICE void reduce_and_store(const Sums& sums, const Schedule& schedule, u32 rank) const {
+    // Octet j's owner and its place there are the quotient and remainder of j * split by OCTETS.
+    const u32 split = schedule.split;
+    const u32 first = (rank * OCTETS + split - 1) / split, end = ((rank + 1) * OCTETS + split - 1) / split;
+    float4* const inbox = reinterpret_cast<float4*>(shared) + threadIdx.x;  // [place + sender][thread]
+    const Barrier arrivals = reduction_barrier();
+    if (threadIdx.x == 0) arrivals.arrive_expecting((end - first) * (split - 1) * CONSUMER_THREADS * sizeof(float4));
+
+    sync_cluster();  // the inboxes lie over the stages, which other warps may still be reading
+    if (split == 1) {
+      UNROLL for (int j = 0; j < OCTETS; j++) inbox[j * CONSUMER_THREADS] = octet(sums, j);
     } else {
-      UNROLL for (int r = 0; r < ROW_TILES; r++) store(16 * r, round_to_pair(p.out_kind, finished(r, 0), finished(r, 1)));
+      UNROLL for (u32 j = 0; j < OCTETS; j++) {
+        float4* to = inbox + (j * split % OCTETS + rank) * CONSUMER_THREADS;
+        if (j * split / OCTETS == rank) *to = octet(sums, j);
+        else send_to_block(j * split / OCTETS, to, octet(sums, j), arrivals);
+      }
+      arrivals.wait_for_cluster(0);
     }
-  }
-}
 
-constexpr int MAX_SPLIT = 8;  // the largest portable cluster
-
-// Four adjacent lines' sums for one staged token, added over the cluster in a fixed order.
-DEVICE void add_cluster_sums(int split, int staged_token, int line, float (&totals)[4]) {
-  const u32 address = shared_address(shared) + 4 * (staged_token * SUM_PITCH + line);
-  float4 parts[MAX_SPLIT];
-  UNROLL for (int rank = 0; rank < MAX_SPLIT; rank++) parts[rank] = rank < split ? load_from_cluster(address, rank) : float4{};
-  UNROLL for (const float4& part : parts) totals[0] += part.x, totals[1] += part.y, totals[2] += part.z, totals[3] += part.w;
-}
-
-// Through shared memory, each block of the cluster finishing a share of the tokens. Takes any output.
-DEVICE void store_through_cluster(const Product& p, const Schedule& schedule, int rank, const Tile& tile, const Sums& sums,
-                                  RowTerms own_terms, float global_scale) {
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  RowTerms* terms = reinterpret_cast<RowTerms*>(shared + TERMS_OFFSET);
-  if (t < 2 * ROW_TILES) terms[line_for_terms()] = own_terms;
-  sync_threads<CONSUMER_THREADS>();  // other warps may still be reading the stages
-  UNROLL for (int r = 0; r < ROW_TILES; r++) {
-    UNROLL for (int i = 0; i < TILE_TOKENS / 2; i++) {
-      reinterpret_cast<float*>(shared)[(i / 4 * 8 + 2 * t + i % 2) * SUM_PITCH + line_of(warp, g, r, i / 2 % 2)] = sums[r][i];
-    }
-  }
-  sync_cluster();
-
-  constexpr int THREADS_PER_TOKEN = TILE_ROWS / 4, TOKENS_PER_PASS = CONSUMER_THREADS / THREADS_PER_TOKEN;
-  const int line = threadIdx.x % THREADS_PER_TOKEN * 4, row = tile.first_row + line;
-  const int part_bits = schedule.parts - 1, first_token = tile.first_token >> part_bits;
-  const int tokens = min(TILE_TOKENS >> part_bits, p.tokens - first_token);
-  const bool packed = p.out_kind != FLOAT32 && p.out.column == 2 && row + 4 <= p.rows;
-
-  for (int token = threadIdx.x / THREADS_PER_TOKEN * schedule.split + rank; token < tokens; token += TOKENS_PER_PASS * schedule.split) {
-    if (p.x.global_scale.row != 0) global_scale = load_global_scale(p.x, tile.batch, first_token + token);
-    float values[PROJECTIONS][4] = {};
-    UNROLL for (int projection = 0; projection < PROJECTIONS; projection++) {
-      const int first_line = projection * TILE_ROWS + line;
+    // Several octets at a time, or a warp would mostly wait for its own previous instruction.
+    constexpr int AT_ONCE = OCTETS < 4 ? 1 : OCTETS < 16 ? 2 : 4;
 #pragma unroll 1
-      for (int part = 0; part < schedule.parts; part++) {
-        add_cluster_sums(schedule.split, (token << part_bits) + part, first_line, values[projection]);
+    for (u32 start = first; start < end; start += AT_ONCE) {
+      const auto j = [&](int i) { return min(start + i, end - 1); };  // storing the last one twice does no harm
+      float4 totals[AT_ONCE] = {};
+#pragma unroll 1
+      for (u32 sender = 0; sender < split; sender++) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+          const float4 part = inbox[(j(i) * split % OCTETS + sender) * CONSUMER_THREADS];
+          totals[i] = {totals[i].x + part.x, totals[i].y + part.y, totals[i].z + part.z, totals[i].w + part.w};
+        }
       }
-      UNROLL for (int i = 0; i < 4; i++) {
-        values[projection][i] = finish_sum(values[projection][i], terms[first_line + i], global_scale * DEFICIT);
-      }
-    }
-    float(&outputs)[4] = values[0];
-    if constexpr (GATED) {
-      UNROLL for (int i = 0; i < 4; i++) outputs[i] = swiglu(outputs[i], values[PROJECTIONS - 1][i]);
-    }
-    u8* address = p.out.at(tile.batch, first_token + token, row);
-    if (packed && reinterpret_cast<u64>(address) % 8 == 0) {
-      *reinterpret_cast<uint2*>(address) = {round_to_pair(p.out_kind, outputs[0], outputs[1]),
-                                            round_to_pair(p.out_kind, outputs[2], outputs[3])};
-    } else {
-      UNROLL for (int i = 0; i < 4; i++) {
-        if (row + i < p.rows) store_output(p, tile.batch, first_token + token, row + i, outputs[i]);
+      if (schedule.plain_output) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) store_plain(j(i), totals[i]);
+      } else {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) store_any(j(i), totals[i], schedule.parts);
       }
     }
   }
-  sync_cluster_relaxed();  // a block's shared memory must outlive its readers
-}
+
+ private:
+  static constexpr int OUTPUTS = GATED ? 1 : 2;  // of a thread for each token, from `row` on
+
+  const Product& p;
+  const int batch, first_token, row;  // of this thread's first sum
+  const int tokens_left;              // staged ones, from there on; none past the last row
+  RowTerms terms[2];
+  float token_global_scale;
+
+  DEVICE float2 outputs(const float4& sums, int e, float global_scale) const {
+    const float token_scale = global_scale * weight_deficit(FORMAT, KIND);
+    const float first = finish_sum(e ? sums.y : sums.x, terms[0], token_scale);
+    const float second = finish_sum(e ? sums.w : sums.z, terms[1], token_scale);
+    return GATED ? float2{swiglu(first, second), 0.f} : float2{first, second};
+  }
+
+  DEVICE void store_plain(int j, const float4& sums) const {
+    u8* const first = p.out.at(batch, first_token) + 2 * i64(row) + 8 * j * p.out.row;
+    UNROLL for (int e = 0; e < 2; e++) {
+      const float2 values = outputs(sums, e, token_global_scale);
+      const u32 pair = round_to_pair(p.out_kind, values.x, values.y);
+      u8* const address = first + e * p.out.row;
+      if (8 * j + e < tokens_left) {
+        if constexpr (GATED) *reinterpret_cast<u16*>(address) = pair;
+        else *reinterpret_cast<u32*>(address) = pair;
+      }
+    }
+  }
+
+  DEVICE void store_any(int j, float4 sums, int parts) const {
+    if (parts == 2) sums.x += sums.y, sums.z += sums.w;
+    UNROLL for (int e = 0; e < 2; e++) {
+      if (8 * j + e >= tokens_left || e + parts > 2) break;
+      const int token = first_token + 8 * j + e >> parts / 2;
+      const float2 values = outputs(sums, e, load_global_scale(p.x, batch, token));
+      UNROLL for (int i = 0; i < OUTPUTS; i++) {
+        if (row + i < p.rows) store_output(p, batch, token, row + i, i ? values.y : values.x);
+      }
+    }
+  }
+};

@@ -11,18 +11,16 @@ DEVICE int code_box_column(int step) { return step * (CODE_LAYOUT == AITER ? 2 *
 DEVICE int code_box_row(int row) { return CODE_LAYOUT == AITER ? row / 16 : row; }
 
 // Run by one thread.
-DEVICE void produce_boxes(const TensorMaps& maps, const Work& work, int prefetch_steps) {
+DEVICE void produce_boxes(const TensorMaps& maps, const Work& work, Stage stage) {
   maps.tokens.prefetch_descriptor();
   Tile tile = work.tile(work.first_tile);
-  for (int step = work.first_step; step < work.first_step + min(work.steps, prefetch_steps); step++) {
-    UNROLL for (int i = 0; i < PROJECTIONS; i++) {
-      maps.codes[i].prefetch_box(code_box_column(step), code_box_row(tile.first_row), tile.batch);
-    }
+  UNROLL for (int i = 0; i < PROJECTIONS; i++) {
+    maps.codes[i].prefetch_box(code_box_column(work.first_step), code_box_row(tile.first_row), tile.batch);
   }
   wait_for_previous_kernel();
 
-  Stage stage;
-  for (u32 index = work.first_tile; index < work.tiles; index += work.tile_stride, tile = work.tile(index % work.tiles)) {
+  for (u32 index = work.first_tile; index < work.tiles; index += work.tile_stride) {
+    if (index != work.first_tile) tile = work.tile(index);
     for (int step = work.first_step; step < work.first_step + work.steps; step++, stage.advance()) {
       stage.wait_until_empty();
       stage.full().arrive_expecting(MULTIPLIERS_OFFSET);
@@ -38,72 +36,73 @@ DEVICE void produce_boxes(const TensorMaps& maps, const Work& work, int prefetch
   }
 }
 
-// TMA cannot fetch scales, whose rows seldom start on 16 bytes. Ordinary loads can, SCALE_WIDTH bytes at a
-// time and in any layout, and the same warps turn them into multipliers, once for the four lanes that use each.
+// TMA cannot fetch scales, whose rows often do not start on 16 bytes. Ordinary loads can, in any layout, and
+// the same warps turn them into multipliers, once for the four lanes that use each.
 constexpr int SCALES_PER_STEP = STEP_K / block_size(FORMAT);
-constexpr int LANES_PER_LINE = SCALES_PER_STEP / SCALE_WIDTH, LINES_PER_LOAD = 32 / LANES_PER_LINE;
+constexpr int LOAD_BYTES = SCALE_WIDTH < SCALES_PER_STEP ? SCALE_WIDTH : SCALES_PER_STEP;
+constexpr int LANES_PER_LINE = SCALES_PER_STEP / LOAD_BYTES, LINES_PER_LOAD = 32 / LANES_PER_LINE;
 constexpr int SCALE_LOADS = LINES / LINES_PER_LOAD;
 // As many as the registers hold.
-constexpr int LOADS_IN_FLIGHT = SCALE_LOADS <= 16 ? SCALE_LOADS : SCALE_LOADS % 16 == 0 ? 16 : 12;
+constexpr int LOADS_IN_FLIGHT = SCALE_LOADS <= 12 ? SCALE_LOADS : SCALE_LOADS % 12 == 0 ? 12 : 8;
 static_assert(SCALE_LOADS % LOADS_IN_FLIGHT == 0);
 
 // The hint brings the scales of later steps to L2 in the same DRAM burst.
-DEVICE u32 load_scales(const u8* address) {
-  u32 v;
-  if constexpr (SCALE_WIDTH == 4) asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(v) : "l"(address));
-  if constexpr (SCALE_WIDTH == 2) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(v) : "l"(address));
-  if constexpr (SCALE_WIDTH == 1) asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(v) : "l"(address));
+DEVICE uint4 load_scales(const u8* address) {
+  uint4 v = {};
+#define LOAD(TYPE, TARGET) \
+  asm volatile("ld.global.L2::128B." TYPE " " TARGET ", [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address))
+  if constexpr (LOAD_BYTES == 16) LOAD("v4.u32", "{%0, %1, %2, %3}");
+  if constexpr (LOAD_BYTES == 8) LOAD("v2.u32", "{%0, %1}");
+  if constexpr (LOAD_BYTES == 4) LOAD("u32", "%0");
+  if constexpr (LOAD_BYTES == 2) LOAD("u16", "%0");
+  if constexpr (LOAD_BYTES == 1) LOAD("u8", "%0");
+#undef LOAD
   return v;
 }
 
 // Past the last row or column, the last one is read again. The codes there are zeros.
 DEVICE const u8* scale_source(const Product& p, const Tile& tile, int projection, int line, int column) {
   const int row = min(tile.first_row + line, p.rows - 1);
-  const u32 within = min(column, p.k / block_size(FORMAT) - SCALE_WIDTH);
+  const u32 within = min(column, p.k / block_size(FORMAT) - LOAD_BYTES);
   return scale_row(p.projections[projection].weights, SCALE_LAYOUT, tile.batch, row) + scale_column(SCALE_LAYOUT, within);
 }
 
-DEVICE void store_multipliers(u8* to, u32 scales) {
-  if constexpr (FORMAT == MXFP4) {
-    struct alignas(4 * SCALE_WIDTH) Words {
-      u32 words[SCALE_WIDTH];
-    } factors;
-    UNROLL for (int i = 0; i < SCALE_WIDTH; i++) factors.words[i] = mxfp4_multiplier_factors(scales >> 8 * i & 0xFF);
-    *reinterpret_cast<Words*>(to) = factors;
-  } else if constexpr (SCALE_WIDTH == 4) {
-    *reinterpret_cast<uint2*>(to) = {nvfp4_multipliers<KIND>(scales), nvfp4_multipliers<KIND>(scales >> 16)};
-  } else if constexpr (SCALE_WIDTH == 2) {
-    *reinterpret_cast<u32*>(to) = nvfp4_multipliers<KIND>(scales);
-  } else {
-    *reinterpret_cast<u16*>(to) = nvfp4_multipliers<KIND>(scales);
+DEVICE void store_multipliers(u8* to, const uint4& scales) {
+  const auto multipliers = [&](int group) {
+    if constexpr (FORMAT == NVFP4) return nvfp4_multipliers<KIND>(word(scales, group / 2) >> group % 2 * 16);
+    else return mxfp4_multiplier_factors(word(scales, group / 4) >> group % 4 * 8 & 0xFF);
+  };
+  constexpr int GROUPS = LOAD_BYTES * block_size(FORMAT) / 32;
+  if constexpr (GROUPS == 0) *reinterpret_cast<u16*>(to) = multipliers(0);
+  if constexpr (GROUPS == 1) *reinterpret_cast<u32*>(to) = multipliers(0);
+  if constexpr (GROUPS == 2) *reinterpret_cast<uint2*>(to) = {multipliers(0), multipliers(1)};
+  UNROLL for (int i = 0; i + 4 <= GROUPS; i += 4) {
+    *reinterpret_cast<uint4*>(to + multiplier_offset(0, i)) = {multipliers(i), multipliers(i + 1), multipliers(i + 2), multipliers(i + 3)};
   }
 }
 
 // Run by SCALE_WARPS warps, which take whole stages in turn. Each thus has that many steps to hide its loads.
-DEVICE void produce_multipliers(const Product& p, const Work& work, int scale_warp) {
-  const int lane = threadIdx.x % 32, own_line = lane / LANES_PER_LINE, own_column = lane % LANES_PER_LINE * SCALE_WIDTH;
+DEVICE void produce_multipliers(const Product& p, const Work& work, Stage stage, int scale_warp) {
+  const int lane = threadIdx.x % 32, own_line = lane / LANES_PER_LINE, own_column = lane % LANES_PER_LINE * LOAD_BYTES;
   const int own_k = own_column * block_size(FORMAT);
   const u32 own_offset = MULTIPLIERS_OFFSET + multiplier_offset(own_line, own_k / 32) + own_k % 32 / 8;
 
-  const Tile first = work.tile(work.first_tile);
+  Tile tile = work.tile(work.first_tile);
   for (int line = 32 * scale_warp + lane; line < LINES; line += 32 * SCALE_WARPS) {
-    UNROLL for (int sector = 0; sector < 2; sector++) {
-      prefetch_to_l2(scale_source(p, first, line / TILE_ROWS, line % TILE_ROWS, work.first_step * SCALES_PER_STEP + 32 * sector));
-    }
+    prefetch_to_l2(scale_source(p, tile, line / TILE_ROWS, line % TILE_ROWS, work.first_step * SCALES_PER_STEP));
   }
   wait_for_previous_kernel();
 
-  Stage stage;
   stage.advance(scale_warp);
   int step = scale_warp;
   for (u32 index = work.first_tile; index < work.tiles; index += work.tile_stride, step -= work.steps) {
-    const Tile tile = work.tile(index);
+    if (index != work.first_tile) tile = work.tile(index);
     for (; step < work.steps; step += SCALE_WARPS, stage.advance(SCALE_WARPS)) {
       const int column = (work.first_step + step) * SCALES_PER_STEP + own_column;
       u8* to = shared + stage.index * STAGE_BYTES + own_offset;
 #pragma unroll 1
       for (int first_load = 0; first_load < SCALE_LOADS; first_load += LOADS_IN_FLIGHT) {
-        u32 scales[LOADS_IN_FLIGHT];
+        uint4 scales[LOADS_IN_FLIGHT];
         u32 first_line = own_line;
         pin(first_line);  // or the compiler keeps every load's address in registers
         UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) {

@@ -8,10 +8,10 @@ constexpr int SCALE_WARPS = 3;
 
 // A tile has LINES weight rows in shared memory; if gated, the gate's and then as many of the up projection.
 constexpr int PROJECTIONS = GATED ? 2 : 1;
-constexpr int LINES = 64 * WARPGROUPS * ROW_TILES;
+constexpr int LINES = 64 * WARPGROUPS;
 constexpr int TILE_ROWS = LINES / PROJECTIONS;
 
-// One stage holds STEP_K columns. config.GemmTile.shared_bytes mirrors these sizes.
+// One stage holds STEP_K columns.
 constexpr int TOKEN_BOX_BYTES = TILE_TOKENS * 128;  // 64 columns
 constexpr int CODE_PITCH = STEP_K / 2;
 constexpr int CODES_OFFSET = STEP_K / 64 * TOKEN_BOX_BYTES;
@@ -21,11 +21,10 @@ static_assert(STEP_K == 128 || STEP_K == 256, "a row of codes must be as long as
 static_assert(STAGE_BYTES % 1024 == 0, "swizzles repeat every 1024 bytes");
 static_assert(STAGES >= SCALE_WARPS, "a scale warp would mistake an earlier phase of a barrier for its own");
 
-// Partial sums reuse the stages' memory, as [token][line]. The pitch spreads a warp's stores over the banks.
-constexpr int SUM_PITCH = LINES + 4;
-constexpr int SUM_BYTES = TILE_TOKENS * SUM_PITCH * 4;
-constexpr int TERMS_OFFSET = STAGES * STAGE_BYTES > SUM_BYTES ? STAGES * STAGE_BYTES : SUM_BYTES;
-constexpr int BARRIERS_OFFSET = TERMS_OFFSET + LINES * sizeof(RowTerms);
+constexpr int MAX_SPLIT = 8;  // the largest portable cluster
+constexpr int BARRIERS_OFFSET = STAGES * STAGE_BYTES;
+static_assert((TILE_TOKENS + 8 * (MAX_SPLIT - 1)) * LINES * 4 <= BARRIERS_OFFSET, "partial sums reuse the stages");
+static_assert(BARRIERS_OFFSET + 16 * STAGES + 8 == SHARED_BYTES, "config.py sizes the shared memory");
 
 extern __shared__ __align__(1024) u8 shared[];
 
@@ -40,18 +39,18 @@ __device__ constexpr u32 code_group_bits(int group) { return group * (CODE_LAYOU
 // Each 32 columns of a line have a word of multipliers (decode.cuh), stored as [128 columns][line][word].
 DEVICE u32 multiplier_offset(int line, int group) { return (group / 4 * LINES + line) * 16 + group % 4 * 4; }
 
-// Which line feeds row g + 8 * half of a warp's wgmma number `row_tile`. Any assignment gives the right sums.
-// This one gives a thread adjacent outputs, to store as pairs, and both projections of a gated output.
-DEVICE int line_of(int warp, int g, int row_tile, int half) {
-  if (GATED) return half * TILE_ROWS + (8 * warp + g) * ROW_TILES + row_tile;
-  return (warp * ROW_TILES + row_tile) * 16 + 2 * g + half;
+// The line that feeds row g + 8 * half of this consumer warp's wgmma. Any assignment gives the right sums.
+// This one gives a thread two adjacent outputs, to store as a pair, or both projections of a gated output.
+DEVICE int own_line(int half) {
+  const int quad = threadIdx.x / 4;
+  return GATED ? quad + half * TILE_ROWS : 2 * quad + half;
 }
 
 // A position in the ring of stages.
 struct Stage {
+  u32 base;  // the ring's shared address
   int index = 0;
   u32 parity = 0;
-  u32 base = __shfl_sync(__activemask(), shared_address(shared), 0);
 
   DEVICE void advance(int count = 1) {
     index += count;
@@ -64,11 +63,13 @@ struct Stage {
   DEVICE void wait_until_empty() const { empty().wait(parity ^ 1); }
 };
 
+DEVICE Barrier reduction_barrier() { return {shared_address(shared) + BARRIERS_OFFSET + 16 * STAGES}; }
+
+// A block may have several tiles only if `split` is 1 and the output is plain.
 struct Schedule {
   int split;           // blocks of a cluster, which share one tile's K
   int parts;           // staged tokens for each real one (tokens.cuh)
-  int direct;          // store from registers; only then may a block have several tiles
-  int prefetch_steps;  // before the previous kernel has ended
+  int plain_output;    // 16-bit values in aligned pairs, unsplit tokens, and one global scale for all of them
 };
 
 struct Tile {

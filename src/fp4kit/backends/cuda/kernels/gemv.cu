@@ -9,9 +9,10 @@
 // consecutive runs, whatever the shape. Each warp streams its own weights (gemv_ring.cuh), and leaves a partial
 // sum in shared memory for each tile that it touches; the block adds them up in a fixed order.
 //
-// A block takes half an SM, so that the next kernel is already resident, and prefetching, while this one ends.
+// A block takes half an SM, if its tokens allow, so that the next kernel is already resident when this one ends.
 //
-// Parameters: FORMAT, SOURCE, CODE_LAYOUT, SCALE_LAYOUT, SCALE_WIDTH, GATED, TOKEN_TILES (of 8), WARPS, DEPTH.
+// Parameters: FORMAT, SOURCE, CODE_LAYOUT, SCALE_LAYOUT, SCALE_WIDTH, GATED, TOKEN_TILES (of 8), WARPS, DEPTH,
+// SLOT_BYTES.
 #include "gemv_ring.cuh"
 #include "tokens.cuh"
 
@@ -21,9 +22,8 @@ constexpr int THREADS = 32 * WARPS;
 
 struct Schedule {
   int blocks_per_batch;
-  int most_tiles;      // of any block; sizes the shared memory
-  int prefetch_steps;  // of each warp, before the previous kernel has ended
-  int trigger;
+  int most_tiles;  // of any block; sizes the shared memory
+  int brief;       // so short a run that starting up dominates it
 };
 
 DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
@@ -107,7 +107,9 @@ DEVICE void flush_sums(Sums& sums, int staged_tokens, float* partial) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     fp4kit_gemv(const __grid_constant__ Product p, const Schedule schedule) {
-  if (schedule.trigger < 0) let_next_kernel_start();
+  // A brief kernel starts its successors at once and prefetches its first step. Behind a long one, what they
+  // prefetch would leave L2 before its use.
+  if (schedule.brief) let_next_kernel_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int steps = ceil_div(p.k, STEP_K), staged_tokens = p.tokens * PARTS;
 
@@ -120,41 +122,46 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   int remaining = min(steps_per_warp, tiles * steps - warp * steps_per_warp);
   int tile = warp * steps_per_warp / steps, step = warp * steps_per_warp % steps;
 
-  // config.gemv_shared_bytes sizes these. Warp w's sums for tile i are partial i + w: no two share one, as
+  // config.configure_gemv sizes these. Warp w's sums for tile i are partial i + w: no two share one, as
   // later warps never have earlier tiles.
   extern __shared__ __align__(128) Slot rings[];
   Slot* const ring = rings + warp * DEPTH;
   uint4* staged = reinterpret_cast<uint4*>(rings + WARPS * DEPTH);
   float* partials = reinterpret_cast<float*>(staged + staged_tokens * token_pitch(steps));
-  RowTerms* row_terms = reinterpret_cast<RowTerms*>(partials + (schedule.most_tiles + WARPS) * staged_tokens * 16);
-  float* token_scales = reinterpret_cast<float*>(row_terms + schedule.most_tiles * 16);
 
   WeightStream stream(p, batch, first_tile + tile, step);
-  {
-    WeightStream ahead = stream;
-#pragma unroll 1
-    for (int i = min(remaining, schedule.prefetch_steps); i > 0; i--) ahead.prefetch_next();
-  }
+  if (schedule.brief && remaining > 0) WeightStream(stream).prefetch_next();
   wait_for_previous_kernel();
-  if (remaining <= schedule.trigger) let_next_kernel_start();
+  let_next_kernel_start();
 
-  // Only the first copies go ahead of the tokens' loads, which every warp is about to wait for.
+  stage_tokens(p, batch, steps, staged);  // first, or these loads would queue behind the weights
   const u64 policy = evict_first_policy();
 #pragma unroll 1
   for (int slot = 0; slot < DEPTH; slot++) {
     if (slot < remaining) stream.copy_next(ring[slot], policy);
     commit_copies();
-    if (slot == 0) stage_tokens(p, batch, steps, staged);
   }
+
+  // Everything about an output but its sum. The first one is prepared while the weights are on their way.
+  struct Output {
+    int token, row, first_partial, warps;
+    RowTerms terms[1 + GATED];
+    float token_global_scale;
+  };
+  const int outputs = tiles * p.tokens * TILE_OUTPUTS;
+  const auto prepare = [&](u32 index) {
+    const u32 line = index % TILE_OUTPUTS, tile = index / TILE_OUTPUTS / p.tokens, token = index / TILE_OUTPUTS % p.tokens;
+    const u32 first_warp = tile * steps / steps_per_warp, last_warp = ((tile + 1) * steps - 1) / steps_per_warp;
+    Output output = {int(token), int((first_tile + tile) * TILE_OUTPUTS + line),
+                     int(((tile + first_warp) * staged_tokens + token * PARTS) * 16 + line), int(last_warp - first_warp + 1)};
+    UNROLL for (int i = 0; i <= GATED; i++) output.terms[i] = load_row_terms(p, i, batch, output.row);
+    output.token_global_scale = load_global_scale(p.x, batch, token);
+    return output;
+  };
   // The last threads have the least staging to do.
-#pragma unroll 1
-  for (int i = THREADS - 1 - threadIdx.x; i < 16 * tiles; i += THREADS) {
-    const int projection = GATED ? i / 8 % 2 : 0;
-    row_terms[i] = load_row_terms(p, projection, batch, (first_tile + i / 16) * TILE_OUTPUTS + i % TILE_OUTPUTS);
-  }
-  if (warp == WARPS / 2 && lane < p.tokens) {
-    token_scales[lane] = load_global_scale(p.x, batch, lane) * weight_deficit(FORMAT, KIND);
-  }
+  int output_index = THREADS - 1 - threadIdx.x;
+  Output output = {};
+  if (output_index < outputs) output = prepare(output_index);
   __syncthreads();
 
   Sums sums = {};
@@ -172,28 +179,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     }
     multiply_step(weights, tokens, sums);
     remaining--, step++;
-    if (remaining == schedule.trigger) let_next_kernel_start();
     if (step == steps || remaining == 0) {
       flush_sums(sums, staged_tokens, partials + (tile + warp) * staged_tokens * 16);
       step = 0, tile++;
     }
   }
   __syncthreads();
-
-  for (int i = threadIdx.x; i < tiles * p.tokens * TILE_OUTPUTS; i += THREADS) {
-    const int line = i % TILE_OUTPUTS, tile = u32(i / TILE_OUTPUTS) / u32(p.tokens), token = i / TILE_OUTPUTS - tile * p.tokens;
-    const int first_warp = u32(tile * steps) / u32(steps_per_warp), last_warp = u32((tile + 1) * steps - 1) / u32(steps_per_warp);
-    const auto finished = [&](int line) {
-      float sum = 0.f;
+  while (output_index < outputs) {
+    float totals[1 + GATED] = {};
 #pragma unroll 4
-      for (int w = first_warp; w <= last_warp; w++) {
-        UNROLL for (int part = 0; part < PARTS; part++) {
-          sum += partials[((tile + w) * staged_tokens + token * PARTS + part) * 16 + line];
-        }
+    for (int w = 0; w < output.warps; w++) {
+      UNROLL for (int i = 0; i < PARTS * (1 + GATED); i++) {
+        totals[i / PARTS] += partials[output.first_partial + 16 * (w * staged_tokens + i % PARTS) + 8 * (i / PARTS)];
       }
-      return finish_sum(sum, row_terms[16 * tile + line], token_scales[token]);
+    }
+    const auto finished = [&](int i) {
+      return finish_sum(totals[i], output.terms[i], output.token_global_scale * weight_deficit(FORMAT, KIND));
     };
-    const int row = (first_tile + tile) * TILE_OUTPUTS + line;
-    if (row < p.rows) store_output(p, batch, token, row, GATED ? swiglu(finished(line), finished(line + 8)) : finished(line));
+    const float value = GATED ? swiglu(finished(0), finished(GATED)) : finished(0);
+    if (output.row < p.rows) store_output(p, batch, output.token, output.row, value);
+    output_index += THREADS;
+    if (output_index < outputs) output = prepare(output_index);
   }
 }

@@ -15,11 +15,12 @@ constexpr int PIECE_BYTES = SCALE_WIDTH < LANE_SCALES ? SCALE_WIDTH : LANE_SCALE
 constexpr int PIECES = LANE_SCALES / PIECE_BYTES;
 constexpr bool PIECES_WANDER = SCALE_WIDTH < 4;  // else a lane's piece always has the same place in its word
 
-// config.gemv_shared_bytes mirrors this size.
 struct Slot {
   uint4 codes[16][8];  // odd rows swap neighbours, for the sake of the banks
   u32 scale_words[2 * PIECES + PIECES_WANDER][32];  // [half and piece][lane], and last the pieces' places
 };
+
+static_assert(sizeof(Slot) == SLOT_BYTES, "config.py sizes the shared memory");
 
 // Lane (g, t)'s share of one step: 64 codes and their scales, from each of rows g and g + 8.
 struct Step {
@@ -57,7 +58,7 @@ class WeightStream {
     visit_next(
         [&](int i, const u8* codes) { copy_16_async(&slot.codes[4 * i + lane / 8][lane % 8 ^ lane / 8 % 2], codes, policy); },
         [&](int index, const u8* piece) {
-          const u32 place = SCALE_WIDTH == LANE_SCALES && !PIECES_WANDER ? 0 : reinterpret_cast<u64>(piece) % 4;
+          const u32 place = PIECE_BYTES == 4 ? 0 : reinterpret_cast<u64>(piece) % 4;
           // The last word may end after the tensor does.
           copy_4_async(&slot.scale_words[index][lane], piece - place, PIECES_WANDER ? place + PIECE_BYTES : 4);
           places |= place << 4 * index;

@@ -9,10 +9,10 @@ DEVICE uint4 load_shared_16(u32 address) {
   return v;
 }
 
-template <int WORDS>
-DEVICE void load_shared(u32 address, u32 (&words)[WORDS]) {
-  if constexpr (WORDS == 1) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(address));
-  else asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address));
+DEVICE uint2 load_shared_8(u32 address) {
+  uint2 v;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address));
+  return v;
 }
 
 struct Barrier {
@@ -32,9 +32,18 @@ struct Barrier {
         "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000; @!done bra retry; }"
         ::"r"(address), "r"(parity) : "memory");
   }
+  // The same, for data that other blocks have sent.
+  DEVICE void wait_for_cluster(u32 parity) const {
+    asm volatile(
+        "{ .reg .pred done; retry: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; @!done bra retry; }"
+        ::"r"(address), "r"(parity) : "memory");
+  }
 };
 
-DEVICE void publish_barriers_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// To TMA and to the cluster.
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // A three-dimensional TMA descriptor. Elements outside the tensor arrive as zeros.
 struct alignas(64) TensorMap {
@@ -44,27 +53,32 @@ struct alignas(64) TensorMap {
   DEVICE void prefetch_box(int column, int row, int batch) const {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(this), "r"(column), "r"(row), "r"(batch));
   }
+  // No cache hint: with hints on these loads, even the default policy's, gemm.cu measures up to 50% slower.
   DEVICE void load_box(u32 to, Barrier arrival, int column, int row, int batch) const {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
-                 ::"r"(to), "l"(this), "r"(arrival.address), "r"(column), "r"(row), "r"(batch) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+        ::"r"(to), "l"(this), "r"(arrival.address), "r"(column), "r"(row), "r"(batch) : "memory");
   }
 };
 
-// Among the threads of the cluster that have not exited.
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Among the threads of the cluster that have not exited. It does not wait for earlier stores.
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
-// The same, without waiting for this thread's earlier stores.
-DEVICE void sync_cluster_relaxed() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-
-DEVICE float4 load_from_cluster(u32 address, int rank) {
-  float4 v;
-  asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address), "r"(rank));
-  return v;
+// Stores to the same place in block `rank` of the cluster, and counts the bytes on that block's `arrival`.
+DEVICE void send_to_block(u32 rank, const float4* to, const float4& v, Barrier arrival) {
+  asm volatile(
+      "{ .reg .u32 to, arrival; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 arrival, %2, %0;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [arrival]; }"
+      ::"r"(rank), "r"(shared_address(to)), "r"(arrival.address), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+      : "memory");
 }
 
-template <int THREADS>
-DEVICE void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+// True in one lane of the warp. Unlike a test of the lane's index, it tells the assembler so.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
 
 // Moves registers between the warpgroups of a block.
 template <int COUNT>

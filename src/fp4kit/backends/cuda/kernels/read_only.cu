@@ -3,11 +3,11 @@
 
 constexpr int THREADS = 256, LOADS = 4;
 
-DEVICE uint4 load_streaming(const void* address) {
+DEVICE uint4 load_streaming(const void* address, u64 policy) {
   uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address));
+               : "l"(address), "l"(policy));
   return v;
 }
 
@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fp4kit_read_only(const Str
   for (i64 first = thread_in_grid(); first < extent.columns; first += LOADS * stride) {
     uint4 v[LOADS] = {};
     UNROLL for (int i = 0; i < LOADS; i++) {
-      if (first + i * stride < extent.columns) v[i] = load_streaming(words + first + i * stride);
+      if (first + i * stride < extent.columns) v[i] = load_streaming(words + first + i * stride, evict_first_policy());
     }
     UNROLL for (int i = 0; i < LOADS; i++) mixed ^= v[i].x ^ v[i].y ^ v[i].z ^ v[i].w;
   }
