@@ -7,7 +7,9 @@
 using Sums = float[TILE_TOKENS / 2];
 constexpr int OCTETS = TILE_TOKENS / 8;
 
-DEVICE float4 octet(const Sums& sums, int j) { return {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]}; }
+DEVICE float4 octet(const Sums& sums, int j) {
+  return {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
+}
 
 class Epilogue {
  public:
@@ -15,7 +17,8 @@ class Epilogue {
   DEVICE Epilogue(const Product& p, const Tile& tile, int parts)
       : p(p), batch(tile.batch), first_token(tile.first_token + threadIdx.x % 4 * 2), row(tile.first_row + own_line(0)),
         tokens_left(row < p.rows ? p.tokens * parts - first_token : 0) {
-    UNROLL for (int half = 0; half < 2; half++) terms[half] = load_row_terms(p, GATED * half, batch, row + !GATED * half);
+    terms[0] = load_row_terms(p, 0, batch, row);
+    terms[1] = GATED ? load_row_terms(p, 1, batch, row) : load_row_terms(p, 0, batch, row + 1);
     token_global_scale = load_global_scale(p.x, batch, 0);
   }
 

@@ -49,8 +49,9 @@ static_assert(SCALE_LOADS % LOADS_IN_FLIGHT == 0);
 // The hint brings the scales of later steps to L2 in the same DRAM burst.
 DEVICE uint4 load_scales(const u8* address) {
   uint4 v = {};
-#define LOAD(TYPE, TARGET) \
-  asm volatile("ld.global.L2::128B." TYPE " " TARGET ", [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address))
+#define LOAD(TYPE, TARGET)                                     \
+  asm volatile("ld.global.L2::128B." TYPE " " TARGET ", [%4];" \
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address))
   if constexpr (LOAD_BYTES == 16) LOAD("v4.u32", "{%0, %1, %2, %3}");
   if constexpr (LOAD_BYTES == 8) LOAD("v2.u32", "{%0, %1}");
   if constexpr (LOAD_BYTES == 4) LOAD("u32", "%0");
@@ -64,7 +65,8 @@ DEVICE uint4 load_scales(const u8* address) {
 DEVICE const u8* scale_source(const Product& p, const Tile& tile, int projection, int line, int column) {
   const int row = min(tile.first_row + line, p.rows - 1);
   const u32 within = min(column, p.k / block_size(FORMAT) - LOAD_BYTES);
-  return scale_row(p.projections[projection].weights, SCALE_LAYOUT, tile.batch, row) + scale_column(SCALE_LAYOUT, within);
+  const Operand& weights = p.projections[projection].weights;
+  return scale_row(weights, SCALE_LAYOUT, tile.batch, row) + scale_column(SCALE_LAYOUT, within);
 }
 
 DEVICE void store_multipliers(u8* to, const uint4& scales) {
@@ -77,7 +79,8 @@ DEVICE void store_multipliers(u8* to, const uint4& scales) {
   if constexpr (GROUPS == 1) *reinterpret_cast<u32*>(to) = multipliers(0);
   if constexpr (GROUPS == 2) *reinterpret_cast<uint2*>(to) = {multipliers(0), multipliers(1)};
   UNROLL for (int i = 0; i + 4 <= GROUPS; i += 4) {
-    *reinterpret_cast<uint4*>(to + multiplier_offset(0, i)) = {multipliers(i), multipliers(i + 1), multipliers(i + 2), multipliers(i + 3)};
+    *reinterpret_cast<uint4*>(to + multiplier_offset(0, i)) =
+        uint4{multipliers(i), multipliers(i + 1), multipliers(i + 2), multipliers(i + 3)};
   }
 }
 
@@ -107,7 +110,8 @@ DEVICE void produce_multipliers(const Product& p, const Work& work, Stage stage,
         pin(first_line);  // or the compiler keeps every load's address in registers
         UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
           const int line = (first_load + i) * LINES_PER_LOAD, projection = GATED && line >= TILE_ROWS;
-          scales[i] = load_scales(scale_source(p, tile, projection, line - projection * TILE_ROWS + first_line, column));
+          const int tile_row = line - projection * TILE_ROWS + first_line;
+          scales[i] = load_scales(scale_source(p, tile, projection, tile_row, column));
         }
         if (first_load == 0) stage.wait_until_empty();
         UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) {

@@ -7,24 +7,17 @@
 //
 // Roles. A block owns a run of tiles, about one block to an SM. Its steps are dealt to its warps in equal
 // consecutive runs, whatever the shape. Each warp streams its own weights (gemv_ring.cuh), and leaves a partial
-// sum in shared memory for each tile that it touches; the block adds them up in a fixed order.
+// sum in shared memory for each tile that it touches; the block adds them up in a fixed order
+// (gemv_epilogue.cuh).
 //
 // A block takes half an SM, if its tokens allow, so that the next kernel is already resident when this one ends.
 //
 // Parameters: FORMAT, SOURCE, CODE_LAYOUT, SCALE_LAYOUT, SCALE_WIDTH, GATED, TOKEN_TILES (of 8), WARPS, DEPTH,
 // SLOT_BYTES.
-#include "gemv_ring.cuh"
-#include "tokens.cuh"
+#include "gemv_epilogue.cuh"
 
 constexpr Kind KIND = staged_kind(SOURCE);
-constexpr int PARTS = parts_per_token(SOURCE);
 constexpr int THREADS = 32 * WARPS;
-
-struct Schedule {
-  int blocks_per_batch;
-  int most_tiles;  // of any block; sizes the shared memory
-  int brief;       // so short a run that starting up dominates it
-};
 
 DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #define MMA(TYPE)                                                                                         \
@@ -111,57 +104,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   // prefetch would leave L2 before its use.
   if (schedule.brief) let_next_kernel_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const int steps = ceil_div(p.k, STEP_K), staged_tokens = p.tokens * PARTS;
+  const Share share(p, schedule);
+  const int first_step = warp * share.steps_per_warp;
+  int remaining = min(share.steps_per_warp, share.tiles * share.steps - first_step);
+  int tile = first_step / share.steps, step = first_step % share.steps;
 
-  const int batch = blockIdx.x / schedule.blocks_per_batch, block = blockIdx.x % schedule.blocks_per_batch;
-  const int all_tiles = ceil_div(p.rows, TILE_OUTPUTS);
-  const int fewest_tiles = schedule.most_tiles - 1, fuller_blocks = all_tiles - fewest_tiles * schedule.blocks_per_batch;
-  const int first_tile = block * fewest_tiles + min(block, fuller_blocks);
-  const int tiles = fewest_tiles + (block < fuller_blocks);
-  const int steps_per_warp = ceil_div(tiles * steps, WARPS);
-  int remaining = min(steps_per_warp, tiles * steps - warp * steps_per_warp);
-  int tile = warp * steps_per_warp / steps, step = warp * steps_per_warp % steps;
-
-  // config.configure_gemv sizes these. Warp w's sums for tile i are partial i + w: no two share one, as
-  // later warps never have earlier tiles.
-  extern __shared__ __align__(128) Slot rings[];
+  extern __shared__ __align__(128) Slot rings[];  // config.configure_gemv sizes these three
+  uint4* const staged = reinterpret_cast<uint4*>(rings + WARPS * DEPTH);
+  float* const partials = reinterpret_cast<float*>(staged + share.staged_tokens * token_pitch(share.steps));
   Slot* const ring = rings + warp * DEPTH;
-  uint4* staged = reinterpret_cast<uint4*>(rings + WARPS * DEPTH);
-  float* partials = reinterpret_cast<float*>(staged + staged_tokens * token_pitch(steps));
 
-  WeightStream stream(p, batch, first_tile + tile, step);
+  WeightStream stream(p, share.batch, share.first_tile + tile, step);
   if (schedule.brief && remaining > 0) WeightStream(stream).prefetch_next();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  stage_tokens(p, batch, steps, staged);  // first, or these loads would queue behind the weights
+  stage_tokens(p, share.batch, share.steps, staged);  // first, or these loads would queue behind the weights
   const u64 policy = evict_first_policy();
 #pragma unroll 1
   for (int slot = 0; slot < DEPTH; slot++) {
     if (slot < remaining) stream.copy_next(ring[slot], policy);
     commit_copies();
   }
-
-  // Everything about an output but its sum. The first one is prepared while the weights are on their way.
-  struct Output {
-    int token, row, first_partial, warps;
-    RowTerms terms[1 + GATED];
-    float token_global_scale;
-  };
-  const int outputs = tiles * p.tokens * TILE_OUTPUTS;
-  const auto prepare = [&](u32 index) {
-    const u32 line = index % TILE_OUTPUTS, tile = index / TILE_OUTPUTS / p.tokens, token = index / TILE_OUTPUTS % p.tokens;
-    const u32 first_warp = tile * steps / steps_per_warp, last_warp = ((tile + 1) * steps - 1) / steps_per_warp;
-    Output output = {int(token), int((first_tile + tile) * TILE_OUTPUTS + line),
-                     int(((tile + first_warp) * staged_tokens + token * PARTS) * 16 + line), int(last_warp - first_warp + 1)};
-    UNROLL for (int i = 0; i <= GATED; i++) output.terms[i] = load_row_terms(p, i, batch, output.row);
-    output.token_global_scale = load_global_scale(p.x, batch, token);
-    return output;
-  };
-  // The last threads have the least staging to do.
-  int output_index = THREADS - 1 - threadIdx.x;
+  const int outputs = share.tiles * p.tokens * TILE_OUTPUTS;
+  int output_index = THREADS - 1 - threadIdx.x;  // the last threads have had the least staging to do
   Output output = {};
-  if (output_index < outputs) output = prepare(output_index);
+  if (output_index < outputs) output.prepare(p, share, output_index);
   __syncthreads();
 
   Sums sums = {};
@@ -175,30 +143,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
     TokenPointers tokens;
     UNROLL for (int i = 0; i < TOKEN_TILES; i++) {
-      tokens[i] = staged + min(8 * i + lane / 4, staged_tokens - 1) * token_pitch(steps) + lane % 4 + 32 * step;
+      const int token = min(8 * i + lane / 4, share.staged_tokens - 1);
+      tokens[i] = staged + token * token_pitch(share.steps) + 32 * step + lane % 4;
     }
     multiply_step(weights, tokens, sums);
     remaining--, step++;
-    if (step == steps || remaining == 0) {
-      flush_sums(sums, staged_tokens, partials + (tile + warp) * staged_tokens * 16);
+    if (step == share.steps || remaining == 0) {
+      flush_sums(sums, share.staged_tokens, partials + share.partial_offset(tile, warp));
       step = 0, tile++;
     }
   }
   __syncthreads();
+
   while (output_index < outputs) {
-    float totals[1 + GATED] = {};
-#pragma unroll 4
-    for (int w = 0; w < output.warps; w++) {
-      UNROLL for (int i = 0; i < PARTS * (1 + GATED); i++) {
-        totals[i / PARTS] += partials[output.first_partial + 16 * (w * staged_tokens + i % PARTS) + 8 * (i / PARTS)];
-      }
-    }
-    const auto finished = [&](int i) {
-      return finish_sum(totals[i], output.terms[i], output.token_global_scale * weight_deficit(FORMAT, KIND));
-    };
-    const float value = GATED ? swiglu(finished(0), finished(GATED)) : finished(0);
-    if (output.row < p.rows) store_output(p, batch, output.token, output.row, value);
+    output.store(p, share, partials);
     output_index += THREADS;
-    if (output_index < outputs) output = prepare(output_index);
+    if (output_index < outputs) output.prepare(p, share, output_index);
   }
 }

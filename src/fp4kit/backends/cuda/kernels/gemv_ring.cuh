@@ -56,7 +56,9 @@ class WeightStream {
     const int lane = threadIdx.x % 32;
     u32 places = 0;
     visit_next(
-        [&](int i, const u8* codes) { copy_16_async(&slot.codes[4 * i + lane / 8][lane % 8 ^ lane / 8 % 2], codes, policy); },
+        [&](int i, const u8* codes) {
+          copy_16_async(&slot.codes[4 * i + lane / 8][lane % 8 ^ lane / 8 % 2], codes, policy);
+        },
         [&](int index, const u8* piece) {
           const u32 place = PIECE_BYTES == 4 ? 0 : reinterpret_cast<u64>(piece) % 4;
           // The last word may end after the tensor does.
@@ -85,7 +87,8 @@ class WeightStream {
       code_rows[i] = code_row(p.projections[GATED ? i / 2 : 0].weights, CODE_LAYOUT, batch, row(4 * i + lane / 8));
     }
     UNROLL for (int half = 0; half < 2; half++) {
-      scale_rows[half] = scale_row(p.projections[GATED ? half : 0].weights, SCALE_LAYOUT, batch, row(8 * half + lane / 4));
+      const Operand& weights = p.projections[GATED ? half : 0].weights;
+      scale_rows[half] = scale_row(weights, SCALE_LAYOUT, batch, row(8 * half + lane / 4));
     }
   }
 

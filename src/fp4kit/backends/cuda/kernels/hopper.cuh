@@ -29,13 +29,15 @@ struct Barrier {
   // take issue slots from the warps that decode.
   DEVICE void wait(u32 parity) const {
     asm volatile(
-        "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000; @!done bra retry; }"
+        "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;"
+        "  @!done bra retry; }"
         ::"r"(address), "r"(parity) : "memory");
   }
   // The same, for data that other blocks have sent.
   DEVICE void wait_for_cluster(u32 parity) const {
     asm volatile(
-        "{ .reg .pred done; retry: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; @!done bra retry; }"
+        "{ .reg .pred done; retry: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
+        "  @!done bra retry; }"
         ::"r"(address), "r"(parity) : "memory");
   }
 };
@@ -51,7 +53,8 @@ struct alignas(64) TensorMap {
 
   DEVICE void prefetch_descriptor() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
   DEVICE void prefetch_box(int column, int row, int batch) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(this), "r"(column), "r"(row), "r"(batch));
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                 ::"l"(this), "r"(column), "r"(row), "r"(batch));
   }
   // No cache hint: with hints on these loads, even the default policy's, gemm.cu measures up to 50% slower.
   DEVICE void load_box(u32 to, Barrier arrival, int column, int row, int batch) const {
