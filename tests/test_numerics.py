@@ -21,7 +21,7 @@ from operands import (
     random_fp4,
 )
 
-from fp4kit import FP4Tensor, linear, swiglu
+from fp4kit import FP4Tensor, linear, quantize, swiglu
 
 POSITIVE_CODE_PAIRS = [low | high << 4 for low in range(1, 8) for high in range(1, 8)]
 
@@ -233,3 +233,13 @@ def test_the_contract_check_can_fail(factor):
         assert_linear_contract(factor * linear(x, w), x, w)
     with pytest.raises(AssertionError, match="break the contract"):
         assert_swiglu_contract(factor * swiglu(x, w, w), x, w, w)
+
+
+@few_and_many_tokens
+@each("k", [4096, 4112])
+@each("x_value w_value", [(1e-30, 1e34), (1e34, 1e-30), (1e-18, 1e-18), (1e17, 1e17)])
+def test_two_extreme_global_scales_meet_without_leaving_the_range(device, m, k, x_value, w_value):
+    x, w = (
+        quantize(torch.full((rows, k), value, device=device)) for rows, value in ((m, x_value), (8, w_value))
+    )
+    assert_linear_contract(linear(x, w), x, w)

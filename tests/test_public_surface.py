@@ -8,7 +8,7 @@ import fp4kit
 from fp4kit import gpumode, layouts
 
 PUBLIC = {
-    fp4kit: "FP4Tensor dequantize explain gpumode layouts linear quantize swiglu",
+    fp4kit: "Explanation FP4Tensor dequantize explain gpumode layouts linear quantize swiglu",
     gpumode: "mxfp4_mm nvfp4_dual_gemm nvfp4_gemm nvfp4_gemv",
     layouts: "from_aiter_codes from_aiter_scales from_cublas_scales "
     "to_aiter_codes to_aiter_scales to_cublas_scales",

@@ -6,6 +6,17 @@ module and name is private and may change in any release.
 
 from . import gpumode, layouts
 from .functional import dequantize, explain, linear, quantize, swiglu
+from .problems import Explanation
 from .tensor import FP4Tensor
 
-__all__ = ["FP4Tensor", "dequantize", "explain", "gpumode", "layouts", "linear", "quantize", "swiglu"]
+__all__ = [
+    "Explanation",
+    "FP4Tensor",
+    "dequantize",
+    "explain",
+    "gpumode",
+    "layouts",
+    "linear",
+    "quantize",
+    "swiglu",
+]

@@ -44,17 +44,17 @@ class Dispatcher(Generic[Problem, Result]):
 
 def _signature(value: object) -> object:
     """All that checks and plans may depend on: never an address beyond its alignment, nor any content."""
-    if value is None or type(value) is str or type(value) is torch.dtype:
-        return value
+    if value is None:
+        return None
     if isinstance(value, torch.Tensor):
         try:
             return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
-        except RuntimeError:  # sparse or nested, which the checks refuse by name
-            return type(value)
+        except RuntimeError:  # it has no plain memory
+            return object()
     if isinstance(value, FP4Tensor):
         parts = _signature(value.codes), _signature(value.scales), _signature(value.global_scale)
         return parts, value.format, value.scale_layout, value.code_layout
-    return type(value)
+    return value if isinstance(value, (str, torch.dtype)) else object()  # a new object matches no plan
 
 
 products: Dispatcher[Product, torch.Tensor] = Dispatcher(

@@ -8,9 +8,6 @@ from .formats import FLOAT_DTYPES
 from .problems import Dequantization, Explanation, Product, Quantization
 from .tensor import FP4Tensor, is_number, number_to_tensor
 
-_SMALLEST_FLOAT32 = 2.0**-149
-_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
-
 
 def quantize(
     x: torch.Tensor,
@@ -35,10 +32,10 @@ def quantize(
     """
     if is_number(global_scale):
         check_tensor("x", x, FLOAT_DTYPES)
-        if not global_scale >= _SMALLEST_FLOAT32:
+        if not global_scale > 0:
             raise ValueError(f"global_scale must be positive and finite in float32, got {global_scale}")
     problem = Quantization(x, format, rule, number_to_tensor(global_scale, x), scale_layout)
-    if _is_traced(x):
+    if ops.needs_operator(problem):
         return ops.quantize(problem)
     return dispatch.quantizations.plan(problem, validation.check_quantization).run(problem)
 
@@ -46,7 +43,7 @@ def quantize(
 def dequantize(q: FP4Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Expand to bfloat16, float16 or float32: `code * block scale * global scale`, computed in float32."""
     problem = Dequantization(q, dtype)
-    if _is_traced(q):
+    if ops.needs_operator(problem):
         return ops.dequantize(problem)
     return dispatch.dequantizations.plan(problem, validation.check_dequantization).run(problem)
 
@@ -117,24 +114,6 @@ def explain(
 
 
 def _product(problem: Product) -> torch.Tensor:
-    if _is_traced(problem.x) or (torch.is_grad_enabled() and _requires_grad(problem)):
+    if ops.needs_operator(problem):
         return ops.product(problem)
     return dispatch.products.plan(problem, validation.check_product).run(problem)
-
-
-def _is_traced(operand: object) -> bool:
-    """Ordinary eager calls skip torch's dispatcher, which would cost as much as the launch."""
-    tensor = operand.codes if isinstance(operand, FP4Tensor) else operand
-    return (
-        torch.compiler.is_compiling()
-        or type(tensor) not in _ORDINARY_TYPES
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
-
-
-def _requires_grad(problem: Product) -> bool:
-    """The operator makes a later backward pass fail, where the direct call would drop the gradient."""
-    return any(
-        getattr(t, "requires_grad", False) for t in (problem.x, problem.bias, problem.up_bias, problem.out)
-    )

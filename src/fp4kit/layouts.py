@@ -5,6 +5,7 @@ contiguous memory. docs/formats.md gives each layout's offset formula.
 """
 
 import math
+import numbers
 from dataclasses import dataclass
 
 import torch
@@ -155,7 +156,7 @@ def _to_scales(shuffle: _Shuffle, scales: torch.Tensor) -> torch.Tensor:
 def _from_scales(shuffle: _Shuffle, scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     check_tensor("scales", scales, _SCALE_DTYPES)
     for argument, size in (("rows", rows), ("columns", columns)):
-        if not isinstance(size, int):
+        if not isinstance(size, numbers.Integral):
             raise TypeError(f"{argument} must be an int, got {type(size).__name__}")
         if size < 0:
             raise ValueError(f"{argument} must be 0 or more, got {size}")

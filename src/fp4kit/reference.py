@@ -71,7 +71,7 @@ def product(problem: Product) -> torch.Tensor:
     result = tokens.new_empty((*tokens.shape[:-1], w.shape[-2]), dtype=problem.result_dtype)
     # Counting the tokens too bounds the float64 sums of a panel.
     width = max(w.shape[-1], tokens.shape[-2])
-    for panel in _panels((*w.shape[:-1], width), max(_row_multiple(w), _row_multiple(up or w))):
+    for panel in _panels((*w.shape[:-1], width), max(_row_multiple(q) for q in (w, up) if q is not None)):
         sums = project(w, problem.bias, panel)
         if up is not None:
             sums = torch.nn.functional.silu(sums) * project(up, problem.up_bias, panel)
@@ -114,7 +114,7 @@ def _values(q: FP4Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _e2m1_values(nibbles: torch.Tensor) -> torch.Tensor:
     # With its sign and magnitude moved to these float16 bits, a code reads as its value times 2^-14.
     wide = nibbles.to(torch.int16)
-    return ((wide & 8) << 12 | (wide & 7) << 9).view(torch.float16).mul(2.0**14)
+    return torch.mul(((wide & 8) << 12 | (wide & 7) << 9).view(torch.float16), 2.0**14)
 
 
 def _e2m1_nibbles(quotients: torch.Tensor) -> torch.Tensor:

@@ -64,7 +64,7 @@ class FP4Tensor:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "FP4Tensor":
         """Move to another device. Use `dequantize` to change the dtype."""
-        if not isinstance(device, torch.device | str | int):
+        if not isinstance(device, torch.device | str | int) or isinstance(device, bool):
             raise TypeError(f"device must be a torch.device, str or int, got {device!r}")
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,6 +74,9 @@ class FP4Tensor:
         return self._like(
             move(self.codes.view(torch.uint8)), move(self.scales.view(torch.uint8)), global_scale
         )
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
     def __getitem__(self, index: Any) -> "FP4Tensor":
         """Index any axis but the last. Integers and slices give views."""
@@ -211,13 +214,15 @@ def number_to_tensor(global_scale: Any, beside: torch.Tensor) -> torch.Tensor | 
     """Anything else passes through, for `check_global_scale` to judge."""
     if not is_number(global_scale):
         return global_scale  # type: ignore[no-any-return]
-    if not abs(global_scale) <= torch.finfo(torch.float32).max:
-        raise ValueError(f"global_scale must be finite in float32, got {global_scale}")
+    if not (global_scale == 0 or 2.0**-149 <= abs(global_scale) <= torch.finfo(torch.float32).max):
+        raise ValueError(f"global_scale must be finite and within float32's range, got {global_scale}")
     # A fill, unlike a copy from the host, can be captured in a CUDA graph.
     return torch.full((), global_scale, dtype=torch.float32, device=beside.device)
 
 
 def check_global_scale(global_scale: torch.Tensor, owner: str, values: torch.Tensor) -> None:
+    if not isinstance(global_scale, torch.Tensor):
+        raise TypeError(f"global_scale must be a number or a torch.Tensor, got {type(global_scale).__name__}")
     check_tensor("global_scale", global_scale, (torch.float32,))
     check_device("global_scale", global_scale.device, owner, values.device)
     check_broadcasts("global_scale", global_scale.shape, values.shape[:-1], f"{owner}.shape[:-1]")

@@ -85,7 +85,7 @@ def test_persistent_gemm_blocks_take_many_tiles(force, tile, k):
 def test_gemm_reads_every_layout(force, tile, format):
     force(tile, 2)
     x = random_floats((tile.tokens - 3, 1152), BF16, "cuda")
-    check_linear(x, weights(format, (304, 1152), scale_layout="cublas"), BF16)
+    check_swiglu(x, *(weights(format, (304, 1152), scale_layout="cublas") for _ in range(2)), BF16)
     check_swiglu(
         x, *(weights(format, (304, 1152), scale_layout="aiter", code_layout="aiter") for _ in range(2)), BF16
     )
@@ -102,10 +102,12 @@ def test_gemv_deals_any_shape_to_its_warps(force, format, m, n, k, kind):
     check_swiglu(x, gate, up, BF16)
 
 
-@each("scales", ["misaligned", "odd_row_stride", "padded_rows"])
+@each("scales", ["contiguous", "misaligned", "odd_row_stride", "padded_rows"])
 @each("k", [96, 576, 1024])
-def test_gemv_picks_scales_out_of_their_words(force, format, scales, k):
-    force(config.GEMV_TILES[0])
-    x, w = random_floats((3, k), BF16, "cuda"), arrange_fp4(weights(format, (70, k)), scales=scales)
-    assert explain(x, w).kernel == "gemv"
-    check_linear(x, w, BF16)
+@pytest.mark.parametrize("tile", [config.GEMV_TILES[0], *config.GEMM_TILES[::4]])
+def test_scales_at_any_alignment(force, tile, format, scales, k):
+    force(tile)
+    x = random_floats((3, k), BF16, "cuda")
+    gate, up = weights(format, (71, k)), arrange_fp4(weights(format, (71, k)), scales=scales)
+    check_linear(x, up, BF16)
+    check_swiglu(x, gate, up, BF16)

@@ -22,7 +22,7 @@ __all__ = [
     "read_only",
 ]
 
-_MAX_SIZE = 2**30  # the product kernels count tokens, rows and columns in 32 bits; their addresses have 64
+_MAX_SIZE = 2**29  # the product kernels count tokens, rows and columns in 32 bits; their addresses have 64
 
 
 def device_obstacle(device: torch.device) -> str | None:
@@ -39,7 +39,7 @@ def device_obstacle(device: torch.device) -> str | None:
 def product_obstacle(problem: Product) -> str | None:
     x, w = problem.x, problem.w
     if max(math.prod(x.shape[:-1]), *w.shape) >= _MAX_SIZE:
-        return f"M, N or K is {_MAX_SIZE} or more"
+        return f"L, M, N or K is {_MAX_SIZE} or more"
     return device_obstacle(w.device) or _emptiness(x.shape) or _emptiness(w.shape)
 
 

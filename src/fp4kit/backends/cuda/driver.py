@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 
@@ -66,7 +66,7 @@ class Launch:
                     self._function = _load(self._kernel, self._device_index)
                 for slot, tensor in zip(self._slots, tensors, strict=True):
                     if tensor is not None:
-                        slot.bind(tensor.data_ptr())
+                        slot.bind(tensor.data_ptr() or _refuse_null(tensor))
                 self._config.hStream = torch._C._cuda_getCurrentRawStream(self._device_index)
                 (status,) = cuda.cuLaunchKernelEx(
                     self._config, self._function, ctypes.addressof(self._pointers), 0
@@ -206,6 +206,13 @@ def _load(kernel: Kernel, device_index: int) -> Any:
     limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _succeeded(cuda.cuFuncSetAttribute(function, limit, shared_budget(1) - static_bytes))
     return function
+
+
+def _refuse_null(tensor: torch.Tensor) -> NoReturn:
+    """A kernel would take the tensor for absent, and drop a bias or a scale."""
+    raise ValueError(
+        f"every tensor must have memory of its own, got one of shape {tuple(tensor.shape)} without"
+    )
 
 
 def _succeeded(result: tuple[Any, ...]) -> tuple[Any, ...]:

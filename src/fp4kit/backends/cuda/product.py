@@ -67,7 +67,7 @@ def _choose(problem: Product, p: abi.Product, obstacle: str | None) -> tuple[Run
 
 
 def _tensor_core_obstacle(problem: Product) -> str | None:
-    x, w, up = problem.x, problem.w, problem.up or problem.w
+    x, w, up = problem.x, problem.w, problem.w if problem.up is None else problem.up
     if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.activations is None:
         return "float32 tokens keep float32 accuracy, which tensor cores lack"
     if w.shape[-1] % 32:

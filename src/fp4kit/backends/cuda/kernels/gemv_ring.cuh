@@ -20,7 +20,7 @@ struct Slot {
   u32 scale_words[2 * PIECES + PIECES_WANDER][32];  // [half and piece][lane], and last the pieces' places
 };
 
-static_assert(sizeof(Slot) == SLOT_BYTES, "config.py sizes the shared memory");
+static_assert(sizeof(Slot) == SLOT_BYTES, "launches.py sizes the shared memory");
 
 // Lane (g, t)'s share of one step: 64 codes and their scales, from each of rows g and g + 8.
 struct Step {

@@ -34,10 +34,13 @@ DEVICE RowTerms load_row_terms(const Product& p, int projection, int batch, int 
   return terms;
 }
 
-// `token_scale` is the token's global scale times the weights' deficit (decode.cuh). The two global scales
-// apply in turn, as their product can underflow where the result does not.
+// `token_scale` is the token's global scale times the weights' deficit (decode.cuh). A large scale and a small
+// one must apply together, and two large or two small ones in turn, or a step could leave float32's range
+// where the result does not.
 DEVICE float finish_sum(float sum, RowTerms terms, float token_scale) {
-  return fmaf(sum * terms.global_scale, token_scale, terms.bias);
+  const bool together = (fabsf(terms.global_scale) < 1.f) != (fabsf(token_scale) < 1.f);
+  const float first = together ? terms.global_scale * token_scale : terms.global_scale;
+  return fmaf(sum * first, together ? 1.f : token_scale, terms.bias);
 }
 
 DEVICE float swiglu(float gate, float up) {
