@@ -25,7 +25,11 @@ class Epilogue {
   // Straight from registers, while the producers fill the stages for the next tile. Needs an unsplit K and
   // `Schedule::plain_output`.
   DEVICE void store_directly(const Sums& sums) const {
-    UNROLL for (int j = 0; j < OCTETS; j++) store_plain(j, octet(sums, j));
+    UNROLL for (int j = 0; j < OCTETS; j++) {
+      // The branch also keeps the assembler from interleaving so many outputs that it spills.
+      if (j % 8 == 0 && 8 * j >= tokens_left) break;
+      store_plain(j, octet(sums, j));
+    }
   }
 
   // Each block of the cluster owns a run of the octets. It sends its sums to their owners' shared memory, then
