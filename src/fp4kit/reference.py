@@ -107,7 +107,9 @@ def _values(q: FP4Tensor, dtype: torch.dtype) -> torch.Tensor:
     codes = q.codes.view(torch.uint8)
     elements = _e2m1_values(torch.stack((codes & 15, codes >> 4), -1).flatten(-2)).to(dtype)
     scales = _scale_values(q.scales.view(torch.uint8), spec).to(dtype)
-    values: torch.Tensor = (elements.unflatten(-1, (scales.shape[-1], spec.block)) * scales.unsqueeze(-1)).flatten(-2)
+    values: torch.Tensor = (
+        elements.unflatten(-1, (scales.shape[-1], spec.block)) * scales.unsqueeze(-1)
+    ).flatten(-2)
     return values if q.global_scale is None else values * q.global_scale.detach().unsqueeze(-1)
 
 

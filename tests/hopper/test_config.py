@@ -62,6 +62,13 @@ def test_k_is_split_only_when_tiles_are_too_few():
     assert choose(Shape(1, 4096, 8192, 8192)).split == 1
 
 
+@pytest.mark.parametrize(("float32_out", "longest"), [(True, 3072), (False, 16384)])
+@pytest.mark.parametrize("k", [2048, 4096, 14336, 28672, 2**18])
+def test_the_tensor_cores_never_accumulate_too_long_a_run(float32_out, longest, k):
+    chosen = choose(Shape(1, 4096, 8192, k, float32_out=float32_out))
+    assert chosen.tile.sums_in_runs or k / chosen.split <= longest
+
+
 def test_clusters_that_do_not_fit_are_never_chosen():
     no_clusters = Capacity(132, {key: n if key[1] == 1 else 0 for key, n in H100.resident_blocks.items()})
     assert choose(Shape(1, 64, 1024, 8192), gpu=no_clusters).split == 1

@@ -9,6 +9,7 @@ from operands import (
     arrange_fp4,
     assert_linear_contract,
     assert_swiglu_contract,
+    constant_fp4,
     each,
     guarded_output,
     random_floats,
@@ -111,3 +112,22 @@ def test_scales_at_any_alignment(force, tile, format, scales, k):
     gate, up = weights(format, (71, k)), arrange_fp4(weights(format, (71, k)), scales=scales)
     check_linear(x, up, BF16)
     check_swiglu(x, gate, up, BF16)
+
+
+def truncating_operands(m, k, dtype):
+    """One large product, then small ones of its sign. Each token has another size near the sum's last bit."""
+    w = constant_fp4("nvfp4", (64, k), "cuda", code=1.0, scale=1.0)
+    sizes = (2 - 2.0**-7) * 2.0 ** -(10 + torch.arange(m, device="cuda") % 6)
+    x = sizes[:, None].repeat(1, k).to(dtype)
+    x[:, 0] = 2.0**13
+    return x, w
+
+
+@pytest.mark.parametrize("tile", [config.GEMV_TILES[0], *config.GEMM_TILES])
+@each("dtype", [BF16, FP16])
+def test_the_worst_data_for_truncating_accumulators(force, tile, dtype):
+    force(tile)
+    is_gemv = isinstance(tile, config.GemvTile)
+    k = 12288 if is_gemv else 65536 if tile.sums_in_runs else config.ACCURATE_RUN_K
+    x, w = truncating_operands(6, k, dtype)
+    assert_linear_contract(linear(x, w, out_dtype=FP32), x, w)

@@ -10,6 +10,12 @@ from enum import IntEnum
 
 MAX_SPLIT = 8
 
+# Tensor cores lose up to 1.25 * 2^-25 of the running sum for each column, so this many stay within the
+# numerical contract's 2^-13 on any data. The widest tiles have no registers to sum in runs of it. They may
+# take more columns if the output has 16 bits, whose own share of the bound is larger (docs/numerics.md).
+ACCURATE_RUN_K = 3072
+_LONGEST_RUN_K = 16384
+
 
 class TokenSource(IntEnum):
     """How tokens become 16-bit operands; see kernels/tokens.cuh."""
@@ -36,6 +42,7 @@ class Shape:
     rows: int
     k: int
     projections: int = 1
+    float32_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,11 @@ class GemmTile:
         return 128 * (self.warpgroups + 1)
 
     @property
+    def sums_in_runs(self) -> bool:
+        """Whether its threads have registers for two sets of sums."""
+        return self.tokens <= 128 and self.warpgroups <= 2
+
+    @property
     def shared_bytes(self) -> int:
         """Tokens, codes and multipliers for each stage, and the barriers. The kernel asserts it."""
         stage = self.step_k * (16 * self.tokens + 5 * self.lines) // 8
@@ -93,6 +105,10 @@ class GemmTile:
 class GemmConfig:
     tile: GemmTile
     split: int
+
+    def block_k(self, k: int) -> int:
+        """The most columns that one block takes."""
+        return ceil_div(ceil_div(k, self.tile.step_k), self.split) * self.tile.step_k
 
 
 GEMV_TILES = (GemvTile(token_tiles=1), GemvTile(token_tiles=2))
@@ -154,11 +170,15 @@ def configure_gemv(shape: Shape, slot_bytes: int, gpu: Capacity) -> GemvConfig |
 
 
 def gemm_candidates(shape: Shape) -> list[GemmConfig]:
-    """Every block of a cluster needs a step of its own."""
-    return [
+    """Those that give every block of a cluster a step of its own, and are accurate enough."""
+    longest_run = ACCURATE_RUN_K if shape.float32_out else _LONGEST_RUN_K
+    configs = (
         GemmConfig(tile, split)
         for tile in GEMM_TILES
         for split in range(1, min(MAX_SPLIT, ceil_div(shape.k, tile.step_k)) + 1)
+    )
+    return [
+        config for config in configs if config.tile.sums_in_runs or config.block_k(shape.k) <= longest_run
     ]
 
 
@@ -178,9 +198,8 @@ def gemm_us(shape: Shape, config: GemmConfig, gpu: Capacity) -> float:
     in_turn: float = ceil_div(blocks * tile.blocks_per_sm, resident)  # on the busiest SM
     if tile.blocks_per_sm == 2:
         in_turn = max(in_turn, 1.75)  # a lone warpgroup cannot keep its SM busy
-    block_k = ceil_div(ceil_div(shape.k, tile.step_k), split) * tile.step_k
     sums = tile.tokens * tile.lines
-    multiplying = block_k * tile.us_per_1000_k / 1000 * (in_turn + 0.16 * load)
+    multiplying = config.block_k(shape.k) * tile.us_per_1000_k / 1000 * (in_turn + 0.16 * load)
     storing = in_turn * sums * 9.1e-5
     reducing = 0.53 * ceil_div(blocks, resident) + 0.14 * split + load * sums * (1 - 1 / split) * 2.3e-4
     return 1.0 + multiplying + storing + (reducing if split > 1 else 0)

@@ -9,13 +9,23 @@ import torch
 from . import abi
 from .abi import Kind, Layout
 from .compiler import Kernel
-from .config import Capacity, GemmConfig, GemmTile, GemvConfig, GemvTile, Shape, TokenSource, ceil_div
+from .config import (
+    ACCURATE_RUN_K,
+    Capacity,
+    GemmConfig,
+    GemmTile,
+    GemvConfig,
+    GemvTile,
+    Shape,
+    TokenSource,
+    ceil_div,
+)
 from .driver import Launch, Slot, TensorMap
 
 SCALE_WIDTHS = {Layout.PLAIN: (16, 4, 2, 1), Layout.CUBLAS: (4, 2, 1), Layout.AITER: (1,)}
 
 _GENERIC_TILE = 64
-_STAGING_THREADS = 128
+_STAGING_THREADS = 256
 
 # Takes the tensors of `product_slots`.
 Runner = Callable[..., None]
@@ -52,6 +62,7 @@ class Variant:
             step_k=tile.step_k,
             stages=tile.stages,
             blocks_per_sm=tile.blocks_per_sm,
+            run_k=ACCURATE_RUN_K if tile.sums_in_runs else 0,
             shared_bytes=tile.shared_bytes,
         )
 
@@ -114,7 +125,7 @@ def suits_tma(values: abi.Strided, element_size: int, batches: int, rows: int) -
 
 def _staging(p: abi.Product, shape: Shape, variant: Variant, device: torch.device) -> Launch:
     x, staged = abi.Operand.from_buffer_copy(p.x), abi.Strided()
-    extent = abi.Extent(shape.batches, shape.tokens, shape.k // 32)
+    extent = abi.Extent(shape.batches, shape.tokens, shape.k // 8)
     return Launch(
         Kernel.of("stage_tokens", source=variant.source),
         device,

@@ -54,7 +54,9 @@ def _choose(problem: Product, p: abi.Product, obstacle: str | None) -> tuple[Run
         return launch, Explanation("cuda", "generic", obstacle, (str(launch),))
 
     variant, gpu = _variant(problem, p), driver.capacity(device)
-    shape = Shape(p.batches, p.tokens * variant.source.parts, p.rows, p.k, projections)
+    shape = Shape(
+        p.batches, p.tokens * variant.source.parts, p.rows, p.k, projections, p.out_kind == Kind.FLOAT32
+    )
     chosen = config.choose(shape, variant.source, variant.gemv_slot_bytes, gpu)
     size = f"M = {p.tokens}, N = {p.rows}, K = {p.k}"
     if isinstance(chosen, config.GemvConfig):

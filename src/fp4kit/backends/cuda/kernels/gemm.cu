@@ -13,7 +13,7 @@
 // With many tiles, a block is persistent. With few, a cluster splits each tile's K (gemm_epilogue.cuh).
 //
 // Parameters: FORMAT, KIND (of the tokens), CODE_LAYOUT, SCALE_LAYOUT, SCALE_WIDTH, GATED, TILE_TOKENS,
-// WARPGROUPS, STEP_K, STAGES, BLOCKS_PER_SM, SHARED_BYTES.
+// WARPGROUPS, STEP_K, STAGES, BLOCKS_PER_SM, RUN_K, SHARED_BYTES.
 #include "gemm_epilogue.cuh"
 #include "gemm_producer.cuh"
 #include "wgmma.cuh"
@@ -71,7 +71,7 @@ DEVICE void issue_batch(const Stage& stage, int batch, const Fragments& fragment
   wgmma_commit();
 }
 
-DEVICE void multiply_tile(const Lane& lane, int steps, Stage& stage, Sums& sums) {
+DEVICE void multiply_steps(const Lane& lane, int steps, Stage& stage, Sums& sums) {
   const auto release = [](const Stage& used) {
     if (threadIdx.x % 32 == 0) used.empty().arrive();
   };
@@ -101,6 +101,20 @@ DEVICE void multiply_tile(const Lane& lane, int steps, Stage& stage, Sums& sums)
   wgmma_wait<0>();
   release(previous);
   UNROLL for (float& sum : sums) pin(sum);
+}
+
+// Tensor cores truncate as they accumulate, so their error grows with K. Where there are registers for a second
+// set of sums, they start afresh every RUN_K columns, and ordinary additions join the runs.
+DEVICE void multiply_tile(const Lane& lane, int steps, Stage& stage, Sums& sums) {
+  if constexpr (RUN_K == 0) {
+    multiply_steps(lane, steps, stage, sums);
+  } else {
+    for (; steps > 0; steps -= RUN_K / STEP_K) {
+      Sums run = {};
+      multiply_steps(lane, min(steps, RUN_K / STEP_K), stage, run);
+      UNROLL for (int i = 0; i < TILE_TOKENS / 2; i++) sums[i] += run[i];
+    }
+  }
 }
 
 DEVICE void consume(const Product& p, const Schedule& schedule, const Work& work, Stage stage) {

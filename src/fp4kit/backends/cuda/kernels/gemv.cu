@@ -38,21 +38,19 @@ DEVICE void stage_tokens(const Product& p, int batch, int steps, uint4* staged) 
   for (u32 index = threadIdx.x; index < p.tokens * PARTS * groups; index += THREADS) {
     const u32 token = index / groups, group = index % groups;
     uint4 values[4] = {};
-    if (32 * group < p.k) stage_32_values<SOURCE>(p.x, batch, token, 32 * group, values);
+    if (32 * group < p.k) stage_values<SOURCE>(p.x, batch, token, 32 * group, values);
     uint4* to = staged + token * token_pitch(steps) + group / 8 * 32 + group % 2 * 16 + group % 8 / 2;
     UNROLL for (int w = 0; w < 4; w++) to[4 * w] = permute_like_codes(values[w]);
   }
 }
 
-// With one tile of tokens, two sets of sums halve the chain of dependent mma instructions.
-constexpr int CHAINS = TOKEN_TILES == 1 ? 2 : 1;
-using Sums = float[TOKEN_TILES][CHAINS][4];
-
+using Sums = float[TOKEN_TILES][4];
 using TokenPointers = const uint4* [TOKEN_TILES];
 
 // `scale` takes a tiny pair, its half of the tile, and which 16 of the lane's 64 columns it lies in.
 template <typename Scale>
 DEVICE void multiply_decoded(const Step& step, const TokenPointers& tokens, Sums& sums, Scale scale) {
+  Sums run = {};  // tensor cores truncate as they accumulate, so ordinary additions join the steps
   UNROLL for (int w = 0; w < 8; w++) {
     u32 a[2][4];
     UNROLL for (int half = 0; half < 2; half++) {
@@ -61,10 +59,11 @@ DEVICE void multiply_decoded(const Step& step, const TokenPointers& tokens, Sums
     }
     UNROLL for (int tile = 0; tile < TOKEN_TILES; tile++) {
       const uint4 b = tokens[tile][4 * w];
-      mma(sums[tile][0], a[0][0], a[1][0], a[0][1], a[1][1], b.x, b.y);
-      mma(sums[tile][CHAINS - 1], a[0][2], a[1][2], a[0][3], a[1][3], b.z, b.w);
+      mma(run[tile], a[0][0], a[1][0], a[0][1], a[1][1], b.x, b.y);
+      mma(run[tile], a[0][2], a[1][2], a[0][3], a[1][3], b.z, b.w);
     }
   }
+  UNROLL for (int i = 0; i < 4 * TOKEN_TILES; i++) sums[i / 4][i % 4] += run[i / 4][i % 4];
 }
 
 DEVICE void multiply_step(const Step& step, const TokenPointers& tokens, Sums& sums) {
@@ -91,9 +90,8 @@ DEVICE void flush_sums(Sums& sums, int staged_tokens, float* partial) {
   UNROLL for (int tile = 0; tile < TOKEN_TILES; tile++) {
     UNROLL for (int i = 0; i < 4; i++) {
       const int token = 8 * tile + threadIdx.x % 4 * 2 + i % 2, row = threadIdx.x % 32 / 4 + i / 2 * 8;
-      float sum = 0.f;
-      UNROLL for (int chain = 0; chain < CHAINS; chain++) sum += sums[tile][chain][i], sums[tile][chain][i] = 0.f;
-      if (token < staged_tokens) partial[16 * token + row] = sum;
+      if (token < staged_tokens) partial[16 * token + row] = sums[tile][i];
+      sums[tile][i] = 0.f;
     }
   }
 }

@@ -16,7 +16,7 @@ struct Quantization {
 };
 
 template <Kind TO>
-DEVICE Block<TO> quantize_block(const float (&values)[block_size(TO)], float global_scale, u32 rule_carry) {
+DEVICE auto quantize_block(const float (&values)[block_size(TO)], float global_scale, u32 rule_carry) {
   if constexpr (TO == NVFP4) return quantize_nvfp4(values, global_scale);
   else return quantize_mxfp4(values, rule_carry);
 }
@@ -41,12 +41,8 @@ extern "C" __global__ void __launch_bounds__(256) fp4kit_quantize(const __grid_c
     if (FORMAT == NVFP4 && !automatic) global_scale = load_global_scale(p.q, batch, row);
     float values[SIZE];
     load_values(p.x, KIND, batch, row, SIZE * column, values);
-    const Block<FORMAT> block = quantize_block<FORMAT>(values, global_scale, p.rule_carry);
-    struct alignas(SIZE / 2) Codes {
-      u32 words[SIZE / 8];
-    } codes;
-    UNROLL for (int w = 0; w < SIZE / 8; w++) codes.words[w] = block.codes[w];
-    reinterpret_cast<Codes*>(p.q.values.at(batch, row))[column] = codes;
+    const Quantized<SIZE> block = quantize_block<FORMAT>(values, global_scale, p.rule_carry);
+    reinterpret_cast<Codes<SIZE>*>(p.q.values.at(batch, row))[column] = block.codes;
     scale = block.scale;
   }
   *scale_address(p.q, batch, row, column) = scale;
