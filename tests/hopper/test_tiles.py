@@ -18,30 +18,10 @@ from operands import (
     random_tokens,
 )
 
-from fp4kit import dispatch, explain, linear, swiglu
-from fp4kit.backends import cuda
+from fp4kit import explain, linear, swiglu
 from fp4kit.backends.cuda import config
 
 pytestmark = pytest.mark.gpu
-
-each_gemm_tile = pytest.mark.parametrize("tile", config.GEMM_TILES, ids=lambda t: f"{t.tokens}x{t.lines}")
-
-
-@pytest.fixture
-def force(monkeypatch):
-    if obstacle := cuda.device_obstacle(torch.device("cuda", 0)):
-        pytest.skip(obstacle)
-
-    def force(tile, split=1):
-        def choose(shape, source, slot_bytes, gpu):
-            if isinstance(tile, config.GemmTile):
-                return config.GemmConfig(tile, split)
-            return config.configure_gemv(shape, slot_bytes, gpu)
-
-        monkeypatch.setattr(config, "choose", choose)
-        monkeypatch.setattr(dispatch.products, "_plans", {})
-
-    return force
 
 
 def weights(format, shape, **layouts):
@@ -61,31 +41,28 @@ def check_swiglu(x, gate, up, dtype):
         assert_swiglu_contract(out, x, gate, up, *biases)
 
 
-@each_gemm_tile
 @each("format kind", [("nvfp4", BF16), ("nvfp4", FP16), ("mxfp4", FP16), ("mxfp4", "mxfp4")])
-def test_gemm_at_every_split(force, tile, format, kind):
-    x = random_tokens(kind, (2, tile.tokens + 11, 2880), "cuda")
-    gate, up = (weights(format, (2, tile.lines + 38, 2880)) for _ in range(2))
+def test_gemm_at_every_split(force, gemm_tile, format, kind):
+    x = random_tokens(kind, (2, gemm_tile.tokens + 11, 2880), "cuda")
+    gate, up = (weights(format, (2, gemm_tile.lines + 38, 2880)) for _ in range(2))
     for split in range(1, config.MAX_SPLIT + 1):
-        force(tile, split)
-        assert f"TILE_TOKENS={tile.tokens}," in explain(x, gate).launches[-1]
+        force(gemm_tile, split)
+        assert f"TILE_TOKENS={gemm_tile.tokens}," in explain(x, gate).launches[-1]
         for dtype in BF16, FP32:
             check_linear(x, gate, dtype)
             check_swiglu(x, gate, up, dtype)
 
 
-@each_gemm_tile
 @each("k", [32, 288, 1024])
-def test_persistent_gemm_blocks_take_many_tiles(force, tile, k):
-    force(tile)
-    x, w = random_floats((2, 1024 + tile.tokens + 5, k), BF16, "cuda"), weights("nvfp4", (2, 4098, k))
+def test_persistent_gemm_blocks_take_many_tiles(force, gemm_tile, k):
+    force(gemm_tile)
+    x, w = random_floats((2, 1024 + gemm_tile.tokens + 5, k), BF16, "cuda"), weights("nvfp4", (2, 4098, k))
     check_linear(x, w, BF16)
 
 
-@each_gemm_tile
-def test_gemm_reads_every_layout(force, tile, format):
-    force(tile, 2)
-    x = random_floats((tile.tokens - 3, 1152), BF16, "cuda")
+def test_gemm_reads_every_layout(force, gemm_tile, format):
+    force(gemm_tile, 2)
+    x = random_floats((gemm_tile.tokens - 3, 1152), BF16, "cuda")
     check_swiglu(x, *(weights(format, (304, 1152), scale_layout="cublas") for _ in range(2)), BF16)
     check_swiglu(
         x, *(weights(format, (304, 1152), scale_layout="aiter", code_layout="aiter") for _ in range(2)), BF16
@@ -93,7 +70,7 @@ def test_gemm_reads_every_layout(force, tile, format):
 
 
 @each("m", [1, 7, 8, 9, 16])
-@each("n k", [(5, 32), (130, 288), (2200, 576), (4400, 2880), (40000, 256)])
+@each("n k", [(4, 32), (5, 128), (132, 288), (2200, 576), (4400, 2880), (40000, 256)])
 @each("kind", [BF16, "nvfp4"])
 def test_gemv_deals_any_shape_to_its_warps(force, format, m, n, k, kind):
     force(config.GEMV_TILES[0])

@@ -142,11 +142,15 @@ def choose(shape: Shape, source: TokenSource, slot_bytes: int, gpu: Capacity) ->
     gemv = configure_gemv(shape, slot_bytes, gpu)
     if gemv is not None and shape.tokens <= _ALWAYS_GEMV_TOKENS:
         return gemv
-    gemm = min(gemm_candidates(shape), key=lambda config: gemm_us(shape, config, gpu))
+    gemm = choose_gemm(shape, gpu)
     staging_us = 0 if source.copies else _STAGING_LAUNCH_US
     if gemv is not None and gemv_us(shape, source, gemv, gpu) <= gemm_us(shape, gemm, gpu) + staging_us:
         return gemv
     return gemm
+
+
+def choose_gemm(shape: Shape, gpu: Capacity) -> GemmConfig:
+    return min(gemm_candidates(shape), key=lambda config: gemm_us(shape, config, gpu))
 
 
 def configure_gemv(shape: Shape, slot_bytes: int, gpu: Capacity) -> GemvConfig | None:
@@ -192,7 +196,7 @@ def gemv_us(shape: Shape, source: TokenSource, config: GemvConfig, gpu: Capacity
 def gemm_us(shape: Shape, config: GemmConfig, gpu: Capacity) -> float:
     tile, split = config.tile, config.split
     blocks, resident = tile.count(shape) * split, gpu.resident_blocks[tile.blocks_per_sm, split]
-    if resident == 0:
+    if resident == 0 or (split > 2 and blocks > resident):  # a second wave of large clusters never pays
         return float("inf")
     load = blocks / gpu.multiprocessors  # L2 and the power budget are shared, so all blocks slow each
     in_turn: float = ceil_div(blocks * tile.blocks_per_sm, resident)  # on the busiest SM

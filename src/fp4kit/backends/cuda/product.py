@@ -57,14 +57,17 @@ def _choose(problem: Product, p: abi.Product, obstacle: str | None) -> tuple[Run
     shape = Shape(
         p.batches, p.tokens * variant.source.parts, p.rows, p.k, projections, p.out_kind == Kind.FLOAT32
     )
-    chosen = config.choose(shape, variant.source, variant.gemv_slot_bytes, gpu)
+    if _scales_end_on_words(problem):
+        chosen = config.choose(shape, variant.source, variant.gemv_slot_bytes, gpu)
+    else:
+        chosen = config.choose_gemm(shape, gpu)
     size = f"M = {p.tokens}, N = {p.rows}, K = {p.k}"
     if isinstance(chosen, config.GemvConfig):
         launch = launches.gemv(p, variant, chosen, device)
         reason = f"at {size}, every block can hold all tokens while it streams weights into mma.sync"
         return launch, Explanation("cuda", "gemv", reason, (str(launch),))
     runner, steps = launches.gemm(p, shape, variant, chosen, gpu, device)
-    reason = f"at {size}, the cost model expects these TMA and wgmma tiles to be fastest"
+    reason = f"at {size}, these TMA and wgmma tiles are the cost model's best that suit the operands"
     return runner, Explanation("cuda", "gemm", reason, tuple(map(str, steps)))
 
 
@@ -82,6 +85,12 @@ def _tensor_core_obstacle(problem: Product) -> str | None:
         if weights.scales.column != 1:
             return "the rows of the weights' scales are not contiguous"
     return None
+
+
+def _scales_end_on_words(problem: Product) -> bool:
+    """The few-token kernel copies scales in aligned words, and must not read past the last one."""
+    scales = (w.scales for w in (problem.w, problem.up) if w is not None)
+    return all((tensor.data_ptr() + _span(tensor)) % 4 == 0 for tensor in scales)
 
 
 def _variant(problem: Product, p: abi.Product) -> Variant:

@@ -39,10 +39,9 @@ DEVICE void copy_16_async(void* to_shared, const void* from, u64 policy) {
                ::"r"(shared_address(to_shared)), "l"(from), "l"(policy) : "memory");
 }
 
-// Reads only the first `bytes` of the word.
-DEVICE void copy_4_async(void* to_shared, const void* from, u32 bytes) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
-               ::"r"(shared_address(to_shared)), "l"(from), "r"(bytes) : "memory");
+DEVICE void copy_4_async(void* to_shared, const void* from) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;"
+               ::"r"(shared_address(to_shared)), "l"(from) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

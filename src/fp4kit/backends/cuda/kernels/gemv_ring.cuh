@@ -9,7 +9,7 @@ constexpr int TILE_OUTPUTS = GATED ? 8 : 16;
 constexpr int STEP_K = 256, LANE_K = STEP_K / 4;
 
 // cp.async moves at least an aligned word. So a lane copies the word round each aligned "piece" of its
-// scales, and picks the piece out later.
+// scales, and picks the piece out later. The scale tensor must therefore end where a word does.
 constexpr int LANE_SCALES = LANE_K / block_size(FORMAT);
 constexpr int PIECE_BYTES = SCALE_WIDTH < LANE_SCALES ? SCALE_WIDTH : LANE_SCALES;
 constexpr int PIECES = LANE_SCALES / PIECE_BYTES;
@@ -61,8 +61,7 @@ class WeightStream {
         },
         [&](int index, const u8* piece) {
           const u32 place = PIECE_BYTES == 4 ? 0 : reinterpret_cast<u64>(piece) % 4;
-          // The last word may end after the tensor does.
-          copy_4_async(&slot.scale_words[index][lane], piece - place, PIECES_WANDER ? place + PIECE_BYTES : 4);
+          copy_4_async(&slot.scale_words[index][lane], piece - place);
           places |= place << 4 * index;
         });
     if constexpr (PIECES_WANDER) slot.scale_words[2 * PIECES][lane] = places;

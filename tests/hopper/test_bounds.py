@@ -1,0 +1,95 @@
+"""Operands that fill their allocations exactly, with ragged edges, through every kernel.
+
+These are for compute-sanitizer's memcheck, with torch's caching allocator off (docs/kernels.md). Results are
+checked on the CPU, since there every allocation on the GPU is slow.
+"""
+
+import pytest
+import torch
+from operands import (
+    BF16,
+    FLOAT_DTYPES,
+    FP16,
+    FP32,
+    SCALE_LAYOUTS,
+    SHUFFLED_LAYOUTS,
+    assert_equal,
+    assert_linear_contract,
+    assert_same_bytes,
+    assert_swiglu_contract,
+    each,
+    random_floats,
+    random_fp4,
+    random_global_scale,
+    random_tokens,
+)
+
+from fp4kit import FP4Tensor, dequantize, explain, linear, quantize, swiglu
+from fp4kit.backends.cuda import config
+
+pytestmark = pytest.mark.gpu
+
+
+def weights(format, shape, **layouts):
+    return random_fp4(format, shape, "cpu", global_scale=random_global_scale(shape[:-1], "cpu"), **layouts)
+
+
+def check(kernel, x, w, activations=None, out_dtype=BF16, on_gpu=None):
+    bias = random_floats(w.shape[:-1], BF16, "cpu")
+    gpu_x, gpu_w, gpu_bias = x.to("cuda"), w.to("cuda") if on_gpu is None else on_gpu, bias.to("cuda")
+    options = {"activations": activations, "out_dtype": out_dtype}
+    tokens = x if activations is None else quantize(x, activations)
+    assert explain(gpu_x, gpu_w, **options).kernel == kernel
+    assert_linear_contract(linear(gpu_x, gpu_w, gpu_bias, **options).cpu(), tokens, w, bias)
+    result = swiglu(gpu_x, gpu_w, gpu_w, up_bias=gpu_bias, **options)
+    assert_swiglu_contract(result.cpu(), tokens, w, w, None, bias)
+
+
+@each("split out_dtype", [(1, BF16), (1, FP32), (3, BF16)])
+def test_gemm_tiles(force, gemm_tile, format, split, out_dtype):
+    force(gemm_tile, split)
+    x = random_floats((2, gemm_tile.tokens + 3, 576), BF16, "cpu")
+    check("gemm", x, weights(format, (2, gemm_tile.lines + 2, 576)), out_dtype=out_dtype)
+
+
+@each("kernel", ["gemv", "gemm"])
+@each("kind activations", [(FP16, None), ("nvfp4", None), ("mxfp4", None), (BF16, "nvfp4"), (FP32, "mxfp4")])
+def test_token_sources(force, format, kernel, kind, activations):
+    force(config.GEMV_TILES[0] if kernel == "gemv" else config.GEMM_TILES[0])
+    check(kernel, random_tokens(kind, (7, 288), "cpu"), weights(format, (20, 288)), activations)
+
+
+@each("kernel", ["gemv", "gemm"])
+@each("scale_layout code_layout", SHUFFLED_LAYOUTS)
+def test_layouts(force, format, kernel, scale_layout, code_layout):
+    force(config.GEMV_TILES[0] if kernel == "gemv" else config.GEMM_TILES[0])
+    w = weights(format, (48, 288), scale_layout=scale_layout, code_layout=code_layout)
+    check(kernel, random_floats((3, 288), BF16, "cpu"), w)
+
+
+@each("offset", range(4))
+@each("n", [1, 2, 3, 4])
+def test_scales_that_start_and_end_anywhere_in_a_word(force, format, offset, n):
+    force(config.GEMV_TILES[0])
+    w = weights(format, (n, 96))
+    size = offset + w.scales.numel()
+    scales = torch.empty(size, dtype=torch.uint8, device="cuda")[offset:].view(w.scales.shape)
+    on_gpu = FP4Tensor(
+        w.codes.cuda(), scales.copy_(w.scales.view(torch.uint8)), format, w.global_scale.cuda()
+    )
+    check("gemm" if size % 4 else "gemv", random_floats((1, 96), BF16, "cpu"), w, on_gpu=on_gpu)
+
+
+@each("format kind k", [("nvfp4", BF16, 80), ("nvfp4", "nvfp4", 16), ("mxfp4", FP32, 96)])
+@pytest.mark.usefixtures("force")
+def test_generic(format, kind, k):
+    check("generic", random_tokens(kind, (2, 65, k), "cpu"), weights(format, (2, 67, k)))
+
+
+@each("dtype", FLOAT_DTYPES)
+@each("scale_layout", SCALE_LAYOUTS)
+def test_quantize_and_dequantize(format, dtype, scale_layout):
+    x = random_floats((2, 131, 96), dtype, "cpu")
+    expected, q = (quantize(x.to(device), format, scale_layout=scale_layout) for device in ("cpu", "cuda"))
+    assert_same_bytes(q, expected)
+    assert_equal(dequantize(q, dtype), dequantize(expected, dtype))
