@@ -14,7 +14,8 @@ constexpr u32 TINY_BITS = KIND == BFLOAT16 ? 0x81C081C0u : 0x8E008E00u;
 // `nibbles` has one code at bit SHIFT of each half, and zeros elsewhere.
 template <Kind KIND, int SHIFT>
 DEVICE u32 tiny_pair_from_nibbles(u32 nibbles) {
-  // The product moves the codes into place; the sum carries each sign up through a run of ones.
+  // The product moves the codes into place. For bfloat16, it also makes a second copy that places the signs;
+  // for float16, where the copies would overlap, the sum carries each sign up through a run of ones.
   if constexpr (KIND == BFLOAT16) return (nibbles * (0x1040u >> SHIFT)) & TINY_BITS<KIND>;
   else return (nibbles * (0x200u >> SHIFT) + 0x70007000u) & TINY_BITS<KIND>;
 }

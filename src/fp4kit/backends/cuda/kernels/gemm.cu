@@ -1,5 +1,5 @@
-// The product for many tokens, on TMA and wgmma. Bound by the weights' bytes up to about 64 tokens, and by
-// the tensor cores above.
+// The product for many tokens, on TMA and wgmma. Bound by the decoding instructions up to about 64 tokens,
+// and by the tensor cores from about 256. In between, both count: they hardly overlap.
 //
 // Layout. Weights are wgmma's register operand, so they are decoded on their way from shared memory and never
 // written back. Tokens are its shared-memory operand, just as TMA delivers them. Neither is permuted: the two
