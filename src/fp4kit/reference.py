@@ -116,7 +116,7 @@ def _values(q: FP4Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _e2m1_values(nibbles: torch.Tensor) -> torch.Tensor:
     # With its sign and magnitude moved to these float16 bits, a code reads as its value times 2^-14.
     wide = nibbles.to(torch.int16)
-    return torch.mul(((wide & 8) << 12 | (wide & 7) << 9).view(torch.float16), 2.0**14)
+    return ((wide & 8) << 12 | (wide & 7) << 9).view(torch.float16) * 2.0**14
 
 
 def _e2m1_nibbles(quotients: torch.Tensor) -> torch.Tensor:

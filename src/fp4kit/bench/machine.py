@@ -6,6 +6,7 @@ from importlib import metadata
 import torch
 
 from ..backends import cuda
+from ..runtime.device import gpu_facts
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -24,14 +25,14 @@ def choose_device(name: str | None) -> torch.device:
 
 def has_kernels(device: torch.device) -> bool:
     """False where the ops run as their plain PyTorch definitions."""
-    return device.type == "cuda" and cuda.device_obstacle(device) is None
+    return cuda.device_obstacle(device) is None
 
 
 def describe(device: torch.device) -> dict[str, str]:
     versions = {"fp4kit": version("fp4kit"), "torch": torch.__version__, "python": platform.python_version()}
     if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        name = f"{torch.cuda.get_device_name(device)} (sm_{major}{minor}, CUDA {torch.version.cuda})"
+        gpu = gpu_facts(device)
+        name = f"{gpu.name} ({gpu.architecture}, CUDA {torch.version.cuda})"
     else:
         name = f"{platform.machine()} CPU ({torch.get_num_threads()} threads)"
     return {**versions, "device": name}
