@@ -61,10 +61,16 @@ def test_weight_only_has_a_kernel_at_every_m(monkeypatch, architecture, format, 
 )
 def test_panels_are_even_and_do_not_grow_with_the_weights(m, n, projections):
     gpu, shape = GpuFacts.typical("sm_90"), Shape(1, m, n, 4096, projections)
-    chosen = config.choose(config.panel_tiles(gpu), shape, gpu, most_splits=1)
+    chosen = config.choose_for_panels(shape, gpu)
     lines = chosen.panel_rows(shape) * projections
     assert lines % chosen.tile.lines == 0
     assert min(n * projections, 2048) <= lines <= 4096
+
+
+def test_a_panels_tiles_are_narrow_enough_to_fill_the_gpu():
+    gpu = GpuFacts.typical("sm_90")
+    lines = [config.choose_for_panels(Shape(1, m, 28672, 4096), gpu).tile.lines for m in (512, 4096)]
+    assert lines == [128, 256]
 
 
 @each("architecture", BLACKWELL)

@@ -1,5 +1,7 @@
 """Every Triton tile, forced, on sizes that reach past its edges."""
 
+from functools import partial
+
 import oracle
 import pytest
 import torch
@@ -27,17 +29,20 @@ from fp4kit.runtime.device import GpuFacts
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
+PORTABLE = "sm_80", "sm_90", "gfx942"
 UNSIGNED = {"nvfp4": range(0x7F), "mxfp4": None}
 gated_or_split = each("gated splits", [(False, 1), (True, 1), (True, 2)])
 
 
 def each_tile(pairs):
-    ids = [f"{architecture}-{tile.tokens}x{tile.lines}" for architecture, tile in pairs]
+    ids = [f"{architecture}-{tile.tokens}x{tile.lines}-{tile.warps}" for architecture, tile in pairs]
     return pytest.mark.parametrize(("architecture", "tile"), pairs, ids=ids)
 
 
-def native_tiles(*architectures):
-    return [(name, tile) for name in architectures for tile in config.native_tiles(GpuFacts.typical(name))]
+def tiles(listing, *architectures):
+    """Each with an architecture that has it."""
+    found = {tile: name for name in architectures for tile in listing(GpuFacts.typical(name))}
+    return [(name, tile) for tile, name in found.items()]
 
 
 @pytest.fixture
@@ -63,7 +68,7 @@ def check_product(backend, x, weights, expected_tokens=None, **options):
     return " ".join(explanation.launches)
 
 
-@each_tile([("sm_90", tile) for tile in config.decoding_tiles(GpuFacts.typical("sm_90"), False)])
+@each_tile(tiles(partial(config.decoding_tiles, split_tokens=False), *PORTABLE))
 @gated_or_split
 def test_decoding_tiles(device, as_chip, force, architecture, tile, gated, splits):
     as_chip(architecture)
@@ -74,7 +79,7 @@ def test_decoding_tiles(device, as_chip, force, architecture, tile, gated, split
     assert f"TOKENS={tile.tokens}, LINES={tile.lines}" in check_product("triton", x, weights)
 
 
-@each_tile([("sm_90", tile) for tile in config.panel_tiles(GpuFacts.typical("sm_90"))])
+@each_tile(tiles(config.panel_tiles, *PORTABLE))
 @each(
     "kind format gated layout",
     [(BF16, "mxfp4", False, "aiter"), (FP16, "nvfp4", True, "cublas"), ("nvfp4", "nvfp4", False, "plain")],
@@ -109,7 +114,7 @@ def test_decoding_over_several_runs_of_k(device, as_chip, format, dtype, arrange
     check_product("triton", random_floats((2, 3, k), dtype, device), [w])
 
 
-@each_tile(native_tiles("sm_100", "sm_120"))
+@each_tile(tiles(config.native_tiles, "sm_100", "sm_120"))
 @each("layout", ["plain", "cublas"])
 @gated_or_split
 def test_blackwell_tiles(device, as_chip, force, architecture, tile, layout, gated, splits):
@@ -147,7 +152,7 @@ def test_one_negative_scale_is_found_and_its_outputs_computed_again(device, as_c
     check_product("triton-fp4", x, weights)
 
 
-@each_tile(native_tiles("gfx950"))
+@each_tile(tiles(config.native_tiles, "gfx950"))
 @each("layout", ["plain", "aiter"])
 @gated_or_split
 def test_mfma_tiles(device, as_chip, force, architecture, tile, layout, gated, splits):

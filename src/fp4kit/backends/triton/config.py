@@ -15,8 +15,11 @@ _BAND_TOKENS = 1024  # so many stay in L2 while all rows pass
 # From so many tokens, decoding each weight only once should repay writing it out. A panel then takes at most
 # eight times the tokens' bytes.
 PANEL_TOKENS, _PANEL_LINES = 512, 4096
-# These, and each tile's `step_us`, are estimates from instruction and byte counts. They are not fitted.
-_LAUNCH_US, _PARTIAL_BYTE_US = 2.0, 2.5e-5
+# These, and `step_us` for the portable tiles on NVIDIA's chips, are fitted on an H100 (docs/tuning.md).
+# For the other tiles it is an estimate from counts of instructions and bytes.
+_LAUNCH_US, _PARTIAL_BYTE_US = 1.0, 6e-5
+_STARTING_STEPS = 1.4
+_EMPTY_PLACE_SHARE = 0.3  # of a program's time, for each one that an SM's last wave lacks
 
 
 @dataclass(frozen=True)
@@ -73,16 +76,36 @@ class Config(NamedTuple):
 
 # For float32 tokens and misaligned codes.
 GENERAL_TILE = Tile(16, 64, 32, warps=4, stages=1, step_us=0.4, resident=3)
-_DECODING_TILES = (
+# Their tensor cores read operands from shared memory, which leaves registers for other tiles.
+_ROOMY = "sm_90", "sm_100", "sm_103"
+_NARROW_TILES = (
+    Tile(8, 64, 128, warps=4, stages=3, step_us=0.285, resident=4),
+    Tile(16, 64, 128, warps=4, stages=3, step_us=0.327, resident=4),
+)
+_MMA_SYNC_TILES = (
+    Tile(32, 128, 64, warps=4, stages=3, step_us=0.484, resident=2),
+    Tile(64, 64, 64, warps=4, stages=3, step_us=0.344, resident=3),
+    Tile(128, 64, 64, warps=4, stages=3, step_us=0.699, resident=2, aligned_out=True),
+)
+_ROOMY_TILES = (
+    Tile(32, 64, 128, warps=4, stages=3, step_us=0.403, resident=3),
+    Tile(64, 64, 64, warps=4, stages=4, step_us=0.283, resident=3),
+    Tile(128, 64, 64, warps=4, stages=3, step_us=0.43, resident=2, aligned_out=True),
+)
+_AMD_TILES = (
     Tile(16, 64, 128, warps=4, stages=3, step_us=0.34, resident=3),
     Tile(32, 128, 64, warps=4, stages=3, step_us=0.36, resident=2),
     Tile(64, 128, 64, warps=8, stages=3, step_us=0.42),
+    Tile(128, 128, 64, warps=8, stages=3, step_us=0.55, aligned_out=True),
 )
-_WIDE_DECODING_TILE = Tile(128, 128, 64, warps=8, stages=3, step_us=0.55, aligned_out=True)
-_PANEL_TILE = Tile(128, 128, 64, warps=8, stages=3, step_us=0.46, aligned_out=True)
-_WIDE_PANEL_TILE = Tile(128, 256, 64, warps=8, stages=3, step_us=0.8, aligned_out=True, one_run=True)
-# Their tensor cores read operands from shared memory, which leaves registers for the wide tiles.
-_ROOMY = "sm_90", "sm_100", "sm_103"
+_PANEL_TILE = Tile(128, 128, 64, warps=8, stages=3, step_us=0.856, aligned_out=True)
+_MMA_SYNC_PANEL_TILE = Tile(
+    128, 128, 64, warps=4, stages=3, step_us=0.644, resident=2, aligned_out=True, one_run=True
+)
+_ROOMY_PANEL_TILES = (
+    Tile(128, 128, 64, warps=8, stages=4, step_us=0.548, aligned_out=True),
+    Tile(128, 256, 64, warps=8, stages=3, step_us=0.87, aligned_out=True, one_run=True),
+)
 _TCGEN05_TILES = (
     Tile(128, 64, 256, warps=4, stages=4, step_us=0.36, aligned_out=True),
     Tile(128, 128, 256, warps=8, stages=4, step_us=0.48, aligned_out=True),
@@ -108,14 +131,17 @@ def ceil_div(a: int, b: int) -> int:
 
 def decoding_tiles(gpu: GpuFacts, split_tokens: bool) -> tuple[Tile, ...]:
     """`split_tokens`: float16 ones that meet MXFP4 take two dots, and so the room of twice as many."""
-    wide = (gpu.is_amd or gpu.architecture in _ROOMY) and not split_tokens
-    return *_DECODING_TILES, *[_WIDE_DECODING_TILE] * wide
+    wider = _ROOMY_TILES if gpu.architecture in _ROOMY else _MMA_SYNC_TILES
+    tiles = _AMD_TILES if gpu.is_amd else (*_NARROW_TILES, *wider)
+    if split_tokens:
+        return tuple(replace(tile, resident=tile.resident - (tile.resident > 2)) for tile in tiles[:-1])
+    return tiles
 
 
 def panel_tiles(gpu: GpuFacts) -> tuple[Tile, ...]:
     if gpu.is_amd:
         return (replace(_PANEL_TILE, stages=2),)  # it has 64 KiB
-    return _PANEL_TILE, *[_WIDE_PANEL_TILE] * (gpu.architecture in _ROOMY)
+    return _ROOMY_PANEL_TILES if gpu.architecture in _ROOMY else (_PANEL_TILE, _MMA_SYNC_PANEL_TILE)
 
 
 def native_tiles(gpu: GpuFacts) -> tuple[Tile, ...]:
@@ -129,6 +155,12 @@ def choose(tiles: Iterable[Tile], shape: Shape, gpu: GpuFacts, most_splits: int 
         for splits in range(1, min(most_splits, ceil_div(shape.k, tile.step_k)) + 1)
     )
     return min((c for c in configs if _is_sound(c, shape)), key=lambda c: _predicted_us(c, shape, gpu))
+
+
+def choose_for_panels(shape: Shape, gpu: GpuFacts) -> Config:
+    """Each panel is a launch of its own, so its tiles must fill the GPU."""
+    panel = shape._replace(rows=min(shape.rows, _PANEL_LINES // shape.projections))
+    return choose(panel_tiles(gpu), panel, gpu, most_splits=1)
 
 
 def _is_sound(config: Config, shape: Shape) -> bool:
@@ -146,6 +178,9 @@ def _steps(config: Config, shape: Shape) -> int:
 
 
 def _predicted_us(config: Config, shape: Shape, gpu: GpuFacts) -> float:
-    busiest = max(ceil_div(config.programs(shape), gpu.multiprocessors), config.tile.resident)
+    programs = ceil_div(config.programs(shape), gpu.multiprocessors)
+    busiest = programs + -programs % config.tile.resident * _EMPTY_PLACE_SHARE
     summing = _LAUNCH_US + config.partial_bytes(shape) / gpu.multiprocessors * _PARTIAL_BYTE_US
-    return busiest * _steps(config, shape) * config.tile.step_us + summing * (config.splits > 1)
+    return busiest * (_steps(config, shape) + _STARTING_STEPS) * config.tile.step_us + summing * (
+        config.splits > 1
+    )

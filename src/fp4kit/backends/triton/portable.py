@@ -33,7 +33,7 @@ def plan_product(problem: Product) -> ProductPlan:
     aligned = all(tiled.has_aligned_codes(w, p.k) for w in weights)
     shape, gated = tiled.shape(problem, p), len(weights) > 1
     if aligned and shape.aligned_out and p.tokens >= config.PANEL_TOKENS and _decodes_to(format, kind):
-        chosen = config.choose(config.panel_tiles(gpu), shape, gpu, most_splits=1)
+        chosen = config.choose_for_panels(shape, gpu)
         return _plan(problem, Choice(panels.product_kernel(kind, gated, chosen.tile), chosen))
     tiles = _fast_tiles(gpu, format, kind) if aligned else ()
     chosen = config.choose(tiles or [GENERAL_TILE], shape, gpu)

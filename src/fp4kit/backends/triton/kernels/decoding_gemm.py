@@ -59,25 +59,24 @@ def decoding_gemm(
 ) -> None:
     """Gate and up have the same strides along K."""
     ROWS: tl.constexpr = LINES // (1 + GATED)
-    BLOCKS: tl.constexpr = STEP_K // block_size(FORMAT)
     # MXFP4's range exceeds float16's.
     DECODED: tl.constexpr = BFLOAT16 if KIND == FLOAT16 and FORMAT == MXFP4 else KIND
     tile = own_tile(g, s, TOKENS, ROWS, STEP_K)
     p = product_at(a, g, tile.batch)
     gate, lines, columns = p.gate.weights, tl.arange(0, LINES), tl.arange(0, STEP_K)
     rows = tl.minimum(tile.first_row + lines // (1 + GATED), g.rows - 1)
+    # With a scale for every 32 columns, Triton would pass the decoded weights through shared memory.
+    blocks = tl.arange(0, STEP_K // 16) // (block_size(FORMAT) // 16)
     first_codes = code_pointers(gate, rows, ALIGNED, STEP_K)
-    first_scales = pointers(gate.scales, gate.layout.scales, rows, tl.arange(0, BLOCKS))
+    first_scales = pointers(gate.scales, gate.layout.scales, rows, blocks)
     if GATED:
         up, is_up = p.up.weights, (lines % 2 == 1)[:, None]
         first_codes = tl.where(is_up, code_pointers(up, rows, ALIGNED, STEP_K), first_codes)
-        first_scales = tl.where(
-            is_up, pointers(up.scales, up.layout.scales, rows, tl.arange(0, BLOCKS)), first_scales
-        )
+        first_scales = tl.where(is_up, pointers(up.scales, up.layout.scales, rows, blocks), first_scales)
     first_tokens = float_pointers(p.x, clamped_range(tile.first_token, TOKENS, g.tokens), columns, KIND)
 
     steps = Steps(first_codes, first_scales, first_tokens, gate.layout, tile.end_k)
-    scales = load_scale_step(first_scales, gate.layout.scales, tile.first_step, tile.end_k, FORMAT)
+    scales = load_scale_step(first_scales, gate.layout.scales, tile.first_step, tile.end_k, FORMAT, STEP_K)
     scales = scale_values(scales, FORMAT).to(float_type(DECODED))
     # Tensor cores truncate as they accumulate, so ordinary additions join runs of RUN_K columns.
     totals = tl.zeros((LINES, TOKENS), tl.float32)
@@ -99,9 +98,12 @@ def _multiply_run(
     ALIGNED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Takes the scales of its first step, and gives those of the step after its last."""
+    STEP_K: tl.constexpr = steps.tokens.shape[1]
     sums = tl.zeros((steps.codes.shape[0], steps.tokens.shape[0]), tl.float32)
     for step in range(first_step, end_step):
-        next_scales = load_scale_step(steps.scales, steps.layout.scales, step + 1, steps.end_k, FORMAT)
+        next_scales = load_scale_step(
+            steps.scales, steps.layout.scales, step + 1, steps.end_k, FORMAT, STEP_K
+        )
         codes = load_code_step(steps.codes, steps.layout.data, step, steps.end_k, ALIGNED)
         tokens = load_token_step(steps.tokens, step, steps.end_k)
         sums = _multiply(scaled_values(codes, scales), tokens.T, sums)

@@ -38,12 +38,19 @@ def load_code_step(
 
 @triton.jit
 def load_scale_step(
-    first: tl.tensor, layout: Layout, step: tl.tensor, end_k: tl.tensor, FORMAT: tl.constexpr
+    first: tl.tensor,
+    layout: Layout,
+    step: tl.tensor,
+    end_k: tl.tensor,
+    FORMAT: tl.constexpr,
+    STEP_K: tl.constexpr,
 ) -> tl.tensor:
-    BLOCKS: tl.constexpr = first.shape[1]
+    """`first` may point at each scale several times in a row."""
+    BLOCKS: tl.constexpr = STEP_K // block_size(FORMAT)
+    blocks = tl.arange(0, first.numel) // (first.shape[1] // BLOCKS) % BLOCKS
     # Given a matrix of bytes with unknown strides, Triton would deal neighbouring lanes different rows.
     flat = first.reshape(first.numel) + column_offsets(layout, step * BLOCKS)
-    inside = tl.arange(0, first.numel) % BLOCKS < end_k // block_size(FORMAT) - step * BLOCKS
+    inside = blocks < end_k // block_size(FORMAT) - step * BLOCKS
     return tl.load(flat, inside, 0).reshape(first.shape)
 
 
@@ -67,4 +74,4 @@ def load_scales(
     q: Operand, rows: tl.tensor, step: tl.tensor, end_k: tl.tensor, FORMAT: tl.constexpr, STEP_K: tl.constexpr
 ) -> tl.tensor:
     first = pointers(q.scales, q.layout.scales, rows, tl.arange(0, STEP_K // block_size(FORMAT)))
-    return load_scale_step(first, q.layout.scales, step, end_k, FORMAT)
+    return load_scale_step(first, q.layout.scales, step, end_k, FORMAT, STEP_K)
