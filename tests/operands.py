@@ -12,8 +12,8 @@ import oracle
 import pytest
 import torch
 
-from fp4kit import FP4Tensor, routing
-from fp4kit.runtime.device import gpu_facts
+from fp4kit import FP4Tensor, quantize, routing
+from fp4kit.runtime.device import BLACKWELL, gpu_facts
 
 BF16, FP16, FP32 = FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # What `random_tokens` takes: a float dtype or an FP4 format.
@@ -39,6 +39,12 @@ SCALE_BYTES = {
 def runs_hopper_kernels():
     hopper = torch.cuda.is_available() and gpu_facts(torch.device("cuda", 0)).is_hopper
     return hopper and routing.forced.get() in (None, "cuda")
+
+
+def lowest_e8m0(device):
+    """In a rehearsal, Triton emulates FP4 tensor cores, and reads the byte 0 as a scale of 0."""
+    gpu = gpu_facts(torch.device("cuda", 0)) if device == "cuda" else None
+    return int(gpu is not None and gpu.rehearses and gpu.architecture in (*BLACKWELL, "gfx950"))
 
 
 def each(name, values):
@@ -104,6 +110,12 @@ def random_floats(shape, dtype, device):
 
 def random_tokens(kind, shape, device):
     return random_fp4(kind, shape, device) if isinstance(kind, str) else random_floats(shape, kind, device)
+
+
+def quantize_on_cpu(x, *args, **options):
+    """Even while a GPU's back end is forced."""
+    with routing.use_backend(None):
+        return quantize(x.cpu(), *args, **options)
 
 
 def _poisoned_view(shape, dtype, device, arrangement):

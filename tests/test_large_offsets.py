@@ -10,6 +10,7 @@ from operands import (
     assert_same_bytes,
     each_route,
     few_and_many_tokens,
+    quantize_on_cpu,
     random_floats,
     random_fp4,
 )
@@ -78,7 +79,7 @@ def test_output():
 def test_quantize():
     ends = random_floats((32, K), BF16, "cuda")
     ends[-1, -1] = 100  # the maximum is the very last element
-    q, expected = quantize(tall(ends)), quantize(ends.cpu())
+    q, expected = quantize(tall(ends)), quantize_on_cpu(ends)
     for rows in ENDS:
         assert_same_bytes(q[rows], expected[rows])
 

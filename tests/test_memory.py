@@ -5,13 +5,14 @@ import weakref
 
 import pytest
 import torch
-from operands import BF16, FP16, FP32, arrange_fp4, each, each_route, random_floats
+from operands import BF16, FP16, FP32, arrange_fp4, each, each_route, random_floats, runs_hopper_kernels
 from torch.profiler import ProfilerActivity, profile
 
 from fp4kit import FP4Tensor, dequantize, linear, quantize, reference, swiglu
 from fp4kit.problems import Product
 
 N = K = 8192
+SELF_TEST_BYTES = 2**22  # of its small problem, in a first call
 
 
 def zero_weights(format, n, k, device, storage="plain"):
@@ -42,9 +43,10 @@ def test_products_on_cuda(format, storage, m, dtype):
     # Staged tokens, the result and partial sums. With one token this is far below the weights' scales.
     budget = 10 * 2 * m * (K + N)
     for call in lambda: linear(x, w), lambda: linear(x, w, activations=format), lambda: swiglu(x, w, w):
-        peak, kept = cuda_bytes(call)
-        assert peak <= budget
-        assert kept == 0
+        for self_test_bytes in 0 if runs_hopper_kernels() else SELF_TEST_BYTES, 0:
+            peak, kept = cuda_bytes(call)
+            assert peak <= budget + self_test_bytes
+            assert kept == 0
 
 
 @pytest.mark.gpu

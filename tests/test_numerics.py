@@ -17,6 +17,7 @@ from operands import (
     each,
     each_route,
     few_and_many_tokens,
+    lowest_e8m0,
     random_floats,
     random_fp4,
 )
@@ -31,6 +32,8 @@ def every_code_and_scale(format, device):
     nibbles = torch.arange(16, dtype=torch.uint8).repeat(256, 4)
     overflows = (oracle.SCALE_VALUES[format][:, None] * oracle.CODE_VALUES[nibbles.int()]).float().isinf()
     scales = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 64 // oracle.BLOCK[format])
+    if format == "mxfp4":
+        scales.clamp_(min=lowest_e8m0(device))
     return FP4Tensor(oracle.pack(nibbles.masked_fill(overflows, 0)), scales, format).to(device)
 
 
@@ -70,6 +73,7 @@ def test_every_pair_of_e4m3_scales(device, m):
 @few_and_many_tokens
 @each("x_bytes w_bytes", [([0, 1, 2], [250, 251, 252]), ([250, 251, 252], [0, 1, 2])])
 def test_opposite_extremes_of_e8m0_cancel(device, x_bytes, w_bytes, m):
+    x_bytes, w_bytes = ([max(byte, lowest_e8m0(device)) for byte in some] for some in (x_bytes, w_bytes))
     x = random_fp4("mxfp4", (m, 256), device, scale_bytes=x_bytes)
     w = random_fp4("mxfp4", (136, 256), device, scale_bytes=w_bytes)
     assert_linear_contract(linear(x, w, out_dtype=FP32), x, w)

@@ -1,4 +1,5 @@
 import inspect
+import os
 import subprocess
 import sys
 
@@ -53,5 +54,6 @@ def test_signatures(name):
 @pytest.mark.once_on_cpu
 def test_importing_and_cpu_work_start_no_cuda(device):
     # The check has more force where there is a GPU to start, so it runs with the GPU tests too.
-    child = subprocess.run([sys.executable, "-c", CPU_PROGRAM], capture_output=True, text=True, check=False)
+    command, unforced = [sys.executable, "-c", CPU_PROGRAM], os.environ | {"FP4KIT_BACKEND": ""}
+    child = subprocess.run(command, env=unforced, capture_output=True, text=True, check=False)
     assert child.returncode == 0, child.stderr

@@ -14,6 +14,7 @@ from operands import (
     assert_equal,
     assert_same_bytes,
     each,
+    quantize_on_cpu,
     random_floats,
     random_global_scale,
 )
@@ -266,5 +267,5 @@ def test_mse_codes_are_the_nearest_for_their_scales(device, format):
 def test_cuda_gives_the_bytes_of_the_cpu(format, scale_layout, dtype, rule):
     any_bits = torch.randint(256, (67, 96 * dtype.itemsize), dtype=torch.uint8).view(dtype)
     for x in blocks_of_many_sizes(dtype, "cpu"), blocks_of_many_sizes(dtype, "cpu", 126), any_bits:
-        on_cuda, on_cpu = (quantize(t, format, rule=rule, scale_layout=scale_layout) for t in (x.cuda(), x))
-        assert_same_bytes(on_cuda, on_cpu)
+        options = {"rule": rule, "scale_layout": scale_layout}
+        assert_same_bytes(quantize(x.cuda(), format, **options), quantize_on_cpu(x, format, **options))

@@ -14,8 +14,10 @@ from operands import (
     assert_swiglu_contract,
     each_route,
     few_and_many_tokens,
+    quantize_on_cpu,
     random_floats,
     random_fp4,
+    runs_hopper_kernels,
 )
 
 from fp4kit import dequantize, linear, quantize, swiglu
@@ -79,7 +81,7 @@ def test_results_feed_later_ops(device, format, m, dtype):
     assert_linear_contract(first, x, fresh)
     assert_swiglu_contract(hidden, first, w, fresh)
     assert_linear_contract(third, quantize(hidden, format), w, hidden[0])
-    assert_same_bytes(tokens, quantize(third.cpu(), format))
+    assert_same_bytes(tokens, quantize_on_cpu(third, format))
 
 
 @few_and_many_tokens
@@ -142,6 +144,9 @@ def test_graph_replay_on_new_inputs(format, m, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.heavy
+@pytest.mark.skipif(
+    not runs_hopper_kernels(), reason="other kernels stay out of a graph until they are tested"
+)
 def test_first_call_of_a_process_inside_a_capture():
     script = "import test_streams as t; [t.capture_and_replay('nvfp4', m, t.BF16) for m in (3, 70)]"
     child = subprocess.run(
