@@ -1,7 +1,7 @@
-"""Fits the Hopper cost model (docs/tuning.md).
+"""Fits the CUDA kernels' cost model (docs/tuning.md).
 
 python tools/tune.py measure timings.json    # on the GPU
-python tools/tune.py fit timings.json        # anywhere, with scipy
+python tools/tune.py fit timings.json ...    # anywhere, with scipy
 """
 
 import dataclasses
@@ -28,6 +28,7 @@ from fp4kit.bench.precompile import kernels_of
 from fp4kit.runtime.device import gpu_facts
 
 Config = GemvConfig | GemmConfig
+Timed = tuple[Shape, Capacity, dict[Config, float]]
 app = typer.Typer(help=__doc__, add_completion=False)
 
 LAYERS = (
@@ -37,14 +38,14 @@ LAYERS = (
 # Formats, token sources, token counts, and every how many of the layers.
 SWEEPS = (
     ("nvfp4", TokenSource.COPY_BFLOAT16, (1, 6, 9, 16, 27, 40, 64, 75, 100, 130, 200, 256, 777), 1),
-    ("nvfp4", TokenSource.COPY_BFLOAT16, (400, 2049, 4096), 4),
+    ("nvfp4", TokenSource.COPY_BFLOAT16, (400, 2049, 4096), 3),
     ("mxfp4", TokenSource.COPY_BFLOAT16, (1, 12, 50, 128, 160), 2),
     ("mxfp4", TokenSource.COPY_FLOAT16, (1, 16, 64), 3),
     ("mxfp4", TokenSource.QUANTIZE_MXFP4, (1, 8, 16, 32), 2),
     ("mxfp4", TokenSource.EXPAND_FP4, (4, 256, 512, 4096), 3),
 )
 COLD_BYTES = 200e6
-WORTH_TIMING = 1.22  # times the best prediction
+WORTH_TIMING = {GemvConfig: 1.7, GemmConfig: 1.22}  # times the best prediction
 
 
 @app.command()
@@ -57,7 +58,8 @@ def measure(timings: Path) -> None:
             w = fp4kit.quantize(torch.randn(n, k, dtype=torch.bfloat16, device="cuda"), format)
             copies = min(math.ceil(COLD_BYTES / (0.55 * n * k)), 48)
             weights = [fp4kit.FP4Tensor(w.codes.clone(), w.scales.clone(), format) for _ in range(copies)]
-            records += [_measure_shape(gpu, source, m, weights) for m in counts]
+            taken = [m for m in counts if gpu.is_hopper or m <= config.GEMV_MOST_TOKENS]
+            records += [_measure_shape(gpu, source, m, weights) for m in taken]
             timings.write_text(json.dumps({"gpu": dataclasses.asdict(gpu), "shapes": records}))
 
 
@@ -73,8 +75,8 @@ def _measure_shape(gpu: Capacity, source: TokenSource, m: int, weights: list[fp4
         _planned_anew(explain)
     shape = choose.call_args.args[0]
     predictions = {each: costs.predicted_us(shape, each, gpu) for each in config.candidates(shape, gpu)}
-    limit = WORTH_TIMING * min(predictions.values())
-    promising = [each for each, us in predictions.items() if us <= limit or isinstance(each, GemvConfig)]
+    best = min(predictions.values())
+    promising = [each for each, us in predictions.items() if us <= WORTH_TIMING[type(each)] * best]
 
     def forced(each: Config, action: Callable[[], Any]) -> Any:
         with mock.patch.object(costs, "choose", return_value=each):
@@ -83,7 +85,7 @@ def _measure_shape(gpu: Capacity, source: TokenSource, m: int, weights: list[fp4
     with ThreadPoolExecutor() as pool:
         kernels = set().union(*(kernels_of(forced(each, explain)) for each in promising))
         list(pool.map(partial(compiler.image, gpu=gpu_facts(floats.device)), kernels))
-    times = {repr(each): forced(each, partial(_graph_us, calls, limit)) for each in promising}
+    times = {repr(each): forced(each, partial(_graph_us, calls, best)) for each in promising}
     return {"shape": dataclasses.asdict(shape), "us": times}
 
 
@@ -119,15 +121,13 @@ def _graph_us(calls: Sequence[Callable[[], Any]], rough_us: float) -> float:
 
 
 @app.command()
-def fit(timings: Path) -> None:
+def fit(timings: list[Path]) -> None:
     """Print new constants for costs.py, and what the choices lose against the best configs."""
     from scipy.optimize import least_squares
 
-    saved = json.loads(timings.read_text())
-    resident = {int(cluster): blocks for cluster, blocks in saved["gpu"]["resident_blocks"].items()}
-    gpu = Capacity(**saved["gpu"] | {"resident_blocks": resident})
-    shapes = list(_timed_configs(saved["shapes"], gpu))
-    print("Before:", _losses(shapes, gpu))
+    runs = {path: list(_timed_configs(json.loads(path.read_text()))) for path in timings}
+    for path, shapes in runs.items():
+        print(f"{path}, before:", _losses(shapes))
 
     names, tiles = list(costs.CONSTANTS), list(costs.WGMMA_US)
     start = np.array([*costs.CONSTANTS.values(), *itertools.chain(*costs.WGMMA_US.values())])
@@ -140,34 +140,36 @@ def fit(timings: Path) -> None:
     def residuals(values: Any) -> Any:
         install(values.tolist())
         errors = []
-        for shape, times in shapes:
+        for shape, gpu, times in itertools.chain(*runs.values()):
             # Only the order within a shape matters, and mostly that of its quick configs.
             weights = np.array([(min(times.values()) / us) ** 4 for us in times.values()])
             logs = np.array([math.log(costs.predicted_us(shape, c, gpu) / us) for c, us in times.items()])
             errors.append(weights * (logs - 0.7 * np.average(logs, weights=weights)))
-        return np.concatenate([*errors, 0.003 * (values - start) / (start + 0.1)])
+        # A constant that the timings hardly tell apart from another stays near its old value.
+        return np.concatenate([*errors, 0.1 * (values - start) / (start + 0.1)])
 
     best = least_squares(residuals, start, bounds=(0, np.inf), x_scale=start + 0.01, max_nfev=30).x
     install([float(f"{value:.3g}") for value in best])
-    print("After:", _losses(shapes, gpu))
+    for path, shapes in runs.items():
+        print(f"{path}, after:", _losses(shapes))
     print(f"CONSTANTS = {costs.CONSTANTS}\nWGMMA_US = {costs.WGMMA_US}")
 
 
-def _timed_configs(records: Any, gpu: Capacity) -> Iterator[tuple[Shape, dict[Config, float]]]:
-    for record in records:
+def _timed_configs(saved: Any) -> Iterator[Timed]:
+    resident = {int(cluster): blocks for cluster, blocks in saved["gpu"]["resident_blocks"].items()}
+    gpu = Capacity(**saved["gpu"] | {"resident_blocks": resident})
+    for record in saved["shapes"]:
         fields, times = record["shape"], record["us"]
         enums = {"source": TokenSource(fields["source"]), "decodings": (*map(Decoding, fields["decodings"]),)}
         shape = Shape(**fields | enums)
-        yield (
-            shape,
-            {each: times[repr(each)] for each in config.candidates(shape, gpu) if repr(each) in times},
-        )
+        timed = (each for each in config.candidates(shape, gpu) if repr(each) in times)
+        yield shape, gpu, {each: times[repr(each)] for each in timed}
 
 
-def _losses(shapes: list[tuple[Shape, dict[Config, float]]], gpu: Capacity) -> str:
+def _losses(shapes: list[Timed]) -> str:
     ratios = [
         times[min(times, key=lambda each: costs.predicted_us(shape, each, gpu))] / min(times.values())
-        for shape, times in shapes
+        for shape, gpu, times in shapes
     ]
     mean, worst = statistics.geometric_mean(ratios) - 1, max(ratios) - 1
     return f"over {len(ratios)} shapes, the choice loses {mean:.1%} on average and {worst:.0%} at worst"

@@ -13,27 +13,33 @@ def gemm_tile(request):
     return request.param
 
 
+@pytest.fixture(params=[tile for tile in config.GEMM_TILES if tile.pairs and not tile.fp8], ids=str)
+def paired_tile(request):
+    return request.param
+
+
 class Force:
     def __init__(self, monkeypatch):
         self._monkeypatch = monkeypatch
 
-    def gemv(self, split=1, most_tokens=16):
-        """Products that it cannot take go to the cost model's choice."""
+    def gemv(self, split=1, most_tokens=16, *, streams=False):
+        """It `streams` the tokens if it can. Products that it cannot take go to the first candidate."""
 
         def choose(shape, gpu):
-            gemv = config.configure_gemv(shape, gpu, ceil_div(shape.tokens, most_tokens), split)
+            groups = ceil_div(shape.tokens, most_tokens)
+            gemv = config.configure_gemv(shape, gpu, groups, split, streams and shape.streamable_tokens)
             return gemv or next(config.candidates(shape, gpu))
 
         self._install(choose)
 
-    def gemm(self, tile, cluster=1, *, permuted=False, sharing=None):
+    def gemm(self, tile, cluster=1, *, permuted=False, sharing=None, paired=False):
         """`sharing` is how many blocks share the first two tiles, or about as many for each tile."""
 
         def choose(shape, gpu):
             in_order = Decoding.IN_ORDER in shape.decodings and not permuted
             decoding = Decoding.FOLDED if tile.fp8 else Decoding.IN_ORDER if in_order else Decoding.PERMUTED
             assert decoding in shape.decodings
-            tiling = Tiling.of(shape, tile)
+            tiling = Tiling.of(shape, tile, paired=paired and shape.plain_output)
             if cluster > 1:
                 return config.in_clusters(tiling, decoding, cluster)
             if sharing is None:
@@ -50,12 +56,15 @@ class Force:
     def route(self, name):
         """Each way in which sums reach an output."""
         short, tall = config.GEMM_TILES[0], next(tile for tile in config.GEMM_TILES if tile.lines == 128)
+        pairing = next(tile for tile in config.GEMM_TILES if tile.pairs)
         {
             "gemv": lambda: self.gemv(),
             "gemv-split": lambda: self.gemv(split=2, most_tokens=4),
+            "gemv-stream": lambda: self.gemv(streams=True),
             "gemm": lambda: self.gemm(tall),
             "gemm-cluster": lambda: self.gemm(short, 2, permuted=True),
             "gemm-sum": lambda: self.gemm(short, sharing=2),
+            "gemm-paired": lambda: self.gemm(pairing, paired=True),
         }[name]()
         return name[:4]
 
@@ -71,7 +80,9 @@ def force(monkeypatch):
     return Force(monkeypatch)
 
 
-@pytest.fixture(params=["gemv", "gemv-split", "gemm", "gemm-cluster", "gemm-sum"])
+@pytest.fixture(
+    params=["gemv", "gemv-split", "gemv-stream", "gemm", "gemm-cluster", "gemm-sum", "gemm-paired"]
+)
 def route(request, force):
     """Forces each in turn, and is its kernel's name. K must exceed 256."""
     return force.route(request.param)

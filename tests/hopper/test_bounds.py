@@ -34,12 +34,14 @@ def weights(format, shape, **layouts):
     return random_fp4(format, shape, "cpu", global_scale=random_global_scale(shape[:-1], "cpu"), **layouts)
 
 
-def check(kernel, x, w, activations=None, out_dtype=BF16, on_gpu=None):
+def check(kernel, x, w, activations=None, out_dtype=BF16, on_gpu=None, saying=""):
     bias = random_floats(w.shape[:-1], BF16, "cpu")
     gpu_x, gpu_w, gpu_bias = x.to("cuda"), w.to("cuda") if on_gpu is None else on_gpu, bias.to("cuda")
     options = {"activations": activations, "out_dtype": out_dtype}
     tokens = x if activations is None else quantize(x, activations)
-    assert explain(gpu_x, gpu_w, **options).kernel == kernel
+    explanation = explain(gpu_x, gpu_w, **options)
+    assert explanation.kernel == kernel
+    assert saying in explanation.launches[0]
     assert_linear_contract(linear(gpu_x, gpu_w, gpu_bias, **options).cpu(), tokens, w, bias)
     result = swiglu(gpu_x, gpu_w, gpu_w, up_bias=gpu_bias, **options)
     assert_swiglu_contract(result.cpu(), tokens, w, w, None, bias)
@@ -52,6 +54,22 @@ def test_gemm_tiles(force, gemm_tile, format, schedule, out_dtype):
     check("gemm", x, weights(format, (2, gemm_tile.lines + 2, 576)), out_dtype=out_dtype)
 
 
+@each("sharing", [None, 2])
+def test_paired_gemm_tiles(force, paired_tile, sharing):
+    force.gemm(paired_tile, sharing=sharing, paired=True)
+    x = random_floats((2, paired_tile.tokens + 3, 576), BF16, "cpu")
+    check("gemm", x, weights("nvfp4", (2, 2 * paired_tile.lines + 2, 576)), saying="clusters of 2")
+
+
+@each("m split", [(3, 1), (13, 2)])
+@each("n", [20, 4400])
+def test_streamed_tokens(force, format, m, split, n):
+    force.gemv(split, streams=True)
+    check(
+        "gemv", random_floats((m, 4384), FP16, "cpu"), weights(format, (n, 4384)), saying="STREAMS_TOKENS=1"
+    )
+
+
 @each("tile", [tile for tile in config.GEMM_TILES if tile.fp8])
 @each("kind activations", [("mxfp4", None), (BF16, "mxfp4")])
 def test_fp8_tiles(force, tile, kind, activations):
@@ -59,6 +77,13 @@ def test_fp8_tiles(force, tile, kind, activations):
     floats, w = torch.randn(259, 608), quantize(torch.randn(130, 608), "mxfp4")
     w.scales.view(torch.uint8)[129, 1] = 60  # for the repair
     check("gemm", floats.to(kind) if activations else quantize(floats, kind), w, activations)
+
+
+@each("tile", [tile for tile in config.GEMM_TILES if tile.fp8])
+def test_fp8_blocks_with_several_tiles(force, tile):
+    force.gemm(tile, paired=True)
+    x, w = (quantize(torch.randn(rows, 256), "mxfp4") for rows in (259, 8600))
+    check("gemm", x, w)
 
 
 @each(
@@ -97,6 +122,7 @@ def test_generic(format, kind, k):
 
 @each("dtype", FLOAT_DTYPES)
 @each("scale_layout", SCALE_LAYOUTS)
+@pytest.mark.usefixtures("force")
 def test_quantize_and_dequantize(format, dtype, scale_layout):
     x = random_floats((2, 131, 96), dtype, "cpu")
     expected, q = (quantize(x.to(device), format, scale_layout=scale_layout) for device in ("cpu", "cuda"))

@@ -67,7 +67,7 @@ def test_python_and_cuda_agree_on_the_structures(monkeypatch):
         for s in (structs.Divisor, abi.Strided, abi.Operand, abi.Extent, abi.Projection, abi.Product)
     }
     checks = {
-        variant.gemv_kernel(1, 2): {**shared, structs.GemvSchedule: "Schedule"},
+        variant.gemv_kernel(1, 2, False): {**shared, structs.GemvSchedule: "Schedule"},
         variant.gemm_kernel(config.GEMM_TILES[0], config.Decoding.IN_ORDER): {
             structs.GemmSchedule: "Schedule"
         },

@@ -40,6 +40,7 @@ shapes = st.builds(
     st.sampled_from([None, 2304, 3200]),
     st.booleans(),
     st.booleans(),
+    st.booleans(),
 )
 
 
@@ -54,6 +55,7 @@ def check_gemv(shape, gemv):
     assert gemv.split * gemv.steps * 256 >= shape.k
     assert (gemv.token_tiles, gemv.depth) in ((1, 2), (1, 3), (2, 2))
     assert gemv.shared_bytes <= 227 * 1024
+    assert not gemv.streams_tokens or (shape.streamable_tokens and gemv.depth == 2)
 
 
 def check_gemm(shape, gemm):
@@ -63,6 +65,10 @@ def check_gemm(shape, gemm):
     # No block is idle, and none has more than two shared segments.
     assert gemm.shared_tiles <= gemm.sharing_blocks <= min(gemm.blocks, gemm.shared_tiles * steps)
     assert gemm.blocks <= max(gemm.sharing_blocks, whole)
+    if gemm.tiling.paired:
+        assert gemm.cluster == gemm.tile.k_groups == 1
+        assert shape.plain_output
+    assert gemm.tiling.row_tiles * gemm.tiling.height * gemm.tile.lines >= shape.rows * shape.projections
     if gemm.cluster > 1:
         assert (whole, gemm.blocks) == (0, tiles * gemm.cluster)
     if gemm.tile.k_groups > 1 or not shape.plain_output:
@@ -113,7 +119,8 @@ def test_few_tokens_are_quantized_in_the_products_own_launch(m, n, k):
     assert isinstance(choose(1, m, n, k, **traits), GemvConfig)
 
 
-def test_a_token_too_long_for_shared_memory_takes_the_gemm():
+def test_a_token_too_long_for_shared_memory_is_streamed_or_takes_the_gemm():
+    assert choose(1, 1, 4096, 2**18, streamable_tokens=True).streams_tokens
     assert isinstance(choose(1, 1, 4096, 2**18), GemmConfig)
 
 
@@ -138,3 +145,4 @@ def test_clusters_that_do_not_fit_are_never_chosen():
     gpu = dataclasses.replace(H100, resident_blocks=dict.fromkeys(range(2, 9), 0) | {1: 132})
     assert choose(1, 64, 1024, 8192, gpu=gpu).cluster == 1
     assert choose(1, 1, 1024, 8192, gpu=gpu).split == 1
+    assert not choose(1, 8192, 8192, 8192, gpu=gpu).tiling.paired

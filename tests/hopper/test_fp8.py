@@ -54,13 +54,20 @@ def check(x, gate, up, activations=None, arrangement="contiguous"):
         assert_swiglu_contract(out, exact_x, gate, up, None, bias)
 
 
-@each("schedule", [{}, {"cluster": 3}, {"sharing": 3}])
+@each("schedule", [{}, {"cluster": 3}, {"sharing": 3}, {"paired": True}, {"paired": True, "sharing": 3}])
 @each("arrangement", ["contiguous", "transposed"])
 @each("k", [1024, 2912])
 def test_every_schedule(force, tile, schedule, arrangement, k):
     force.gemm(tile, **schedule)
     x = quantize(gaussian(2, 331, k), "mxfp4")
     check(x, quantized(2, 166, k), quantized(2, 166, k), arrangement=arrangement)
+
+
+@pytest.mark.heavy
+@each("paired", [False, True])
+def test_each_of_a_blocks_tiles_gets_its_own_factors(force, tile, paired):
+    force.gemm(tile, paired=paired)
+    check(quantized(2, 1100, 256), quantized(2, 2310, 256), quantized(2, 2310, 256))
 
 
 def test_every_width(force, tile):
@@ -97,7 +104,7 @@ def test_operands_are_exact_at_every_depth(force, tile):
 
 
 @each("byte", [20, 200, 255])
-@each("schedule", [{}, {"sharing": 3}])
+@each("schedule", [{}, {"sharing": 3}, {"paired": True}])
 def test_wide_rows_and_tokens_are_repaired(force, tile, byte, schedule):
     force.gemm(tile, **schedule)
     x, gate, up = quantize(gaussian(300, 1024), "mxfp4"), quantized(200, 1024), quantized(200, 1024)

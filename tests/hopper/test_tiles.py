@@ -87,6 +87,25 @@ def test_gemm_blocks_share_tiles_through_the_summing_kernel(force, gemm_tile, to
         check_swiglu(x, gate, up, dtype)
 
 
+@each("sharing", [None, 2, 5])
+@each("row_tiles", [1, 2, 3])  # an odd count leaves one block of the last pair without rows
+@pytest.mark.usefixtures("poisoned_allocations")
+def test_paired_blocks_fetch_tokens_for_each_other(force, paired_tile, format, row_tiles, sharing):
+    force.gemm(paired_tile, sharing=sharing, paired=True, permuted=format == "mxfp4")
+    x = random_floats((2, 2 * paired_tile.tokens - 5, 2880), BF16, "cuda")
+    gate, up = (weights(format, (2, row_tiles * paired_tile.lines - 26, 2880)) for _ in range(2))
+    assert any("clusters of 2" in launch for launch in explain(x, gate).launches)
+    check_linear(x, gate, BF16)
+    check_swiglu(x, gate, up, BF16)
+
+
+@each("k", [32, 288, 1024])
+def test_paired_blocks_take_many_tiles(force, paired_tile, k):
+    force.gemm(paired_tile, paired=True)
+    x, w = random_floats((2, 1024 + paired_tile.tokens + 5, k), BF16, "cuda"), weights("nvfp4", (2, 4098, k))
+    check_linear(x, w, BF16)
+
+
 @each("k", [32, 288, 1024])
 def test_gemm_takes_many_tiles(force, gemm_tile, k):
     force.gemm(gemm_tile)
@@ -113,6 +132,19 @@ def test_gemv_deals_any_shape_to_its_warps(force, format, m, n, k, kind):
     for split in 1, 2:
         force.gemv(split)
         assert explain(x, gate).kernel == "gemv"
+        check_linear(x, gate, FP32)
+        check_swiglu(x, gate, up, BF16)
+
+
+@each("m", [1, 7, 8, 9, 16, 27])
+@each("n k", [(4, 32), (132, 2336), (2200, 576), (4400, 4128), (72, 25632), (40000, 256)])
+@each("dtype", [BF16, FP16])
+def test_gemv_streams_tokens_of_any_shape(force, format, m, n, k, dtype):
+    x = arrange(random_floats((m, k), dtype, "cuda"), "padded_rows")
+    gate, up = weights(format, (n, k)), weights(format, (n, k))
+    for split in 1, 2:
+        force.gemv(split, streams=True)
+        assert "STREAMS_TOKENS=1" in explain(x, gate).launches[0]
         check_linear(x, gate, FP32)
         check_swiglu(x, gate, up, BF16)
 
@@ -170,8 +202,9 @@ def test_the_worst_data_for_gemms_truncating_accumulators(force, gemm_tile, dtyp
 
 
 @each("dtype", [BF16, FP16])
-def test_the_worst_data_for_gemvs_truncating_accumulators(force, dtype):
-    force.gemv()
+@each("streams", [False, True])
+def test_the_worst_data_for_gemvs_truncating_accumulators(force, dtype, streams):
+    force.gemv(streams=streams)
     x, w = truncating_operands(6, 12288, dtype)
     assert explain(x, w).kernel == "gemv"
     assert_linear_contract(linear(x, w, out_dtype=FP32), x, w)

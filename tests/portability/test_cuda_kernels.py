@@ -32,18 +32,21 @@ def _architecture(request, as_chip):
 
 @pytest.fixture
 def force(monkeypatch):
-    def install(split, groups=1):
-        monkeypatch.setattr(
-            costs, "choose", lambda shape, gpu: config.configure_gemv(shape, gpu, groups, split)
-        )
+    def install(split, groups=1, streams=False):
+        def choose(shape, gpu):
+            # The smallest chips have no room to stream 16 tokens at once.
+            fitting = (config.configure_gemv(shape, gpu, n, split, streams) for n in (groups, groups + 1))
+            return next(filter(None, fitting))
+
+        monkeypatch.setattr(costs, "choose", choose)
 
     return install
 
 
-@each("kind", [BF16, FP16, "fp4"])
+@each("kind streams", [(BF16, False), (BF16, True), (FP16, False), (FP16, True), ("fp4", False)])
 @each("m groups k split", [(1, 1, 288, 2), (7, 2, 1344, 3), (16, 1, 4096, 16), (13, 1, 576, 1)])
-def test_blocks_that_split_k(device, force, format, kind, m, groups, k, split):
-    force(split, groups)
+def test_blocks_that_split_k(device, force, format, kind, streams, m, groups, k, split):
+    force(split, groups, streams)
     x = random_tokens(format if kind == "fp4" else kind, (2, m, k), device)
     if kind == "fp4":
         x.global_scale = random_global_scale((2, m), device)
@@ -56,14 +59,15 @@ def test_blocks_that_split_k(device, force, format, kind, m, groups, k, split):
     assert_swiglu_contract(swiglu(x, gate, up, up_bias=bias), x, gate, up, None, bias)
 
 
-@each("split", [1, 3])
+@each("split streams", [(1, False), (3, False), (1, True), (3, True)])
 @each("binades", [10, 60])
-def test_mxfp4_scales_across_and_beyond_a_float16_window(device, force, split, binades):
+def test_mxfp4_scales_across_and_beyond_a_float16_window(device, force, split, streams, binades):
     """Each token picks one weight, so that no large one hides a small one's error."""
-    force(split)
+    force(split, streams=streams)
     w = random_fp4("mxfp4", (64, 768), device, scale_bytes=range(120 - binades, 121 + binades))
     w.scales.view(torch.uint8)[:, :2] = 120
     x = torch.eye(768, dtype=FP16, device=device)[70::50]
+    assert f"STREAMS_TOKENS={streams:d}" in explain(x, w, out_dtype=FP32).launches[0]
     assert_equal(linear(x, w, out_dtype=FP32), (x.double() @ oracle.decode(w).T).float())
 
 

@@ -23,9 +23,11 @@ def kernels(gpu: GpuFacts, every_variant: bool = True) -> Iterator[Kernel]:
         chosen = [v for v in chosen if (v.code_layout, v.scale_layout, v.scale_width) == plain]
     depth, deeper = GEMV_DEPTHS
     for variant in chosen:
-        yield from (variant.gemv_kernel(token_tiles, depth) for token_tiles in (1, 2))
+        yield from (variant.gemv_kernel(token_tiles, depth, False) for token_tiles in (1, 2))
+        if variant.source.copies:
+            yield from (variant.gemv_kernel(token_tiles, depth, True) for token_tiles in (1, 2))
         if 2 * GEMV_WARPS * deeper * variant.gemv_slot_bytes < gpu.shared_bytes:  # two blocks must fit
-            yield variant.gemv_kernel(1, deeper)
+            yield variant.gemv_kernel(1, deeper, False)
     if gpu.is_hopper:
         yield from _hopper_kernels(chosen)
 

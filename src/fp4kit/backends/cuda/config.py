@@ -13,6 +13,7 @@ MAX_CLUSTER = 8
 ACCURATE_RUN_K = 3072
 _LONGEST_RUN_K = 16384
 FP8_FEWEST_TOKENS = 256
+_FEWEST_PAIRED_TOKENS = 128
 
 GEMV_STEP_K, GEMV_WARPS, GEMV_DEPTHS = 256, 8, (2, 3)
 GEMV_MOST_TOKENS, _GEMV_MOST_SPLITS = 32, 16
@@ -53,6 +54,7 @@ class Shape:
     source: TokenSource = TokenSource.COPY_BFLOAT16
     decodings: tuple[Decoding, ...] = (Decoding.IN_ORDER, Decoding.PERMUTED)
     gemv_slot_bytes: int | None = 2304  # of one step in a warp's ring; None if gemv cannot take the scales
+    streamable_tokens: bool = False  # see kernels/gemv_token_stream.cuh
     float32_out: bool = False
     plain_output: bool = True  # see kernels/gemm_schedule.cuh
 
@@ -70,6 +72,10 @@ class Capacity:
         """Only there do we use clusters, TMA and wgmma."""
         return 2 in self.resident_blocks
 
+    def places(self, paired: bool) -> int:
+        """How many of gemm's blocks, or pairs of them, run at once."""
+        return self.resident_blocks[2] // 2 if paired else self.multiprocessors
+
     def shared_budget(self, blocks_per_sm: int) -> int:
         """The system takes one KiB of an SM's for each block."""
         return ((self.shared_bytes // 1024 + 1) // blocks_per_sm - 1) * 1024
@@ -85,6 +91,7 @@ class GemvConfig:
     blocks: int
     most_tiles: int  # of a cluster
     steps: int  # of one tile in one block
+    streams_tokens: bool
     brief: bool
     depth: int  # of a warp's ring
     shared_bytes: int
@@ -96,6 +103,8 @@ class GemvConfig:
 
     @property
     def warp_steps(self) -> int:
+        if self.streams_tokens:
+            return self.most_tiles * ceil_div(self.steps, GEMV_WARPS)
         return ceil_div(self.most_tiles * self.steps, GEMV_WARPS)
 
 
@@ -126,6 +135,11 @@ class GemmTile:
         return self.lines // 64 * self.k_groups
 
     @property
+    def pairs(self) -> bool:
+        """Whether its tokens are enough to be worth fetching once for two blocks."""
+        return self.k_groups == 1 and self.tokens >= _FEWEST_PAIRED_TOKENS
+
+    @property
     def decodings(self) -> tuple[Decoding, ...]:
         return (Decoding.FOLDED,) if self.fp8 else (Decoding.IN_ORDER, Decoding.PERMUTED)
 
@@ -133,7 +147,8 @@ class GemmTile:
     def shared_bytes(self) -> int:
         """The layout of kernels/gemm_tile.cuh, which asserts it."""
         stage = self.step_k * ((8 if self.fp8 else 16) * self.tokens + 5 * self.lines) // 8
-        return self.stages * (stage + 32) + 8 + 3 * self.lines
+        factors = 16 * self.warpgroups * (self.tokens + 16) if self.fp8 else 0
+        return self.stages * (stage + 32) + 8 + 3 * self.lines + factors
 
 
 @dataclass(frozen=True)
@@ -146,13 +161,20 @@ class Tiling:
     count: int  # in all batches
     steps: int  # of one tile
     most_tokens: int
+    paired: bool = False  # two blocks then count as one, and so do their tiles
 
     @classmethod
-    def of(cls, shape: Shape, tile: GemmTile, token_tiles: int | None = None) -> "Tiling":
+    def of(
+        cls, shape: Shape, tile: GemmTile, token_tiles: int | None = None, paired: bool = False
+    ) -> "Tiling":
         token_tiles = token_tiles or ceil_div(shape.tokens, tile.tokens)
-        row_tiles = ceil_div(shape.rows * shape.projections, tile.lines)
+        row_tiles = ceil_div(shape.rows * shape.projections, tile.lines * (1 + paired))
         count, steps = shape.batches * token_tiles * row_tiles, ceil_div(shape.k, tile.step_k)
-        return cls(tile, token_tiles, row_tiles, count, steps, ceil_div(shape.tokens, token_tiles))
+        return cls(tile, token_tiles, row_tiles, count, steps, ceil_div(shape.tokens, token_tiles), paired)
+
+    @property
+    def height(self) -> int:
+        return 1 + self.paired
 
     @property
     def width(self) -> int:
@@ -187,7 +209,7 @@ class GemmConfig:
     @property
     def partial_bytes(self) -> int:
         places = self.sharing_blocks + self.shared_tiles - 1 if self.leaves_partial_sums else 0
-        return places * self.tiling.octets * self.tile.warpgroups * 128 * 16
+        return places * self.tiling.height * self.tiling.octets * self.tile.warpgroups * 128 * 16
 
     @property
     def shared_steps(self) -> int:
@@ -249,23 +271,28 @@ def _gemv_candidates(shape: Shape, gpu: Capacity) -> Iterator[GemvConfig]:
     for groups in sorted({ceil_div(shape.tokens, most) for most in group_sizes}):
         # These splits leave no block without columns.
         for split in sorted({ceil_div(steps, ceil_div(steps, n)) for n in range(1, most_splits + 1)}):
-            gemv = configure_gemv(shape, gpu, groups, split)
-            if gemv and _is_modest(shape, gemv.partial_bytes):
-                yield gemv
+            for streams_tokens in (False, True) if shape.streamable_tokens else (False,):
+                gemv = configure_gemv(shape, gpu, groups, split, streams_tokens)
+                if gemv and _is_modest(shape, gemv.partial_bytes):
+                    yield gemv
 
 
-def configure_gemv(shape: Shape, gpu: Capacity, token_groups: int, split: int) -> GemvConfig | None:
+def configure_gemv(
+    shape: Shape, gpu: Capacity, token_groups: int, split: int, streams_tokens: bool
+) -> GemvConfig | None:
     """None if the tokens do not fit."""
     if shape.gemv_slot_bytes is None:
         return None
     tokens, steps = ceil_div(shape.tokens, token_groups), ceil_div(shape.k, GEMV_STEP_K * split)
     teams = shape.batches * ceil_div(shape.tokens, tokens)
     depth, deeper = GEMV_DEPTHS
-    # The layout of kernels/gemv.cu: rings, staged tokens, then those of SumsMemory.
+    # The layout of kernels/gemv.cu: rings, tokens, then those of SumsMemory.
     sums_bytes = 256 * ceil_div(tokens, 4)
-    fixed_bytes = GEMV_WARPS * (depth * shape.gemv_slot_bytes + sums_bytes) + 512 * tokens * steps + 8
     cluster = split if gpu.is_hopper else 1
-    tile_bytes = cluster * sums_bytes + 16
+    held_steps, tile_places = (GEMV_WARPS, GEMV_WARPS) if streams_tokens else (steps, 1)
+    fixed_bytes = GEMV_WARPS * depth * shape.gemv_slot_bytes + 512 * tokens * held_steps + 8
+    fixed_bytes += (GEMV_WARPS - tile_places) * sums_bytes
+    tile_bytes = (tile_places + cluster - 1) * sums_bytes + 16
     room = (gpu.shared_budget(1) - fixed_bytes) // tile_bytes
     if room < 1:
         return None
@@ -279,16 +306,18 @@ def configure_gemv(shape: Shape, gpu: Capacity, token_groups: int, split: int) -
     # A deeper ring streams faster but starts slower, and must not keep the next kernel out.
     more_bytes = GEMV_WARPS * (deeper - depth) * shape.gemv_slot_bytes
     long = most_tiles * steps >= _LONG_WARP_STEPS * GEMV_WARPS
-    if long and tokens <= 8 and shared_bytes + more_bytes <= gpu.shared_budget(2):
+    if long and tokens <= 8 and not streams_tokens and shared_bytes + more_bytes <= gpu.shared_budget(2):
         depth, shared_bytes = deeper, shared_bytes + more_bytes
     shared_bytes = max(shared_bytes, gpu.shared_budget(3) + 1024)
     sums = shape.batches * shape.projections * shape.tokens * shape.rows
     sizes = shared_bytes, 4 * split * sums if split > cluster else 0
-    return GemvConfig(tokens, clusters, split, blocks, most_tiles, steps, brief, depth, *sizes)
+    return GemvConfig(
+        tokens, clusters, split, blocks, most_tiles, steps, streams_tokens, brief, depth, *sizes
+    )
 
 
 def whole_tiles(shape: Shape, gpu: Capacity, tiling: Tiling, decoding: Decoding) -> GemmConfig:
-    blocks = min(tiling.count, gpu.multiprocessors) if _persists(shape, tiling.tile) else tiling.count
+    blocks = min(tiling.count, gpu.places(tiling.paired)) if _persists(shape, tiling.tile) else tiling.count
     return GemmConfig(tiling, decoding, blocks)
 
 
@@ -303,31 +332,34 @@ def _persists(shape: Shape, tile: GemmTile) -> bool:
 
 def _tilings(shape: Shape, gpu: Capacity, tile: GemmTile) -> Iterator[Tiling]:
     """The fewest tiles, and as many narrower ones as fill their last wave."""
-    fewest = Tiling.of(shape, tile)
-    yield fewest
-    places = ceil_div(fewest.count, gpu.multiprocessors) * gpu.multiprocessors
-    most = min(places // (shape.batches * fewest.row_tiles), ceil_div(shape.tokens, tile.widths[0]))
-    if most > fewest.token_tiles and (narrower := Tiling.of(shape, tile, most)).width < fewest.width:
-        yield narrower
+    may_pair = tile.pairs and _persists(shape, tile) and gpu.places(paired=True) > 0
+    for paired in (False, True) if may_pair else (False,):
+        fewest = Tiling.of(shape, tile, paired=paired)
+        yield fewest
+        places = ceil_div(fewest.count, gpu.places(paired)) * gpu.places(paired)
+        most = min(places // (shape.batches * fewest.row_tiles), ceil_div(shape.tokens, tile.widths[0]))
+        if (
+            most > fewest.token_tiles
+            and (narrower := Tiling.of(shape, tile, most, paired)).width < fewest.width
+        ):
+            yield narrower
 
 
 def _schedules(shape: Shape, gpu: Capacity, tiling: Tiling, decoding: Decoding) -> Iterator[GemmConfig]:
-    tile, tiles, steps, multiprocessors = tiling.tile, tiling.count, tiling.steps, gpu.multiprocessors
+    tile, tiles, steps, places = tiling.tile, tiling.count, tiling.steps, gpu.places(tiling.paired)
     yield whole_tiles(shape, gpu, tiling, decoding)
     for cluster in range(2, min(MAX_CLUSTER, steps) + 1):
-        if tiles * cluster <= gpu.resident_blocks[cluster]:
+        if tiles * cluster <= gpu.resident_blocks[cluster] and not tiling.paired:
             yield in_clusters(tiling, decoding, cluster)
 
     # The tiles of a last, partial wave: each to the same number of blocks, or to all blocks as they come.
-    shared = tiles % multiprocessors
+    shared = tiles % places
     if shared and (tiles == shared or _persists(shape, tile)):
-        choices = {shared * min(multiprocessors // shared, steps)}
+        choices = {shared * min(places // shared, steps)}
         if tile.k_groups == 1:
-            choices.add(min(multiprocessors, shared * steps))
+            choices.add(min(places, shared * steps))
         for sharing in sorted(choices - {shared}):
-            yield GemmConfig(
-                tiling, decoding, sharing if tiles == shared else multiprocessors, shared, sharing
-            )
+            yield GemmConfig(tiling, decoding, sharing if tiles == shared else places, shared, sharing)
 
 
 def _is_sound(shape: Shape, config: GemmConfig) -> bool:

@@ -1,7 +1,7 @@
 """Predicts how many microseconds each way to run a product takes, and chooses the quickest.
 
-The constants are a least-squares fit to timings on an H100 80GB HBM3, made by tools/tune.py.
-Other chips borrow them.
+The constants are a least-squares fit to timings on an H100 80GB HBM3, made by tools/tune.py, of its own
+kernels and of those built for Ampere. Other chips borrow them.
 """
 
 from collections.abc import Mapping
@@ -11,55 +11,59 @@ from .config import Capacity, Decoding, GemmConfig, GemvConfig, Shape, TokenSour
 
 # Microseconds, for a count of what the name says.
 CONSTANTS: Mapping[str, float] = {
-    "gemv": 1.69,
-    "gemv_late_start": 0.119,
-    "gemv_split": 0.205,
-    "gemv_1000_copied_values": 0.0327,
-    "gemv_1000_converted_values": 0.0513,
-    "gemv_warp_step": 0.611,
-    "gemv_warp_step_second_token_tile": 0.0777,
-    "gemv_1000_outputs": 0.454,
-    "gemv_memory_us": 1.03,
-    "gemm": 1.89,
-    "gemm_memory_us": 1.09,
-    "gemm_busy_share": 0.259,
-    "gemm_10000_outputs": 0.803,
-    "staging": 0.691,
-    "staging_million_values": 0.91,
+    "gemv": 2.03,
+    "gemv_late_start": 0.101,
+    "gemv_split": 0.116,
+    "gemv_1000_copied_values": 0.0348,
+    "gemv_1000_converted_values": 0.0592,
+    "gemv_streaming": 0.18,
+    "gemv_1000_streamed_values": 0.0245,
+    "gemv_warp_step": 0.596,
+    "gemv_warp_step_second_token_tile": 0.0487,
+    "gemv_1000_outputs": 0.554,
+    "gemv_memory_us": 1.04,
+    "gemm": 2.11,
+    "gemm_memory_us": 1.06,
+    "gemm_busy_share": 0.272,
+    "gemm_paired": 0.0462,
+    "gemm_paired_busy_share": 0.26,
+    "gemm_10000_outputs": 0.733,
+    "staging": 0.722,
+    "staging_million_values": 1.02,
     "folding": 3.33,
     "folding_million_values": 0.318,
-    "cluster": 0.224,
-    "cluster_block": 0.0648,
-    "cluster_10000_sums": 1.72,
-    "summing": 1.31,
-    "summing_megabyte": 0.287,
+    "cluster": 0.238,
+    "cluster_block": 0.0682,
+    "cluster_10000_sums": 1.79,
+    "summing": 1.57,
+    "summing_megabyte": 0.282,
 }
 # For 1000 wgmma instructions of one SM, by tile: with each decoding, and what each token fewer saves.
 WGMMA_US: Mapping[str, tuple[float, ...]] = {
-    "32x64": (25.7, 21.8, 0.101),
-    "64x64": (31.3, 28.5, 0.116),
-    "128x64": (40.0, 37.4, 0.114),
-    "64x128": (31.7, 27.2, 0.135),
-    "128x128": (37.1, 34.4, 0.0976),
-    "160x128": (42.0, 39.8, 0.153),
-    "192x128": (44.9, 44.6, 0.17),
-    "256x128": (51.5, 51.7, 0.17),
-    "32x192": (27.5, 24.1, 0.104),
-    "64x192": (29.6, 26.4, 0.107),
-    "128x192": (35.7, 33.2, 0.0763),
+    "32x64": (24.5, 21.3, 0.0264),
+    "64x64": (32.5, 31.4, 0.0828),
+    "128x64": (39.5, 37.3, 0.095),
+    "64x128": (31.2, 27.0, 0.12),
+    "128x128": (37.0, 33.8, 0.0902),
+    "160x128": (41.0, 38.8, 0.133),
+    "192x128": (43.7, 43.4, 0.17),
+    "256x128": (50.5, 50.7, 0.17),
+    "32x192": (27.3, 23.8, 0.107),
+    "64x192": (29.0, 25.6, 0.0729),
+    "128x192": (35.0, 32.8, 0.0746),
     "152x128-fp8": (46.6, 0.1),
 }
 
 _WEIGHT_BYTES = 0.55
 # A further launch costs host time, and may be one more kernel to compile, so it must gain this much.
 _LAUNCH_HANDICAP = 1.03
-# With so few tokens the host sets the pace unless a graph is used.
-_FUSED_QUANTIZATION_TOKENS, _UNFUSED_QUANTIZATION_HANDICAP = 16, 1.4
+# Instead, for quantizing so few tokens apart, as the host then sets the pace unless a graph is used.
+_QUANTIZING_HANDICAPS = {range(1, 17): 1.4, range(17, 33): 1.1}
 
 
 def choose(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
-    fuses = shape.source is TokenSource.QUANTIZE_MXFP4 and shape.tokens <= _FUSED_QUANTIZATION_TOKENS
-    handicap = _UNFUSED_QUANTIZATION_HANDICAP if fuses else _LAUNCH_HANDICAP
+    handicaps = _QUANTIZING_HANDICAPS if shape.source is TokenSource.QUANTIZE_MXFP4 else {}
+    handicap = next((each for tokens, each in handicaps.items() if shape.tokens in tokens), _LAUNCH_HANDICAP)
 
     def cost(candidate: GemvConfig | GemmConfig) -> float:
         stages = isinstance(candidate, GemmConfig) and candidate.decoding is not Decoding.IN_ORDER
@@ -77,10 +81,13 @@ def predicted_us(shape: Shape, candidate: GemvConfig | GemmConfig, gpu: Capacity
 
 def _gemv_us(shape: Shape, gemv: GemvConfig, gpu: Capacity) -> float:
     c, waves = CONSTANTS, ceil_div(gemv.blocks, gpu.multiprocessors)
-    starts_late = gemv.shared_bytes > gpu.shared_budget(2) or not gemv.brief
+    fills_sm = gemv.shared_bytes > gpu.shared_budget(2) or (gemv.streams_tokens and gemv.token_tiles > 1)
+    starts_late = fills_sm or not gemv.brief
     starting = c["gemv"] + c["gemv_late_start"] * starts_late + c["gemv_split"] * (gemv.split > 1)
     values = gemv.group_tokens * gemv.steps * config.GEMV_STEP_K / 1000
     staging = values * c["gemv_1000_copied_values" if shape.source.copies else "gemv_1000_converted_values"]
+    if gemv.streams_tokens:
+        staging = c["gemv_streaming"] + values * c["gemv_1000_streamed_values"]
     step = c["gemv_warp_step"] + c["gemv_warp_step_second_token_tile"] * (gemv.token_tiles - 1)
     storing = 16 * gemv.most_tiles * gemv.group_tokens / 1000 * c["gemv_1000_outputs"]
     streaming = _slower(waves * gemv.warp_steps * step, c["gemv_memory_us"] * _memory_us(shape, gpu))
@@ -90,21 +97,23 @@ def _gemv_us(shape: Shape, gemv: GemvConfig, gpu: Capacity) -> float:
 def _gemm_us(shape: Shape, gemm: GemmConfig, gpu: Capacity) -> float:
     c, tile = CONSTANTS, gemm.tile
     tiles, steps, width = gemm.tiling.count, gemm.tiling.steps, gemm.tiling.width
-    whole_tiles = ceil_div(tiles - gemm.shared_tiles, gpu.multiprocessors)  # of the busiest SM
+    places = gpu.places(gemm.tiling.paired)
+    whole_tiles = ceil_div(tiles - gemm.shared_tiles, places)  # of the busiest SM
     busiest = whole_tiles * steps + gemm.shared_steps
-    busy = tiles * steps / (busiest * gpu.multiprocessors)  # L2 and the power budget are shared
+    busy = tiles * steps / (busiest * places)  # L2 and the power budget are shared
 
     *rates, token_rate = WGMMA_US[str(tile)]
     rate = rates[tile.decodings.index(gemm.decoding)] - token_rate * (tile.tokens - width)
     wgmmas = busiest * tile.step_k // (32 if tile.fp8 else 16) * tile.lines / 64
-    multiplying = wgmmas / 1000 * rate * (1 + c["gemm_busy_share"] * width / 128 * busy)
+    busy_share = c["gemm_paired_busy_share" if gemm.tiling.paired else "gemm_busy_share"]
+    multiplying = wgmmas / 1000 * rate * (1 + busy_share * width / 128 * busy)
 
     straddles = gemm.sharing_blocks % max(gemm.shared_tiles, 1) > 0
     segments = whole_tiles + (gemm.shared_tiles > 0) + straddles
-    restarts = max(whole_tiles - 1, 0) * (gemm.blocks > gpu.multiprocessors) * c["gemm"]
+    restarts = max(whole_tiles - 1, 0) * (gemm.blocks > places) * c["gemm"]
     storing = width * tile.lines / 10000 * c["gemm_10000_outputs"]
     streaming = _slower(multiplying, c["gemm_memory_us"] * _memory_us(shape, gpu))
-    return c["gemm"] + restarts + streaming + segments * storing
+    return c["gemm"] + c["gemm_paired"] * gemm.tiling.paired + restarts + streaming + segments * storing
 
 
 def _first_pass_us(shape: Shape, gemm: GemmConfig) -> float:

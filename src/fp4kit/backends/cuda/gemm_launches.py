@@ -61,10 +61,10 @@ class _Gemm:
             (maps, p, self.schedule),
             slots,
             mirrors=mirrors,
-            blocks=config.blocks,
+            blocks=config.blocks * config.tiling.height,
             threads=128 * (config.tile.warpgroups + 1),
             shared_bytes=config.tile.shared_bytes,
-            cluster=config.cluster,
+            cluster=config.cluster * config.tiling.height,
             then=summing,
         )
         if summing is None:
@@ -91,6 +91,7 @@ class _Gemm:
             shorter_tiles=-shape.tokens % token_tiles,
             cluster=Divisor.of(config.cluster),
             plain_output=shape.plain_output,
+            in_pairs=tiling.paired,
         )
 
     def _token_map(self, maps: ctypes.Array[Any], tokens: abi.Strided, columns: int) -> TensorMap:
@@ -121,8 +122,8 @@ class _Gemm:
         )
 
     def _summing(self, kernel: Kernel, p: abi.Product) -> Launch:
-        tile = self.config.tile
-        octets, warpgroups = self.config.tiling.octets, self.config.shared_tiles * tile.warpgroups
+        tiling = self.config.tiling
+        octets, warpgroups = tiling.octets, self.config.shared_tiles * tiling.height * tiling.tile.warpgroups
         octets_per_block = ceil_div(octets, max(1, _SUMMING_BLOCKS // warpgroups))
         arguments = p, self.schedule, ctypes.c_int(octets_per_block)
         blocks = warpgroups * ceil_div(octets, octets_per_block)

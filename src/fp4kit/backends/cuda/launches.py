@@ -42,7 +42,8 @@ def gemv(
         tokens_in_place=in_place,
         brief=config.brief,
     )
-    kernel, arguments = variant.gemv_kernel(config.token_tiles, config.depth), (p, schedule)
+    kernel = variant.gemv_kernel(config.token_tiles, config.depth, config.streams_tokens)
+    arguments = p, schedule
     make = partial(
         Launch, kernel, device, arguments, threads=32 * GEMV_WARPS, shared_bytes=config.shared_bytes
     )

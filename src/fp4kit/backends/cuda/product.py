@@ -20,7 +20,7 @@ from .variants import GEMV_SCALE_WIDTHS, SCALE_WIDTHS, Variant
 
 _MOST_TOKENS_BESIDE_FP4_CORES = 16
 # Few SMs give each warp of a small problem several steps and tiles.
-_TRIAL_ROWS, _TRIAL_K, _TRIAL_MULTIPROCESSORS = 176, 1100, 4
+_TRIAL_ROWS, _TRIAL_K, _STREAMING_TRIAL_K, _TRIAL_MULTIPROCESSORS = 176, 1100, 4400, 4
 
 
 def reluctance(problem: Product) -> str | None:
@@ -65,7 +65,7 @@ def _plan_gemv(
     problem: Product, p: abi.Product, variant: Variant, chosen: GemvConfig, in_place: bool
 ) -> ProductPlan:
     runner, steps = launches.gemv(p, variant, chosen, problem.w.device, in_place)
-    reason = f"at {products.sizes(p)}, every block can hold its tokens while it streams weights into mma.sync"
+    reason = f"at {products.sizes(p)}, tokens are few enough for warps to stream weights into mma.sync"
     trial = None if gpu_facts(problem.w.device).is_hopper else _gemv_trial(problem, variant, chosen, in_place)
     return products.plan(problem, runner, Explanation("cuda", "gemv", reason, tuple(map(str, steps))), trial)
 
@@ -73,18 +73,19 @@ def _plan_gemv(
 def _gemv_trial(problem: Product, variant: Variant, real: GemvConfig, in_place: bool) -> Trial:
     # An odd multiple, so that rows of scales are no better aligned than the kernel needs.
     unit = max(FORMATS[problem.w.format].block * variant.scale_width, 128 if in_place else 64)
-    sizes = Sizes(5 if real.token_tiles == 1 else 9, _TRIAL_ROWS, unit * (ceil_div(_TRIAL_K, unit) | 1))
-    split = min(real.split, 2)
-    plan = partial(_plan_small_gemv, variant=variant, split=split, depth=real.depth, in_place=in_place)
-    return Trial(variant.gemv_kernel(real.token_tiles, real.depth), sizes, plan, (split, in_place))
+    k = unit * (ceil_div(_STREAMING_TRIAL_K if real.streams_tokens else _TRIAL_K, unit) | 1)
+    sizes, split = Sizes(5 if real.token_tiles == 1 else 9, _TRIAL_ROWS, k), min(real.split, 2)
+    plan = partial(_plan_small_gemv, variant=variant, real=replace(real, split=split), in_place=in_place)
+    kernel = variant.gemv_kernel(real.token_tiles, real.depth, real.streams_tokens)
+    return Trial(kernel, sizes, plan, (split, in_place))
 
 
-def _plan_small_gemv(
-    problem: Product, variant: Variant, split: int, depth: int, in_place: bool
-) -> ProductPlan:
-    p, few = products.describe(problem), _TRIAL_MULTIPROCESSORS
+def _plan_small_gemv(problem: Product, variant: Variant, real: GemvConfig, in_place: bool) -> ProductPlan:
+    p, few, depth = products.describe(problem), _TRIAL_MULTIPROCESSORS, real.depth
+    if real.streams_tokens:  # a block with one tile waits differently, so some get one and some two
+        few = 8 * real.split * (1 + variant.gated)
     gpu = replace(driver.capacity(problem.w.device), multiprocessors=few, resident_blocks={1: few})
-    small = config.configure_gemv(_shape(problem, p, variant), gpu, 1, split)
+    small = config.configure_gemv(_shape(problem, p, variant), gpu, 1, real.split, real.streams_tokens)
     assert small is not None
     shared_bytes = small.shared_bytes + (depth - small.depth) * GEMV_WARPS * variant.gemv_slot_bytes
     return _plan_gemv(problem, p, variant, replace(small, depth=depth, shared_bytes=shared_bytes), in_place)
@@ -118,6 +119,7 @@ def _shape(problem: Product, p: abi.Product, variant: Variant) -> Shape:
         source=variant.source,
         decodings=tuple(decodings),
         gemv_slot_bytes=variant.gemv_slot_bytes if _scales_end_on_words(problem) else None,
+        streamable_tokens=variant.source.copies and launches.can_stage_in_place(p.x, p.k, variant.source),
         float32_out=float32_out,
         plain_output=in_pairs and p.x.global_scale.row == 0,
     )

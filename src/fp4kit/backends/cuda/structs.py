@@ -32,7 +32,7 @@ class GemmSchedule(ctypes.Structure):
         ),
         *fields(ctypes.c_int, "tiles full_bands shared_tiles most_tokens shorter_tiles"),
         ("cluster", Divisor),
-        *fields(ctypes.c_int, "plain_output"),
+        *fields(ctypes.c_int, "plain_output in_pairs"),
     )
 
 

@@ -40,11 +40,12 @@ class Variant:
             and (self.source is not TokenSource.QUANTIZE_MXFP4 or self.format is Kind.MXFP4)
         )
 
-    def gemv_kernel(self, token_tiles: int, depth: int) -> Kernel:
+    def gemv_kernel(self, token_tiles: int, depth: int, streams_tokens: bool) -> Kernel:
         return self._kernel(
             "gemv",
             source=self.source,
             token_tiles=token_tiles,
+            streams_tokens=streams_tokens,
             warps=GEMV_WARPS,
             depth=depth,
             slot_bytes=self.gemv_slot_bytes,
@@ -65,6 +66,7 @@ class Variant:
             stages=tile.stages,
             registers=tile.registers,
             run_k=tile.run_k,
+            may_pair=tile.pairs,
             shared_bytes=tile.shared_bytes,
         )
 

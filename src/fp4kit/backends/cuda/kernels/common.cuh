@@ -114,6 +114,11 @@ DEVICE void copy_16_async(u32 to_shared, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to_shared), "l"(from) : "memory");
 }
 
+// `bytes` is 16, or 0 for zeros.
+DEVICE void copy_or_zero_16_async(u32 to_shared, const void* from, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to_shared), "l"(from), "r"(bytes) : "memory");
+}
+
 DEVICE void copy_4_async(u32 to_shared, const void* from) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;"
                ::"r"(to_shared), "l"(from) : "memory");

@@ -12,13 +12,13 @@
 // their sums must be added up (gemm_reduction.cuh).
 //
 // Parameters: FORMAT, KIND (of the tokens), DECODING, CODE_LAYOUT, SCALE_LAYOUT, SCALE_WIDTH, GATED, TILE_TOKENS,
-// NARROWEST, WIDTH_STEP, WARPGROUPS, K_GROUPS, STEP_K, STAGES, REGISTERS, RUN_K, SHARED_BYTES.
+// NARROWEST, WIDTH_STEP, WARPGROUPS, K_GROUPS, STEP_K, STAGES, REGISTERS, RUN_K, MAY_PAIR, SHARED_BYTES.
 #include "gemm_boxes.cuh"
 #include "gemm_multiply.cuh"
 #include "gemm_reduction.cuh"
 #include "gemm_scales.cuh"
 
-// Too short to hold the rows' terms through a tile.
+// Too short to hold the rows' terms through a tile; see gemm_factors.cuh.
 constexpr bool SHORT_OF_REGISTERS = KIND == FLOAT8;
 
 template <int WIDTH>
@@ -48,15 +48,17 @@ DEVICE void consume(const Product& p, const Schedule& schedule, Stage stage) {
   stage.advance(k_group);
   Work work(schedule);
   Decoder<DECODING> decoder;
-  sync_roles();
+  wait_for_barriers(schedule);
   wait_for_previous_kernel();
 
   Epilogue epilogue(p);
-  const auto start_epilogue = [&] { epilogue.find(schedule.tile(work.tile), threadIdx.x), epilogue.start_loads(); };
+  const auto start_epilogue = [&](bool with_row_scales) {
+    epilogue.find(schedule.tile(work.tile), threadIdx.x), epilogue.start_loads(with_row_scales);
+  };
   const bool in_cluster = schedule.shared_tiles == 0 ? !schedule.plain_output : schedule.cluster.value > 1;
   bool spoilt = false;
   const auto hand_over = [&](const auto& sums) {
-    if (SHORT_OF_REGISTERS) start_epilogue();
+    if (SHORT_OF_REGISTERS) start_epilogue(in_cluster);
     if (in_cluster) send_in_cluster(sums, schedule);
     else if (!work.is_whole()) leave_partial_sums(sums, schedule, work.tile);
     else epilogue.store_tile(sums), spoilt |= epilogue.may_need_repair(octet(sums, 0));
@@ -66,7 +68,8 @@ DEVICE void consume(const Product& p, const Schedule& schedule, Stage stage) {
   float merged[4 * OCTETS];
   at_width(schedule.most_tokens, [&](auto width) {
     do {
-      if (!SHORT_OF_REGISTERS) start_epilogue();
+      if (!SHORT_OF_REGISTERS) start_epilogue(true);
+      else if (!in_cluster && work.is_whole()) TileFactors().start_copies(p, schedule.tile(work.tile));
       typename decltype(width)::Sums sums = {};
       multiply_segment(decoder, (work.steps + K_GROUPS - 1 - k_group) / K_GROUPS, stage, sums);
       if constexpr (K_GROUPS == 1) hand_over(sums);
@@ -79,13 +82,14 @@ DEVICE void consume(const Product& p, const Schedule& schedule, Stage stage) {
 }
 
 // A warp can only take one barrier at a time, so the consumers share the work. Meanwhile the producers find their
-// first tile, and all then meet in `sync_roles`.
+// first tile, and all then meet in `wait_for_barriers`.
 DEVICE void init_barriers(Stage stage, int warp) {
   static_assert(STAGES <= CONSUMER_THREADS / 32);
   if (warp < STAGES && elect_one()) {
     stage.advance(warp);
     stage.full().init(1 + 32);  // the TMA thread and a scale warp
     stage.empty().init(GROUP_THREADS);
+    if (MAY_PAIR) stage.partner_empty().init(1);
     if (warp == 0) reduction_barrier().init(1);
     publish_barriers();
   }

@@ -1,6 +1,6 @@
 // How gemm.cu turns finished sums into outputs.
 #pragma once
-#include "gemm_schedule.cuh"
+#include "gemm_factors.cuh"
 #include "window.cuh"
 
 // wgmma's layout: sum 4 * j + 2 * half + e of lane (g, t) belongs to row g + 8 * half and token 8 * j + 2 * t + e.
@@ -28,9 +28,9 @@ class Epilogue {
   DEVICE u64 addresses() const { return pending[0].addresses() ^ pending[1].addresses() ^ first_token; }
 
   // Well before the sums are ready, so that the loads are done by then.
-  DEVICE void start_loads() {
+  DEVICE void start_loads(bool with_row_scales = true) {
     UNROLL for (int half = 0; half < 2; half++) {
-      pending[half].load(p, projection_of(half));
+      pending[half].load(p, projection_of(half), with_row_scales);
       if constexpr (WINDOWS) bottoms[half] = row_window_bottom(p, projection_of(half), batch, row_of(half));
     }
     if constexpr (KIND != FLOAT8) token_global_scale = load_global_scale(p.x, batch, 0);
@@ -49,12 +49,18 @@ class Epilogue {
     return {8 * j < tokens_left ? factors[0] : 0.f, 8 * j + 1 < tokens_left ? factors[1] : 0.f};
   }
 
-  // Straight from registers, while the producers fill the stages for the next tile. Needs `plain_output`.
+  // Straight from registers, while the producers fill the stages for the next tile. Needs `plain_output`, and for
+  // FP8, that the copies of its `TileFactors` were started.
   template <int COUNT>
   DEVICE void store_tile(const float (&sums)[COUNT]) {
     finish_loads();
+    const TileFactors factors;
+    if constexpr (KIND == FLOAT8) {
+      factors.wait();
+      UNROLL for (int half = 0; half < 2; half++) terms[half].global_scale = factors.of_row(half);
+    }
     float2 scales[COUNT / 4];  // all loads before any store, which they could not pass
-    UNROLL for (int j = 0; j < COUNT / 4; j++) scales[j] = token_scales(j);
+    UNROLL for (int j = 0; j < COUNT / 4; j++) scales[j] = KIND == FLOAT8 ? factors.of_tokens(j) : token_scales(j);
     UNROLL for (int j = 0; j < COUNT / 4; j++) {
       // The branch also keeps the assembler from interleaving so many outputs that it spills.
       if (j % 8 == 0 && 8 * j >= tokens_left) break;

@@ -91,15 +91,16 @@ DEVICE void finish_in_cluster(Epilogue& epilogue, const Schedule& schedule) {
   if (epilogue.may_need_repair(sample)) epilogue.repair(first, end);
 }
 
-// Partial sums are [block + tile][octet][thread]. No two places coincide, as later blocks never have earlier tiles.
+// Partial sums are [block + tile][rank in pair][octet][thread]. No two places coincide, as later blocks never have
+// earlier tiles.
 DEVICE float4* partial_sums(const Schedule& schedule, u32 block, u32 tile, u32 thread) {
-  const u32 first_octet = (block + tile) * used_octets(schedule);
+  const u32 first_octet = schedule.own_half(block + tile) * used_octets(schedule);
   return reinterpret_cast<float4*>(schedule.partial_sums.data) + first_octet * CONSUMER_THREADS + thread;
 }
 
 template <int COUNT>
 DEVICE void leave_partial_sums(const float (&sums)[COUNT], const Schedule& schedule, u32 tile) {
-  float4* const to = partial_sums(schedule, blockIdx.x, tile, threadIdx.x);
+  float4* const to = partial_sums(schedule, schedule.block(), tile, threadIdx.x);
   UNROLL for (int j = 0; j < COUNT / 4; j++) {
     if (8 * j < schedule.most_tokens) to[j * CONSUMER_THREADS] = octet(sums, j);
   }
@@ -111,8 +112,8 @@ extern "C" __global__ void __maxnreg__(80) fp4kit_gemm_sum(
     const __grid_constant__ Product p, const __grid_constant__ Schedule schedule, const u32 octets_per_block) {
   let_next_kernel_start();
   const u32 octets = used_octets(schedule), runs = ceil_div(octets, octets_per_block);
-  const u32 thread = blockIdx.x % WARPGROUPS * 128 + threadIdx.x, tile = blockIdx.x / WARPGROUPS / runs;
-  const u32 first = blockIdx.x / WARPGROUPS % runs * octets_per_block;
+  const u32 block = schedule.block(), thread = block % WARPGROUPS * 128 + threadIdx.x;
+  const u32 tile = block / WARPGROUPS / runs, first = block / WARPGROUPS % runs * octets_per_block;
   const u32 end = min(first + octets_per_block, octets), steps = schedule.steps.value;
   const u32 first_block = schedule.block_of_shared_step(tile * steps);
   const u32 senders = schedule.block_of_shared_step((tile + 1) * steps - 1) - first_block + 1;
@@ -131,7 +132,7 @@ extern "C" __global__ void __maxnreg__(80) fp4kit_gemm_sum(
     for (u32 sender = 0; sender < senders; sender += IN_FLIGHT) {
       float4 parts[IN_FLIGHT][AT_ONCE] = {};
       UNROLL for (int s = 0; s < IN_FLIGHT; s++) {
-        const float4* const own = from + ((sender + s) * octets + start) * CONSUMER_THREADS;
+        const float4* const own = from + ((sender + s) * (octets << schedule.paired()) + start) * CONSUMER_THREADS;
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
           if (sender + s < senders && start + i < end) parts[s][i] = own[i * CONSUMER_THREADS];
         }

@@ -141,7 +141,7 @@ DEVICE void produce_multipliers(const Product& p, const Schedule& schedule, Stag
     if (has_row_windows(FORMAT, KIND)) prefetch_to_l2(scale_source(p, tile, line / TILE_ROWS, line % TILE_ROWS, 0));
   }
   __syncwarp();
-  sync_roles();
+  wait_for_barriers(schedule);
   wait_for_previous_kernel();
 
   stage.advance(scale_warp);

@@ -3,6 +3,9 @@
 // The first few tiles may be "shared": their steps, counted through all of them, are dealt to the blocks in equal
 // consecutive runs. That keeps every SM busy when the tiles are few, or leave a last wave part empty. The other
 // tiles go to the blocks whole, in turn.
+//
+// Blocks may be "paired": two of them, a cluster, then count as one block whose tiles are twice as tall. Each has
+// half the rows, and both need the same tokens at the same time (gemm_boxes.cuh).
 #pragma once
 #include "gemm_tile.cuh"
 
@@ -23,6 +26,14 @@ struct Schedule {
   u32 most_tokens, shorter_tiles;
   Divisor cluster;   // if more than 1, every tile is shared by exactly one cluster
   int plain_output;  // 16-bit values in aligned pairs; a block may have several whole tiles only then
+  u32 in_pairs;      // 0 or 1
+
+  DEVICE u32 paired() const { return MAY_PAIR ? in_pairs : 0; }
+  DEVICE u32 block() const { return blockIdx.x >> paired(); }
+  DEVICE u32 blocks() const { return gridDim.x >> paired(); }
+  DEVICE u32 rank_in_pair() const { return blockIdx.x & paired(); }
+  // From a count of pairs, or of their tiles, to one of single blocks or theirs.
+  DEVICE u32 own_half(u32 index) const { return (index << paired()) + rank_in_pair(); }
 
   // Tiles run through all rows for a band of tokens at a time, so that the band stays in L2.
   DEVICE Tile tile(u32 index) const {
@@ -30,13 +41,19 @@ struct Schedule {
     const Divisor width = band < full_bands ? band_width : last_band_width;
     const u32 token_tile = band * band_width.value + in_band % width;
     return {index / batch_tiles, token_tile * most_tokens - min(token_tile, shorter_tiles),
-            most_tokens - (token_tile < shorter_tiles), in_band / width * TILE_ROWS};
+            most_tokens - (token_tile < shorter_tiles), own_half(in_band / width) * TILE_ROWS};
   }
 
   // These two are each other's inverse. config.py keeps their products within 31 bits.
   DEVICE u32 first_shared_step(u32 block) const { return shared_steps.value * block / sharing_blocks; }
   DEVICE u32 block_of_shared_step(u32 step) const { return ((step + 1) * sharing_blocks.value - 1) / shared_steps; }
 };
+
+// Until then, no barrier may be used.
+DEVICE void wait_for_barriers(const Schedule& schedule) {
+  sync_roles();
+  if (schedule.paired()) sync_cluster();
+}
 
 // Walks a block's "segments", its runs of steps in one tile, the shared ones first. Every block has at least one.
 //
@@ -48,11 +65,12 @@ class Work {
   int first_step, steps;
 
   DEVICE Work(const Schedule& schedule) : schedule(schedule) {
-    if (schedule.shared_tiles == 0 || blockIdx.x >= schedule.sharing_blocks.value) {
-      start_whole(schedule.shared_tiles + blockIdx.x);
+    const u32 block = schedule.block();
+    if (schedule.shared_tiles == 0 || block >= schedule.sharing_blocks.value) {
+      start_whole(schedule.shared_tiles + block);
       return;
     }
-    const u32 first = schedule.first_shared_step(blockIdx.x), end = schedule.first_shared_step(blockIdx.x + 1);
+    const u32 first = schedule.first_shared_step(block), end = schedule.first_shared_step(block + 1);
     tile = (end - 1) / schedule.steps;
     const u32 tile_start = tile * schedule.steps.value, start = max(first, tile_start);
     first_step = start - tile_start, steps = end - start, earlier_steps = start - first;
@@ -64,7 +82,7 @@ class Work {
   DEVICE bool advance() {
     if (K_GROUPS > 1) return false;
     if (earlier_steps == 0) {
-      start_whole(is_whole() ? tile + gridDim.x : schedule.shared_tiles + blockIdx.x);
+      start_whole(is_whole() ? tile + schedule.blocks() : schedule.shared_tiles + schedule.block());
     } else {
       tile--, first_step = schedule.steps.value - earlier_steps, steps = earlier_steps;
       earlier_steps = 0;

@@ -22,6 +22,7 @@ constexpr int TILE_ROWS = LINES / PROJECTIONS;
 
 // One stage holds STEP_K columns, in "batches" of 128 bytes of each token.
 constexpr int BATCH_K = KIND == FLOAT8 ? 128 : 64, BATCHES = STEP_K / BATCH_K;
+static_assert(BATCHES % 2 == 0, "a stage is released during the next one's first batch, and pairs halve its boxes");
 constexpr int TOKEN_BOX_BYTES = TILE_TOKENS * 128;
 constexpr int CODE_PITCH = STEP_K / 2;
 constexpr int CODES_OFFSET = BATCHES * TOKEN_BOX_BYTES;
@@ -33,7 +34,9 @@ static_assert(STAGES >= SCALE_WARPS * K_GROUPS, "a scale warp would mistake an e
 
 constexpr int BARRIERS_OFFSET = STAGES * STAGE_BYTES;
 constexpr int LINE_BYTES_OFFSET = BARRIERS_OFFSET + 32 * STAGES + 8;  // each scale warp has one for each line
-static_assert(LINE_BYTES_OFFSET + SCALE_WARPS * LINES == SHARED_BYTES, "config.py sizes the shared memory");
+constexpr int FACTORS_OFFSET = LINE_BYTES_OFFSET + SCALE_WARPS * LINES;
+constexpr int WARP_FACTORS = KIND == FLOAT8 ? TILE_TOKENS + 16 : 0;  // see gemm_factors.cuh
+static_assert(FACTORS_OFFSET + 16 * WARPGROUPS * WARP_FACTORS == SHARED_BYTES, "config.py sizes the shared memory");
 
 extern __shared__ __align__(1024) u8 shared[];
 
@@ -69,6 +72,7 @@ struct Stage {
   DEVICE Barrier full() const { return {base + BARRIERS_OFFSET + 32 * index}; }
   DEVICE Barrier empty() const { return {full().address + 8}; }
   DEVICE u32 excess_flag() const { return full().address + 16; }  // a word: whether any multiplier has one
+  DEVICE Barrier partner_empty() const { return {full().address + 24}; }  // see gemm_boxes.cuh
   DEVICE void wait_until_full() const { full().wait(parity); }
   // Called by every thread that read the stage: racecheck does not accept one lane's arrival for its warp.
   DEVICE void release() const { empty().arrive(); }

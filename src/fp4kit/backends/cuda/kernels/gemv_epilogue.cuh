@@ -3,7 +3,7 @@
 #include "gemv_schedule.cuh"
 #include "gemv_sum.cuh"
 
-// What follows the staged tokens in shared memory.
+// What follows the tokens in shared memory.
 struct SumsMemory {
   float4* partials;
   float4* inbox;  // [tile][quad][16 lines] from the cluster's second block
@@ -11,9 +11,9 @@ struct SumsMemory {
   u8* line_bottoms;  // [tile][16 lines], for window.cuh
 
   DEVICE SumsMemory(const Schedule& schedule, const Share& share, void* start) : partials(static_cast<float4*>(start)) {
-    inbox = partials + share.partial_offset(share.tiles, WARPS);
+    inbox = partials + share.partial_offset(share.tiles - 1, WARPS);
     const u32 senders = USES_CLUSTERS ? schedule.split - 1 : 0;
-    u8* const end = reinterpret_cast<u8*>(inbox + senders * share.partial_offset(share.tiles, 0));
+    u8* const end = reinterpret_cast<u8*>(inbox + senders * share.sums_offset(share.tiles));
     arrivals = shared_address(end), line_bottoms = end + 8;
   }
 };
@@ -74,8 +74,9 @@ class Epilogue {
   DEVICE u32 row_in_matrix() const { return share.first_tile * TILE_OUTPUTS + row; }
 
   DEVICE void find_row() {
-    const u32 tile = row / TILE_OUTPUTS, first_warp = tile * share.steps / schedule.warp_steps;
-    pin(warps = ((tile + 1) * share.steps - 1) / schedule.warp_steps - first_warp + 1);
+    const u32 tile = row / TILE_OUTPUTS, first_warp = STREAMS_TOKENS ? 0 : tile * share.steps / schedule.warp_steps;
+    if constexpr (STREAMS_TOKENS) warps = min(WARPS, share.steps);
+    else pin(warps = ((tile + 1) * share.steps - 1) / schedule.warp_steps - first_warp + 1);
     pin(first_partial = share.partial_offset(tile, first_warp) + row % TILE_OUTPUTS);
     pin_global(first_output = p.out.at(share.batch, share.first_token, row_in_matrix()));
     UNROLL for (int i = 0; i <= GATED; i++) pending[i].find(p, i, share.batch, row_in_matrix());
@@ -88,14 +89,14 @@ class Epilogue {
 #pragma unroll 1
     for (u32 w = 1; w < warps; w += 3) {
       UNROLL for (int i = 0; i < 3 * (1 + GATED); i++) {
-        if (w + i % 3 < warps) add(totals[i / 3], first[share.partial_offset(0, w + i % 3) + i / 3 * 8]);
+        if (w + i % 3 < warps) add(totals[i / 3], first[share.sums_offset(w + i % 3) + i / 3 * 8]);
       }
     }
     if (schedule.split == 1) return true;
 
 #if USES_CLUSTERS
     const Barrier arrivals = {memory.arrivals};
-    float4* const inbox = memory.inbox + share.partial_offset(row / TILE_OUTPUTS, 0) + 16 * quad + row % TILE_OUTPUTS;
+    float4* const inbox = memory.inbox + share.sums_offset(row / TILE_OUTPUTS) + 16 * quad + row % TILE_OUTPUTS;
     if (rank_in_cluster() == 1) {
       UNROLL for (int i = 0; i <= GATED; i++) send_to_block(0, inbox + 8 * i, totals[i], arrivals);
       return false;

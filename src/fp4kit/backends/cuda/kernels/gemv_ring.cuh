@@ -25,12 +25,12 @@ struct Step {
   u32 scales[2];
 };
 
-// Walks a warp's steps in order, across the ends of tiles. Past the last row or column it reads the last one
-// again: those rows are never stored, and those columns meet zeros in the tokens.
+// Walks a warp's steps in order. Past the last row or column it reads the last one again:
+// those rows are never stored, and those columns meet zeros in the tokens.
 class WeightStream {
  public:
   DEVICE WeightStream(const Product& p, const Share& share, const Run& run)
-      : p(p), steps(share.steps), steps_left(steps - run.step) {
+      : p(p), lap(STREAMS_TOKENS ? share.tiles : share.steps), left_in_lap(STREAMS_TOKENS ? lap : lap - run.step) {
     const u32 lane = threadIdx.x % 32, step = share.first_step + run.step;
     const u32 first_row = (share.first_tile + run.tile) * TILE_OUTPUTS;
     // Eight lanes copy a row's codes, so that each instruction takes whole cache lines.
@@ -58,10 +58,10 @@ class WeightStream {
         visit_scales(half * PIECES + piece, scales[GATED ? half : 0].at(row, scale_column(SCALE_LAYOUT, column)));
       }
     }
-    code_byte += STEP_K / 2, scale_byte += 4 * LANE_SCALES;
-    if (--steps_left == 0) {
-      steps_left = steps, code_byte -= STEP_K / 2 * steps, scale_byte -= 4 * LANE_SCALES * steps;
-      code_row += TILE_OUTPUTS, scale_row += TILE_OUTPUTS;
+    STREAMS_TOKENS ? move(1, 0) : move(0, 1);
+    if (--left_in_lap == 0) {
+      left_in_lap = lap;
+      STREAMS_TOKENS ? move(-lap, WARPS) : move(1, -lap);
     }
   }
 
@@ -72,10 +72,15 @@ class WeightStream {
 
  private:
   const Product& p;
-  const u32 steps;
-  u32 steps_left;  // in this tile
+  const u32 lap;  // the steps of a tile, or with STREAMS_TOKENS the tiles
+  u32 left_in_lap;
   u32 code_row, code_byte, scale_row, scale_byte;
   Matrix codes[1 + GATED], scales[1 + GATED];
+
+  DEVICE void move(u32 tiles, u32 steps) {
+    code_row += TILE_OUTPUTS * tiles, scale_row += TILE_OUTPUTS * tiles;
+    code_byte += STEP_K / 2 * steps, scale_byte += 4 * LANE_SCALES * steps;
+  }
 };
 
 // `read` and `fill` work on the current slot.

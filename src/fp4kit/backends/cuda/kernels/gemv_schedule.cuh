@@ -8,12 +8,13 @@ constexpr bool WINDOWS = has_row_windows(FORMAT, KIND);
 constexpr int THREADS = 32 * WARPS;
 constexpr int TILE_OUTPUTS = GATED ? 8 : 16;
 constexpr int STEP_K = 256;
+constexpr int PIECE = STEP_K / 8;  // the uint4 of one step of one token
 
 // Mirrors structs.GemvSchedule. A "team" of clusters takes one batch entry's rows for one group of its tokens.
 struct Schedule {
   Divisor team_clusters, token_groups;
-  Divisor steps;  // of one tile in one block
-  Divisor warp_steps;
+  Divisor steps;         // of one tile in one block
+  Divisor warp_steps;    // of a run, with staged tokens
   Divisor cluster_rows;  // of the fuller clusters
   u32 group_tokens;
   u32 fewest_tiles, fuller_clusters;  // those of a team that have one tile more
@@ -49,18 +50,27 @@ struct Share {
   // A tile's sums are [quad][16 lines] of float4, each for a "quad" of four tokens.
   DEVICE u32 quads() const { return (tokens + 3) / 4; }
 
-  // Where a warp leaves those. No two places coincide, as later warps never have earlier tiles.
-  DEVICE u32 partial_offset(u32 tile, u32 warp) const { return (tile + warp) * quads() * 16; }
+  DEVICE u32 sums_offset(u32 place) const { return place * quads() * 16; }
+
+  // Where a warp leaves those. With staged tokens later warps never have earlier tiles, so no two places coincide.
+  DEVICE u32 partial_offset(u32 tile, u32 warp) const {
+    return sums_offset(tile * (STREAMS_TOKENS ? WARPS : 1) + warp);
+  }
 };
 
-// A warp's steps: a consecutive run of its block's, counted through all the tiles.
+// A warp's steps: a consecutive run of its block's, counted through all the tiles. Or with STREAMS_TOKENS, every
+// WARPSth step of each tile, all tiles for one step before the next.
 struct Run {
   u32 tile, step;  // of the first one
   int steps;       // none if this is 0 or less
 
   DEVICE Run(const Schedule& schedule, const Share& share, u32 warp) {
-    const u32 first = warp * schedule.warp_steps.value;
-    tile = first / schedule.steps, step = first % schedule.steps;
-    steps = min(int(schedule.warp_steps.value), int(share.tiles * share.steps - first));
+    if constexpr (STREAMS_TOKENS) {
+      tile = 0, step = warp, steps = share.tiles * ((share.steps + WARPS - 1 - warp) / WARPS);
+    } else {
+      const u32 first = warp * schedule.warp_steps.value;
+      tile = first / schedule.steps, step = first % schedule.steps;
+      steps = min(int(schedule.warp_steps.value), int(share.tiles * share.steps - first));
+    }
   }
 };

@@ -8,8 +8,6 @@
 #pragma once
 #include "gemv_schedule.cuh"
 
-constexpr int PIECE = STEP_K / 8;
-
 // Where in a piece lane t finds the values for its word w of codes. Flipping a bit spreads both the readers, who
 // have neighbouring tokens, and the writers, who have words 4 apart, over all banks.
 DEVICE u32 staged_index(u32 token, u32 t, u32 w) { return (4 * w + t) ^ (token + w / 4) % 2 * 4; }

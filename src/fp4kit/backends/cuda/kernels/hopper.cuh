@@ -10,6 +10,11 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  // At the same barrier of block `rank` of the cluster.
+  DEVICE void arrive_in_block(u32 rank) const {
+    asm volatile("{ .reg .u32 to; mapa.shared::cluster.u32 to, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [to]; }"
+                 ::"r"(address), "r"(rank) : "memory");
+  }
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
@@ -54,6 +59,13 @@ struct alignas(64) TensorMap {
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%3, %4, %5}], [%2], %6;"
         ::"r"(to), "l"(this), "r"(arrival.address), "r"(column), "r"(row), "r"(batch), "l"(policy) : "memory");
+  }
+  // To the same place and barrier in both blocks of a cluster of two, for one read of L2.
+  DEVICE void load_box_for_pair(u32 to, Barrier arrival, int column, int row, int batch) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+        ::"r"(to), "l"(this), "r"(arrival.address), "r"(column), "r"(row), "r"(batch), "h"(u16(0b11)) : "memory");
   }
 };
 

@@ -35,10 +35,10 @@ class PendingRowTerms {
 
   DEVICE u64 addresses() const { return reinterpret_cast<u64>(scale_address) ^ reinterpret_cast<u64>(bias_address); }
 
-  DEVICE void load(const Product& p, int projection) {
+  DEVICE void load(const Product& p, int projection, bool with_scale = true) {
     global_scale = 1.f, bias_bits = 0;
     const bool wide = p.projections[projection].bias_kind == FLOAT32;
-    if (scale_address) global_scale = __uint_as_float(load_global_4(scale_address));
+    if (with_scale && scale_address) global_scale = __uint_as_float(load_global_4(scale_address));
     if (bias_address && wide) bias_bits = load_global_4(bias_address);
     if (bias_address && !wide) bias_bits = load_global_2(bias_address);
   }
