@@ -67,6 +67,17 @@ def test_panels_are_even_and_do_not_grow_with_the_weights(m, n, projections):
     assert min(n * projections, 2048) <= lines <= 4096
 
 
+@each("architecture longest", [("sm_80", 8192), ("sm_89", 8192), ("sm_90", 16384), ("sm_100", 16384)])
+def test_a_panel_sums_in_one_run_only_as_far_as_the_chip_is_accurate(architecture, longest):
+    def in_one_run(k, float32_out=False):
+        shape = Shape(1, 8192, 8192, k, float32_out=float32_out)
+        return config.choose_for_panels(shape, GpuFacts.typical(architecture)).tile.one_run_k is not None
+
+    assert in_one_run(longest)
+    assert not in_one_run(longest + 64)
+    assert not in_one_run(4096, float32_out=True)
+
+
 def test_a_panels_tiles_are_narrow_enough_to_fill_the_gpu():
     gpu = GpuFacts.typical("sm_90")
     lines = [config.choose_for_panels(Shape(1, m, 28672, 4096), gpu).tile.lines for m in (512, 4096)]

@@ -8,7 +8,6 @@ from ...runtime.device import GpuFacts
 
 # Ampere's tensor cores lose up to 1.25 * 2^-24 of the running sum for each column, twice what Hopper's do.
 RUN_K = 1536
-_LONGEST_RUN_K = 16384  # see docs/numerics.md
 _MOST_SPLITS = 16
 _PARTIAL_SUMS_SHARE = 8  # the most that they may take, over the bytes of 16-bit tokens and outputs
 _BAND_TOKENS = 1024  # so many stay in L2 while all rows pass
@@ -32,7 +31,9 @@ class Tile:
     step_us: float  # of one busy multiprocessor
     resident: int = 1  # programs that it takes to keep one busy
     aligned_out: bool = False  # whether it needs output rows in whole, aligned runs of 16 bytes
-    one_run: bool = False  # whether it lacks the registers for a second set of sums, and for float32 outputs
+    # If it lacks the registers for a second set of sums, and for float32 outputs: the most columns that it
+    # may take (docs/numerics.md).
+    one_run_k: int | None = None
 
     @property
     def registers(self) -> int:
@@ -100,11 +101,11 @@ _AMD_TILES = (
 )
 _PANEL_TILE = Tile(128, 128, 64, warps=8, stages=3, step_us=0.856, aligned_out=True)
 _MMA_SYNC_PANEL_TILE = Tile(
-    128, 128, 64, warps=4, stages=3, step_us=0.644, resident=2, aligned_out=True, one_run=True
+    128, 128, 64, warps=4, stages=3, step_us=0.644, resident=2, aligned_out=True, one_run_k=8192
 )
 _ROOMY_PANEL_TILES = (
     Tile(128, 128, 64, warps=8, stages=4, step_us=0.548, aligned_out=True),
-    Tile(128, 256, 64, warps=8, stages=3, step_us=0.87, aligned_out=True, one_run=True),
+    Tile(128, 256, 64, warps=8, stages=3, step_us=0.87, aligned_out=True, one_run_k=16384),
 )
 _TCGEN05_TILES = (
     Tile(128, 64, 256, warps=4, stages=4, step_us=0.36, aligned_out=True),
@@ -165,10 +166,10 @@ def choose_for_panels(shape: Shape, gpu: GpuFacts) -> Config:
 
 def _is_sound(config: Config, shape: Shape) -> bool:
     tile, own_bytes = config.tile, 2 * shape.batches * shape.tokens * (shape.k + shape.rows)
-    one_run_will_do = not shape.float32_out and _steps(config, shape) * tile.step_k <= _LONGEST_RUN_K
+    columns = _steps(config, shape) * tile.step_k
     return (
         (shape.aligned_out or not tile.aligned_out)
-        and (one_run_will_do or not tile.one_run)
+        and (tile.one_run_k is None or (columns <= tile.one_run_k and not shape.float32_out))
         and config.partial_bytes(shape) <= _PARTIAL_SUMS_SHARE * own_bytes
     )
 

@@ -53,7 +53,7 @@ def product_kernel(kind: Kind, gated: bool, tile: Tile) -> Kernel:
         tokens=tile.tokens,
         lines=tile.lines,
         step_k=tile.step_k,
-        run_k=0 if tile.one_run else RUN_K,
+        run_k=0 if tile.one_run_k else RUN_K,
         panel_step_k=_DECODED_K,
     )
     return Kernel("panel_gemm", "panel_gemm", values, tile.warps, tile.stages, tile.registers)
