@@ -24,6 +24,7 @@ from fp4kit.bench.operands import Operands
 from fp4kit.bench.runner import OURS, Result
 from fp4kit.bench.suites import Case, Suite, TokenDtype
 from fp4kit.bench.timing import Timing
+from fp4kit.runtime.device import gpu_facts
 
 CPU = torch.device("cpu")
 DENSE = {"dense": rivals.dense}
@@ -57,7 +58,8 @@ def test_suite_is_checked_and_timed(suite, device):
     result = measure(last_case(suite) if on_kernels else last_case(suite).shrunk(), device, DENSE)
     assert result.failures == {}
     assert set(result.timings) == ({OURS} if suite is Suite.QUANTIZE else {OURS, "dense"})
-    assert (result.floor_us is not None) == (result.timings[OURS].host_us is not None) == on_kernels
+    assert (result.timings[OURS].host_us is not None) == on_kernels
+    assert (result.floor_us is not None) == (on_kernels and not gpu_facts(device).is_amd)
 
 
 @pytest.mark.gpu
