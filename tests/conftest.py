@@ -77,7 +77,7 @@ def _cpu_code(request, monkeypatch):
     if name in VARIANTS:
         variant, sanitizers = VARIANTS[name], request.config.getoption("--sanitize")
         monkeypatch.setattr(variants, "chosen", lambda: variant)
-        for dispatcher in (dispatch.products, dispatch.quantizations, dispatch.dequantizations):
+        for dispatcher in dispatch.ALL:
             monkeypatch.setattr(dispatcher, "_plans", {})
         if sanitizers or variant not in variants.available():
             bridge.install(monkeypatch, variant, sanitizers)

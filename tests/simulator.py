@@ -36,7 +36,7 @@ def pretend(monkeypatch, gpu, without=(), on=CPU):
         resident = {cluster: gpu.multiprocessors // cluster * cluster for cluster in clusters}
         capacity = Capacity(gpu.multiprocessors, resident, 2e6, gpu.shared_bytes)
         monkeypatch.setattr(driver, "capacity", lambda _: capacity)
-    for dispatcher in (dispatch.products, dispatch.quantizations, dispatch.dequantizations):
+    for dispatcher in dispatch.ALL:
         monkeypatch.setattr(dispatcher, "_plans", {})
     monkeypatch.setattr(selftest, "_failures", {})
     monkeypatch.setattr(selftest, "_passes", set())

@@ -9,12 +9,17 @@ import fp4kit
 from fp4kit import gpumode, layouts
 
 PUBLIC = {
-    fp4kit: "Explanation FP4Tensor dequantize explain gpumode layouts linear quantize swiglu use_backend",
-    gpumode: "mxfp4_mm nvfp4_dual_gemm nvfp4_gemm nvfp4_gemv",
+    fp4kit: "Explanation FP4Experts FP4Tensor dequantize explain gpumode grouped_linear layouts linear moe "
+    "quantize swiglu use_backend",
+    gpumode: "mxfp4_mm nvfp4_dual_gemm nvfp4_gemm nvfp4_gemv nvfp4_group_gemm",
     layouts: "from_aiter_codes from_aiter_scales from_cublas_scales "
     "to_aiter_codes to_aiter_scales to_cublas_scales",
 }
 PRODUCT_KEYWORDS = "activations=None, out_dtype=None, out=None, allow_fp8=True"
+EXPERT_KEYWORDS = (
+    "gate_bias=None, up_bias=None, down_bias=None, gating='swiglu', swiglu_alpha=None, swiglu_limit=None, "
+    "activations=None"
+)
 SIGNATURES = {
     "FP4Tensor": "(codes, scales, format, global_scale=None, *, scale_layout='plain', code_layout='plain')",
     "quantize": "(x, format='nvfp4', *, rule=None, global_scale=None, scale_layout='plain')",
@@ -22,7 +27,11 @@ SIGNATURES = {
     "dequantize": "(q, dtype=torch.float32)",
     "linear": f"(x, w, bias=None, *, {PRODUCT_KEYWORDS})",
     "swiglu": f"(x, gate, up, *, gate_bias=None, up_bias=None, {PRODUCT_KEYWORDS})",
-    "explain": f"(x, w, bias=None, *, up=None, up_bias=None, {PRODUCT_KEYWORDS})",
+    "explain": f"(x, w, bias=None, *, up=None, up_bias=None, {PRODUCT_KEYWORDS}, "
+    "offsets=None, down=None, topk_ids=None)",
+    "grouped_linear": "(x, w, offsets, bias=None, *, activations=None, out_dtype=None, out=None)",
+    "moe": f"(x, gate, up, down, topk_ids, topk_weights, *, {EXPERT_KEYWORDS}, out_dtype=None, out=None)",
+    "FP4Experts": f"(gate, up, down, *, {EXPERT_KEYWORDS})",
 }
 
 CPU_PROGRAM = """

@@ -5,19 +5,23 @@ module and name is private and may change in any release.
 """
 
 from . import gpumode, layouts
-from .functional import dequantize, explain, linear, quantize, swiglu
+from .functional import dequantize, explain, grouped_linear, linear, moe, quantize, swiglu
+from .nn import FP4Experts
 from .problems import Explanation
 from .routing import use_backend
 from .tensor import FP4Tensor
 
 __all__ = [
     "Explanation",
+    "FP4Experts",
     "FP4Tensor",
     "dequantize",
     "explain",
     "gpumode",
+    "grouped_linear",
     "layouts",
     "linear",
+    "moe",
     "quantize",
     "swiglu",
     "use_backend",

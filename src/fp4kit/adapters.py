@@ -2,22 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from .backends import abi, conversions, products
 from .backends.products import ProductPlan
-from .problems import Dequantization, Explanation, Plan, Problem, Product, Quantization
+from .problems import Combination, Dequantization, Explanation, Mixture, Plan, Problem, Product, Quantization
 from .tensor import FP4Tensor
 
 Planner = Callable[[Any], Plan[Any, Any]]
+_HasOut = TypeVar("_HasOut", Product, Mixture, Combination)
 
 
 def quantizing_first(
     problem: Product, scale_layout: str, plan_quantization: Planner, plan_product: Planner
 ) -> ProductPlan:
-    if scale_layout != "plain" and problem.x.ndim != problem.w.ndim:
+    if scale_layout != "plain" and problem.x.ndim != 2 + problem.batch_axes:
         return _flattening_tokens(problem, plan_product)  # or each matrix of them would be padded
     dtype = problem.result_dtype
 
@@ -27,8 +28,8 @@ def quantizing_first(
         return Quantization(problem.x, problem.activations, None, None, scale_layout)
 
     def with_tokens(problem: Product, tokens: FP4Tensor) -> Product:
-        _, w, bias, up, up_bias, _, _, out, allow_fp8 = problem
-        return Product(tokens, w, bias, up, up_bias, None, dtype, out, allow_fp8)
+        _, w, bias, up, up_bias, _, _, out, allow_fp8, offsets, gating = problem
+        return Product(tokens, w, bias, up, up_bias, None, dtype, out, allow_fp8, offsets, gating)
 
     blank_tokens = conversions.quantization_allocator(as_quantization(problem))(None)
     multiply = plan_product(with_tokens(problem, blank_tokens))
@@ -52,34 +53,37 @@ def copying_first(problem: Problem, planner: Planner) -> Plan[Problem, Any]:
     return Plan(run, _with_launches(plan.explanation, before=("a contiguous copy of the input",)))
 
 
-def copying_to_out(problem: Product, planner: Planner) -> ProductPlan:
+def copying_to_out(problem: _HasOut, planner: Planner) -> Plan[_HasOut, torch.Tensor]:
     plan = planner(problem._replace(out=None))
 
-    def run(problem: Product) -> torch.Tensor:
+    def run(problem: _HasOut) -> torch.Tensor:
         assert problem.out is not None
         return problem.out.copy_(plan.run(problem._replace(out=None)))
 
     return Plan(run, _with_launches(plan.explanation, after=("a copy to out",)))
 
 
-def guarding_out(problem: Product, plan: ProductPlan, plan_apart: Planner) -> ProductPlan:
+def guarding_out(problem: Any, plan: Plan[Any, torch.Tensor], plan_apart: Planner) -> Plan[Any, torch.Tensor]:
     """Some blocks write while others still read, so an `out` that overlaps an input is filled afterwards."""
-    assert problem.out is not None
-    out_span, inputs = abi.span(problem.out), enumerate(products.tensors(problem, None))
+    read_last: Callable[..., Any] = products.tensors if isinstance(problem, Product) else _choices
+    out_span, inputs = abi.span(problem.out), enumerate(read_last(problem, None))
     spans = [(at, abi.span(tensor)) for at, tensor in inputs if tensor is not None]
 
-    def run(problem: Product) -> torch.Tensor:
-        out = problem.out
-        assert out is not None
-        tensors, start = products.tensors(problem, None), out.data_ptr()
+    def run(problem: Any) -> torch.Tensor:
+        out: torch.Tensor = problem.out
+        tensors, start = read_last(problem, None), out.data_ptr()
         for at, span in spans:
-            if -span < tensors[at].data_ptr() - start < out_span:  # type: ignore[union-attr]
+            if -span < tensors[at].data_ptr() - start < out_span:
                 apart = problem._replace(out=None)
                 return out.copy_(plan_apart(apart).run(apart))
         torch.autograd.graph.increment_version(out)
         return plan.run(problem)
 
     return Plan(run, plan.explanation)
+
+
+def _choices(problem: Mixture, _: None) -> tuple[torch.Tensor, ...]:
+    return problem.ids, problem.weights
 
 
 def _flattening_tokens(problem: Product, planner: Planner) -> ProductPlan:
@@ -98,6 +102,12 @@ def _flattening_tokens(problem: Product, planner: Planner) -> ProductPlan:
 def _with_dense_input(problem: Any) -> Any:
     if isinstance(problem, Dequantization):
         return problem._replace(q=_dense_fp4(problem.q))
+    indices = {"ids", "weights", "offsets"}.intersection(problem._fields)
+    problem = problem._replace(
+        **{name: value.contiguous() for name in indices if (value := getattr(problem, name)) is not None}
+    )
+    if isinstance(problem, Combination):
+        return problem
     x = problem.x
     problem = problem._replace(x=_dense_fp4(x) if isinstance(x, FP4Tensor) else _dense(x))
     if isinstance(problem, Quantization) and problem.global_scale is not None:
@@ -112,7 +122,9 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def _dense_fp4(q: FP4Tensor) -> FP4Tensor:
     q = q._plain()
-    global_scale = None if q.global_scale is None else _dense(q.global_scale.expand(q.shape[:-1]))
+    global_scale = q.global_scale
+    if global_scale is not None and global_scale.numel() > 1:
+        global_scale = _dense(global_scale.expand(q.shape[:-1]))
     return q._like(_dense(q.codes.view(torch.uint8)), _dense(q.scales.view(torch.uint8)), global_scale)
 
 

@@ -8,7 +8,18 @@ from typing import Any, NamedTuple
 import torch
 
 from . import reference
-from .problems import Dequantization, Problem, Product, Quantization
+from .problems import (
+    Combination,
+    Dequantization,
+    Gathering,
+    Gating,
+    Mixture,
+    Problem,
+    Product,
+    ProductList,
+    Quantization,
+    float_dtype,
+)
 from .tensor import FP4Tensor
 
 Dequantize = Callable[[FP4Tensor], torch.Tensor]
@@ -37,32 +48,98 @@ class Expected(NamedTuple):
 
 
 def expect(
-    problem: Product, rows: Index = ALL, columns: Index = ALL, dequantize: Dequantize = reference.dequantize
+    problem: Product | Mixture,
+    rows: Index = ALL,
+    columns: Index = ALL,
+    dequantize: Dequantize = reference.dequantize,
 ) -> Expected:
-    """Of these rows and columns of the result, on the problem's device. `dequantize` is for the weights."""
+    """Of these rows and columns of the result, on the problem's device. `dequantize` is for the weights.
+
+    A mixture's tokens are a matrix, and it quantizes nothing.
+    """
     x = problem.x
     if problem.activations is not None and isinstance(x, torch.Tensor):
         x = reference.quantize(x, problem.activations)
     sum_error = _FLOAT32_SUM_ERROR if isinstance(x, torch.Tensor) and x.dtype == torch.float32 else _SUM_ERROR
     tokens = (reference.dequantize(x) if isinstance(x, FP4Tensor) else x)[..., rows, :].double()
+    layers = _Layers(dequantize, sum_error)
+    if isinstance(problem, Mixture):
+        value, slack = _mixed(problem, tokens, rows, columns, layers)
+    elif problem.offsets is None:
+        value, slack = layers.product(problem, tokens, ..., columns)
+    else:
+        indices = torch.arange(len(x), dtype=torch.int32, device=x.device)[rows]
+        groups = torch.searchsorted(problem.offsets.contiguous(), indices.contiguous(), right=True)
+        value, slack = _blank(problem, len(tokens), columns)
+        for group in groups[groups < len(problem.w)].unique().tolist():
+            own = groups == group
+            value[own], slack[own] = layers.product(problem, tokens[own], group, columns)
+    return _rounded(value, slack, problem.result_dtype)
 
-    def project(w: FP4Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        weights = dequantize(w)[..., columns, :].double().mT
-        sums, slack = tokens @ weights, tokens.abs() @ weights.abs() * sum_error
-        return sums if bias is None else sums + bias[..., columns].unsqueeze(-2), slack
 
-    value, slack = project(problem.w, problem.bias)
-    if problem.up is not None:
-        up, up_slack = project(problem.up, problem.up_bias)
-        gate, gate_slack = torch.nn.functional.silu(value), _STEEPEST_SILU_SLOPE * slack
-        value, slack = gate * up, gate.abs() * up_slack + gate_slack * (up.abs() + up_slack)
-        slack += _ACTIVATION_ERROR * value.abs()
-    out = torch.finfo(problem.result_dtype)
-    return Expected(value, out.eps * (value.abs() + out.smallest_normal) + slack)
+class _Layers(NamedTuple):
+    """Exact values, each with the error that it may have before it is rounded."""
+
+    dequantize: Dequantize
+    sum_error: float
+
+    def linear(
+        self, x: Expected, w: FP4Tensor, bias: torch.Tensor | None, matrix: Any, columns: Index
+    ) -> Expected:
+        weights = self.dequantize(w)[matrix][..., columns, :].double().mT
+        sums = x.value @ weights
+        if bias is not None:
+            sums += bias.expand(w.shape[:-1])[matrix][..., columns].unsqueeze(-2)
+        return Expected(sums, (x.bound + (x.value.abs() + x.bound) * self.sum_error) @ weights.abs())
+
+    def product(self, problem: Product, tokens: torch.Tensor, matrix: Any, columns: Index) -> Expected:
+        x = Expected(tokens, tokens.new_zeros(()))
+        gate, gate_slack = self.linear(x, problem.w, problem.bias, matrix, columns)
+        if problem.up is None:
+            return Expected(gate, gate_slack)
+        up, up_slack = self.linear(x, problem.up, problem.up_bias, matrix, columns)
+        alpha, limit, shift = problem.gating or Gating()
+        first = gate.clamp(max=limit) * (alpha * gate.clamp(max=limit)).sigmoid()
+        second, first_slack = up.clamp(-limit, limit) + shift, _STEEPEST_SILU_SLOPE * gate_slack
+        up_slack += _ACTIVATION_ERROR * shift  # adding it can cancel all but the rounding of `up`
+        slack = first.abs() * up_slack + first_slack * (second.abs() + up_slack)
+        return Expected(first * second, slack + _ACTIVATION_ERROR * (first * second).abs())
+
+
+def _mixed(problem: Mixture, tokens: torch.Tensor, rows: Index, columns: Index, layers: _Layers) -> Expected:
+    assert problem.activations is None
+    ids, weights = problem.ids[rows], problem.weights[rows].double()
+    projections = problem.gate, problem.gate_bias, problem.up, problem.up_bias
+    gated = Product(problem.x, *projections, gating=problem.gating)
+    value, slack = _blank(problem, len(tokens), columns)
+    for expert in ids[ids >= 0].unique().tolist():
+        token, slot = (ids == expert).nonzero().unbind(1)
+        hidden = _rounded(*layers.product(gated, tokens[token], expert, ALL), float_dtype(problem.x))
+        own, own_slack = layers.linear(hidden, problem.down, problem.down_bias, expert, columns)
+        weight = weights[token, slot, None]
+        value.index_add_(0, token, own * weight)
+        slack.index_add_(0, token, (own_slack + _ACTIVATION_ERROR * own.abs()) * weight.abs())
+    return Expected(value, slack)
+
+
+def _combined(problem: Combination) -> Expected:
+    exact = problem._replace(values=problem.values.double(), result_dtype=torch.float64, out=None)
+    sizes = reference.combine(exact._replace(values=exact.values.abs(), weights=exact.weights.abs()))
+    return _rounded(reference.combine(exact), _ACTIVATION_ERROR * sizes, problem.result_dtype)
+
+
+def _blank(problem: Product | Mixture, rows: int, columns: Index) -> tuple[torch.Tensor, torch.Tensor]:
+    row = torch.zeros(problem.result_shape[-1], dtype=torch.float64, device=problem.x.device)[columns]
+    return row.repeat(rows, 1), row.repeat(rows, 1)
+
+
+def _rounded(value: torch.Tensor, slack: torch.Tensor, dtype: torch.dtype) -> Expected:
+    info = torch.finfo(dtype)
+    return Expected(value, info.eps * (value.abs() + info.smallest_normal) + slack)
 
 
 def judge(
-    problem: Product | Quantization | Dequantization,
+    problem: Any,
     result: Any,
     parts: Parts = lambda m, n: [(ALL, ALL)],
     dequantize: Dequantize = reference.dequantize,
@@ -73,11 +150,22 @@ def judge(
     The reference runs on the problem's device. Raises WrongResult if the result breaks the contract. Unless
     it must be `finite`, a product may overflow, or be NaN, where its exact value does.
     """
+    if isinstance(problem, ProductList):
+        return max(
+            judge(*pair, parts, dequantize, finite) or 0.0 for pair in zip(problem, result, strict=True)
+        )
     if isinstance(problem, Quantization):
-        expected = reference.quantize(*problem)
-        for part in ("codes", "scales", "global_scale"):
-            _require_same_bytes(part, getattr(result, part), getattr(expected, part))
+        _require_same_tokens(result, reference.quantize(*problem))
         return None
+    if isinstance(problem, Gathering):
+        tokens, offsets, positions = reference.gather(problem)
+        _require_same_bytes("the offsets", result.offsets, offsets)
+        _require_same_bytes("the positions", result.positions, positions)
+        _require_same_tokens(result.tokens, tokens)
+        return None
+    if isinstance(problem, Combination):
+        _require_kind("the result", result, problem.result_shape, problem.result_dtype)
+        return _require_within_bound(_combined(problem).worst_share(result))
     if isinstance(problem, Dequantization):
         _require_same_bytes("the result", result, reference.dequantize(*problem))
         return None
@@ -96,10 +184,14 @@ def moved(problem: Problem, device: torch.device) -> Problem:
         elsewhere = isinstance(field, torch.Tensor | FP4Tensor) and field.device != device
         return field.to(device) if elsewhere else field
 
+    if isinstance(problem, ProductList):
+        return ProductList(moved(product, device) for product in problem)  # type: ignore[return-value]
     return type(problem)(*map(move, problem))  # type: ignore[call-overload]
 
 
-def _require_contract(problem: Product, result: torch.Tensor, parts: Parts, dequantize: Dequantize) -> float:
+def _require_contract(
+    problem: Product | Mixture, result: torch.Tensor, parts: Parts, dequantize: Dequantize
+) -> float:
     _require_kind("the result", result, problem.result_shape, problem.result_dtype)
     if unwritten := int(result.isnan().sum()):
         raise WrongResult(f"{unwritten} of {result.numel()} elements are NaN or unwritten")
@@ -127,6 +219,14 @@ def _require_within_bound(share: float) -> float:
     if not share <= 1:
         raise WrongResult(f"the worst error is {share:.3g} times the bound")
     return share
+
+
+def _require_same_tokens(result: Any, expected: torch.Tensor | FP4Tensor) -> None:
+    if isinstance(expected, torch.Tensor):
+        _require_same_bytes("the tokens", result, expected)
+        return
+    for part in ("codes", "scales", "global_scale"):
+        _require_same_bytes(part, getattr(result, part), getattr(expected, part))
 
 
 def _require_same_bytes(name: str, result: torch.Tensor | None, expected: torch.Tensor | None) -> None:

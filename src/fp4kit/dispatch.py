@@ -7,7 +7,7 @@ import torch
 
 from . import guards, routing
 from .guards import OPTION_TYPES, ORDINARY_TYPES
-from .problems import Dequantization, Plan, Problem, Product, Quantization, Result
+from .problems import Dequantization, Mixture, Plan, Problem, Product, ProductList, Quantization, Result
 from .tensor import FP4Tensor
 
 # A server meets a new signature with every new token count, so the cache must not grow for ever.
@@ -90,6 +90,8 @@ def _signature(values: Iterable[Any], eager: bool) -> Hashable:
             parts.append(value)
         elif isinstance(value, torch.Tensor):  # a subclass, in an eager call
             raise _MoreThanBytes
+        elif isinstance(value, Product):
+            parts.append(_signature(value, eager))
         else:
             parts.append(object())  # a new object matches no plan
     return tuple(parts)
@@ -98,3 +100,6 @@ def _signature(values: Iterable[Any], eager: bool) -> Hashable:
 products = Dispatcher[Product, torch.Tensor]()
 quantizations = Dispatcher[Quantization, FP4Tensor]()
 dequantizations = Dispatcher[Dequantization, torch.Tensor]()
+mixtures = Dispatcher[Mixture, torch.Tensor]()
+product_lists = Dispatcher[ProductList, list[torch.Tensor]]()
+ALL = products, quantizations, dequantizations, mixtures, product_lists

@@ -14,6 +14,7 @@ E4M3_NAN_BYTE = 0x7F
 E8M0_NAN_BYTE = 0xFF
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+ID_DTYPES = (torch.int32, torch.int64)
 CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 
 # An MXFP4 rule rounds the block maximum's exponent up when adding this to its float32 bits carries into it.

@@ -4,8 +4,8 @@ import torch
 
 from . import dispatch, ops, validation
 from .arguments import check_tensor
-from .formats import FLOAT_DTYPES
-from .problems import Dequantization, Explanation, Product, Quantization
+from .formats import FLOAT_DTYPES, ID_DTYPES
+from .problems import Dequantization, Explanation, Gating, Mixture, Product, Quantization
 from .tensor import FP4Tensor, is_number, number_to_tensor
 
 
@@ -99,6 +99,86 @@ def swiglu(
     return _product(Product(x, gate, gate_bias, up, up_bias, activations, out_dtype, out, allow_fp8))
 
 
+def grouped_linear(
+    x: torch.Tensor | FP4Tensor,
+    w: FP4Tensor,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`linear` with other weights for each group of consecutive rows of x, whose sizes stay on the device.
+
+    Rows past the last offset give zeros. Offsets that fall, or lie outside 0 to M, raise ValueError on the
+    CPU. On a GPU they make the whole result NaN.
+
+    Args:
+        x: [M, K].
+        w: [E, N, K].
+        offsets: int32 [E], on x's device. The end of each group; the first starts at row 0.
+        bias: [E, N] or [N].
+
+    The other arguments are those of `linear`.
+    """
+    if offsets is None:
+        raise TypeError("offsets must be a torch.Tensor, got None")
+    return _product(Product(x, w, bias, None, None, activations, out_dtype, out, False, offsets))
+
+
+def moe(
+    x: torch.Tensor | FP4Tensor,
+    gate: FP4Tensor,
+    up: FP4Tensor,
+    down: FP4Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    *,
+    gate_bias: torch.Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    gating: str = "swiglu",
+    swiglu_alpha: float | None = None,
+    swiglu_limit: float | None = None,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """A mixture-of-experts layer: for each token, the weighted sum of its experts' gated MLPs.
+
+    The hidden values between the two products are rounded to x's dtype, or to bfloat16 for an FP4Tensor. All
+    else is float32 until the last rounding. Only experts that have tokens are read, and the routing stays on
+    the device.
+
+    Args:
+        x: [..., K], a float tensor or an FP4Tensor.
+        gate, up: [E, I, K], in one format. They may be views of one concatenated or interleaved tensor.
+        down: [E, N, I].
+        topk_ids: [..., top k], int32 or int64. A negative id is an empty slot, and a repeated one counts each
+            time. One of E or more raises ValueError on the CPU. On a GPU it makes that token's result NaN.
+        topk_weights: the shape of `topk_ids`, in any float dtype. They also weigh `down_bias`.
+        gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, N].
+        gating: with `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`, "swiglu" is
+            `g * sigmoid(alpha * g) * u`, and "gpt-oss" is `g * sigmoid(alpha * g) * (u + 1)`.
+        swiglu_alpha, swiglu_limit: by default 1 and no limit for "swiglu", and 1.702 and 7 for "gpt-oss".
+        activations: "nvfp4" or "mxfp4" quantizes the hidden values, and x unless it is an FP4Tensor.
+        out_dtype, out: as in `linear`.
+    """
+    biases, activation = (
+        (gate_bias, up_bias, down_bias),
+        validation.gating_of(gating, swiglu_alpha, swiglu_limit),
+    )
+    problem = Mixture(
+        x, gate, up, down, topk_ids, topk_weights, *biases, activation, activations, out_dtype, out
+    )
+    if not ops.is_traced(problem):
+        plan = dispatch.mixtures.eager_plan(problem, validation.check_mixture)
+        if plan is not None:
+            return plan.run(problem)
+    return ops.mixture(problem)
+
+
 def explain(
     x: torch.Tensor | FP4Tensor,
     w: FP4Tensor,
@@ -110,15 +190,30 @@ def explain(
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
     allow_fp8: bool = True,
+    offsets: torch.Tensor | None = None,
+    down: FP4Tensor | None = None,
+    topk_ids: torch.Tensor | None = None,
 ) -> Explanation:
     """Say which kernel `linear` would run, and why; with `up`, which `swiglu` would, `w` being its gate.
+
+    With `offsets` it answers for `grouped_linear`, and with `up`, `down` and `topk_ids` for `moe`.
 
     The product is not computed. Print the result, or read its `backend`, `kernel`, `reason` and
     `launches`.
     """
     if up is None and up_bias is not None:
         raise ValueError("up_bias must be None without up, got a tensor")
-    problem = Product(x, w, bias, up, up_bias, activations, out_dtype, out, allow_fp8)
+    if offsets is not None and not (up is None and down is None and topk_ids is None):
+        raise ValueError("offsets must be None with up, down or topk_ids, got a tensor")
+    if down is not None or topk_ids is not None:
+        check_tensor("topk_ids", topk_ids, ID_DTYPES)
+        assert topk_ids is not None
+        routing = topk_ids, torch.empty_like(topk_ids, dtype=torch.float32)
+        layer = Mixture._make(
+            (x, w, up, down, *routing, bias, up_bias, None, Gating(), activations, out_dtype, out)
+        )
+        return dispatch.mixtures.plan(layer, validation.check_mixture).explanation
+    problem = Product(x, w, bias, up, up_bias, activations, out_dtype, out, allow_fp8, offsets)
     return dispatch.products.plan(problem, validation.check_product).explanation
 
 

@@ -2,22 +2,28 @@
 
 In the NVFP4 tasks the batch axis L is last in shape and slowest in memory, and the float16 output `c` is
 filled and returned. They pass each scale tensor both plain and blocked. The GEMMs read the blocked one
-on Blackwell, whose tensor cores take it, and otherwise the plain one is read.
+on Blackwell, whose tensor cores take it, and the group GEMM always. Otherwise the plain one is read.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
+from . import dispatch, ops, validation
 from .arguments import check_tensor
+from .backends import abi, products
 from .formats import CODE_DTYPES, FLOAT_DTYPES, MXFP4, NVFP4
 from .functional import linear, swiglu
+from .problems import Product, ProductList
 from .runtime.device import BLACKWELL, gpu_facts, is_gpu
 from .tensor import FP4Tensor
 
-__all__ = ["mxfp4_mm", "nvfp4_dual_gemm", "nvfp4_gemm", "nvfp4_gemv"]
+__all__ = ["mxfp4_mm", "nvfp4_dual_gemm", "nvfp4_gemm", "nvfp4_gemv", "nvfp4_group_gemm"]
 
 _OUTPUT_DTYPES = (torch.float16,)
+_Entry = TypeVar("_Entry")
 
 
 def nvfp4_gemv(data: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -50,6 +56,29 @@ def nvfp4_dual_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     return c
 
 
+def nvfp4_group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
+    """Four lists, of each group's `(a, b, c)`, `(sfa, sfb)`, `(sfa_b, sfb_b)` and `(M, N, K, L)`.
+
+    Returns the list of `c`. The plain scales may be on the CPU, so the blocked ones are read.
+    """
+    lists = _unpack(data, "tensors, plain scales, blocked scales, sizes")
+    if not all(isinstance(each, tuple | list) and len(each) == len(lists[0]) for each in lists):
+        raise ValueError("data must hold four lists with one entry for each group")
+    groups = [_group(index, *entries) for index, entries in enumerate(zip(*lists, strict=True))]
+    if problem := ProductList(product for _, own in groups for product in own):
+        plan = None
+        if not any(map(ops.is_traced, problem)):
+            plan = dispatch.product_lists.eager_plan(problem, validation.check_product_list)
+        if plan is not None and _outputs_lie_apart(problem):
+            plan.run(problem)
+            torch.autograd.graph.increment_version([c for c, _ in groups])
+        else:
+            validation.check_product_list(problem)
+            for product in problem:
+                linear(product.x, product.w, out_dtype=torch.float16, out=product.out)
+    return [c for c, _ in groups]
+
+
 def mxfp4_mm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(A, B, B_q, B_shuffle, B_scale_sh)`: a new bfloat16 `[M, N]`, A quantized to MXFP4 times `B_q^T`."""
     a, _, b_q, _, b_scale_sh = _unpack(data, "A, B, B_q, B_shuffle, B_scale_sh")
@@ -65,11 +94,55 @@ def mxfp4_mm(data: Sequence[torch.Tensor]) -> torch.Tensor:
         ) from None
 
 
-def _unpack(data: Sequence[torch.Tensor], names: str) -> Sequence[torch.Tensor]:
+def _group(index: int, tensors: Any, _: Any, blocked: Any, sizes: Any) -> tuple[torch.Tensor, list[Product]]:
+    """Its output, and a product for each of its L entries."""
+    try:
+        a, b, c = _unpack(tensors, "a, b, c", "its tensors")
+        sfa_b, sfb_b = _unpack(blocked, "sfa_b, sfb_b", "its blocked scales")
+        m, n, k, batch = _unpack(sizes, "M, N, K, L", "its sizes")
+        x, w, out = _blocked("a", a, sfa_b), _blocked("b", b, sfb_b), _batch_first("c", c, _OUTPUT_DTYPES)
+        for name, tensor, shape in (
+            ("a", a, (m, k // 2, batch)),
+            ("b", b, (n, k // 2, batch)),
+            ("c", c, (m, n, batch)),
+        ):
+            if tensor.shape != shape:
+                raise ValueError(
+                    f"{name} must have shape {shape} for sizes {tuple(sizes)}, got {tuple(tensor.shape)}"
+                )
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"in group {index}, {error}") from None
+
+    def entry(q: FP4Tensor, at: int) -> FP4Tensor:
+        return FP4Tensor._unchecked(q.codes[at], q.scales[at], "nvfp4", scale_layout="cublas")
+
+    return c, [
+        Product(entry(x, at), entry(w, at), out_dtype=torch.float16, out=out[at]) for at in range(batch)
+    ]
+
+
+def _outputs_lie_apart(problem: ProductList) -> bool:
+    """From one another and from all inputs, which one launch would read in no order."""
+    spans = sorted(
+        (tensor.data_ptr(), tensor.data_ptr() + abi.span(tensor), tensor is product.out)
+        for product in problem
+        for tensor in products.tensors(product, product.out)
+        if tensor is not None
+    )
+    reaches = itertools.accumulate((end for _, end, _ in spans), max, initial=0)
+    later_starts = [start for start, _, _ in spans[1:]] + [spans[-1][1]]
+    return all(
+        reach <= start and end <= later
+        for (start, end, is_out), reach, later in zip(spans, reaches, later_starts, strict=False)
+        if is_out
+    )
+
+
+def _unpack(data: Sequence[_Entry], names: str, argument: str = "data") -> Sequence[_Entry]:
     if not isinstance(data, tuple | list):
-        raise TypeError(f"data must be the tuple ({names}), got {type(data).__name__}")
+        raise TypeError(f"{argument} must be the tuple ({names}), got {type(data).__name__}")
     if len(data) != names.count(",") + 1:
-        raise ValueError(f"data must be the tuple ({names}), got {len(data)} entries")
+        raise ValueError(f"{argument} must be the tuple ({names}), got {len(data)} entries")
     return data
 
 
@@ -93,8 +166,12 @@ def _reads_blocked_scales(device: torch.device) -> bool:
 
 def _matrix(name: str, codes: torch.Tensor, plain: torch.Tensor, blocked: torch.Tensor) -> FP4Tensor:
     check_tensor(name, codes, CODE_DTYPES)
-    if not _reads_blocked_scales(codes.device):
-        return _nvfp4(name, codes, plain)
+    return (
+        _blocked(name, codes, blocked) if _reads_blocked_scales(codes.device) else _nvfp4(name, codes, plain)
+    )
+
+
+def _blocked(name: str, codes: torch.Tensor, blocked: torch.Tensor) -> FP4Tensor:
     codes = _batch_first(name, codes, CODE_DTYPES)
     check_tensor(f"sf{name}_b", blocked, (NVFP4.scale_dtype, torch.uint8))
     batch, rows, code_bytes = codes.shape

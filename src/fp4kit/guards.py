@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
+from .problems import Gating
 from .tensor import FP4Tensor
 
 Guard = Callable[..., bool]
 
 ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
-OPTION_TYPES = (bool, str, torch.dtype)
+OPTION_TYPES = (bool, str, torch.dtype, Gating)
 
 
 def outline(problem: Iterable[Any], backend: str | None) -> tuple[Hashable, list[torch.Tensor]] | None:

@@ -7,10 +7,11 @@ import torch
 
 from . import layouts
 from .formats import FORMATS
-from .problems import Dequantization, Product, Quantization, Sizes
+from .problems import Combination, Dequantization, Gathering, Product, ProductList, Quantization, Sizes
 from .tensor import FP4Tensor
 
 _BATCH = 2
+_EXPERTS, _TOP_K = 5, 3
 _AITER_ROWS = 16
 # A row's scale bytes lie in a narrow band, so that no large scale hides a small one's error. The bands of a
 # product cover every positive E4M3 value, and E8M0's on both sides of the byte's top bit.
@@ -28,6 +29,10 @@ def traits(problem: Any) -> Hashable:
             return value.format, value.scale_layout, value.code_layout, _scale_axes(value.global_scale)
         return value.dtype if isinstance(value, torch.Tensor) else value
 
+    if isinstance(problem, ProductList):
+        return traits(problem[0])
+    if isinstance(problem, Gathering | Combination):
+        return tuple(of(value) for value in problem if not isinstance(value, int))
     if isinstance(problem, Product):
         return *map(of, problem._replace(out=None, out_dtype=problem.result_dtype)), problem.w.ndim
     return tuple(map(of, problem))
@@ -37,6 +42,10 @@ def like(problem: Any, sizes: Sizes, seed: int) -> Any:
     random = _Random(seed)
     if isinstance(problem, Product):
         return _product(problem, sizes, random)
+    if isinstance(problem, ProductList):
+        return ProductList(_listed(problem[0], own, random) for own in (sizes, Sizes(5, 2 * sizes.rows, 128)))
+    if isinstance(problem, Gathering | Combination):
+        return _routed(problem, sizes, random)
     shape = _BATCH, sizes.rows, sizes.k
     if isinstance(problem, Dequantization):
         return problem._replace(q=random.fp4(problem.q, random.finite_scales(problem.q, shape)))
@@ -50,11 +59,15 @@ def like(problem: Any, sizes: Sizes, seed: int) -> Any:
 
 
 def _product(problem: Product, sizes: Sizes, random: "_Random") -> Product:
-    batch = (_BATCH,) * (problem.w.ndim - 2)
+    batch = matrices = (_BATCH,) * problem.batch_axes
     x, w, bias, up, up_bias, *_ = problem
     multiple = _AITER_ROWS if isinstance(x, FP4Tensor) and x.code_layout == "aiter" else 1
-    tokens = sizes.tokens + -sizes.tokens % multiple
-    x_shape, w_shape = (*batch, tokens, sizes.k), (*batch, sizes.rows, sizes.k)
+    tokens = sizes.tokens
+    if problem.offsets is not None:  # one group is empty, and some rows have none
+        ends = 3, 3, 3 + tokens
+        problem = problem._replace(offsets=torch.tensor(ends, dtype=torch.int32, device="cpu"))
+        tokens, matrices = ends[-1] + 2, (len(ends),)
+    x_shape, w_shape = (*batch, tokens + -tokens % multiple, sizes.k), (*matrices, sizes.rows, sizes.k)
 
     def weights(w: Any) -> Any:
         return (
@@ -78,6 +91,27 @@ def _product(problem: Product, sizes: Sizes, random: "_Random") -> Product:
     return problem._replace(
         x=x, w=weights(w), bias=biases(bias), up=weights(up), up_bias=biases(up_bias), out=None
     )
+
+
+def _listed(model: Product, sizes: Sizes, random: "_Random") -> Product:
+    product = _product(model, sizes, random)
+    return product._replace(
+        out=torch.full(product.result_shape, 1e4, dtype=product.result_dtype, device="cpu")
+    )
+
+
+def _routed(problem: Gathering | Combination, sizes: Sizes, random: "_Random") -> Gathering | Combination:
+    """`sizes.k` is the length of a row."""
+    ids = random.integers(-1, _EXPERTS, (sizes.tokens, _TOP_K)).to(problem.ids.dtype)
+    if isinstance(problem, Gathering):
+        x, shape = problem.x, (sizes.tokens, sizes.k)
+        if isinstance(x, FP4Tensor):
+            return Gathering(random.fp4(x, random.finite_scales(x, shape)), ids, _EXPERTS)
+        return Gathering(random.floats(shape).to(x.dtype), ids, _EXPERTS)
+    positions = None if problem.positions is None else random.uniform((ids.numel(),)).argsort().int()
+    weights = random.floats(ids.shape).to(problem.weights.dtype)
+    values = random.floats((ids.numel(), sizes.k))
+    return Combination(values, ids, weights, positions, _EXPERTS, problem.result_dtype)
 
 
 def _with_rare_scales(scales: torch.Tensor, format: str) -> torch.Tensor:

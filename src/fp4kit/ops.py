@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from . import dispatch, layouts, validation
 from .formats import FORMATS, NVFP4
-from .problems import Dequantization, Product, Quantization
+from .problems import Dequantization, Gating, Mixture, Product, Quantization
 from .tensor import FP4Tensor
 
 _Flat = tuple[Any, torch.Tensor | None, torch.Tensor | None, str]
@@ -40,12 +40,21 @@ def _tensors(problem: tuple[Any, ...]) -> list[torch.Tensor]:
 
 def product(problem: Product) -> torch.Tensor:
     validation.check_product(problem)
-    x, w, bias, up, up_bias, activations, _, out, allow_fp8 = problem
+    x, w, bias, up, up_bias, activations, _, out, allow_fp8, offsets, _ = problem
     operands = (*_flatten(x), *_flatten(w), *_flatten(up))
     result: torch.Tensor = torch.ops.fp4kit._product(
-        *operands, bias, up_bias, activations, problem.result_dtype, allow_fp8
+        *operands, bias, up_bias, activations, problem.result_dtype, allow_fp8, offsets
     )
     return result if out is None else out.copy_(result)
+
+
+def mixture(problem: Mixture) -> torch.Tensor:
+    validation.check_mixture(problem)
+    operands = (part for operand in problem[:4] for part in _flatten(operand))
+    result: torch.Tensor = torch.ops.fp4kit._mixture(
+        *operands, *problem[4:9], *problem.gating, problem.activations, problem.result_dtype
+    )
+    return result if problem.out is None else problem.out.copy_(result)
 
 
 def quantize(problem: Quantization) -> FP4Tensor:
@@ -85,8 +94,8 @@ def _flat_schema(name: str) -> str:
 
 def _as_product(*arguments: Any) -> Product:
     x, w, up = (_unflatten(*arguments[start : start + 4]) for start in (0, 4, 8))
-    bias, up_bias, activations, out_dtype, allow_fp8 = arguments[12:]
-    return Product(x, w, bias, up, up_bias, activations, out_dtype, allow_fp8=allow_fp8)
+    bias, up_bias, activations, out_dtype, allow_fp8, offsets = arguments[12:]
+    return Product(x, w, bias, up, up_bias, activations, out_dtype, allow_fp8=allow_fp8, offsets=offsets)
 
 
 def _run_product(*arguments: Any) -> torch.Tensor:
@@ -97,6 +106,21 @@ def _run_product(*arguments: Any) -> torch.Tensor:
 def _fake_product(*arguments: Any) -> torch.Tensor:
     problem = _as_product(*arguments)
     return problem.w.codes.new_empty(problem.result_shape, dtype=problem.result_dtype)
+
+
+def _as_mixture(*arguments: Any) -> Mixture:
+    operands = (_unflatten(*arguments[start : start + 4]) for start in (0, 4, 8, 12))
+    return Mixture._make((*operands, *arguments[16:21], Gating(*arguments[21:24]), *arguments[24:], None))
+
+
+def _run_mixture(*arguments: Any) -> torch.Tensor:
+    problem = _as_mixture(*arguments)
+    return dispatch.mixtures.plan(problem, validation.check_mixture).run(problem)
+
+
+def _fake_mixture(*arguments: Any) -> torch.Tensor:
+    problem = _as_mixture(*arguments)
+    return problem.ids.new_empty(problem.result_shape, dtype=problem.result_dtype)
 
 
 def _run_quantize(*arguments: Any) -> list[torch.Tensor]:
@@ -138,9 +162,18 @@ def _register(name: str, schema: str, run: Any, fake: Any) -> None:
 _register(
     "_product",
     f"({_flat_schema('x')}, {_flat_schema('w')}, {_flat_schema('up')}, "
-    "Tensor? bias, Tensor? up_bias, str? activations, ScalarType out_dtype, bool allow_fp8) -> Tensor",
+    "Tensor? bias, Tensor? up_bias, str? activations, ScalarType out_dtype, bool allow_fp8, "
+    "Tensor? offsets) -> Tensor",
     _run_product,
     _fake_product,
+)
+_register(
+    "_mixture",
+    f"({', '.join(map(_flat_schema, ('x', 'gate', 'up', 'down')))}, Tensor ids, Tensor weights, "
+    "Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, float alpha, float limit, float shift, "
+    "str? activations, ScalarType out_dtype) -> Tensor",
+    _run_mixture,
+    _fake_mixture,
 )
 _register(
     "_quantize",

@@ -10,8 +10,23 @@ import torch
 from .tensor import FP4Tensor
 
 
+class Gating(NamedTuple):
+    """`g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + shift)`, where `g = min(gate, limit)`."""
+
+    alpha: float = 1.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+GATINGS = {"swiglu": Gating(), "gpt-oss": Gating(1.702, 7.0, 1.0)}
+
+
 class Product(NamedTuple):
-    """`x w^T + bias`, or with `up`, `silu(x w^T + bias) * (x up^T + up_bias)`."""
+    """`x w^T + bias`, or with `up`, `silu(x w^T + bias) * (x up^T + up_bias)`.
+
+    With `offsets` it is "grouped": x is [M, K], and its rows up to each offset meet that matrix of w. Later
+    rows give zeros. Offsets out of order or range raise on the CPU, and on a GPU make every output NaN.
+    """
 
     x: torch.Tensor | FP4Tensor
     w: FP4Tensor
@@ -22,11 +37,22 @@ class Product(NamedTuple):
     out_dtype: torch.dtype | None = None
     out: torch.Tensor | None = None
     allow_fp8: bool = True
+    offsets: torch.Tensor | None = None
+    gating: Gating | None = None  # only if grouped; None is plain SwiGLU
+
+    @property
+    def device(self) -> torch.device:
+        return self.w.device
+
+    @property
+    def batch_axes(self) -> int:
+        """Of x and of the result."""
+        return self.w.ndim - 2 if self.offsets is None else 0
 
     @property
     def token_count(self) -> int:
-        """M: of one entry, in a batched product."""
-        return math.prod(self.x.shape[self.w.ndim - 2 : -1])
+        """M: of one entry in a batched product, and of all groups in a grouped one."""
+        return math.prod(self.x.shape[self.batch_axes : -1])
 
     @property
     def tokens_format(self) -> str | None:
@@ -39,7 +65,88 @@ class Product(NamedTuple):
 
     @property
     def result_dtype(self) -> torch.dtype:
-        return self.out_dtype or (torch.bfloat16 if isinstance(self.x, FP4Tensor) else self.x.dtype)
+        return self.out_dtype or float_dtype(self.x)
+
+
+class ProductList(tuple[Product, ...]):
+    """Unrelated products on one device, of two NVFP4 matrices into a float16 `out`, with no other option.
+
+    No `out` overlaps another tensor of the list. The result is the list of them.
+    """
+
+    __slots__ = ()
+
+
+class Mixture(NamedTuple):
+    """A layer of experts. A "slot" is one entry of `ids`: a token's choice of an expert."""
+
+    x: torch.Tensor | FP4Tensor
+    gate: FP4Tensor
+    up: FP4Tensor
+    down: FP4Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    gate_bias: torch.Tensor | None = None
+    up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+    gating: Gating = Gating()
+    activations: str | None = None
+    out_dtype: torch.dtype | None = None
+    out: torch.Tensor | None = None
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return (*self.x.shape[:-1], self.down.shape[-2])
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.out_dtype or float_dtype(self.x)
+
+
+class Gathering(NamedTuple):
+    """Sorts the slots by expert, stably, and copies each one's token to its place.
+
+    Slots without an expert come last. On the CPU, an id past the last expert raises.
+    """
+
+    x: torch.Tensor | FP4Tensor  # [..., K]; if FP4, in the plain layouts
+    ids: torch.Tensor  # [..., top k]
+    experts: int
+
+
+class Gathered(NamedTuple):
+    """All contiguous."""
+
+    tokens: (
+        torch.Tensor | FP4Tensor
+    )  # [slots, K]. A global scale of one element is kept; others become [slots]
+    offsets: torch.Tensor  # int32 [experts]
+    positions: torch.Tensor  # int32 [slots]: each one's row of `tokens`
+
+
+class Combination(NamedTuple):
+    """Each token's sum of its slots' rows of `values` times their `weights`, in float32 and in their order.
+
+    A slot with a negative id adds nothing, whatever its row and weight hold. One past the last expert adds
+    NaN.
+    """
+
+    values: torch.Tensor  # float32 [slots, N], contiguous
+    ids: torch.Tensor
+    weights: torch.Tensor
+    positions: torch.Tensor | None  # None if the rows are in the slots' order
+    experts: int
+    result_dtype: torch.dtype
+    out: torch.Tensor | None = None
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return (*self.ids.shape[:-1], self.values.shape[-1])
+
+
+def float_dtype(x: torch.Tensor | FP4Tensor) -> torch.dtype:
+    """Of what is computed from these tokens, by default."""
+    return torch.bfloat16 if isinstance(x, FP4Tensor) else x.dtype
 
 
 class Quantization(NamedTuple):

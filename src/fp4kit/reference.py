@@ -6,12 +6,13 @@ Work proceeds a panel of rows at a time, so scratch memory grows with neither th
 import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 from . import formats, layouts
 from .formats import FORMATS, MXFP4, NVFP4, Format
-from .problems import Product
+from .problems import Combination, Gathered, Gathering, Gating, Product
 from .tensor import FP4Tensor
 
 _PANEL_ELEMENTS = 1 << 20
@@ -61,19 +62,103 @@ def product(problem: Product) -> torch.Tensor:
     if problem.activations is not None:
         assert isinstance(x, torch.Tensor)
         x = quantize(x, problem.activations)
-    projections = [(q, b) for q, b in ((w, problem.bias), (problem.up, problem.up_bias)) if q is not None]
-    result = w.codes.new_empty(problem.result_shape, dtype=problem.result_dtype)
-    for panel in _product_panels(w.shape[:-1], w.shape[-1], max(_row_multiple(q) for q, _ in projections)):
-        weights = [q[panel]._plain() for q, _ in projections]
-        biases = [None if b is None else b.detach().expand(w.shape[:-1])[panel] for _, b in projections]
-        _multiply_panel(x[panel[:-1]], weights, biases, result[panel[:-1]][..., panel[-1]])
+    projections = [
+        (q, None if bias is None else bias.detach().expand(w.shape[:-1]))
+        for q, bias in ((w, problem.bias), (problem.up, problem.up_bias))
+        if q is not None
+    ]
+    result, gating = w.codes.new_empty(problem.result_shape, dtype=problem.result_dtype), problem.gating
+    if problem.offsets is None:
+        _multiply(x, projections, gating, result)
+    elif (runs := groups(problem.offsets, len(result))) is None:
+        result.fill_(math.nan)
+    else:
+        x = x._plain() if isinstance(x, FP4Tensor) else x
+        result.zero_()
+        for group, rows in runs:
+            own = [(q[group], None if bias is None else bias[group]) for q, bias in projections]
+            _multiply(x[rows], own, gating, result[rows])
     return result if problem.out is None else problem.out.copy_(result)
+
+
+def groups(offsets: torch.Tensor, tokens: int) -> list[tuple[int, slice]] | None:
+    """Those that have rows, with their rows. Invalid offsets raise on the CPU, and elsewhere give None."""
+    runs = list(enumerate(itertools.pairwise([0, *offsets.tolist()])))
+    for group, (start, end) in runs:
+        if not start <= end <= tokens:
+            if offsets.device.type != "cpu":
+                return None
+            raise ValueError(
+                f"offsets must not fall, and must lie from 0 to the {tokens} rows of x, "
+                f"got offsets[{group}] = {end}" + (f" after {start}" if group else "")
+            )
+    return [(group, slice(start, end)) for group, (start, end) in runs if end > start]
+
+
+def gated(gate: torch.Tensor, up: torch.Tensor, gating: Gating | None) -> torch.Tensor:
+    alpha, limit, shift = gating or Gating()
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate * (alpha * gate).sigmoid() * (up + shift if shift else up)
+
+
+def gather(problem: Gathering) -> Gathered:
+    x, ids, experts = problem
+    check_ids(ids, experts)
+    slots, top_k = ids.flatten(), max(ids.shape[-1], 1)
+    keys, order = slots.masked_fill(slots < 0, experts).clamp(max=experts).sort(stable=True)
+    counting = partial(torch.arange, device=ids.device)
+    offsets = torch.searchsorted(keys, counting(experts, dtype=keys.dtype), right=True, out_int32=True)
+    positions = torch.empty_like(order, dtype=torch.int32).scatter_(0, order, counting(len(order)).int())
+
+    def rows(tensor: torch.Tensor) -> torch.Tensor:
+        return (
+            tensor.detach().reshape(math.prod(x.shape[:-1]), tensor.shape[-1]).index_select(0, order // top_k)
+        )
+
+    if isinstance(x, torch.Tensor):
+        return Gathered(rows(x), offsets, positions)
+    global_scale = x.global_scale
+    if global_scale is not None:
+        common = global_scale.numel() == 1
+        global_scale = (
+            global_scale.view(()) if common else rows(global_scale.expand(x.shape[:-1])[..., None])[:, 0]
+        )
+    tokens = x._like(rows(x.codes.view(torch.uint8)), rows(x._scale_bytes()), global_scale)
+    return Gathered(tokens, offsets, positions)
+
+
+def check_ids(ids: torch.Tensor, experts: int) -> None:
+    if ids.device.type == "cpu" and ids.numel() and (largest := int(ids.max())) >= experts:
+        raise ValueError(f"topk_ids must be below the number of experts, {experts}, got {largest}")
+
+
+def combine(problem: Combination) -> torch.Tensor:
+    values, ids, weights, positions, experts, dtype, out = problem
+    rows = values if positions is None else values.index_select(0, positions)
+    terms = rows.view(*ids.shape, values.shape[-1]) * weights.detach().float().unsqueeze(-1)
+    terms.masked_fill_((ids < 0).unsqueeze(-1), 0).masked_fill_((ids >= experts).unsqueeze(-1), math.nan)
+    result = sum(terms.unbind(-2), values.new_zeros(problem.result_shape))
+    return result.to(dtype) if out is None else out.copy_(result)
+
+
+def _multiply(
+    x: torch.Tensor | FP4Tensor,
+    projections: list[tuple[FP4Tensor, torch.Tensor | None]],
+    gating: Gating | None,
+    out: torch.Tensor,
+) -> None:
+    shape = projections[0][0].shape
+    for panel in _product_panels(shape[:-1], shape[-1], max(_row_multiple(q) for q, _ in projections)):
+        weights = [q[panel]._plain() for q, _ in projections]
+        biases = [None if bias is None else bias[panel] for _, bias in projections]
+        _multiply_panel(x[panel[:-1]], weights, biases, gating, out[panel[:-1]][..., panel[-1]])
 
 
 def _multiply_panel(
     x: torch.Tensor | FP4Tensor,
     weights: list[FP4Tensor],
     biases: list[torch.Tensor | None],
+    gating: Gating | None,
     out: torch.Tensor,
 ) -> None:
     """Second weights are the up projection's."""
@@ -89,7 +174,7 @@ def _multiply_panel(
         for own, bias in zip(sums, biases, strict=True):
             if bias is not None:
                 own += bias[entries] if bias[entries].dim() == 1 else bias[entries].unsqueeze(-2)
-        out[panel] = sums[0] if len(sums) == 1 else torch.nn.functional.silu(sums[0]) * sums[1]
+        out[panel] = sums[0] if len(sums) == 1 else gated(sums[0], sums[1], gating)
 
 
 def _product_panels(rows: tuple[int, ...], k: int, row_multiple: int, sums: int = 1) -> Iterator[_Index]:

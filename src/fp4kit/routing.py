@@ -10,12 +10,23 @@ from typing import Any
 
 import torch
 
-from . import adapters, reference, selftest
+from . import adapters, composites, reference, selftest
 from .arguments import check_name
 from .backends import cpu, cuda, triton
 from .backends.interface import Backend, Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens
-from .problems import Dequantization, Explanation, Plan, Product, Quantization
+from .problems import (
+    Combination,
+    Dequantization,
+    Explanation,
+    Gathering,
+    Mixture,
+    Plan,
+    Product,
+    ProductList,
+    Quantization,
+)
 from .runtime.device import is_gpu
+from .tensor import FP4Tensor
 
 _BY_PREFERENCE = cuda.BACKEND, triton.VENDOR, triton.NATIVE, triton.PORTABLE, cpu.BACKEND
 _BACKENDS = {backend.name: backend for backend in _BY_PREFERENCE}
@@ -24,6 +35,12 @@ _DEFINITIONS: dict[type, Callable[[Any], Any]] = {
     Product: reference.product,
     Quantization: lambda problem: reference.quantize(*problem),
     Dequantization: lambda problem: reference.dequantize(*problem),
+    Gathering: reference.gather,
+    Combination: reference.combine,
+}
+_COMPOSITES: dict[type, Callable[[Any, adapters.Planner], Plan[Any, Any]]] = {
+    Mixture: composites.mixture,
+    ProductList: composites.one_by_one,
 }
 
 VARIABLE = "FP4KIT_BACKEND"
@@ -71,6 +88,12 @@ def _last_obstacle(device: torch.device) -> str | None:
     return f"there are no kernels for the {device.type} device"
 
 
+def _is_empty(problem: Any) -> bool:
+    if isinstance(problem, ProductList):
+        return any(map(_is_empty, problem))
+    return any(0 in value.shape for value in problem if isinstance(value, torch.Tensor | FP4Tensor))
+
+
 class Router:
     """Plans one problem, and those that it leads to."""
 
@@ -81,8 +104,9 @@ class Router:
     def plan(self, problem: Any) -> Plan[Any, Any]:
         device, passed_over = problem[0].device, []
         names = usable(device)
-        operands = problem[:2] if isinstance(problem, Product) else problem[:1]
-        if any(0 in operand.shape for operand in operands):
+        if type(problem) in _COMPOSITES:
+            return self._plan_composite(problem, names[:1])
+        if _is_empty(problem):
             return self._by_definition(problem, "an input is empty")
         for name in names:
             try:
@@ -97,6 +121,19 @@ class Router:
             return self._by_definition(problem, "it is forced")
         return self._by_definition(problem, "; ".join(filter(None, (*passed_over, _last_obstacle(device)))))
 
+    def _plan_composite(self, problem: Any, names: list[str]) -> Plan[Any, Any]:
+        """Only the first back end is asked for the whole, or a later one could take the parts from it."""
+        plan = None
+        for name in [] if _is_empty(problem) else names:
+            try:
+                plan = self._plan_on(_BACKENDS[name], problem)
+            except Declined as reason:
+                self._postponed |= isinstance(reason, selftest.Postponed)
+        plan = plan or _COMPOSITES[type(problem)](problem, self.plan)
+        if isinstance(problem, Mixture) and problem.out is not None:
+            plan = adapters.guarding_out(problem, plan, self._cached_plan)
+        return Plan(plan.run, plan.explanation, provisional=self._postponed)
+
     def _by_definition(self, problem: Any, reason: str) -> Plan[Any, Any]:
         explanation = Explanation("reference", "torch", reason)
         return Plan(_DEFINITIONS[type(problem)], explanation, provisional=self._postponed)
@@ -104,7 +141,7 @@ class Router:
     def _plan_on(self, backend: Backend, problem: Any) -> Plan[Any, Any]:
         is_product, again = isinstance(problem, Product), partial(self._plan_on, backend)
         if type(problem) not in backend.planners:
-            raise Declined("it only multiplies")
+            raise Declined("it has no kernels for this op")
         if is_product and backend.name != forced.get() and (reluctance := backend.reluctance(problem)):
             raise Declined(reluctance)
         try:

@@ -22,7 +22,7 @@ def restart(monkeypatch, tmp_path):
 
     def forget():
         monkeypatch.setattr(compiler, "_libraries", {})
-        for dispatcher in (dispatch.products, dispatch.quantizations, dispatch.dequantizations):
+        for dispatcher in dispatch.ALL:
             monkeypatch.setattr(dispatcher, "_plans", {})
 
     monkeypatch.setenv("FP4KIT_CACHE_DIR", str(tmp_path / "cache"))

@@ -85,18 +85,31 @@ class Projection(ctypes.Structure):
     _fields_ = (("weights", Operand), ("bias", Strided), ("bias_kind", ctypes.c_int))
 
 
+class Gating(ctypes.Structure):
+    _fields_ = tuple(fields(ctypes.c_float, "alpha limit shift"))
+
+
 class Product(ctypes.Structure):
+    """If grouped, `batches` are the groups, `tokens` those of all, and x and out have no batch stride."""
+
     _fields_ = (
         ("x", Operand),
         ("projections", Projection * 2),
         ("out", Strided),
         *fields(ctypes.c_int, "out_kind batches tokens rows k"),
+        ("gating", Gating),
     )
 
     @property
     def slots(self) -> tuple[Strided, ...]:
         first, second = self.projections
         return (*self.x.slots, *first.weights.slots, first.bias, *second.weights.slots, second.bias, self.out)
+
+
+class Slots(ctypes.Structure):
+    """A layer's choices of experts: `ids` are [tokens, top_k], of `id_bytes` each."""
+
+    _fields_ = (("ids", Strided), *fields(ctypes.c_int, "id_bytes tokens top_k experts"))
 
 
 def strided(tensor: torch.Tensor | None, shape: Sequence[int], batch_axes: int) -> Strided:

@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 import torch
 
-from ..problems import Explanation, Plan, Product, Trial
+from ..problems import Combination, Explanation, Gating, Plan, Product, Trial
 from ..runtime import memory
 from ..tensor import FP4Tensor
 from . import abi
 from .interface import Declined, NeedsCopy, NeedsOwnResult
 
 ProductPlan = Plan[Product, torch.Tensor]
-# Takes the tensors of `abi.Product.slots`.
+# Takes the tensors of `abi.Product.slots`, and then a grouped product's offsets.
 Runner = Callable[..., None]
 
-_MAX_SIZE = 2**29  # the kernels count tokens, rows and columns in 32 bits; their addresses have 64
+MAX_SIZE = 2**29  # the kernels count tokens, rows and columns in 32 bits; their addresses have 64
 
 
 def require_one_format(problem: Product) -> None:
@@ -25,9 +25,11 @@ def require_one_format(problem: Product) -> None:
 
 def describe(problem: Product) -> abi.Product:
     *batch, rows, k = shape = problem.w.shape
-    if max(math.prod(problem.x.shape[:-1]), *shape) >= _MAX_SIZE:
-        raise Declined(f"L, M, N or K is {_MAX_SIZE} or more")
-    x = abi.operand(problem.x, len(batch))
+    if max(math.prod(problem.x.shape[:-1]), *shape) >= MAX_SIZE:
+        raise Declined(f"L, M, N or K is {MAX_SIZE} or more")
+    if problem.offsets is not None and not problem.offsets.is_contiguous():
+        raise NeedsCopy
+    x = abi.operand(problem.x, problem.batch_axes)
     projections = tuple(
         abi.Projection(
             abi.operand(w, len(batch)),
@@ -37,8 +39,9 @@ def describe(problem: Product) -> abi.Product:
         for w, bias in ((problem.w, problem.bias), (problem.up, problem.up_bias))
         if w is not None
     )
-    out, out_kind = _output(problem), abi.KINDS[problem.result_dtype]
-    return abi.Product(x, projections, out, out_kind, math.prod(batch), problem.token_count, rows, k)
+    out, out_kind = output(problem, problem.batch_axes), abi.KINDS[problem.result_dtype]
+    gating = abi.Gating(*problem.gating or Gating())
+    return abi.Product(x, projections, out, out_kind, math.prod(batch), problem.token_count, rows, k, gating)
 
 
 def sizes(p: abi.Product) -> str:
@@ -59,16 +62,16 @@ def plan(problem: Product, runner: Runner, explanation: Explanation, trial: Tria
 
 
 def tensors(problem: Product, out: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    """In the order of `abi.Product.slots`. Spelled out, as every call pays for it."""
-    x, w, bias, up, up_bias, _, _, _, _ = problem
+    """What a runner takes. Spelled out, as every call pays for it."""
+    x, w, bias, up, up_bias, _, _, _, _, offsets, _ = problem
     x_tensors = (x.codes, x.scales, x.global_scale) if isinstance(x, FP4Tensor) else (x, None, None)
     w_tensors = w.codes, w.scales, w.global_scale, bias
     up_tensors = (None,) * 4 if up is None else (up.codes, up.scales, up.global_scale, up_bias)
-    return x_tensors + w_tensors + up_tensors + (out,)
+    return x_tensors + w_tensors + up_tensors + ((out,) if offsets is None else (out, offsets))
 
 
-def _output(problem: Product) -> abi.Strided:
-    shape, size, batch_axes = problem.result_shape, problem.result_dtype.itemsize, problem.w.ndim - 2
+def output(problem: Product | Combination, batch_axes: int) -> abi.Strided:
+    shape, size = problem.result_shape, problem.result_dtype.itemsize
     if problem.out is None:
         row = shape[-1] * size
         return abi.Strided(0, row * shape[1] if batch_axes else 0, row, size)

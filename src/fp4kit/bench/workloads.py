@@ -26,7 +26,7 @@ class Workload:
     def explain(self) -> Explanation:
         problem = self.problem
         if isinstance(problem, Product):
-            return functional.explain(**problem._asdict())
+            return dispatch.products.plan(problem, validation.check_product).explanation
         if isinstance(problem, Quantization):
             return dispatch.quantizations.plan(problem, validation.check_quantization).explanation
         return dispatch.dequantizations.plan(problem, validation.check_dequantization).explanation

@@ -7,7 +7,7 @@ import torch
 from ...problems import Explanation, Product, Sizes, Trial
 from ...runtime import memory
 from .. import abi, products
-from ..interface import NeedsQuantizedTokens
+from ..interface import Declined, NeedsQuantizedTokens
 from ..products import ProductPlan, Runner
 from . import panels, structs, variants
 from .calls import Call
@@ -16,6 +16,8 @@ SLAB_BYTES = 8 << 20
 
 
 def plan_product(problem: Product) -> ProductPlan:
+    if problem.offsets is not None:
+        raise Declined("it has no grouped product")
     if problem.activations is not None:
         raise NeedsQuantizedTokens
     return _plan(problem, by_panels=problem.token_count >= variants.chosen().panel_tokens)

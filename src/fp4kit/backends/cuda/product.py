@@ -32,6 +32,8 @@ def reluctance(problem: Product) -> str | None:
 
 
 def plan_product(problem: Product) -> ProductPlan:
+    if problem.offsets is not None:
+        raise Declined("it has no grouped product")
     obstacle, device = _tensor_core_obstacle(problem), problem.w.device
     gpu = gpu_facts(device)
     if not gpu.is_hopper and (reason := obstacle or _gemv_obstacle(problem, gpu)):

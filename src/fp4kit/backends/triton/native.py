@@ -27,6 +27,8 @@ _OPERAND_SLOTS = 0, 3, 7  # of the codes of x, gate and up among a runner's tens
 
 
 def plan_product(problem: Product) -> ProductPlan:
+    if problem.offsets is not None:
+        raise Declined("it has no grouped product")
     products.require_one_format(problem)
     gpu = gpu_facts(problem.w.device)
     return _plan(problem, (_choose_for_amd if gpu.is_amd else _choose_for_blackwell)(problem, gpu))

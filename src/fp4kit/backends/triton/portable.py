@@ -21,6 +21,8 @@ from .tiled import Choice, TiledProduct
 
 
 def plan_product(problem: Product) -> ProductPlan:
+    if problem.offsets is not None:
+        raise Declined("it has no grouped product")
     if problem.activations is not None:
         raise NeedsQuantizedTokens
     p, gpu = products.describe(problem), gpu_facts(problem.w.device)

@@ -25,7 +25,7 @@ def reluctance(problem: Product) -> str | None:
 def plan_product(problem: Product) -> ProductPlan:
     products.require_one_format(problem)
     if problem.up is not None or problem.w.ndim != 2:
-        raise Declined("it has no gated or batched product")
+        raise Declined("it has no gated, batched or grouped product")
     if problem.w.format == "mxfp4" and gpu_facts(problem.w.device).architecture not in ("sm_100", "sm_103"):
         raise Declined("torch has MXFP4 only on sm_100 and sm_103")
     if problem.w.shape[0] % 16:

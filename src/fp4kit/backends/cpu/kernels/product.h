@@ -11,11 +11,16 @@ typedef struct {
 } Projection;
 
 typedef struct {
+  float alpha, limit, shift;
+} Gating;
+
+typedef struct {
   Operand x;
   Projection projections[2];  // gate and up, if the second has data
   Strided out;
   Kind out_kind;
   int batches, tokens, rows, k;
+  Gating gating;
 } Product;
 
 // With these, a task takes about 120 KB of stack.
