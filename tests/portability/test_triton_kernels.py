@@ -29,7 +29,7 @@ from fp4kit.runtime.device import GpuFacts
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
-PORTABLE = "sm_80", "sm_90", "gfx942"
+PORTABLE = "sm_89", "sm_90", "gfx942"
 UNSIGNED = {"nvfp4": range(0x7F), "mxfp4": None}
 gated_or_split = each("gated splits", [(False, 1), (True, 1), (True, 2)])
 

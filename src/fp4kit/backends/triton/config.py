@@ -136,6 +136,11 @@ def decoding_tiles(gpu: GpuFacts, split_tokens: bool) -> tuple[Tile, ...]:
     tiles = _AMD_TILES if gpu.is_amd else (*_NARROW_TILES, *wider)
     if split_tokens:
         return tuple(replace(tile, resident=tile.resident - (tile.resident > 2)) for tile in tiles[:-1])
+    # With Triton 3.9, these would spill registers.
+    if gpu.architecture == "sm_80":
+        return tiles[:-1]
+    if gpu.architecture in ("sm_100", "sm_103"):
+        return tuple(replace(tile, resident=2) if tile.tokens == 64 else tile for tile in tiles)
     return tiles
 
 
