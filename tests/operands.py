@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from fp4kit import FP4Tensor, quantize, routing
-from fp4kit.runtime.device import BLACKWELL, gpu_facts
+from fp4kit.runtime.device import BLACKWELL, gpu_facts, is_gpu
 
 BF16, FP16, FP32 = FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # What `random_tokens` takes: a float dtype or an FP4 format.
@@ -27,6 +27,8 @@ ARRANGEMENTS = ("padded_rows", "odd_row_stride", "misaligned", "transposed", "co
 ROUTES = {"gemv": (3, BF16), "gemm": (70, BF16), "generic": (5, FP32)}
 each_route = pytest.mark.parametrize(("m", "dtype"), ROUTES.values(), ids=ROUTES)
 few_and_many_tokens = pytest.mark.parametrize("m", [3, 70])
+# On a GPU, a layer of experts has a route of its own for a token or two.
+each_moe_route = pytest.mark.parametrize("m", [1, 2, 19])
 
 _POISON = 0xFF  # NaN in every float dtype and as either kind of scale
 _GUARD_ELEMENTS = 1024
@@ -39,6 +41,11 @@ SCALE_BYTES = {
 def runs_hopper_kernels():
     hopper = torch.cuda.is_available() and gpu_facts(torch.device("cuda", 0)).is_hopper
     return hopper and routing.forced.get() in (None, "cuda")
+
+
+def checks_content(device):
+    """Whether invalid ids and offsets raise. They give NaN on a GPU, and on a CPU that stands in for one."""
+    return not is_gpu(torch.device(device))
 
 
 def lowest_e8m0(device):
@@ -112,6 +119,36 @@ def random_tokens(kind, shape, device):
     return random_fp4(kind, shape, device) if isinstance(kind, str) else random_floats(shape, kind, device)
 
 
+def offsets_of(sizes, device):
+    return torch.tensor(sizes, dtype=torch.int32).cumsum(0, dtype=torch.int32).to(device)
+
+
+def random_experts(format, device, experts=5, k=128, inner=64, n=72, **options):
+    """Gate, up and down. The options are those of `random_fp4`."""
+    shapes = (experts, inner, k), (experts, inner, k), (experts, n, inner)
+    return [random_fp4(format, shape, device, **options) for shape in shapes]
+
+
+def random_biases(gate, up, down, dtype=BF16):
+    """As keyword arguments of `moe`."""
+    projections = {"gate_bias": gate, "up_bias": up, "down_bias": down}
+    return {name: 4 * random_floats(w.shape[:-1], dtype, w.device) for name, w in projections.items()}
+
+
+def random_routing(tokens, device, experts=5, top_k=3):
+    """Each token's distinct ids, and weights that do not sum to 1. `tokens` is a shape."""
+    ids = torch.rand(*tokens, experts).argsort(-1)[..., :top_k].contiguous()
+    return ids.to(device), (0.1 + torch.rand(ids.shape)).to(device)
+
+
+def poison_experts(w, experts):
+    """In place, so that any result that they reach is NaN."""
+    w.codes.view(torch.uint8)[experts] = _POISON
+    w.scales.view(torch.uint8)[experts] = _POISON
+    if w.global_scale is not None and w.global_scale.dim() == 2:
+        w.global_scale[experts] = math.nan
+
+
 def quantize_on_cpu(x, *args, **options):
     """Even while a GPU's back end is forced."""
     with routing.use_backend(None):
@@ -139,7 +176,7 @@ def _poisoned_view(shape, dtype, device, arrangement):
 
 
 def _bits(tensor):
-    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.dtype.itemsize])
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
 
 
 def arrange(tensor, arrangement):
@@ -190,6 +227,15 @@ def assert_linear_contract(result, x, w, bias=None):
 
 def assert_swiglu_contract(result, x, gate, up, gate_bias=None, up_bias=None):
     _assert_within(result, *oracle.swiglu(x, gate, up, gate_bias, up_bias))
+
+
+def assert_grouped_contract(result, x, w, offsets, bias=None):
+    _assert_within(result, *oracle.grouped_linear(x, w, offsets, bias))
+    assert not result[max(offsets.tolist(), default=0) :].any(), "rows past the last offset are not zeros"
+
+
+def assert_moe_contract(result, *operands, **options):
+    _assert_within(result, *oracle.moe(*operands, **options))
 
 
 def _assert_within(result, exact, error):

@@ -3,6 +3,7 @@
 Nothing here calls fp4kit: of an FP4Tensor, only the attributes are read.
 """
 
+import itertools
 import math
 
 import ml_dtypes
@@ -13,6 +14,8 @@ BLOCK = {"nvfp4": 16, "mxfp4": 32}
 SCALE_DTYPE = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 SCALE_PADDING = {"cublas": (128, 4), "aiter": (256, 8)}
 SCALE_FILL = {"cublas": 0, "aiter": 0x7F}
+GATINGS = {"swiglu": (1.0, math.inf, 0.0), "gpt-oss": (1.702, 7.0, 1.0)}  # alpha, limit, and a shift of up
+_EPS = torch.finfo(torch.float32).eps
 
 
 def _table(dtype, size):
@@ -101,15 +104,114 @@ def linear(x, w, bias=None):
     return exact, 2.0**-13 * (x.abs() @ w.abs().mT)
 
 
-def swiglu(x, gate, up, gate_bias=None, up_bias=None):
-    """Like `linear`: the errors of the two float32 linears, carried through a float32 activation."""
-    eps, steepest_silu, activation_roundings = torch.finfo(torch.float32).eps, 1.1, 4
-    (g, g_error), (u, u_error) = linear(x, gate, gate_bias), linear(x, up, up_bias)
-    g_error, u_error = g_error + eps * g.abs(), u_error + eps * u.abs()
-    silu = g * g.sigmoid()
+def swiglu(x, gate, up, gate_bias=None, up_bias=None, alpha=1.0, limit=math.inf, shift=0.0):
+    """Like `linear`: the errors of the two float32 linears, carried through a float32 activation.
+
+    Clamping enlarges no error, and alpha only stretches the SiLU, which keeps its steepest slope.
+    """
+    steepest_silu, activation_roundings = 1.1, 4
+    (g, g_error), (u, u_error) = _float32_linear(x, gate, gate_bias), _float32_linear(x, up, up_bias)
+    g, u = torch.where(g > limit, limit, g), torch.where(u.abs() > limit, u.sign() * limit, u) + shift
+    silu = g * (alpha * g).sigmoid()
     exact = silu * u
     error = steepest_silu * g_error * (u.abs() + u_error) + silu.abs() * u_error
-    return exact, error + activation_roundings * eps * exact.abs()
+    return exact, error + activation_roundings * _EPS * exact.abs()
+
+
+def _float32_linear(x, w, bias):
+    exact, error = linear(x, w, bias)
+    return exact, error + _EPS * exact.abs()
+
+
+def _bias_of(expert, bias, w):
+    return None if bias is None else bias.expand(w.shape[:-1])[expert]
+
+
+def grouped_linear(x, w, offsets, bias=None):
+    """`linear` for each group, and exact zeros after the last."""
+    x, w = decode(x), decode(w)
+    exact, error = x.new_zeros(2, len(x), w.shape[1])
+    for group, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        if end > start:
+            exact[start:end], error[start:end] = linear(x[start:end], w[group], _bias_of(group, bias, w))
+    return exact, error
+
+
+def moe(
+    x,
+    gate,
+    up,
+    down,
+    topk_ids,
+    topk_weights,
+    *,
+    gate_bias=None,
+    up_bias=None,
+    down_bias=None,
+    gating="swiglu",
+    swiglu_alpha=None,
+    swiglu_limit=None,
+    activations=None,
+):
+    """Like `linear`, for a layer of experts. A token with an id past the last expert is NaN.
+
+    Rounding and quantizing are not continuous, so each hidden value is followed as the range of all that the
+    contract lets it become. The result is that of the ranges' middles.
+    """
+    alpha, limit, shift = GATINGS[gating]
+    activation = swiglu_alpha or alpha, swiglu_limit or limit, shift
+    is_float = isinstance(x, torch.Tensor)
+    tokens = _quantized(x, activations) if activations and is_float else decode(x)
+    gate, up, down = decode(gate), decode(up), decode(down)
+    tokens = tokens.unsqueeze(-2).expand(*topk_ids.shape, tokens.shape[-1])
+    choosers = {e: topk_ids == e for e in topk_ids.unique().tolist() if 0 <= e < len(gate)}
+
+    hidden, slack = tokens.new_zeros(2, *topk_ids.shape, gate.shape[1])
+    for e, slots in choosers.items():
+        biases = _bias_of(e, gate_bias, gate), _bias_of(e, up_bias, up)
+        hidden[slots], slack[slots] = swiglu(tokens[slots], gate[e], up[e], *biases, *activation)
+    hidden_dtype = x.dtype if is_float else torch.bfloat16
+    low, high = ((hidden + side * slack).float().to(hidden_dtype).double() for side in (-1, 1))
+    if activations and hidden.numel():
+        low, high = (end.to(hidden.device) for end in _quantized_range(low.cpu(), high.cpu(), activations))
+    middle, radius = (low + high) / 2, (high - low) / 2
+
+    values, errors = tokens.new_zeros(2, *topk_ids.shape, down.shape[1])
+    for e, slots in choosers.items():
+        values[slots], error = _float32_linear(middle[slots], down[e], _bias_of(e, down_bias, down))
+        errors[slots] = error + (1 + 2.0**-12) * radius[slots] @ down[e].abs().T
+    values[topk_ids.long() >= len(gate)] = math.nan
+    weights = torch.where(topk_ids < 0, 0, decode(topk_weights)).unsqueeze(-1)
+    roundings = topk_ids.shape[-1] * _EPS * (values.abs() + errors)
+    return (weights * values).sum(-2), (weights.abs() * (errors + roundings)).sum(-2)
+
+
+def _quantized(x, format):
+    """The float64 values that a float tensor has after `quantize`."""
+    codes, scales = quantize(x, format)
+    values = CODE_VALUES[unpack(codes).int()]
+    values *= SCALE_VALUES[format][scales.int()].repeat_interleave(BLOCK[format], -1)
+    return (values * (float(automatic_global_scale(x)) if format == "nvfp4" else 1)).to(x.device)
+
+
+def _quantized_range(low, high, format):
+    """The least and most that each element can be after `quantize`, if it lies from `low` to `high` before.
+
+    The global scale and the block scales rise with the magnitudes. With one block scale, a code is monotonic
+    in its element and in the global scale. So each possible block scale is tried, at the ends of both.
+    """
+    sizes = torch.maximum(low, -high), torch.maximum(-low, high)
+    smallest, largest = (size.clamp(min=2.0**-126) for size in sizes)  # a block of zeros has its own rule
+    g = [float(automatic_global_scale(size)) if format == "nvfp4" else 1.0 for size in (smallest, largest)]
+    first, last = quantize(smallest, format, None, g[1])[1], quantize(largest, format, None, g[0])[1]
+    candidates = []
+    for step in range(int((last - first).max()) + 1):
+        scale = SCALE_VALUES[format][torch.minimum(first.int() + step, last)]
+        scale = scale.repeat_interleave(BLOCK[format], -1)
+        for end, divisor in itertools.product((low, high), g):
+            nibbles = round_to_codes((end.float() / (scale * divisor).float()).numpy())
+            candidates += [CODE_VALUES[torch.from_numpy(nibbles).int()] * scale * factor for factor in g]
+    return torch.stack(candidates).aminmax(dim=0)
 
 
 def round_to_codes(values):
