@@ -83,6 +83,8 @@ def product(problem: Product) -> torch.Tensor:
 
 def groups(offsets: torch.Tensor, tokens: int) -> list[tuple[int, slice]] | None:
     """Those that have rows, with their rows. Invalid offsets raise on the CPU, and elsewhere give None."""
+    if offsets.is_meta:
+        return []
     runs = list(enumerate(itertools.pairwise([0, *offsets.tolist()])))
     for group, (start, end) in runs:
         if not start <= end <= tokens:
