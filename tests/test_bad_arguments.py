@@ -8,9 +8,21 @@ import torch
 from numpy import s_
 from operands import BF16, FP16, FP32, each, guarded_output, random_fp4
 
-from fp4kit import FP4Tensor, dequantize, explain, gpumode, layouts, linear, quantize, swiglu
+from fp4kit import (
+    FP4Experts,
+    FP4Tensor,
+    dequantize,
+    explain,
+    gpumode,
+    grouped_linear,
+    layouts,
+    linear,
+    moe,
+    quantize,
+    swiglu,
+)
 
-U8 = torch.uint8
+U8, I32 = torch.uint8, torch.int32
 
 
 def zeros(*shape, dtype=BF16):
@@ -120,6 +132,118 @@ def test_swiglu(device, case):
 )
 def test_batched_linear(device, case):
     assert_refused(linear, device, lambda: {"x": zeros(2, 3, 64), "w": fp4(2, 8, 64)}, case)
+
+
+@cases(
+    *PRODUCT_CASES,
+    *weight_cases("w"),
+    *bias_cases("bias"),
+    ("x", lambda: zeros(2, 3, 64), ValueError, "[M, 64]"),
+    ("x", lambda: zeros(64), ValueError, "got (64,)"),
+    ("w", lambda: fp4(8, 64), ValueError, "[E, N, K], got (8, 64)"),
+    ("offsets", lambda: None, TypeError, "None"),
+    ("offsets", lambda: [1, 3], TypeError, "list"),
+    ("offsets", lambda: zeros(2, dtype=torch.int64), TypeError, "got torch.int64"),
+    ("offsets", lambda: zeros(3, dtype=I32), ValueError, "no leading 0, got shape (3,)"),
+    ("offsets", lambda: zeros(2, 1, dtype=I32), ValueError, "got shape (2, 1)"),
+    ("offsets", lambda: zeros(2, dtype=I32).to("meta"), ValueError, "got meta"),
+)
+@pytest.mark.once_on_cpu
+def test_grouped_linear(device, case):
+    assert_refused(grouped_linear, device, grouped_arguments, case)
+
+
+def grouped_arguments():
+    return {"x": zeros(3, 64), "w": fp4(2, 8, 64), "offsets": zeros(2, dtype=I32)}
+
+
+def expert_arguments():
+    return {"gate": fp4(2, 32, 64), "up": fp4(2, 32, 64), "down": fp4(2, 8, 32)}
+
+
+def moe_arguments():
+    routing = {"topk_ids": zeros(3, 2, dtype=I32), "topk_weights": zeros(3, 2)}
+    return {"x": zeros(3, 64), **expert_arguments(), **routing}
+
+
+EXPERT_CASES = [
+    *weight_cases("gate"),
+    *weight_cases("up"),
+    *weight_cases("down"),
+    *bias_cases("down_bias"),
+    ("gate", lambda: fp4(32, 64), ValueError, "[E, N, K], got (32, 64)"),
+    ("up", lambda: fp4(3, 32, 64), ValueError, "(2, 32, 64), got (3, 32, 64)"),
+    ("up", lambda: fp4(2, 32, 64, format="mxfp4"), ValueError, "'nvfp4', got 'mxfp4'"),
+    ("down", lambda: fp4(3, 8, 32), ValueError, "[2, N, 32]"),
+    ("down", lambda: fp4(2, 32, 64), ValueError, "got (2, 32, 64)"),
+    ("down", lambda: fp4(2, 8, 32).to("meta"), ValueError, "got meta"),
+    ("gate_bias", lambda: zeros(2, 64), ValueError, "got shape (2, 64)"),
+    ("up_bias", lambda: zeros(3, 32), ValueError, "got shape (3, 32)"),
+    ("gating", lambda: "gelu", ValueError, "'swiglu' or 'gpt-oss', got 'gelu'"),
+    ("gating", lambda: None, TypeError, "None"),
+    ("swiglu_alpha", lambda: 0, ValueError, "got 0"),
+    ("swiglu_alpha", lambda: math.nan, ValueError, "got nan"),
+    ("swiglu_alpha", lambda: zeros(), TypeError, "Tensor"),
+    ("swiglu_limit", lambda: -7.0, ValueError, "got -7.0"),
+    ("swiglu_limit", lambda: math.nan, ValueError, "got nan"),
+    ("swiglu_limit", lambda: True, TypeError, "bool"),
+]
+
+
+@cases(
+    *PRODUCT_CASES,
+    *EXPERT_CASES,
+    ("topk_ids", lambda: None, TypeError, "NoneType"),
+    ("topk_ids", lambda: zeros(3, 2), TypeError, "got torch.bfloat16"),
+    ("topk_ids", lambda: zeros(3, 2, dtype=U8), TypeError, "got torch.uint8"),
+    ("topk_ids", lambda: zeros(3, dtype=I32), ValueError, "[3, top k]"),
+    ("topk_ids", lambda: zeros(2, 3, dtype=I32), ValueError, "got (2, 3)"),
+    ("topk_ids", lambda: zeros(3, 2, dtype=I32).to("meta"), ValueError, "got meta"),
+    ("topk_weights", lambda: None, TypeError, "NoneType"),
+    ("topk_weights", lambda: zeros(3, 2, dtype=I32), TypeError, "got torch.int32"),
+    ("topk_weights", lambda: zeros(3, 1), ValueError, "(3, 2), got (3, 1)"),
+    ("topk_weights", lambda: zeros(3, 2).to("meta"), ValueError, "got meta"),
+)
+@pytest.mark.once_on_cpu
+def test_moe(device, case):
+    assert_refused(moe, device, moe_arguments, case)
+
+
+@cases(*EXPERT_CASES, ("activations", lambda: "fp8", ValueError, "got 'fp8'"))
+def test_experts_module(case):
+    assert_refused(FP4Experts, "cpu", expert_arguments, case)
+
+
+def group_data(sizes=(8, 8, 64, 1), **changes):
+    """A good group, and then one with the changes."""
+    codes, blocked = zeros(8, 32, 1, dtype=U8), zeros(32, 4, 1, 4, 1, 1, dtype=U8)
+    good = {"a": codes, "b": codes, "c": zeros(8, 8, 1, dtype=FP16), "sfa_b": blocked, "sfb_b": blocked}
+    groups = [tuple(group.values()) for group in (good, good | {"c": good["c"].clone()} | changes)]
+    return [own[:3] for own in groups], [None] * 2, [own[3:] for own in groups], [(8, 8, 64, 1), sizes]
+
+
+@cases(
+    ("data", lambda: None, TypeError, "NoneType"),
+    ("data", lambda: group_data()[:3], ValueError, "got 3 entries"),
+    ("data", lambda: (*group_data()[:3], [(8, 8, 64, 1)]), ValueError, "one entry for each group"),
+    ("data", lambda: (None, *group_data()[1:]), ValueError, "four lists"),
+    ("in group 1, its sizes", lambda: group_data((8, 8, 64)), ValueError, "got 3 entries"),
+    ("in group 1, its sizes", lambda: group_data(None), TypeError, "NoneType"),
+    ("in group 1, a", lambda: group_data((9, 8, 64, 1)), ValueError, "(9, 32, 1)"),
+    ("in group 1, a", lambda: group_data((8, 8, 128, 1)), ValueError, "(8, 64, 1)"),
+    ("in group 1, a", lambda: group_data((8, 8, 64, 2)), ValueError, "(8, 32, 2)"),
+    ("in group 1, a", lambda: group_data(a=zeros(8, 32, 1)), TypeError, "got torch.bfloat16"),
+    ("in group 1, b", lambda: group_data(b=zeros(7, 32, 1, dtype=U8)), ValueError, "got (7, 32, 1)"),
+    ("in group 1, c", lambda: group_data(c=zeros(8, 8, 1)), TypeError, "got torch.bfloat16"),
+    ("in group 1, c", lambda: group_data(c=zeros(8, 8, dtype=FP16)), ValueError, "got (8, 8)"),
+    ("in group 1, sfb_b", lambda: group_data(sfb_b=zeros(8, 4, 1, dtype=U8)), ValueError, "got (8, 4, 1)"),
+    ("out", lambda: group_data(c=zeros(8, 8, 1, dtype=FP16).to("meta")), ValueError, "got meta"),
+)
+def test_group_gemm(case):
+    argument, make_data, error, words = case
+    gpumode.nvfp4_group_gemm(group_data())
+    with pytest.raises(error, match=rf"^{argument}\b.*{re.escape(words)}"):
+        gpumode.nvfp4_group_gemm(make_data())
 
 
 @cases(
@@ -240,6 +364,14 @@ def gemm_data(**changes):
     ("activations", lambda: linear(fp4(3, 64), fp4(8, 64), activations="nvfp4"), ValueError, "already"),
     ("x", lambda: linear(zeros(3, 48), fp4(8, 48), activations="mxfp4"), ValueError, "got K = 48"),
     ("up_bias", lambda: explain(zeros(3, 64), fp4(8, 64), up_bias=zeros(8)), ValueError, "without up"),
+    ("offsets", lambda: explain(**grouped_arguments(), up=fp4(2, 8, 64)), ValueError, "None with up"),
+    ("topk_ids", lambda: explain(zeros(3, 64), fp4(2, 32, 64), down=fp4(2, 8, 32)), TypeError, "NoneType"),
+    (
+        "down",
+        lambda: FP4Experts(fp4(2, 48, 64), fp4(2, 48, 64), fp4(2, 8, 48), activations="mxfp4"),
+        ValueError,
+        "got K = 48",
+    ),
     ("device", lambda: fp4(8, 64).to(BF16), TypeError, "got torch.bfloat16"),
     ("codes", lambda: FP4Tensor(**parts(code_layout="aiter")), ValueError, "multiples of 16"),
     ("codes", lambda: layouts.to_aiter_codes(zeros(16, 24, dtype=U8)), ValueError, "got (16, 24)"),
@@ -288,3 +420,13 @@ def test_refused_call_writes_nothing(device):
 )
 def test_cpu_tensor_beside_cuda_weights(case):
     assert_refused(linear, "cuda", lambda: {"x": zeros(3, 64), "w": fp4(8, 64)}, case)
+
+
+@pytest.mark.gpu
+def test_routing_on_the_cpu_beside_cuda_weights():
+    for function, good, name in (
+        (grouped_linear, grouped_arguments, "offsets"),
+        (moe, moe_arguments, "topk_ids"),
+        (moe, moe_arguments, "topk_weights"),
+    ):
+        assert_refused(function, "cuda", good, (name, good()[name].cpu, ValueError, "got cpu"))

@@ -10,6 +10,7 @@ from operands import (
     BF16,
     FP16,
     assert_linear_contract,
+    assert_same_bytes,
     assert_swiglu_contract,
     each,
     guarded_output,
@@ -26,6 +27,7 @@ TASK_DATA = {
     "gemm": {"scale_bytes": [ZERO, ONE, TWO, THREE]},
     "dual": {"code_bytes": [byte for byte in range(256) if not byte & 0x44], "scale_bytes": UNIFORM_SCALES},
 }
+TASK_DATA["group"] = TASK_DATA["dual"] | {"scale_bytes": [ONE, TWO]}
 # Every code, and every scale below 0.5 in size, subnormal and negative ones too. The tasks' tolerance is
 # absolute near zero, so with larger scales no float32 sum could meet it.
 FULL_RANGE = {"scale_bytes": [*range(0x30), *range(0x80, 0xB0)]}
@@ -44,7 +46,7 @@ def task_inputs(*operands):
     blocked = []
     for q in operands:
         tiles = oracle.shuffle_scales(q.scales.view(torch.uint8), "cublas")
-        tiles = tiles.view(q.shape[0], -1, q.shape[-1] // 64, 32, 4, 4)
+        tiles = tiles.view(q.shape[0], -(-q.shape[1] // 128), q.shape[-1] // 64, 32, 4, 4)
         blocked.append(tiles.permute(3, 4, 1, 5, 2, 0).view(q.scales.dtype))
     return (*codes, *plain, *blocked)
 
@@ -90,6 +92,96 @@ def test_nvfp4_dual_gemm(device, m, n, k, batch, data):
         assert gpumode.nvfp4_dual_gemm((*task_inputs(a, b1, b2), c)) is c
     assert_swiglu_contract(c.permute(2, 0, 1), a, b1, b2)
     assert_task_tolerance(c.permute(2, 0, 1), oracle.swiglu(a, b1, b2)[0], 1e-3)
+
+
+def group_operands(sizes, device, data="full_range"):
+    return [[operand("group", data, (batch, rows, k), device) for rows in (m, n)] for m, n, k, batch in sizes]
+
+
+def group_gemm(pairs, outputs):
+    """The task's plain scales are on the CPU."""
+    inputs = [task_inputs(*pair) for pair in pairs]
+    results = gpumode.nvfp4_group_gemm(
+        (
+            [(*own[:2], c) for own, c in zip(inputs, outputs, strict=True)],
+            [(own[2].cpu(), own[3].cpu()) for own in inputs],
+            [own[4:] for own in inputs],
+            [(a.shape[1], *b.shape[1:], len(a)) for a, b in pairs],
+        )
+    )
+    assert isinstance(results, list)
+    assert list(map(id, results)) == list(map(id, outputs))
+
+
+def check_group_gemm(sizes, device, data="full_range"):
+    pairs = group_operands(sizes, device, data)
+    with contextlib.ExitStack() as stack:
+        outputs = [stack.enter_context(task_output(batch, m, n, device)) for m, n, _, batch in sizes]
+        group_gemm(pairs, outputs)
+    for c, pair in zip(outputs, pairs, strict=True):
+        assert_linear_contract(c.permute(2, 0, 1), *pair)
+        assert_task_tolerance(c.permute(2, 0, 1), oracle.linear(*pair)[0], 1e-3)
+
+
+GROUP_SIZES = {
+    "one": [(96, 128, 256, 1)],
+    "only_m_differs": [(m, 256, 512, 1) for m in (80, 176, 8)],
+    "all_differ": [(40, 384, 256, 1), (130, 72, 64, 1), (1, 128, 2304, 1), (17, 33, 320, 1)],
+    "batched": [(24, 136, 128, 3), (130, 40, 256, 2), (5, 64, 64, 1)],
+    "over_32": [(1 + group % 3, 8, 64, 1) for group in range(35)],
+    "some_empty": [(0, 64, 128, 1), (9, 64, 128, 1), (9, 0, 128, 1), (3, 8, 0, 1), (3, 8, 64, 0)],
+    "none": [],
+}
+
+
+@each_data
+@pytest.mark.parametrize("sizes", GROUP_SIZES.values(), ids=GROUP_SIZES)
+def test_nvfp4_group_gemm(device, sizes, data):
+    check_group_gemm(sizes, device, data)
+
+
+def test_group_gemm_of_other_tensors_with_the_same_sizes(device):
+    sizes = [(20, 64, 128, 1), (7, 40, 64, 1)]
+    first, second = (group_operands(sizes, device) for _ in range(2))
+    outputs = [[torch.zeros(m, n, 1, dtype=FP16, device=device) for m, n, _, _ in sizes] for _ in range(2)]
+    group_gemm(first, outputs[0])
+    group_gemm(second, outputs[1])
+    for c, pair in zip(outputs[0] + outputs[1], first + second, strict=True):
+        assert_linear_contract(c.permute(2, 0, 1), *pair)
+
+
+def test_group_gemm_into_columns_of_one_matrix(device):
+    pairs = group_operands([(20, 33, 128, 1), (20, 64, 64, 1)], device)
+    with task_output(1, 20, 97, device) as c:
+        group_gemm(pairs, outputs := c.split((33, 64), 1))
+    for own, pair in zip(outputs, pairs, strict=True):
+        assert_linear_contract(own.permute(2, 0, 1), *pair)
+
+
+def test_later_groups_win_where_outputs_overlap(device):
+    (a, b), later = pairs = group_operands([(40, 64, 1024, 1), (40, 64, 64, 1)], device)
+    with task_output(1, 60, 64, device) as c:
+        group_gemm(pairs, [c[:40], c[20:]])
+    assert_linear_contract(c[:20].permute(2, 0, 1), a[:, :20], b)
+    assert_linear_contract(c[20:].permute(2, 0, 1), *later)
+
+
+def test_output_over_the_codes_of_an_earlier_group(device):
+    (a, b), later = pairs = group_operands([(40, 64, 1024, 1), (40, 256, 64, 1)], device)
+    original = FP4Tensor(a.codes.clone(), a.scales, "nvfp4")
+    outputs = [torch.zeros(40, 64, 1, dtype=FP16, device=device), a.codes.view(FP16).permute(1, 2, 0)]
+    group_gemm(pairs, outputs)
+    assert_linear_contract(outputs[0].permute(2, 0, 1), original, b)
+    assert_linear_contract(outputs[1].permute(2, 0, 1), *later)
+
+
+def test_bad_group_leaves_the_earlier_outputs_alone(device):
+    pairs, good = group_operands([(8, 8, 64, 1)] * 2, device), torch.ones(8, 8, 1, dtype=FP16, device=device)
+    with pytest.raises(ValueError, match=r"^in group 1, c must have shape"):
+        group_gemm(pairs, [good, good[:7].clone()])
+    with pytest.raises(ValueError, match="overlap"):
+        group_gemm(pairs, [good, good[:1].clone().expand(8, 8, 1)])
+    assert_same_bytes(good, torch.ones_like(good))
 
 
 def test_blackwell_reads_the_blocked_scales(monkeypatch):

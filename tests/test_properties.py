@@ -12,16 +12,20 @@ from operands import (
     TOKEN_KINDS,
     arrange,
     assert_equal,
+    assert_grouped_contract,
     assert_linear_contract,
+    assert_moe_contract,
     assert_same_bytes,
     assert_swiglu_contract,
     guarded_output,
+    random_biases,
+    random_experts,
     random_floats,
     random_fp4,
     random_tokens,
 )
 
-from fp4kit import dequantize, linear, quantize, swiglu
+from fp4kit import dequantize, grouped_linear, linear, moe, quantize, swiglu
 
 # Each example may need a kernel compiled.
 quick = settings(max_examples=15, deadline=None, derandomize=True, database=None)
@@ -67,6 +71,37 @@ def test_linear_meets_the_contract(device, format, product, out_dtype, arrangeme
 def test_swiglu_meets_the_contract(device, format, product, out_dtype):
     x, gate, up, bias = make_product(device, format, **product)
     assert_swiglu_contract(swiglu(x, gate, up, gate_bias=bias, out_dtype=out_dtype), x, gate, up, bias)
+
+
+@settings(quick, max_examples=8)
+@given(product=products, cuts=st.lists(st.floats(0, 1), min_size=1, max_size=6), out_dtype=dtypes)
+def test_grouped_linear_meets_the_contract(device, format, product, cuts, out_dtype):
+    x, w, _, bias = make_product(device, format, **product | {"batch": (len(cuts),)})
+    offsets = torch.tensor([round(cut * product["m"]) for cut in sorted(cuts)], dtype=torch.int32).to(device)
+    result = grouped_linear(x[0], w, offsets, bias, out_dtype=out_dtype)
+    assert_grouped_contract(result, x[0], w, offsets, bias)
+
+
+@settings(quick, max_examples=10)
+@given(
+    slots=st.tuples(st.integers(1, 2) | st.integers(3, 40), st.integers(1, 4)),
+    sizes=st.tuples(st.integers(1, 6), *[st.sampled_from(range(32, 224, 32))] * 2, st.integers(1, 150)),
+    kind=st.sampled_from(TOKEN_KINDS),
+    scale_layout=st.sampled_from(SCALE_LAYOUTS),
+    bias_dtype=st.none() | dtypes,
+    gating=st.sampled_from(["swiglu", "gpt-oss"]),
+    activations=st.none() | st.sampled_from(["nvfp4", "mxfp4"]),
+)
+def test_moe_meets_the_contract(
+    device, format, slots, sizes, kind, scale_layout, bias_dtype, gating, activations
+):
+    torch.manual_seed(0)
+    stacks = random_experts(format, device, *sizes, scale_layout=scale_layout)
+    routing = torch.randint(-1, sizes[0], slots).to(device), random_floats(slots, torch.float32, device)
+    arguments = random_tokens(kind, (slots[0], sizes[1]), device), *stacks, *routing
+    options = {"gating": gating, "activations": activations}
+    options |= random_biases(*stacks, bias_dtype) if bias_dtype else {}
+    assert_moe_contract(moe(*arguments, **options), *arguments, **options)
 
 
 @settings(quick, max_examples=60)

@@ -9,18 +9,24 @@ import pytest
 import torch
 from operands import (
     BF16,
+    assert_grouped_contract,
     assert_linear_contract,
+    assert_moe_contract,
     assert_same_bytes,
     assert_swiglu_contract,
+    each,
     each_route,
     few_and_many_tokens,
+    offsets_of,
     quantize_on_cpu,
+    random_experts,
     random_floats,
     random_fp4,
+    random_routing,
     runs_hopper_kernels,
 )
 
-from fp4kit import dequantize, linear, quantize, swiglu
+from fp4kit import dequantize, grouped_linear, linear, moe, quantize, routing, swiglu
 
 K = 512
 BUSY_CYCLES = 50_000_000
@@ -153,3 +159,121 @@ def test_first_call_of_a_process_inside_a_capture():
         [sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True, check=False
     )
     assert child.returncode == 0, child.stderr
+
+
+EXPERTS = 8
+each_layer = each("m activations", [(1, None), (2, "mxfp4"), (16, None), (150, None), (16, "nvfp4")])
+
+
+def routed_inputs(m, device="cuda"):
+    """Tokens, ids, weights and offsets. Some slots are empty, and some rows may be in no group."""
+    ids, weights = random_routing((m,), device, EXPERTS)
+    ids[1::3, 1] = -1
+    sizes = torch.randint(EXPERTS + 1, (m,)).bincount(minlength=EXPERTS)[:EXPERTS]
+    return random_floats((m, K), BF16, device) / 4, ids, weights, offsets_of(sizes.tolist(), device)
+
+
+def routed_weights(format, device="cuda"):
+    return random_experts(format, device, EXPERTS, K, 128, K)
+
+
+def routed_chain(stacks, activations, x, ids, weights, offsets):
+    """Each op reads the result of the one before, and may be given the scratch that it freed."""
+    first = moe(x, *stacks, ids, weights, activations=activations)
+    second = moe(first, *stacks, ids, weights)
+    return first, second, grouped_linear(second, stacks[0], offsets)
+
+
+def assert_routed_contract(results, stacks, activations, x, ids, weights, offsets):
+    first, second, third = results
+    assert_moe_contract(first, x, *stacks, ids, weights, activations=activations)
+    assert_moe_contract(second, first, *stacks, ids, weights)
+    assert_grouped_contract(third, second, stacks[0], offsets)
+
+
+def overwrite(tensors, values):
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)
+
+
+@each("m", [1, 9])
+def test_threads_with_their_own_routing(device, m):
+    stacks, inputs = routed_weights("nvfp4", device), [routed_inputs(m, device) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda own: routed_chain(stacks, None, *own), inputs))
+    for result, own in zip(results, inputs, strict=True):
+        assert_routed_contract(result, stacks, None, *own)
+
+
+@pytest.mark.gpu
+@each_layer
+def test_graph_replay_on_new_routing(format, m, activations):
+    stacks, inputs = routed_weights(format), routed_inputs(m)
+    routed_chain(stacks, activations, *inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = routed_chain(stacks, activations, *inputs)
+    _, ids, _, offsets = inputs
+    for change in (
+        lambda: None,
+        lambda: (ids.fill_(EXPERTS - 1), offsets.fill_(m)),
+        lambda: (ids.fill_(-1), offsets.zero_()),
+        lambda: None,
+    ):
+        overwrite(inputs, routed_inputs(m))
+        change()
+        graph.replay()
+        assert_routed_contract(results, stacks, activations, *inputs)
+
+
+@pytest.mark.gpu
+@each("m", [1, 16, 150])
+def test_invalid_routing_leaves_no_trace_in_the_next_replay(m):
+    stacks, inputs = routed_weights("nvfp4"), routed_inputs(m)
+    routed_chain(stacks, None, *inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = routed_chain(stacks, None, *inputs)
+    inputs[1][0, 0], inputs[3][-1] = EXPERTS, m + 1
+    graph.replay()
+    assert results[0][0].isnan().all()
+    assert results[0][1:].isfinite().all()
+    assert results[2].isnan().all()
+    overwrite(inputs, routed_inputs(m))
+    graph.replay()
+    assert_routed_contract(results, stacks, None, *inputs)
+
+
+@pytest.mark.gpu
+@each_layer
+def test_routing_on_concurrent_side_streams(format, m, activations):
+    stacks, problems = routed_weights(format), [routed_inputs(m) for _ in range(3)]
+    late = [[torch.zeros_like(tensor) for tensor in inputs] for inputs in problems]
+    routed_chain(stacks, activations, *late[0])
+    torch.cuda.synchronize()
+    results, start = [], torch.cuda.Stream()
+    with torch.cuda.stream(start):
+        torch.cuda._sleep(BUSY_CYCLES)  # a launch on the default stream would run at once, on zeros
+    for own, inputs in zip(late, problems, strict=True):
+        stream = torch.cuda.Stream()
+        stream.wait_stream(start)
+        with torch.cuda.stream(stream):
+            overwrite(own, inputs)
+            results.append(routed_chain(stacks, activations, *own))
+    torch.cuda.synchronize()
+    for result, inputs in zip(results, problems, strict=True):
+        assert_routed_contract(result, stacks, activations, *inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(routing.forced.get() == "reference", reason="it reads the offsets on the host")
+@each_layer
+def test_routing_never_waits_for_the_gpu(format, m, activations):
+    stacks, inputs = routed_weights(format), routed_inputs(m)
+    previous = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = routed_chain(stacks, activations, *inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+    assert_routed_contract(results, stacks, activations, *inputs)

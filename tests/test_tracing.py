@@ -9,13 +9,18 @@ from operands import (
     assert_linear_contract,
     assert_same_bytes,
     each,
+    offsets_of,
+    random_biases,
+    random_experts,
     random_floats,
     random_fp4,
+    random_routing,
 )
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp4kit import FP4Tensor, dequantize, linear, quantize, swiglu
+from fp4kit import FP4Experts, FP4Tensor, dequantize, grouped_linear, linear, moe, quantize, swiglu
 
 CPU = pytest.param("cpu", "aot_eager")
 CUDA = pytest.param("cuda", "inductor", marks=[pytest.mark.gpu, pytest.mark.heavy])
@@ -116,6 +121,7 @@ def test_fake_arguments_are_checked():
 
 
 def test_meta_tensors():
+    assert [tuple(t.shape) for t in Routed("meta")(*routed_inputs("meta"))] == [(6, 72), (6, 72), (6, 64)]
     result = linear(*operands("nvfp4", "meta"), activations="mxfp4")
     assert (result.shape, result.dtype, result.device.type) == ((5, 64), BF16, "meta")
 
@@ -144,3 +150,73 @@ def test_parameters_work_without_autograd(device, mode):
 def test_quantizing_a_parameter_records_no_graph(device):
     q = quantize(torch.nn.Parameter(random_floats((8, 64), FP32, device)))
     assert not any(leaf.requires_grad for leaf in pytree.tree_leaves(q))
+
+
+class Routed(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        stacks = random_experts("nvfp4", device)
+        self.experts = FP4Experts(*stacks, **random_biases(*stacks), gating="gpt-oss")
+
+    def forward(self, x, ids, weights, offsets):
+        gate, up, down = self.experts.gate, self.experts.up, self.experts.down
+        return (
+            self.experts(x, ids, weights),
+            moe(quantize(x), gate, up, down, ids, weights, activations="mxfp4", out_dtype=FP32),
+            grouped_linear(x, gate, offsets, self.experts.gate_bias),
+        )
+
+
+def routed_inputs(device, m=6):
+    offsets = offsets_of((m // 3, 0, m // 2, 0, 0), device)
+    return random_floats((m, 128), BF16, device), *random_routing((m,), device), offsets
+
+
+@each_compiler
+def test_one_graph_serves_every_token_count_and_routing(device, backend):
+    layer, arguments = Routed(device), routed_inputs(device)
+    compiled = torch.compile(layer, backend=backend, fullgraph=True)
+    for tensor in arguments[:3]:
+        torch._dynamo.mark_dynamic(tensor, 0)
+    assert_same_results(compiled(*arguments), layer(*arguments))
+    for m in 2, 19:
+        arguments = routed_inputs(device, m)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_same_results(compiled(*arguments), layer(*arguments))
+
+
+@pytest.mark.once_on_cpu
+def test_export_keeps_no_routing(device):
+    layer, arguments = Routed(device), routed_inputs(device)
+    program = torch.export.export(layer, (*routed_inputs(device)[:3], offsets_of((1,) * 5, device)))
+    assert_same_results(program.module()(*arguments), layer(*arguments))
+
+
+@pytest.mark.once_on_cpu
+def test_routed_operators_pass_opcheck(device):
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.name() in ("fp4kit::_mixture", "fp4kit::_product"):
+                calls.append((operator, args))
+            return operator(*args, **kwargs or {})
+
+    layer, arguments = Routed(device), routed_inputs(device)
+    with Recorder():
+        layer(*arguments)
+    assert len(calls) == 3
+    for operator, args in calls:
+        torch.library.opcheck(operator, args)
+
+
+@pytest.mark.once_on_cpu
+@each("trained", [0, 2])
+def test_backward_through_experts_raises(device, trained):
+    layer, arguments = Routed(device).experts, routed_inputs(device)[:3]
+    expected = layer(*arguments)
+    arguments[trained].requires_grad_()
+    result = layer(*arguments)
+    assert_same_bytes(result, expected)
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        result.sum().backward()
