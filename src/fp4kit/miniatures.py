@@ -64,7 +64,7 @@ def _product(problem: Product, sizes: Sizes, random: "_Random") -> Product:
     multiple = _AITER_ROWS if isinstance(x, FP4Tensor) and x.code_layout == "aiter" else 1
     tokens = sizes.tokens
     if problem.offsets is not None:  # one group is empty, and some rows have none
-        ends = 3, 3, 3 + tokens
+        ends = 3, 3, 3 + tokens, 12 + tokens
         problem = problem._replace(offsets=torch.tensor(ends, dtype=torch.int32, device="cpu"))
         tokens, matrices = ends[-1] + 2, (len(ends),)
     x_shape, w_shape = (*batch, tokens + -tokens % multiple, sizes.k), (*matrices, sizes.rows, sizes.k)

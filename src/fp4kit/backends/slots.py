@@ -18,6 +18,8 @@ _Parts = tuple[torch.Tensor | None, ...]
 def describe(ids: torch.Tensor, experts: int) -> abi.Slots:
     if max(ids.numel(), experts) >= MAX_SIZE:
         raise Declined(f"the slots or experts are {MAX_SIZE} or more")
+    if not experts:
+        raise Declined("there are no experts")
     sizes = ids.element_size(), math.prod(ids.shape[:-1]), ids.shape[-1], experts
     return abi.Slots(abi.strided(ids, ids.shape, 0), *sizes)
 
