@@ -5,10 +5,22 @@ import weakref
 
 import pytest
 import torch
-from operands import BF16, FP16, FP32, arrange_fp4, each, each_route, random_floats, runs_hopper_kernels
+from operands import (
+    BF16,
+    FP16,
+    FP32,
+    arrange_fp4,
+    each,
+    each_route,
+    offsets_of,
+    random_experts,
+    random_floats,
+    random_routing,
+    runs_hopper_kernels,
+)
 from torch.profiler import ProfilerActivity, profile
 
-from fp4kit import FP4Tensor, dequantize, linear, quantize, reference, swiglu
+from fp4kit import FP4Tensor, dequantize, grouped_linear, linear, moe, quantize, reference, swiglu
 from fp4kit.problems import Product
 
 N = K = 8192
@@ -79,4 +91,59 @@ def test_no_operand_outlives_the_call(device, m, dtype):
     results = linear(x, w), swiglu(x, w, w, activations="nvfp4"), dequantize(w)
     references = [weakref.ref(t.untyped_storage()) for t in (x, w.codes, w.scales, w.global_scale, *results)]
     del x, w, results
+    assert [alive() for alive in references] == [None] * len(references)
+
+
+def zero_experts(format, experts, n, k, device):
+    w = zero_weights(format, experts * n, k, device)
+    return FP4Tensor(w.codes.view(experts, n, -1), w.scales.view(experts, n, -1), format)
+
+
+def routed_budget(slots, experts, k, inner):
+    """A few float32 copies of each slot's token, hidden values and result, and some words an expert."""
+    return 4 * 4 * slots * (2 * k + inner) + 64 * experts
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+@each("m", [1, 2, 16, 256])
+def test_experts_on_cuda(format, m):
+    experts, top_k, k, inner = 128, 4, 2048, 1024
+    fused, down = (zero_experts(format, experts, *shape, "cuda") for shape in ((2 * inner, k), (k, inner)))
+    x, routing = random_floats((m, k), BF16, "cuda"), random_routing((m,), "cuda", experts, top_k)
+    stacks, offsets = (fused[:, 0::2], fused[:, 1::2], down), offsets_of([0] * (experts - 1) + [m], "cuda")
+    for slots, call in (
+        (m * top_k, lambda: moe(x, *stacks, *routing)),
+        (m * top_k, lambda: moe(x, *stacks, *routing, activations=format)),
+        (m, lambda: grouped_linear(x, fused, offsets)),
+    ):
+        call()  # with any self-test
+        peak, kept = cuda_bytes(call)
+        assert peak <= routed_budget(slots, experts, k, inner)
+        assert kept == 0
+
+
+@pytest.mark.cpu_kernels_only
+@each("m", [1, 16])
+def test_experts_on_the_cpu(device, m):
+    experts, top_k, k, inner = 64, 2, 256, 128
+    stacks = [
+        zero_experts("nvfp4", experts, *shape, device) for shape in ((inner, k), (inner, k), (k, inner))
+    ]
+    x, routing = random_floats((m, k), BF16, device), random_routing((m,), device, experts, top_k)
+    moe(x, *stacks, *routing)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+        moe(x, *stacks, *routing)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events())
+    assert 0 < allocated <= routed_budget(m * top_k, experts, k, inner)
+
+
+@each("m", [1, 11])
+def test_no_routed_operand_outlives_the_call(device, m):
+    x, stacks = random_floats((m, 416), BF16, device), random_experts("nvfp4", device, k=416)
+    routing, offsets = random_routing((m,), device), offsets_of((0, m, 0, 0, 0), device)
+    results = moe(x, *stacks, *routing, activations="nvfp4"), grouped_linear(x, stacks[0], offsets)
+    tensors = x, *(w.codes for w in stacks), *routing, offsets, *results
+    references = [weakref.ref(t.untyped_storage()) for t in tensors]
+    del x, stacks, routing, offsets, results, tensors
     assert [alive() for alive in references] == [None] * len(references)

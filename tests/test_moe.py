@@ -311,6 +311,12 @@ def test_all_slots_empty(device, activations, m):
     assert not check(x, stacks, ids.fill_(-1), weights, activations=activations).any()
 
 
+@one_and_many_tokens
+def test_empty_slots_of_a_layer_without_experts(device, m):
+    x, _, ids, weights = operands("nvfp4", m, device)
+    assert not check(x, random_experts("nvfp4", device, experts=0), ids.fill_(-1), weights).any()
+
+
 @each_moe_route
 def test_repeated_ids_count_each_time(device, m):
     x, stacks, ids, weights = operands("nvfp4", m, device)

@@ -67,6 +67,17 @@ print(extra_kib(lambda: fp4kit.swiglu(x, w, w)))
     assert 1024 * kib < 64e6
 
 
+@each("m k", [(255, 2**17), (4096, 4096)])
+def test_a_grouped_product_needs_under_64_mb(m, k):
+    program = f"""
+x, w = torch.ones({m}, {k}, dtype=torch.bfloat16), weights(64 * 16, {k})
+w = fp4kit.FP4Tensor(w.codes.view(64, 16, -1), w.scales.view(64, 16, -1), "nvfp4")
+offsets = torch.linspace({m // 2}, {m}, 64).int()
+print(extra_kib(lambda: fp4kit.grouped_linear(x, w, offsets)))
+"""
+    assert 1024 * max(run(_EXTRA_KIB + program, FP4KIT_BACKEND="cpu")) < 64e6
+
+
 @each("backend", ["cpu", "reference"])
 def test_long_shuffled_rows_need_under_64_mb(backend):
     program = """

@@ -4,10 +4,11 @@ import sys
 
 import torch
 
-from ...problems import Dequantization, Product, Quantization
+from ...problems import Combination, Dequantization, Gathering, Product, Quantization
 from ...runtime.device import is_gpu
 from ..interface import Backend, no_kernels
 from .convert import plan_dequantization, plan_quantization
+from .experts import plan_combination, plan_gathering
 from .product import plan_product
 
 __all__ = ["BACKEND"]
@@ -24,5 +25,11 @@ def _obstacle(device: torch.device) -> str | None:
 BACKEND = Backend(
     "cpu",
     _obstacle,
-    {Product: plan_product, Quantization: plan_quantization, Dequantization: plan_dequantization},
+    {
+        Product: plan_product,
+        Quantization: plan_quantization,
+        Dequantization: plan_dequantization,
+        Gathering: plan_gathering,
+        Combination: plan_combination,
+    },
 )

@@ -1,12 +1,9 @@
 """Plans quantize and dequantize."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
 from ...formats import MX_RULE_CARRY
-from ...problems import Dequantization, Explanation, Plan, Quantization, Trial
+from ...problems import Dequantization, Explanation, Plan, Quantization
 from ...runtime import memory
 from ...tensor import FP4Tensor
 from .. import abi, conversions
@@ -38,7 +35,7 @@ def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
         return q
 
     explanation = Explanation("cpu", "quantize", f"writes {scale_layout} scales directly", (str(call),))
-    return Plan(run, explanation, _trial("quantize", plan_quantization))
+    return Plan(run, explanation, variants.trial("quantize", conversions.TRIAL_SIZES, plan_quantization))
 
 
 def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.Tensor]:
@@ -55,8 +52,4 @@ def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.T
         return result
 
     explanation = Explanation("cpu", "dequantize", "one pass over any layout", (str(call),))
-    return Plan(run, explanation, _trial("dequantize", plan_dequantization))
-
-
-def _trial(kernel: str, plan: Callable[[Any], Plan[Any, Any]]) -> Trial | None:
-    return None if variants.is_proven() else Trial(f"cpu {kernel}", conversions.TRIAL_SIZES, plan)
+    return Plan(run, explanation, variants.trial("dequantize", conversions.TRIAL_SIZES, plan_dequantization))

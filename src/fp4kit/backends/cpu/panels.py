@@ -3,14 +3,13 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
 from ...runtime import memory
 from ...runtime.device import flushes_subnormals
 from .. import abi
-from ..products import Runner
 from . import structs
 from .calls import Call
 
@@ -20,14 +19,17 @@ _COLUMN_MULTIPLE = 256  # where kernels/decode.h can start
 _ONEDNN_MODES = "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"
 _CPU = torch.device("cpu")
 
+# Takes the tensors of `abi.Product.slots`, and each batch or group to multiply, with its tokens.
+Multiply = Callable[[Sequence[torch.Tensor | None], Iterable[tuple[int, slice]]], None]
+
 
 def pitch(columns: int) -> int:
     """Of expanded rows. The kernels write a vector past the end, and powers of two would share cache sets."""
     return columns + 16
 
 
-def runner(p: abi.Product, gated: bool, without_blas: Runner) -> tuple[Runner, tuple[str, ...]]:
-    """`without_blas` runs while torch's matmul would change its operands."""
+def multiplier(p: abi.Product, gated: bool) -> tuple[Multiply, tuple[str, ...]]:
+    """It may run only while `blas_is_exact`."""
     projections = 1 + gated
     tokens, rows = _even_step(p.tokens, TOKENS, 1), _even_step(p.rows, ROWS, 16)
     columns = _even_step(p.k, COLUMNS, _COLUMN_MULTIPLE)
@@ -41,13 +43,15 @@ def runner(p: abi.Product, gated: bool, without_blas: Runner) -> tuple[Runner, t
     # In one piece, which malloc keeps for the next call. It would give three back, to be faulted in again.
     new_scratch = memory.allocator((sum(sizes),), torch.float32, _CPU)
 
-    def run(*tensors: torch.Tensor | None) -> None:
-        if not _blas_is_exact():
-            return without_blas(*tensors)
+    def run(tensors: Sequence[torch.Tensor | None], parts: Iterable[tuple[int, slice]]) -> None:
         x, weights = tensors[:3], (tensors[3:6], tensors[7:10])
         x_panel, w_panel, sums = map(torch.Tensor.view, new_scratch().split(sizes), shapes)
-        tiles = itertools.product(range(p.batches), _runs(p.tokens, tokens), _runs(p.rows, rows))
-        for batch, (token, m), (row, n) in tiles:
+        bands = (
+            (batch, own.start + first, m)
+            for batch, own in parts
+            for first, m in _runs(own.stop - own.start, _even_step(own.stop - own.start, tokens, 1))
+        )
+        for (batch, token, m), (row, n) in itertools.product(bands, _runs(p.rows, rows)):
             for k, count in _runs(p.k, columns):
                 if row == 0 or p.k > columns:
                     expand_x(*x, x_panel, ending=(batch, token, m, k, count))
@@ -60,7 +64,8 @@ def runner(p: abi.Product, gated: bool, without_blas: Runner) -> tuple[Runner, t
     return run, (str(expand_w[0]), f"torch's matmul, on up to {tokens} x {rows} x {columns}", str(finish))
 
 
-def _blas_is_exact() -> bool:
+def blas_is_exact() -> bool:
+    """Whether torch's matmul would leave its operands as they are."""
     precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
     # On Arm, torch multiplies through oneDNN, which has a switch of its own.
     strict = all(os.environ.get(name, "").upper() in ("", "STRICT") for name in _ONEDNN_MODES)

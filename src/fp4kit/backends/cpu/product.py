@@ -1,25 +1,30 @@
-"""Plans linear and swiglu."""
+"""Plans linear and swiglu, dense or grouped."""
 
+import sys
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
-from ...problems import Explanation, Product, Sizes, Trial
+from ... import reference
+from ...problems import Explanation, Product, Sizes
 from ...runtime import memory
 from .. import abi, products
-from ..interface import Declined, NeedsQuantizedTokens
+from ..interface import NeedsQuantizedTokens
 from ..products import ProductPlan, Runner
 from . import panels, structs, variants
 from .calls import Call
 
 SLAB_BYTES = 8 << 20
+_TRIAL_SIZES = Sizes(29, 64, 2368)
 
 
 def plan_product(problem: Product) -> ProductPlan:
-    if problem.offsets is not None:
-        raise Declined("it has no grouped product")
     if problem.activations is not None:
         raise NeedsQuantizedTokens
+    if problem.offsets is not None:
+        return _plan_grouped(problem, variants.chosen().panel_tokens)
     return _plan(problem, by_panels=problem.token_count >= variants.chosen().panel_tokens)
 
 
@@ -28,20 +33,66 @@ def _plan(problem: Product, by_panels: bool) -> ProductPlan:
     multiply, launches = _multiply(p)
     kernel = "gemv" if p.tokens <= variants.chosen().gemv_tokens else "gemm"
     if by_panels:
-        kernel, (multiply, launches) = "panels", panels.runner(p, problem.up is not None, multiply)
-    trial = None
-    if not variants.is_proven():
-        sizes = Sizes(p.tokens if kernel == "gemv" else 29, 64, 2368)
-        trial = Trial(f"cpu {kernel}", sizes, partial(_plan, by_panels=by_panels), mode=sizes)
+        kernel, (multiply, launches) = "panels", _by_panels(p, problem.up is not None, multiply)
+    sizes = _TRIAL_SIZES._replace(tokens=p.tokens) if kernel == "gemv" else _TRIAL_SIZES
+    trial = variants.trial(kernel, sizes, partial(_plan, by_panels=by_panels), mode=sizes)
     return products.plan(problem, multiply, Explanation("cpu", kernel, products.sizes(p), launches), trial)
 
 
 def _multiply(p: abi.Product) -> tuple[Runner, tuple[str, ...]]:
-    pitch = 4 * panels.pitch(p.k)
-    tokens = min(p.tokens, max(1, SLAB_BYTES // pitch))
-    batches = min(p.batches, max(1, SLAB_BYTES // (tokens * pitch)))
-    arguments = structs.Multiplication(p, abi.Strided(0, tokens * pitch, pitch, 4), batches, tokens)
+    staged, batches, tokens, new_slab = _slab(p, p.batches)
+    arguments = structs.Multiplication(p, staged, batches, tokens)
     slots = *arguments.product.slots, arguments.staged
     call = Call("multiply", "multiply", arguments, slots, batches * tokens * p.rows * p.k)
-    new_slab = memory.allocator((batches * tokens * pitch // 4,), torch.float32, torch.device("cpu"))
     return lambda *tensors: call(*tensors, new_slab()), (str(call),)
+
+
+def _by_panels(p: abi.Product, gated: bool, without_blas: Runner) -> tuple[Runner, tuple[str, ...]]:
+    multiply, launches = panels.multiplier(p, gated)
+
+    def run(*tensors: torch.Tensor | None) -> None:
+        if not panels.blas_is_exact():
+            return without_blas(*tensors)
+        multiply(tensors, ((batch, slice(0, p.tokens)) for batch in range(p.batches)))
+
+    return run, launches
+
+
+def _plan_grouped(problem: Product, panel_tokens: int) -> ProductPlan:
+    """Groups of `panel_tokens` or more take panels, and one call takes all the others."""
+    p = products.describe(problem)
+    staged, _, tokens, new_slab = _slab(p, 1)
+    arguments = structs.GroupedMultiplication(p, staged, abi.Strided(column=4), tokens, sys.maxsize)
+    slots = *arguments.product.slots, arguments.offsets, arguments.staged
+    call = Call("grouped", "grouped", arguments, slots, p.tokens * p.rows * p.k)
+    m, by_panels, launches = p.tokens, None, [str(call)]
+    if m >= panel_tokens:
+        by_panels, steps = panels.multiplier(p, problem.up is not None)
+        launches += (f"for each group of {panel_tokens} tokens or more, {step}" for step in steps)
+
+    def run(*tensors: Any) -> None:
+        offsets = tensors[-1]
+        if by_panels is not None and panels.blas_is_exact():
+            groups = reference.groups(offsets, m) or []
+            call(*tensors, new_slab(), ending=(panel_tokens,))
+            if large := [(group, own) for group, own in groups if own.stop - own.start >= panel_tokens]:
+                by_panels(tensors[:-1], large)
+            return
+        bounds = [0, *offsets.tolist(), m]
+        if bounds != sorted(bounds):
+            reference.groups(offsets, m)  # raises, but takes too long for every decode step
+        call(*tensors, new_slab())
+
+    least = sys.maxsize if by_panels is None else _TRIAL_SIZES.tokens
+    trial = variants.trial("grouped", _TRIAL_SIZES, partial(_plan_grouped, panel_tokens=least), mode=least)
+    reason = f"{p.batches} groups, {products.sizes(p)}"
+    return products.plan(problem, run, Explanation("cpu", "grouped", reason, tuple(launches)), trial)
+
+
+def _slab(p: abi.Product, most_batches: int) -> tuple[abi.Strided, int, int, Callable[[], torch.Tensor]]:
+    """Of staged tokens: its strides, batches and tokens, and a function that allocates it."""
+    pitch = 4 * panels.pitch(p.k)
+    tokens = min(p.tokens, max(1, SLAB_BYTES // pitch))
+    batches = min(most_batches, max(1, SLAB_BYTES // (tokens * pitch)))
+    allocate = memory.allocator((batches * tokens * pitch // 4,), torch.float32, torch.device("cpu"))
+    return abi.Strided(0, tokens * pitch, pitch, 4), batches, tokens, allocate

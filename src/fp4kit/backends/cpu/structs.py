@@ -2,7 +2,7 @@
 
 import ctypes
 
-from ..abi import Extent, Operand, Product, Strided, fields
+from ..abi import Extent, Operand, Product, Slots, Strided, fields
 
 
 class Multiplication(ctypes.Structure):
@@ -10,6 +10,14 @@ class Multiplication(ctypes.Structure):
         ("product", Product),
         ("staged", Strided),
         *fields(ctypes.c_int64, "slab_batches slab_tokens"),
+    )
+
+
+class GroupedMultiplication(ctypes.Structure):
+    _fields_ = (
+        ("product", Product),
+        *fields(Strided, "staged offsets"),
+        *fields(ctypes.c_int64, "slab_tokens panel_tokens"),
     )
 
 
@@ -39,3 +47,20 @@ class Quantization(ctypes.Structure):
 
 class Dequantization(ctypes.Structure):
     _fields_ = (*fields(Operand, "q result"), ("extent", Extent))
+
+
+class Part(ctypes.Structure):
+    _fields_ = (*fields(Strided, "source target"), ("bytes", ctypes.c_int64))
+
+
+class Gathering(ctypes.Structure):
+    _fields_ = (("slots", Slots), *fields(Strided, "offsets positions"), ("parts", Part * 3))
+
+
+class Combination(ctypes.Structure):
+    _fields_ = (
+        ("slots", Slots),
+        *fields(Strided, "values weights positions out"),
+        *fields(ctypes.c_int, "weight_kind out_kind"),
+        ("columns", ctypes.c_int64),
+    )

@@ -3,9 +3,13 @@
 import functools
 import platform
 import sys
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+
+from ...problems import Plan, Sizes, Trial
 
 
 @dataclass(frozen=True)
@@ -48,3 +52,9 @@ def _is_amd() -> bool:
 def is_proven() -> bool:
     """Whether we have run the kernels on real CPUs of this family. Others test them on first use."""
     return platform.machine() == "x86_64"
+
+
+def trial(
+    kernel: str, sizes: Sizes, plan: Callable[[Any], Plan[Any, Any]], mode: Hashable = None
+) -> Trial | None:
+    return None if is_proven() else Trial(f"cpu {kernel}", sizes, plan, mode)

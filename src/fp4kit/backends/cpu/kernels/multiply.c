@@ -2,9 +2,8 @@
 //
 // A dot product ignores the order of K, so the tokens are staged as float32 in step order, and the weights are read
 // as they are. That is done a slab at a time, which bounds the memory. A task is one tile of a slab's result.
-#include "gemm.h"
-#include "gemv.h"
 #include "threads.h"
+#include "tile.h"
 
 typedef struct {
   Product product;
@@ -27,23 +26,6 @@ static void stage_token(const void* context, i64 index) {
   if (slab->tokens <= GEMV_TOKENS && !suits_gemv(staged, p->k)) *slab->extreme = true;
 }
 
-// Every row meets one piece of the tokens before the next is read, so that it stays in the cache.
-APART void sum_tile(const Operand* w, Tile tile, i64 k, const float* x, i64 pitch, bool few, Floats* totals) {
-  const int group = few ? GEMV_ROWS : GEMM_ROWS;
-  _Static_assert(GEMM_ROWS >= GEMV_ROWS, "one array serves both");
-  Piece pieces[GEMM_ROWS];
-  memset(totals, 0, tile.tokens * TILE_ROWS * sizeof(Floats));
-  for (i64 done = 0; done < k; done += PIECE) {
-    const int columns = MIN(k - done, PIECE);
-    for (int row = 0; row < tile.rows; row += group) {
-      for (int r = 0; r < group; r++) {
-        fetch_piece(&pieces[r], w, tile.batch, tile.first_row + MIN(row + r, tile.rows - 1), done, columns);
-      }
-      (few ? gemv : gemm)(w, pieces, columns, x + done, tile.tokens, pitch, totals + row);
-    }
-  }
-}
-
 static void multiply_tile(const void* context, i64 index) {
   const Slab* slab = context;
   const Product* p = &slab->arguments->product;
@@ -58,13 +40,7 @@ static void multiply_tile(const void* context, i64 index) {
   };
   const float* x = (const float*)element(staged, batch, first, 0);
   const bool few = slab->tokens <= GEMV_TOKENS && !*slab->extreme;
-
-  Floats totals[TILE_TOKENS * TILE_ROWS], sums[2][TILE_TOKENS * TILE_ROWS / LANES];
-  for (int i = 0; i < projection_count(p); i++) {
-    sum_tile(&p->projections[i].weights, tile, p->k, x, staged->row / 4, few, totals);
-    for (int j = 0; j < tile.tokens * TILE_ROWS / LANES; j++) sums[i][j] = sum_each(totals + j * LANES);
-  }
-  finish_tile(p, tile, (const float* const[]){(float*)sums[0], (float*)sums[1]}, TILE_ROWS);
+  compute_tile(p, tile, x, staged->row / 4, few);
 }
 
 void fp4kit_multiply(const Arguments* arguments, ParallelFor parallel_for, i64 thread_count) {
@@ -76,8 +52,7 @@ void fp4kit_multiply(const Arguments* arguments, ParallelFor parallel_for, i64 t
       _Atomic bool extreme = false;
       const i64 token_tiles = ceil_div(tokens, TILE_TOKENS), row_tiles = ceil_div(p->rows, TILE_ROWS);
       const Slab slab = {arguments, batch, token, tokens, token_tiles, row_tiles, &extreme};
-      // Waking the threads takes longer than staging a few tokens.
-      const i64 stagers = batches * tokens * p->k < 1 << 15 ? 1 : thread_count;
+      const i64 stagers = staging_threads(batches * tokens * p->k, thread_count);
       run_tasks((Threads){parallel_for, stagers}, stage_token, &slab, batches * tokens);
       run_tasks((Threads){parallel_for, thread_count}, multiply_tile, &slab, batches * token_tiles * row_tiles);
     }

@@ -19,7 +19,7 @@ typedef struct {
   Projection projections[2];  // gate and up, if the second has data
   Strided out;
   Kind out_kind;
-  int batches, tokens, rows, k;
+  int batches, tokens, rows, k;  // if grouped, the batches are the groups, and x and out have no batch stride
   Gating gating;
 } Product;
 
@@ -41,6 +41,19 @@ INLINE Floats load_row_terms(const Strided* terms, Kind kind, i64 batch, i64 row
   return terms->row == 0 && kind == FLOAT32 ? splat(LOAD(float, first)) : load_floats(first, terms->row, kind, count);
 }
 
+// NaN stays.
+INLINE Floats at_most(Floats values, float limit) {
+  return (Floats)choose(values > limit, (Ints)splat(limit), (Ints)values);
+}
+
+INLINE Floats gated(Floats gate, Floats up, Gating gating) {
+  gate = at_most(gate, gating.limit);
+  up = -at_most(-at_most(up, gating.limit), gating.limit);
+  float decays[LANES];
+  for (int j = 0; j < LANES; j++) decays[j] = expf(-gating.alpha * gate[j]);
+  return gate / (1 + LOAD(Floats, decays)) * (gating.shift ? up + gating.shift : up);
+}
+
 // Applies the global scales, biases and activation, and stores a tile. sums[i] is projection i's, as [token, row];
 // each token's are `pitch` apart, and can be read to a whole vector.
 APART void finish_tile(const Product* p, Tile tile, const float* const sums[2], i64 pitch) {
@@ -59,11 +72,7 @@ APART void finish_tile(const Product* p, Tile tile, const float* const sums[2], 
                                      : CONVERT(Floats, CONVERT(Doubles, own) * CONVERT(Doubles, scales) * token_scale);
         values[i] += load_row_terms(&w->bias, w->bias_kind, tile.batch, row, count, 0);
       }
-      if (projections == 2) {
-        float decays[LANES];
-        for (int j = 0; j < LANES; j++) decays[j] = expf(-values[0][j]);
-        values[0] = values[0] / (1 + LOAD(Floats, decays)) * values[1];
-      }
+      if (projections == 2) values[0] = gated(values[0], values[1], p->gating);
       u8* out = element(&p->out, tile.batch, tile.first_token + token, row);
       store_floats(out, p->out.column, p->out_kind, count, values[0]);
     }
