@@ -9,6 +9,7 @@ from rich.console import Console
 from fp4kit import functional, layouts, reference
 from fp4kit.bench import (
     cliffs,
+    humming_calls,
     humming_rival,
     machine,
     report,
@@ -65,8 +66,9 @@ def test_suite_is_checked_and_timed(suite, device):
 @pytest.mark.gpu
 @pytest.mark.heavy
 @pytest.mark.skipif(not humming_rival.is_installed(), reason="needs the humming extra")
-def test_humming_is_checked_and_timed():
-    case, device = last_case(Suite.MXFP4), torch.device("cuda", 0)
+@pytest.mark.parametrize("suite", [Suite.MXFP4, Suite.GROUP_GEMM, Suite.MOE])
+def test_humming_is_checked_and_timed(suite):
+    case, device = last_case(suite), torch.device("cuda", 0)
     humming_rival.precompile([case], device)
     result = measure(case, device, {"humming": humming_rival.humming})
     assert result.failures == {}
@@ -81,22 +83,31 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
     assert result.timings == {}
 
 
-def test_a_wrong_rival_is_reported_and_the_others_go_on():
-    def wrong(gemm, timer):
-        return gemm.time(timer, lambda index: lambda: gemm.expected * 1.1, 1)
+@pytest.mark.parametrize("suite", [Suite.GEMM, Suite.GROUP_GEMM, Suite.MOE])
+def test_a_wrong_rival_is_reported_and_the_others_go_on(suite):
+    def wrong(job, timer):
+        if suite is Suite.MOE:
+            return job.time(timer, lambda index, ids: lambda: job.expected * 1.1, 1)
+        matmuls = [gemm.expected.clone for gemm in job[:-1]] + [lambda: job[-1].expected * 1.1]
+        return job.time(timer, lambda index: matmuls, 1)
 
-    result = measure(last_case(Suite.GEMM).shrunk(), CPU, {"wrong": lambda w, values: wrong, **DENSE})
+    case = suites.cases([suite], [1])[-1].shrunk()
+    result = measure(case, CPU, {"wrong": lambda stacks, dequantize: wrong, **DENSE})
     assert result.failures == {"wrong": "its result is off by 10.0%"}
     assert set(result.timings) == {OURS, "dense"}
 
 
-@pytest.mark.parametrize("suite", [suite for suite in Suite if suite not in suites.QUANTIZE_SUITES])
+@pytest.mark.parametrize(
+    "suite", [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, Suite.MOE)]
+)
 def test_rivals_do_the_same_arithmetic(suite):
     case = last_case(suite).shrunk()
     workload = case.workload(Operands(CPU))
-    gemm = Layer(workload.weights, {}).gemm(workload.problem)
-    assert (gemm.x.shape, gemm.w.shape) == ((case.m, case.k), (case.weight_rows, case.k))
-    assert gemm.expected.shape == (case.m, case.n * case.batch)
+    stacks = rivals.stacks_of(workload.problem)
+    job = rivals.job_of(workload.problem, stacks, reference.dequantize)
+    for m, gemm, (w, _) in zip(case.groups or [case.m], job, stacks, strict=True):
+        assert (gemm.x.shape, w.shape) == ((m, case.k), (case.weight_rows, case.k))
+        assert gemm.expected.shape == (m, case.n * case.batch)
 
 
 def test_each_timed_call_has_weights_of_its_own():
@@ -127,6 +138,16 @@ def test_the_gemv_tuple_has_the_tasks_layout():
     assert torch.equal(layouts.from_cublas_scales(tiles, 256, 8).float(), sfa.permute(2, 0, 1).float())
     assert a.view(torch.uint8).unique().tolist() == [0, 1, 2, 3]
     assert sfa.float().unique().tolist() == [0, 1, 2]
+
+
+def test_the_group_gemm_tuple_has_the_tasks_layout():
+    (data,) = tasks.nvfp4_group_gemm(Operands(CPU), [(40, 256, 128), (130, 128, 256)]).call().args
+    tensors, plain, blocked, sizes = data
+    assert sizes == [(40, 256, 128, 1), (130, 128, 256, 1)]
+    assert [tensor.shape for tensor in tensors[1]] == [(130, 128, 1), (128, 128, 1), (130, 128, 1)]
+    assert [scales.shape for scales in blocked[1]] == [(32, 4, 2, 4, 4, 1), (32, 4, 1, 4, 4, 1)]
+    assert (tensors[0][1].view(torch.uint8) & 15).unique().tolist() == [0, 1, 2, 3, 8, 9, 10, 11]
+    assert plain[0][1].float().unique().tolist() == [1, 2]
 
 
 def test_means_are_geometric_by_m_and_never_skip_a_case():
@@ -186,17 +207,19 @@ def test_a_case_has_the_same_data_alone_as_after_others():
 def test_humming_repacks_once_and_keeps_its_copies(monkeypatch):
     layers, weights_used = [], []
 
-    def layer(w):
-        layers.append(w)
-        return SimpleNamespace(humming_config=None, state_dict=lambda: {"weight": reference.dequantize(w)})
+    def layer(stack):
+        layers.append(stack)
+        return SimpleNamespace(
+            humming_config=None, state_dict=lambda: {"weight": reference.dequantize(stack.w)}
+        )
 
-    def forward(config, x, *, tuning_config, weight):
+    def forward(config, x, *, compute_config, tuning_config, weight):
         weights_used.append(weight)
         return x.float() @ weight.T
 
     monkeypatch.setitem(sys.modules, "humming.forward", SimpleNamespace(humming_forward=forward))
-    monkeypatch.setattr(humming_rival, "_layer", layer)
-    monkeypatch.setattr(humming_rival, "_tuning", lambda *args: "")
+    monkeypatch.setattr(humming_calls, "layer", layer)
+    monkeypatch.setattr(humming_calls, "_choice", lambda *args: {})
     bench = runner.Runner(CPU, {"humming": humming_rival.humming})
     assert all("humming" in bench.measure(case).timings for case in one_layer(1, 8))
     assert len(layers) == len(set(map(id, weights_used))) == 1
@@ -232,7 +255,9 @@ def test_a_sampled_check_finds_a_wrong_edge_and_any_unwritten_element(where, val
     assert message in measure(case, CPU, DENSE).failures[OURS]
 
 
-@pytest.mark.parametrize("suite", [Suite.GEMV, Suite.DUAL_GEMM, Suite.MXFP4, Suite.LLAMA_W4A4])
+@pytest.mark.parametrize(
+    "suite", [Suite.GEMV, Suite.DUAL_GEMM, Suite.GROUP_GEMM, Suite.MXFP4, Suite.LLAMA_W4A4]
+)
 def test_a_sampled_check_passes_a_right_result(suite, monkeypatch):
     monkeypatch.setattr(sampling, "_MAX_WHOLE_ELEMENTS", 0)
     assert measure(last_case(suite).shrunk(), CPU, DENSE).failures == {}

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fp4kit import dispatch
 from fp4kit.backends.abi import Kind
 from fp4kit.backends.cuda import driver
 from fp4kit.backends.cuda.compiler import Kernel
@@ -148,14 +147,15 @@ def test_kernels_are_read_back_from_an_explanation(monkeypatch):
     kernels = [Kernel.of("generic"), Kernel.of("gemm", format=Kind.NVFP4, gated=False, step_k=128)]
     device, arguments = torch.device("cuda", 0), (ctypes.c_int(),)
     launches = [str(Launch(kernel, device, arguments, (), blocks=2, threads=32)) for kernel in kernels]
-    assert precompile.kernels_of(Explanation("cuda", "gemm", "", ("a copy of x", *launches))) == set(kernels)
+    steps = "a copy of x", launches[0], f"gate and up: {launches[1]}"
+    assert precompile.kernels_of(Explanation("cuda", "gemm", "", steps)) == set(kernels)
 
 
 @pytest.mark.parametrize("suite", suites.LAYER_TOKENS)
 def test_blank_operands_get_the_plan_of_real_ones(suite):
     case = suites.cases([suite], [3])[0].shrunk()
-    blank, real = (case.workload(kind(CPU)).problem for kind in (BlankOperands, Operands))
-    assert dispatch.products.plan(blank, lambda _: None) is dispatch.products.plan(real, lambda _: None)
+    blank, real = (case.workload(kind(CPU)).explain() for kind in (BlankOperands, Operands))
+    assert blank is real
 
 
 def test_each_kernel_is_compiled_once_and_errors_wait_for_their_case(monkeypatch):

@@ -31,7 +31,7 @@ def test_every_task_has_a_case():
     assert {case.variant for case in check.cases() if case.op == "gpumode"} == set(gpumode.__all__)
 
 
-@pytest.mark.parametrize("op", ["linear", "swiglu"])
+@pytest.mark.parametrize("op", ["linear", "swiglu", "grouped_linear"])
 def test_one_wrong_element_fails(op, monkeypatch):
     def change(y):
         y.view(-1)[y.abs().argmax()] *= 1.05
@@ -39,6 +39,30 @@ def test_one_wrong_element_fails(op, monkeypatch):
 
     spoil(monkeypatch, op, change)
     assert "times the bound" in check.run(first_case(op), CPU).failure
+
+
+@pytest.mark.parametrize(("factor", "wrong", "said"), [(2, 1, "times the bound"), (1.03, 576, "off by 3")])
+def test_a_wrong_layer_of_experts_fails(factor, wrong, said, monkeypatch):
+    def change(y):
+        y[0, y[0].abs().topk(wrong).indices] *= factor
+        return y
+
+    spoil(monkeypatch, "moe", change)
+    assert said in check.run(first_case("moe"), CPU).failure
+
+
+@pytest.mark.parametrize("option", [{"swiglu_limit": math.inf}, {"swiglu_alpha": 1}, {"up_bias": None}])
+def test_the_data_shows_each_part_of_gpt_oss(option, monkeypatch):
+    moe = functional.moe
+    monkeypatch.setattr(functional, "moe", lambda *args, **kwargs: moe(*args, **kwargs | option))
+    case = next(case for case in check.cases() if "gpt-oss" in case.variant and case.tokens > 100)
+    assert check.run(case, CPU).failure.startswith(("the worst error", "its result is off"))
+
+
+def test_a_group_that_is_left_out_fails(monkeypatch):
+    task = gpumode.nvfp4_group_gemm
+    monkeypatch.setattr(gpumode, "nvfp4_group_gemm", lambda data: task([each[:-1] for each in data]))
+    assert "NaN or unwritten" in check.run(first_case("gpumode", "nvfp4_group_gemm"), CPU).failure
 
 
 def test_an_unwritten_element_fails(monkeypatch):

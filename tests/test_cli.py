@@ -82,6 +82,17 @@ def test_bench_writes_what_was_asked_for(tmp_path):
     assert first["speedup_over_torch"] == first["torch_us"] / first["fp4kit_us"]
 
 
+def test_the_suites_of_groups_and_experts(tmp_path):
+    path = tmp_path / "results.json"
+    options = ["--suite", "group-gemm", "--suite", "moe", "--tokens", "1", "--json", str(path)]
+    result = invoke("bench", "--device", "cpu", *options)
+    assert result.exit_code == 0
+    assert all(label in result.output for label in ("1024x256x448 G=8", "gpt-oss-20b", "Qwen3-30B-A3B"))
+    cases = json.loads(path.read_text())["cases"]
+    assert [sum(case["groups"]) for case in cases] == [1024, 1024, 512, 512, 0, 0]
+    assert all(case["failures"] == {} and "speedup_over_torch" in case for case in cases)
+
+
 def test_the_default_run_on_a_cpu(monkeypatch, tmp_path):
     monkeypatch.setattr(cli.suites, "_CPU_SIZE", 128)
     monkeypatch.setattr(runner, "_CPU_SAMPLING_US", 0)
@@ -150,12 +161,13 @@ def test_the_default_run_on_a_mock_gpu(fp8_tflops, w4a4_floor, monkeypatch, tmp_
     monkeypatch.setattr(floor, "fp8_tflops", lambda device: fp8_tflops)
     monkeypatch.setattr(humming_rival, "is_installed", lambda: True)
     monkeypatch.setattr(humming_rival, "precompile", lambda cases, device: None)
-    monkeypatch.setattr(humming_rival, "humming", lambda w, values: lambda gemm, timer: timing.Timing(15.0))
+    monkeypatch.setattr(humming_rival, "humming", lambda *_: lambda job, timer: timing.Timing(15.0))
     path, image = tmp_path / "results.json", tmp_path / "chart.svg"
     options = ["--tokens", "1", "--no-cublas", "--json", str(path), "--chart", str(image)]
     assert invoke("bench", "--device", "cpu", *options).exit_code == 0
     by_suite = {case["suite"]: case for case in json.loads(path.read_text())["cases"]}
     assert "sweep" not in by_suite
+    assert by_suite["group-gemm"]["floor_us"] == by_suite["moe"]["floor_us"] == 5
     assert (by_suite["llama"]["floor_us"], by_suite["llama"]["speedup_over_humming"]) == (5, 1.5)
     assert "torch_us" not in by_suite["llama"]
     w4a4 = by_suite["llama-w4a4"]

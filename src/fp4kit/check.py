@@ -12,20 +12,25 @@ from rich.table import Table
 from rich.text import Text
 
 from . import routing
-from .bench import tasks, workloads
+from .bench import experts, tasks, workloads
+from .bench.models import ExpertLayer
 from .bench.operands import Operands
 from .bench.verification import verify
 from .bench.workloads import Workload
 from .contract import reason
 from .formats import FORMATS
-from .problems import Dequantization, Product, Quantization
+from .problems import GATINGS, Dequantization, Product, Quantization
 from .runtime.device import gpu_facts, is_gpu
+from .tensor import FP4Tensor
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Sizes that fill no tile. K is an odd multiple of 64, as in real layers.
 _FEW, _MANY, _N, _K = 3, 200, 328, 576
 _BATCH = 3
 _VENDOR_N, _VENDOR_K = 384, 1024  # whole tiles of the vendors' layouts
+_EXPERTS, _TOP_K, _INNER = 6, 3, 192
+_OFFSETS = (0, 1, 140, 140, 157, 190)  # with empty groups, and rows that are left over
+_GROUP_SIZES = ((40, 384, 1024), (200, 128, 256), (1, 256, 512))
 
 
 class Case(NamedTuple):
@@ -77,9 +82,29 @@ def cases() -> list[Case]:
         _product("swiglu", "bf16", "nvfp4", _MANY, bias=True),
         _product("swiglu", "fp16", "mxfp4", _FEW, bias=True),
         _product("swiglu", "bf16", "mxfp4", _MANY, quantized=True),
+        _grouped("bf16", "nvfp4", bias=True),
+        _grouped("fp16", "mxfp4"),
+        _grouped("nvfp4", "nvfp4"),
+        _grouped("bf16", "nvfp4", quantized=True),
+        _grouped("bf16", "mxfp4", quantized=True),
+        *(
+            _moe("bf16", format, gating, tokens)
+            for format in FORMATS
+            for gating in GATINGS
+            for tokens in (1, _MANY)
+        ),
+        _moe("fp16", "mxfp4", "swiglu", _FEW),
+        _moe("nvfp4", "nvfp4", "swiglu", _MANY),
+        _moe("mxfp4", "mxfp4", "gpt-oss", _FEW),
         _task(tasks.nvfp4_gemv, 1, batch=_BATCH),
         _task(tasks.nvfp4_gemm, 128),
         _task(tasks.nvfp4_dual_gemm, 256),
+        Case(
+            "gpumode",
+            "nvfp4_group_gemm",
+            sum(m for m, _, _ in _GROUP_SIZES),
+            partial(tasks.nvfp4_group_gemm, sizes=_GROUP_SIZES),
+        ),
         _task(tasks.mxfp4_mm, 4),
         _task(tasks.mxfp4_mm, 256),
     ]
@@ -159,17 +184,50 @@ def _product(
 
     def build(operands: Operands) -> Workload:
         n, k = (_N, _K) if layout == "plain" else (_VENDOR_N, _VENDOR_K)
-        shape, dtype = (*batch, tokens, k), _DTYPES.get(x_type)
-        fp4 = partial(operands.quantized, scale_layout=layout)
-        x = fp4(x_type, *shape) if dtype is None else operands.gaussian(*shape, dtype=dtype)
-        w, up = (fp4(format, *batch, n, k) for _ in range(2))
+        x = _tokens(operands, x_type, *batch, tokens, k, layout=layout)
+        w, up = (operands.quantized(format, *batch, n, k, scale_layout=layout) for _ in range(2))
         w_bias, up_bias = (operands.gaussian(*batch, n) if bias else None for _ in range(2))
         problem = Product(x, w, w_bias, activations=format if quantized else None)
         return workloads.product(problem._replace(up=up, up_bias=up_bias) if op == "swiglu" else problem)
 
-    details = [f"{x_type} to {format} x {format}" if quantized else f"{x_type} x {format}"]
-    details += ["bias"] * bias + ["batched"] * bool(batch)
-    return Case(op, ", ".join(details) + _layout_suffix(layout), tokens, build)
+    variant = _operand_types(x_type, format, quantized) + ", bias" * bias + ", batched" * bool(batch)
+    return Case(op, variant + _layout_suffix(layout), tokens, build)
+
+
+def _grouped(x_type: str, format: str, *, quantized: bool = False, bias: bool = False) -> Case:
+    def build(operands: Operands) -> Workload:
+        x, w = _tokens(operands, x_type, _MANY, _K), experts.matrices(operands, format, _EXPERTS, _N, _K)
+        offsets = torch.tensor(_OFFSETS, dtype=torch.int32, device=operands.device)
+        w_bias, activations = operands.gaussian(_EXPERTS, _N) if bias else None, format if quantized else None
+        return workloads.product(
+            Product(x, w, w_bias, activations=activations, allow_fp8=False, offsets=offsets)
+        )
+
+    return Case("grouped_linear", _operand_types(x_type, format, quantized) + ", bias" * bias, _MANY, build)
+
+
+def _moe(x_type: str, format: str, gating: str, tokens: int) -> Case:
+    """No case quantizes the hidden values: a last bit of theirs can change a code, which no bound covers."""
+    as_gpt_oss = gating == "gpt-oss"
+    layer = ExpertLayer(
+        _EXPERTS, _TOP_K, _K, _INNER, format, gating, interleaved=as_gpt_oss, biased=as_gpt_oss
+    )
+
+    def build(operands: Operands) -> Workload:
+        x = _tokens(operands, x_type, tokens, _K)
+        return experts.workload(operands, layer, x, experts.weights(operands, layer))
+
+    return Case("moe", f"{_operand_types(x_type, format)}, {gating}", tokens, build)
+
+
+def _tokens(operands: Operands, x_type: str, *shape: int, layout: str = "plain") -> torch.Tensor | FP4Tensor:
+    if x_type in _DTYPES:
+        return operands.gaussian(*shape, dtype=_DTYPES[x_type])
+    return operands.quantized(x_type, *shape, scale_layout=layout)
+
+
+def _operand_types(x_type: str, format: str, quantized: bool = False) -> str:
+    return f"{x_type} to {format} x {format}" if quantized else f"{x_type} x {format}"
 
 
 def _task(task: Callable[..., Workload], tokens: int, **options: int) -> Case:

@@ -101,7 +101,7 @@ def bench_command(
             min=1,
             max=suites.MAX_TOKENS,
             metavar="M",
-            help="Token count in the Llama suites, sweep and cpu. Repeat for several.",
+            help="Token count in the Llama suites, moe, sweep and cpu. Repeat for several.",
             show_default="each suite's own",
         ),
     ] = None,
@@ -109,7 +109,7 @@ def bench_command(
         TokenDtype | None,
         typer.Option(
             metavar="NAME",
-            help="bfloat16 or float16: our tokens in llama, llama-mxfp4, sweep and cpu, not the rivals'.",
+            help="bfloat16 or float16: our tokens in llama, llama-mxfp4, moe, sweep and cpu.",
             show_default="bfloat16",
         ),
     ] = None,
@@ -292,7 +292,7 @@ def _measure(console: Console, cases: list[Case], bench: runner.Runner) -> Itera
             yield measured[-1]
         console.print("", report.title(measured[0].case), report.table(measured), sep="\n")
         for result in measured:
-            label = f"{result.case} {result.case.format}" if name is Suite.SWEEP else str(result.case)
+            label = str(result.case) + f" {result.case.format}" * (name in suites.BY_LAYER_SUITES)
             for contender, failure in result.failures.items():
                 console.print(f"{contender} failed on {label}: {failure}", style="red")
 

@@ -2,20 +2,22 @@
 
 import contextlib
 import importlib.util
-import json
+import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import torch
 
-from ..formats import FORMATS
-from ..tensor import FP4Tensor
-from .operands import nbytes
+from ..contract import Dequantize, reason
+from ..problems import Mixture
+from . import humming_calls
+from .humming_calls import EXPERT_GEMM_TYPES
+from .operands import BlankOperands, nbytes
 from .precompile import thread_pool
-from .rivals import Gemm, Rival
+from .rivals import Experts, Job, Rival, Rivalled, Stack, stacks_of
 from .suites import Case
 from .timing import Timer, Timing
 from .workloads import Call
@@ -23,7 +25,6 @@ from .workloads import Call
 INSTALL_COMMAND = 'pip install ".[humming]"'
 
 _PDL_SETTINGS = (False, True)
-_SCALE_TYPES = {"nvfp4": "float8e4m3", "mxfp4": "float8e8m0"}
 
 
 def is_installed() -> bool:
@@ -35,76 +36,83 @@ def precompile(cases: Iterable[Case], device: torch.device) -> None:
 
     Errors are dropped here, because each comes again when its case runs and is reported there.
     """
-    tokens: defaultdict[tuple[str, int, int], list[int]] = defaultdict(list)
+    layers: defaultdict[Case, list[int]] = defaultdict(list)
     for case in cases:
         if case.m:
-            tokens[case.format, case.weight_rows, case.k].append(case.m)
+            layers[replace(case, m=1, groups=(1,) * bool(case.groups))] += case.groups or [case.m]
     # Each job compiles its own kernels in parallel too.
     with thread_pool(max(1, (os.cpu_count() or 1) // 2)) as pool:
-        for (format, n, k), ms in tokens.items():
+        for case, ms in layers.items():
             with contextlib.suppress(Exception):
-                from humming.kernel.humming import HummingKernel
-
-                codes = torch.zeros((n, k // 2), dtype=torch.uint8, device=device)
-                scales = codes.new_ones((n, k // FORMATS[format].block))
-                config = _layer(FP4Tensor(codes, scales, format)).humming_config
-                tuning = _tuning(config, ms, _PDL_SETTINGS)
-                pool.submit(HummingKernel.prepare_kernels, config.to_str(), None, tuning, device)
+                for compilation in _compilations(case, ms, device):
+                    pool.submit(compilation)
 
 
-def humming(w: FP4Tensor, values: torch.Tensor) -> Rival:
-    """The better of programmatic dependent launch off and on."""
-    from humming.forward import humming_forward
-
-    layer = _layer(w)
-    config = layer.humming_config
+def humming(stacks: Sequence[Stack], dequantize: Dequantize) -> Rival:
+    """The best of programmatic dependent launch off and on, and for experts, of its types of GEMM."""
+    layers = [humming_calls.layer(stack) for stack in stacks]
+    configs, weight_bytes = [layer.humming_config for layer in layers], sum(nbytes(w) for w, _ in stacks)
     # Copying the repacked tensors is far cheaper than making a layer.
-    copy = cache(lambda index: {name: tensor.clone() for name, tensor in layer.state_dict().items()})
+    copy = cache(
+        lambda index: [
+            {name: tensor.clone() for name, tensor in layer.state_dict().items()} for layer in layers
+        ]
+    )
 
-    def time(gemm: Gemm, timer: Timer) -> Timing:
-        def matmul_on_copy(tuning: str, index: int) -> Call:
-            # What HummingLayer.forward calls.
-            return partial(humming_forward, config, gemm.x, tuning_config=tuning, **copy(index))
+    def time_setting(job: Job, timer: Timer, gemm_type: str, pdl: bool) -> Timing:
+        if isinstance(job, Experts):
+            call = partial(humming_calls.experts_call, job.problem, configs, gemm_type, pdl, job.x)
+            return job.time(timer, lambda index, ids: call(copy(index), ids), weight_bytes)
 
-        tunings = (_tuning(config, [len(gemm.x)], [pdl]) for pdl in _PDL_SETTINGS)
-        timings = [gemm.time(timer, partial(matmul_on_copy, tuning), nbytes(w)) for tuning in tunings]
-        return min(timings, key=lambda timing: timing.us)
+        def matmuls_on_copy(index: int) -> list[Call]:
+            return [
+                partial(humming_calls.gemm(config, gemm_type, len(gemm.x), pdl), gemm.x, **state)
+                for gemm, config, state in zip(job, configs, copy(index), strict=True)
+            ]
+
+        return job.time(timer, matmuls_on_copy, weight_bytes)
+
+    def time(job: Job, timer: Timer) -> Timing:
+        settings = itertools.product(
+            EXPERT_GEMM_TYPES if isinstance(job, Experts) else ["dense"], _PDL_SETTINGS
+        )
+        return _best(
+            {kind + ", PDL" * pdl: partial(time_setting, job, timer, kind, pdl) for kind, pdl in settings}
+        )
 
     return time
 
 
-def _layer(w: FP4Tensor) -> Any:
-    from humming.layer import HummingLayer
-
-    spec = FORMATS[w.format]
-    weight_config = {"dtype": "float4e2m1", "group_size": spec.block, "scale_dtype": _SCALE_TYPES[w.format]}
-    tensors = {
-        "weight": w.codes.clone().view(torch.int32),
-        "weight_scale": w.scales.clone().view(spec.scale_dtype),
-    }
-    if w.format == "nvfp4":
-        weight_config["scale_2_type"] = "tensor"
-        one = torch.ones(1, device=w.device)
-        tensors["weight_scale_2"] = one if w.global_scale is None else one * w.global_scale
-    layer = HummingLayer(
-        shape_n=w.shape[0],
-        shape_k=w.shape[1],
-        weight_config=weight_config,
-        pad_n_to_multiple=256,
-        pad_k_to_multiple=128,
-        torch_dtype=torch.bfloat16,
-    )
-    for name, tensor in tensors.items():
-        setattr(layer, name, torch.nn.Parameter(tensor, requires_grad=False))
-    layer.transform()
-    return layer
+def _best(settings: dict[str, Callable[[], Timing]]) -> Timing:
+    """Raises only if all of them do."""
+    timings, outcomes = [], dict[str, float | str]()
+    for name, time in settings.items():
+        try:
+            timings.append(time())
+            outcomes[name] = timings[-1].us
+        except Exception as error:
+            outcomes[name] = reason(error)
+    if not timings:
+        raise RuntimeError("; ".join(f"{name}: {failure}" for name, failure in outcomes.items()))
+    return replace(min(timings, key=lambda timing: timing.us), settings=outcomes)
 
 
-def _tuning(config: Any, ms: list[int], pdl_settings: Iterable[bool]) -> str:
-    """Humming's own choices for these token counts. Left alone, it compiles those of every count."""
-    from humming.tune import get_heuristics_config
+def _compilations(case: Case, ms: list[int], device: torch.device) -> Iterator[Call]:
+    """`case` has one token."""
+    from humming.kernel.humming import HummingKernel
 
-    rows = [row for row in get_heuristics_config(config) if any(row[0] < m <= row[1] for m in ms)]
-    return json.dumps(
-        [[low, high, choice | {"use_pdl": pdl}] for pdl in pdl_settings for low, high, choice in rows]
-    )
+    problem = case.workload(BlankOperands(device)).problem
+    assert isinstance(problem, Rivalled)
+    top_k = problem.ids.shape[1] if isinstance(problem, Mixture) else 0
+    for stack in stacks_of(problem):
+        config = humming_calls.layer(stack).humming_config
+        for gemm_type in EXPERT_GEMM_TYPES if top_k else ["dense"]:
+            options = humming_calls.options(config, gemm_type, [m * max(top_k, 1) for m in ms], _PDL_SETTINGS)
+            yield partial(HummingKernel.prepare_kernels, config.to_str(), device=device, **options)
+    if isinstance(problem, Mixture):
+        # A first call compiles these for every M.
+        zeros = partial(torch.zeros, dtype=torch.bfloat16, device=device)
+        positions = torch.arange(top_k, dtype=torch.int32, device=device).unsqueeze(0)
+        for pdl in _PDL_SETTINGS:
+            yield partial(humming_calls.activation(problem.gating, pdl), zeros(1, 2 * case.n))
+            yield partial(humming_calls.scatter, zeros(1, case.k), positions, pdl)

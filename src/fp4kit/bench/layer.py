@@ -3,39 +3,43 @@
 from collections.abc import Mapping
 from functools import cache
 
-import torch
-
 from .. import reference
-from ..problems import Product
-from ..tensor import FP4Tensor
+from ..problems import Mixture
+from . import experts
 from .operands import clone, nbytes
-from .rivals import Gemm, Rival, RivalMaker, stacked_weights
+from .rivals import Job, Rival, Rivalled, RivalMaker, Stack, job_of, stacks_of
 from .timing import Timer, Timing
-from .workloads import Workload
+from .workloads import Weights, Workload
 
 
 class Layer:
     """Each part is made when first needed. All workloads given to it must have these weights."""
 
-    def __init__(
-        self, weights: tuple[torch.Tensor | FP4Tensor, ...], rivals: Mapping[str, RivalMaker]
-    ) -> None:
-        self.nbytes = sum(map(nbytes, weights))
+    def __init__(self, weights: Weights, rivals: Mapping[str, RivalMaker]) -> None:
+        self.weights, self._nbytes = weights, sum(map(nbytes, weights))
         self.dequantize = cache(reference.dequantize)
         self._copy = cache(lambda index: tuple(map(clone, weights)))
         self._rival_makers = rivals
         self._rivals: dict[str, Rival] = {}
-        self._stacked: FP4Tensor | None = None
+        self._stacks: list[Stack] = []
+
+    def bytes_read(self, workload: Workload) -> int:
+        problem = workload.problem
+        return experts.active_bytes(problem, self._nbytes) if isinstance(problem, Mixture) else self._nbytes
 
     def time(self, workload: Workload, timer: Timer) -> Timing:
-        return timer(lambda index: workload.bind(*self._copy(index)), self.nbytes)
+        problem, bind, copy = workload.problem, workload.bind, self._copy
+        if isinstance(problem, Mixture):
+            return experts.time_in_turns(
+                problem, timer, lambda index, ids: bind(*copy(index), ids=ids), self._nbytes
+            )
+        return timer(lambda index: bind(*copy(index)), self._nbytes)
 
-    def gemm(self, problem: Product) -> Gemm:
-        if self._stacked is None:
-            self._stacked = stacked_weights(problem)
-        return Gemm.of(problem, self._stacked, self.dequantize(self._stacked))
+    def job(self, problem: Rivalled) -> Job:
+        self._stacks = self._stacks or stacks_of(problem)
+        return job_of(problem, self._stacks, self.dequantize)
 
-    def time_rival(self, name: str, gemm: Gemm, timer: Timer) -> Timing:
+    def time_rival(self, name: str, job: Job, timer: Timer) -> Timing:
         if name not in self._rivals:
-            self._rivals[name] = self._rival_makers[name](gemm.w, self.dequantize(gemm.w))
-        return self._rivals[name](gemm, timer)
+            self._rivals[name] = self._rival_makers[name](self._stacks, self.dequantize)
+        return self._rivals[name](job, timer)

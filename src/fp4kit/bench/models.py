@@ -1,4 +1,4 @@
-"""Linear layers of real models, sized by their configs. Projections of one input are fused, as in servers."""
+"""Layers of real models, sized by their configs. Projections of one input are fused, as in servers."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,17 @@ class ModelLayer(NamedTuple):
     name: str
     n: int
     k: int
+
+
+class ExpertLayer(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+    format: str
+    gating: str = "swiglu"
+    interleaved: bool = False  # the rows of gate and up, which otherwise follow one another
+    biased: bool = False
 
 
 LLAMA_8B = (
@@ -28,4 +39,9 @@ SWEEP = {
     ModelLayer("DeepSeek-V3 qkv_a", 1536 + 512 + 64, 7168): ("nvfp4", "mxfp4"),
     ModelLayer("DeepSeek-V3 q_b", 128 * (128 + 64), 1536): ("nvfp4",),
     ModelLayer("DeepSeek-V3 down", 7168, 18432): ("nvfp4",),
+}
+
+MOE = {
+    "gpt-oss-20b": ExpertLayer(32, 4, 2880, 2880, "mxfp4", "gpt-oss", interleaved=True, biased=True),
+    "Qwen3-30B-A3B": ExpertLayer(128, 8, 2048, 768, "nvfp4"),
 }

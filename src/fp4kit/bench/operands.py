@@ -31,11 +31,13 @@ class Operands:
         """Quantized Gaussians. NVFP4 has a global scale."""
         return reference.quantize(self.gaussian(*shape), format, scale_layout=scale_layout)
 
-    def nvfp4(self, shape: Sequence[int], code_mask: int, scales_below: int, *, whole: bool) -> FP4Tensor:
-        """Random code bytes under a mask, with scales uniform in [0, scales_below), rounded down if whole."""
+    def nvfp4(
+        self, shape: Sequence[int], code_mask: int, scales_below: int, *, whole: bool, least: int = 0
+    ) -> FP4Tensor:
+        """Random code bytes under a mask. Scales are uniform in [least, scales_below), floored if whole."""
         *rows, k = shape
-        scales = self.uniform(*rows, k // NVFP4.block) * scales_below
-        scales = (scales.floor() if whole else scales).to(NVFP4.scale_dtype)
+        scales = self.uniform(*rows, k // NVFP4.block) * (scales_below - least)
+        scales = (least + (scales.floor() if whole else scales)).to(NVFP4.scale_dtype)
         return FP4Tensor(self.bytes(*rows, k // 2) & code_mask, scales, "nvfp4")
 
 

@@ -42,5 +42,5 @@ def thread_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
 
 def kernels_of(explanation: Explanation) -> set[Kernel]:
     """A plan shows its kernels only as text, which spells out all that they are compiled from."""
-    found = (re.match(r"(\w+)<(.*?)>", launch) for launch in explanation.launches)
+    found = (re.search(r"(\w+)<(.*?)>", launch) for launch in explanation.launches)
     return {Kernel(match[1], tuple(re.findall(r"(\w+)=([^,]+)", match[2]))) for match in found if match}

@@ -16,7 +16,7 @@ from rich.text import Text
 from ..runtime import files
 from . import cliffs
 from .runner import OURS, Result
-from .suites import CPU_SUITES, LAYER_TOKENS, MAX_TOKENS, QUANTIZE_SUITES, TITLES, Case, Suite
+from .suites import BY_LAYER_SUITES, CPU_SUITES, LAYER_TOKENS, MAX_TOKENS, QUANTIZE_SUITES, TITLES, Case
 
 WIDTH = 100
 
@@ -78,7 +78,7 @@ def table(results: Sequence[Result]) -> Table:
             grid.add_row(str(result.case), str(result.case.threads), kernel(result), *cells(figures(result)))
         return grid
 
-    by_layer = suite is Suite.SWEEP
+    by_layer = suite in BY_LAYER_SUITES
     groups = _by_layer(results) if by_layer else list(_by_m(results).values())
     for group in groups:
         if by_layer:
@@ -122,7 +122,12 @@ def document(results: Sequence[Result], setting: dict[str, Any]) -> dict[str, An
     cases = [
         vars(result.case)
         | {"kernel": result.kernel, "explanation": result.explanation}
-        | {"error_share": result.error_share, "failures": result.failures}
+        | {
+            "error_share": result.error_share,
+            "failures": result.failures,
+            "weight_bytes": result.weight_bytes,
+        }
+        | {f"{name}_settings": timing.settings for name, timing in result.timings.items() if timing.settings}
         | figures(result)
         for result in results
     ]

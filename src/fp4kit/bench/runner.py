@@ -9,13 +9,13 @@ import torch
 
 from ..contract import reason
 from ..formats import FORMATS
-from ..problems import Product, Quantization
+from ..problems import Quantization
 from . import timing
 from .floor import floor_us
 from .layer import Layer
 from .machine import has_floor, has_gpu_kernels
 from .operands import Operands
-from .rivals import RivalMaker
+from .rivals import Rivalled, RivalMaker
 from .suites import Case, Suite
 from .timing import Timer, Timing
 from .verification import verify
@@ -37,6 +37,7 @@ class Result:
     timings: dict[str, Timing] = field(default_factory=dict)  # by contender
     failures: dict[str, str] = field(default_factory=dict)
     one_thread_us: float | None = None  # ours, if the case has more
+    weight_bytes: int | None = None  # that one call reads
 
 
 class Runner:
@@ -52,7 +53,7 @@ class Runner:
         self._timer: Timer = (
             timing.time_graph if self._on_kernels else partial(timing.time_wall_clock, device)
         )
-        self._latest: tuple[Case, Workload, Layer] | None = None
+        self._latest: tuple[Case, Layer] | None = None
         self._quantizers = quantizers or {}
         self._our_us: dict[Case, float] = {}
 
@@ -78,20 +79,24 @@ class Runner:
             result.kernel, result.explanation = kernel_name(explanation), str(explanation)
             result.error_share = verify(workload, workload.weights[0].device, layer.dequantize)
             result.timings[OURS] = layer.time(workload, timer)
+            result.weight_bytes = layer.bytes_read(workload)
             if has_floor(self._device):
                 written = _quantized_bytes(case) if isinstance(workload.problem, Quantization) else 0
                 fp8 = case.suite is Suite.LLAMA_W4A4
-                result.floor_us = floor_us(self._device, layer.nbytes + written, case.flops, fp8=fp8)
+                result.floor_us = floor_us(self._device, result.weight_bytes + written, case.flops, fp8=fp8)
         except Exception as error:
             result.failures[OURS] = reason(error)
             return result
 
-        if isinstance(workload.problem, Product):
-            gemm = None
+        if isinstance(workload.problem, Rivalled):
+            job = None
             for name in self._rivals:
                 try:
-                    gemm = gemm or layer.gemm(workload.problem)
-                    result.timings[name] = layer.time_rival(name, gemm, timer)
+                    job = job or layer.job(workload.problem)
+                    result.timings[name] = layer.time_rival(name, job, timer)
+                    for setting, outcome in result.timings[name].settings.items():
+                        if isinstance(outcome, str):
+                            result.failures[f"{name} ({setting})"] = outcome
                 except Exception as error:
                     result.failures[name] = reason(error)
         elif case.suite is Suite.CPU_QUANTIZE and isinstance(workload.problem, Quantization):
@@ -105,15 +110,14 @@ class Runner:
     def _prepare(self, case: Case) -> tuple[Workload, Layer]:
         operands = Operands(self._device)
         if self._latest is not None and case.shares_weights_with(self._latest[0]):
-            _, first, layer = self._latest
-            assert isinstance(first.problem, Product)
-            return case.layer_workload(operands, first.problem.w), layer
+            layer = self._latest[1]
+            return case.layer_workload(operands, layer.weights), layer
         self._latest = None
         if self._on_kernels:
             timing.release_memory()
         workload = case.workload(operands)
         layer = Layer(workload.weights, self._rivals)
-        self._latest = case, workload, layer
+        self._latest = case, layer
         return workload, layer
 
 

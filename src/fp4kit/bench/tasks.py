@@ -3,13 +3,13 @@
 Every shape here is that of `linear`: m tokens and n rows of weights. The GEMV task calls n its M.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
 from .. import gpumode, layouts
-from ..problems import Product
+from ..problems import Product, ProductList
 from ..tensor import FP4Tensor
 from .operands import Operands
 from .workloads import Call, Workload
@@ -45,6 +45,28 @@ def nvfp4_dual_gemm(operands: Operands, m: int, n: int, k: int, batch: int = 1) 
     return Workload(problem, (b1, b2), bind)
 
 
+def nvfp4_group_gemm(operands: Operands, sizes: Sequence[tuple[int, int, int]]) -> Workload:
+    """Each group has its own m, n and k."""
+    draw = partial(operands.nvfp4, code_mask=0xBB, scales_below=3, whole=True, least=1)
+    tokens, weights = [draw((1, m, k)) for m, _, k in sizes], [draw((1, n, k)) for _, n, k in sizes]
+    outputs = [_output(operands, 1, m, n) for m, n, _ in sizes]
+
+    def bind(*weights: FP4Tensor) -> Call:
+        tensors, plain, blocked = [], [], []
+        for x, w, c in zip(tokens, weights, outputs, strict=True):
+            (a, sfa, sfa_b), (b, sfb, sfb_b) = _task_parts(x), _task_parts(w)
+            tensors.append((a, b, c.permute(1, 2, 0)))
+            plain.append((sfa.cpu(), sfb.cpu()))
+            blocked.append((sfa_b, sfb_b))
+        return partial(gpumode.nvfp4_group_gemm, (tensors, plain, blocked, [(*size, 1) for size in sizes]))
+
+    problem = ProductList(
+        Product(_blocked(x[0]), _blocked(w[0]), out_dtype=c.dtype, out=c[0])
+        for x, w, c in zip(tokens, weights, outputs, strict=True)
+    )
+    return Workload(problem, tuple(weights), bind)
+
+
 def mxfp4_mm(operands: Operands, m: int, n: int, k: int) -> Workload:
     a, b = operands.gaussian(m, k), operands.quantized("mxfp4", n, k, scale_layout="aiter")
     unquantized = a.new_zeros(()).expand(n, k)  # the task allows the use of its shape only
@@ -62,8 +84,10 @@ def _output(operands: Operands, *shape: int) -> torch.Tensor:
 
 def _as_read(q: FP4Tensor) -> FP4Tensor:
     """With the scales that the GEMM tasks pick on this device."""
-    if not gpumode._reads_blocked_scales(q.device):
-        return q
+    return _blocked(q) if gpumode._reads_blocked_scales(q.device) else q
+
+
+def _blocked(q: FP4Tensor) -> FP4Tensor:
     return FP4Tensor(q.codes, layouts.to_cublas_scales(q.scales), q.format, scale_layout="cublas")
 
 

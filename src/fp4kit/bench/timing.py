@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
@@ -27,6 +27,9 @@ _HOST_BURSTS, _HOST_BURST_CALLS = 5, 20
 class Timing:
     us: float
     host_us: float | None = None
+    settings: dict[str, float | str] = field(
+        default_factory=dict
+    )  # if it is the best: each one's time or failure
 
 
 # Takes a maker of the call on the weights' copy of a given index, and the bytes of one copy.

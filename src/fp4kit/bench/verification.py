@@ -7,10 +7,13 @@ from collections.abc import Iterator
 import torch
 
 from .. import contract, reference
-from ..contract import Dequantize
-from ..problems import Product
+from ..contract import Dequantize, WrongResult
+from ..problems import Mixture, Product, ProductList
 from . import sampling
 from .workloads import Workload
+
+# Rivals round weights and partial sums to bf16, so the contract is not theirs. This catches a wrong set-up.
+_MAX_RELATIVE_ERROR = 0.02
 
 
 def verify(
@@ -18,13 +21,25 @@ def verify(
 ) -> float | None:
     """As `contract.judge`."""
     problem, call = workload.problem, workload.call()
-    out = problem.out if isinstance(problem, Product) else None
-    if out is not None:
+    products = problem if isinstance(problem, ProductList) else [problem]
+    outs = [product.out for product in products if isinstance(product, Product) and product.out is not None]
+    for out in outs:
         out.fill_(math.nan)
     with _poisoned_allocations():
         result = call()
     expected = contract.moved(problem, reference_device)
-    return contract.judge(expected, result if out is None else out, sampling.parts, dequantize)
+    if outs:
+        result = outs if isinstance(problem, ProductList) else outs[0]
+    share = contract.judge(expected, result, sampling.parts, dequantize)
+    if isinstance(expected, Mixture):  # its bound adds up the worst case of every hidden value, so it is wide
+        require_close(result, contract.expect(expected, dequantize=dequantize).value)
+    return share
+
+
+def require_close(result: torch.Tensor, expected: torch.Tensor) -> None:
+    error = float((result.to(expected) - expected).norm() / expected.norm())
+    if not error <= _MAX_RELATIVE_ERROR:
+        raise WrongResult(f"its result is off by {error:.1%}")
 
 
 @contextlib.contextmanager

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 
 from .. import dispatch, functional, validation
-from ..problems import Dequantization, Explanation, Product, Quantization
+from ..problems import Dequantization, Explanation, Mixture, Product, ProductList, Quantization
 from ..tensor import FP4Tensor
 
 Call = Callable[[], Any]
+Weights = tuple[torch.Tensor | FP4Tensor, ...]
 
 
 @dataclass(frozen=True)
 class Workload:
-    problem: Product | Quantization | Dequantization
-    weights: tuple[torch.Tensor | FP4Tensor, ...]  # the operands that a timed call must find outside L2
-    bind: Callable[..., Call]  # from such weights to the call
+    problem: Product | ProductList | Mixture | Quantization | Dequantization
+    weights: Weights  # the operands that a timed call must find outside L2
+    bind: Callable[..., Call]  # from such weights to the call; a mixture's also takes other `ids`
 
     def call(self) -> Call:
         return self.bind(*self.weights)
@@ -27,6 +28,10 @@ class Workload:
         problem = self.problem
         if isinstance(problem, Product):
             return dispatch.products.plan(problem, validation.check_product).explanation
+        if isinstance(problem, ProductList):
+            return dispatch.product_lists.plan(problem, validation.check_product_list).explanation
+        if isinstance(problem, Mixture):
+            return dispatch.mixtures.plan(problem, validation.check_mixture).explanation
         if isinstance(problem, Quantization):
             return dispatch.quantizations.plan(problem, validation.check_quantization).explanation
         return dispatch.dequantizations.plan(problem, validation.check_dequantization).explanation
@@ -43,8 +48,13 @@ def product(problem: Product) -> Workload:
     options: dict[str, Any] = {
         name: getattr(problem, name)
         for name, default in Product._field_defaults.items()
-        if name not in ("bias", "up", "up_bias") and getattr(problem, name) is not default
+        if name not in ("bias", "up", "up_bias", "offsets") and getattr(problem, name) is not default
     }
+    if (offsets := problem.offsets) is not None:
+        options.pop("allow_fp8", None)
+        return Workload(
+            problem, (w,), lambda w: partial(functional.grouped_linear, x, w, offsets, bias, **options)
+        )
     if up is None:
         return Workload(problem, (w,), lambda w: partial(functional.linear, x, w, bias, **options))
     options |= {"gate_bias": bias, "up_bias": problem.up_bias}
