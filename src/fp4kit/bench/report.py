@@ -18,7 +18,7 @@ from . import cliffs
 from .runner import OURS, Result
 from .suites import BY_LAYER_SUITES, CPU_SUITES, LAYER_TOKENS, MAX_TOKENS, QUANTIZE_SUITES, TITLES, Case
 
-WIDTH = 100
+WIDTH = 106
 
 Figures = dict[str, float]
 
