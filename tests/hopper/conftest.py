@@ -1,10 +1,12 @@
 """Fixtures that override the cost model."""
 
+import dataclasses
+
 import pytest
 from operands import runs_hopper_kernels
 
 from fp4kit import dispatch
-from fp4kit.backends.cuda import config, costs
+from fp4kit.backends.cuda import config, costs, driver, grouped_config
 from fp4kit.backends.cuda.config import Decoding, GemmConfig, Tiling, ceil_div
 
 
@@ -68,9 +70,27 @@ class Force:
         }[name]()
         return name[:4]
 
+    def grouped_tile(self, tile):
+        self._replace(grouped_config, "choose", lambda *_: tile)
+
+    def slot_gemv(self, wanted, split=1):
+        def choose(shape, gpu):
+            return config.configure_gemv(shape, gpu, 1, split, False)
+
+        self._replace(grouped_config, "suits_slot_gemv", lambda *_: wanted)
+        self._replace(grouped_config, "choose_for_slots", choose)
+
+    def multiprocessors(self, count):
+        real = driver.capacity
+        self._replace(driver, "capacity", lambda on: dataclasses.replace(real(on), multiprocessors=count))
+
     def _install(self, choose):
-        self._monkeypatch.setattr(costs, "choose", choose)
-        self._monkeypatch.setattr(dispatch.products, "_plans", {})
+        self._replace(costs, "choose", choose)
+
+    def _replace(self, module, name, replacement):
+        self._monkeypatch.setattr(module, name, replacement)
+        for dispatcher in dispatch.ALL:
+            self._monkeypatch.setattr(dispatcher, "_plans", {})
 
 
 @pytest.fixture

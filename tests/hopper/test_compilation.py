@@ -8,10 +8,10 @@ import pytest
 
 from fp4kit.backends import abi
 from fp4kit.backends.abi import FLOAT_KINDS, Kind, Layout
-from fp4kit.backends.cuda import catalog, compiler, config, convert, folding, structs
+from fp4kit.backends.cuda import catalog, compiler, config, convert, folding, grouped_config, structs
 from fp4kit.backends.cuda.compiler import Kernel
 from fp4kit.backends.cuda.config import TokenSource
-from fp4kit.backends.cuda.variants import Variant
+from fp4kit.backends.cuda.variants import LISTED, Variant
 from fp4kit.runtime.device import GpuFacts
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the test extra brings NVRTC on Linux only")
@@ -62,16 +62,18 @@ def test_python_and_cuda_agree_on_the_structures(monkeypatch):
             yield f"static_assert(__INTADDR__(&(({name}*)0)->{field}) == {getattr(structure, field).offset});"
 
     variant = Variant(Kind.NVFP4, TokenSource.COPY_BFLOAT16)
-    shared = {
-        s: s.__name__
-        for s in (structs.Divisor, abi.Strided, abi.Operand, abi.Extent, abi.Projection, abi.Product)
-    }
+    shared = {s: s.__name__ for s in (structs.Divisor, abi.Strided, abi.Operand, abi.Extent, abi.Projection)}
+    listed = LISTED.grouped_kernel(grouped_config.TILES[0], config.Decoding.PERMUTED, config.Output(0), 8)
     checks = {
         variant.gemv_kernel(1, 2, False): {**shared, structs.GemvSchedule: "Schedule"},
         variant.gemm_kernel(config.GEMM_TILES[0], config.Decoding.IN_ORDER): {
             structs.GemmSchedule: "Schedule"
         },
         convert.quantize_kernel(Kind.FLOAT32, Kind.NVFP4): {structs.Quantization: "Quantization"},
+        # The dense kernels lack the last field of a product.
+        listed: {abi.Gating: "Gating", abi.Product: "Product", structs.groups_of(8): "Groups"},
+        Kernel.of("gather"): {abi.Slots: "Slots", structs.Part: "Part", structs.Gathering: "Gathering"},
+        Kernel.of("combine", columns=1): {structs.Combination: "Combination"},
         Kernel.of("repair"): {folding.Workspace: "FoldWorkspace", folding.Repair: "Repair"},
         next(k for k in folding.kernels() if k.name == "fold"): {folding.Schedule: "Schedule"},
     }

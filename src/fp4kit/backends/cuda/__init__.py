@@ -2,11 +2,13 @@
 
 import importlib.util
 
-from ...problems import Dequantization, Product, Quantization
+from ...problems import Combination, Dequantization, Gathering, Mixture, Product, ProductList, Quantization
 from ...runtime.device import GpuFacts
 from ..interface import Backend, for_gpus
 from .convert import plan_dequantization, plan_quantization
+from .experts import plan_combination, plan_gathering, plan_mixture
 from .floor import read_only
+from .grouped import plan_list
 from .product import plan_product, reluctance
 
 __all__ = ["BACKEND", "obstacle", "read_only"]
@@ -26,6 +28,14 @@ def obstacle(gpu: GpuFacts) -> str | None:
 BACKEND = Backend(
     "cuda",
     for_gpus(obstacle),
-    {Product: plan_product, Quantization: plan_quantization, Dequantization: plan_dequantization},
+    {
+        Product: plan_product,
+        Quantization: plan_quantization,
+        Dequantization: plan_dequantization,
+        ProductList: plan_list,
+        Mixture: plan_mixture,
+        Gathering: plan_gathering,
+        Combination: plan_combination,
+    },
     reluctance,
 )

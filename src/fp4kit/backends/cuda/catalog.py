@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from ...runtime.device import GpuFacts
 from ..abi import FLOAT_KINDS, FP4_KINDS, Kind, Layout
-from . import config, convert, folding, variants
+from . import config, convert, experts, folding, grouped_config, variants
 from .compiler import Kernel
-from .config import GEMV_DEPTHS, GEMV_WARPS, TokenSource
+from .config import GEMV_DEPTHS, GEMV_WARPS, Decoding, Output, TokenSource
 
 
 def kernels(gpu: GpuFacts, every_variant: bool = True) -> Iterator[Kernel]:
@@ -21,15 +21,15 @@ def kernels(gpu: GpuFacts, every_variant: bool = True) -> Iterator[Kernel]:
     if not every_variant:
         plain = Layout.PLAIN, Layout.PLAIN, max(v.scale_width for v in chosen)
         chosen = [v for v in chosen if (v.code_layout, v.scale_layout, v.scale_width) == plain]
-    depth, deeper = GEMV_DEPTHS
+    depth = GEMV_DEPTHS[0]
     for variant in chosen:
         yield from (variant.gemv_kernel(token_tiles, depth, False) for token_tiles in (1, 2))
         if variant.source.copies:
             yield from (variant.gemv_kernel(token_tiles, depth, True) for token_tiles in (1, 2))
-        if 2 * GEMV_WARPS * deeper * variant.gemv_slot_bytes < gpu.shared_bytes:  # two blocks must fit
-            yield variant.gemv_kernel(1, deeper, False)
+        yield from (variant.gemv_kernel(1, deeper, False) for deeper in _depths(variant, gpu)[1:])
     if gpu.is_hopper:
         yield from _hopper_kernels(chosen)
+        yield from _expert_kernels(chosen, gpu)
 
 
 def _hopper_kernels(chosen: list[variants.Variant]) -> Iterator[Kernel]:
@@ -39,3 +39,22 @@ def _hopper_kernels(chosen: list[variants.Variant]) -> Iterator[Kernel]:
     for variant, tile in itertools.product(chosen, config.GEMM_TILES):
         if not tile.fp8 or variant.format is Kind.MXFP4:
             yield from (variant.gemm_kernel(tile, decoding) for decoding in tile.decodings)
+
+
+def _expert_kernels(chosen: list[variants.Variant], gpu: GpuFacts) -> Iterator[Kernel]:
+    yield from map(Kernel.of, ("grouped_generic", "gather"))
+    yield from (Kernel.of("combine", columns=columns) for columns in experts.COMBINED_COLUMNS)
+    for variant in chosen:
+        if variant.source is not TokenSource.EXPAND_FP4:
+            yield from (variant.gemv_kernel(1, depth, False, "slot_gemv") for depth in _depths(variant, gpu))
+        outputs = [each for each in Output if not (variant.gated and each is Output.PLAIN_FLOAT32)]
+        for tile, output in itertools.product(grouped_config.TILES, outputs):
+            yield from (variant.grouped_kernel(tile, decoding, output) for decoding in tile.decodings)
+    for tile, capacity in itertools.product(grouped_config.TILES, grouped_config.LIST_CAPACITIES):
+        yield variants.LISTED.grouped_kernel(tile, Decoding.PERMUTED, Output.PLAIN_16_BITS, capacity)
+
+
+def _depths(variant: variants.Variant, gpu: GpuFacts) -> tuple[int, ...]:
+    """A deeper ring only if two blocks fit."""
+    fits = 2 * GEMV_WARPS * GEMV_DEPTHS[1] * variant.gemv_slot_bytes < gpu.shared_bytes
+    return GEMV_DEPTHS if fits else GEMV_DEPTHS[:1]

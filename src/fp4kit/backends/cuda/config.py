@@ -42,6 +42,14 @@ class Decoding(IntEnum):
     FOLDED = 2
 
 
+class Output(IntEnum):
+    """See kernels/gemm_epilogue.cuh."""
+
+    PLAIN_16_BITS = 0
+    PLAIN_FLOAT32 = 1
+    ANY_OUTPUT = 2
+
+
 @dataclass(frozen=True)
 class Shape:
     """A product's sizes, and what its operands allow."""
@@ -142,6 +150,10 @@ class GemmTile:
     @property
     def decodings(self) -> tuple[Decoding, ...]:
         return (Decoding.FOLDED,) if self.fp8 else (Decoding.IN_ORDER, Decoding.PERMUTED)
+
+    def is_accurate(self, columns: int, float32_out: bool) -> bool:
+        """Whether one block may take so many."""
+        return self.run_k > 0 or columns <= (ACCURATE_RUN_K if float32_out else _LONGEST_RUN_K)
 
     @property
     def shared_bytes(self) -> int:
@@ -247,7 +259,7 @@ def ceil_div(a: int, b: int) -> int:
 def candidates(shape: Shape, gpu: Capacity) -> Iterator[GemvConfig | GemmConfig]:
     """There is always one on Hopper."""
     if shape.tokens <= GEMV_MOST_TOKENS:
-        yield from _gemv_candidates(shape, gpu)
+        yield from gemv_candidates(shape, gpu)
     for tile in GEMM_TILES if gpu.is_hopper else ():
         decodings = [decoding for decoding in tile.decodings if decoding in shape.decodings]
         # Leaving out the hopeless ones keeps planning quick.
@@ -262,7 +274,7 @@ def candidates(shape: Shape, gpu: Capacity) -> Iterator[GemvConfig | GemmConfig]
                 )
 
 
-def _gemv_candidates(shape: Shape, gpu: Capacity) -> Iterator[GemvConfig]:
+def gemv_candidates(shape: Shape, gpu: Capacity) -> Iterator[GemvConfig]:
     if gpu.is_hopper:
         group_sizes, most_splits = [8, 16], 2 if gpu.resident_blocks[2] else 1
     else:
@@ -364,9 +376,8 @@ def _schedules(shape: Shape, gpu: Capacity, tiling: Tiling, decoding: Decoding) 
 
 def _is_sound(shape: Shape, config: GemmConfig) -> bool:
     """Whether it is accurate enough, modest with memory, and within the kernel's 31-bit arithmetic."""
-    longest_run = ACCURATE_RUN_K if shape.float32_out else _LONGEST_RUN_K
     return (
-        (config.tile.run_k > 0 or config.longest_k <= longest_run)
+        config.tile.is_accurate(config.longest_k, shape.float32_out)
         and _is_modest(shape, config.partial_bytes)
         and config.shared_tiles * config.tiling.steps * (config.blocks + 1) < 2**31
     )

@@ -7,7 +7,7 @@ kernels and of those built for Ampere. Other chips borrow them.
 from collections.abc import Mapping
 
 from . import config
-from .config import Capacity, Decoding, GemmConfig, GemvConfig, Shape, TokenSource, ceil_div
+from .config import Capacity, Decoding, GemmConfig, GemmTile, GemvConfig, Shape, TokenSource, ceil_div
 
 # Microseconds, for a count of what the name says.
 CONSTANTS: Mapping[str, float] = {
@@ -54,7 +54,7 @@ WGMMA_US: Mapping[str, tuple[float, ...]] = {
     "152x128-fp8": (44.7, 0.0859),
 }
 
-_WEIGHT_BYTES = 0.55
+WEIGHT_BYTES = 0.55
 # A further launch costs host time, and may be one more kernel to compile, so it must gain this much.
 _LAUNCH_HANDICAP = 1.03
 # Instead, for quantizing so few tokens apart, as the host then sets the pace unless a graph is used.
@@ -79,6 +79,12 @@ def predicted_us(shape: Shape, candidate: GemvConfig | GemmConfig, gpu: Capacity
     return _gemm_us(shape, candidate, gpu) + _first_pass_us(shape, candidate) + _sharing_us(shape, candidate)
 
 
+def wgmma_us(tile: GemmTile, decoding: Decoding, width: int) -> float:
+    """For 1000 instructions."""
+    *rates, token_rate = WGMMA_US[str(tile)]
+    return rates[tile.decodings.index(decoding)] - token_rate * (tile.tokens - width)
+
+
 def _gemv_us(shape: Shape, gemv: GemvConfig, gpu: Capacity) -> float:
     c, waves = CONSTANTS, ceil_div(gemv.blocks, gpu.multiprocessors)
     fills_sm = gemv.shared_bytes > gpu.shared_budget(2) or (gemv.streams_tokens and gemv.token_tiles > 1)
@@ -90,7 +96,7 @@ def _gemv_us(shape: Shape, gemv: GemvConfig, gpu: Capacity) -> float:
         staging = c["gemv_streaming"] + values * c["gemv_1000_streamed_values"]
     step = c["gemv_warp_step"] + c["gemv_warp_step_second_token_tile"] * (gemv.token_tiles - 1)
     storing = 16 * gemv.most_tiles * gemv.group_tokens / 1000 * c["gemv_1000_outputs"]
-    streaming = _slower(waves * gemv.warp_steps * step, c["gemv_memory_us"] * _memory_us(shape, gpu))
+    streaming = slower(waves * gemv.warp_steps * step, c["gemv_memory_us"] * _memory_us(shape, gpu))
     return starting + waves * (staging + storing) + streaming
 
 
@@ -102,8 +108,7 @@ def _gemm_us(shape: Shape, gemm: GemmConfig, gpu: Capacity) -> float:
     busiest = whole_tiles * steps + gemm.shared_steps
     busy = tiles * steps / (busiest * places)  # L2 and the power budget are shared
 
-    *rates, token_rate = WGMMA_US[str(tile)]
-    rate = rates[tile.decodings.index(gemm.decoding)] - token_rate * (tile.tokens - width)
+    rate = wgmma_us(tile, gemm.decoding, width)
     wgmmas = busiest * tile.step_k // (32 if tile.fp8 else 16) * tile.lines / 64
     busy_share = c["gemm_paired_busy_share" if gemm.tiling.paired else "gemm_busy_share"]
     multiplying = wgmmas / 1000 * rate * (1 + busy_share * width / 128 * busy)
@@ -112,7 +117,7 @@ def _gemm_us(shape: Shape, gemm: GemmConfig, gpu: Capacity) -> float:
     segments = whole_tiles + (gemm.shared_tiles > 0) + straddles
     restarts = max(whole_tiles - 1, 0) * (gemm.blocks > places) * c["gemm"]
     storing = width * tile.lines / 10000 * c["gemm_10000_outputs"]
-    streaming = _slower(multiplying, c["gemm_memory_us"] * _memory_us(shape, gpu))
+    streaming = slower(multiplying, c["gemm_memory_us"] * _memory_us(shape, gpu))
     return c["gemm"] + c["gemm_paired"] * gemm.tiling.paired + restarts + streaming + segments * storing
 
 
@@ -138,9 +143,9 @@ def _summing_us(partial_bytes: int) -> float:
 
 
 def _memory_us(shape: Shape, gpu: Capacity) -> float:
-    return shape.batches * shape.projections * shape.rows * shape.k * _WEIGHT_BYTES / gpu.memory_bytes_per_us
+    return shape.batches * shape.projections * shape.rows * shape.k * WEIGHT_BYTES / gpu.memory_bytes_per_us
 
 
-def _slower(first_us: float, second_us: float) -> float:
+def slower(first_us: float, second_us: float) -> float:
     """Of two things that overlap, but not perfectly."""
     return float((first_us**8 + second_us**8) ** (1 / 8))

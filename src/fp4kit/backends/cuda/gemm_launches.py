@@ -1,7 +1,7 @@
 """Sets up kernels/gemm.cu, with the launches before and after it that its config needs."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,17 @@ from ..abi import Layout
 from ..products import Runner
 from . import folding
 from .compiler import Kernel
-from .config import Decoding, GemmConfig, Shape, ceil_div
+from .config import Decoding, GemmConfig, GemmTile, Shape, TokenSource, ceil_div
 from .driver import Launch, Slot, TensorMap
 from .structs import Divisor, GemmSchedule
 from .variants import Variant
 
-_X, _W, _UP = 0, 3, 7  # where their values are among a runner's tensors; scales and global scales follow
+X, W, UP = 0, 3, 7  # where their values are among a runner's tensors; scales and global scales follow
 _Part = tuple[Slot, int]  # and its offset
+# From a product, its staged tokens if any and their columns, to a runner that takes those tokens last.
+Prepare = Callable[[abi.Product, abi.Strided | None, int], tuple[Runner, tuple[Launch, ...]]]
 
-_STAGING_THREADS = 256
+STAGING_THREADS = 256
 _BAND_TOKENS = 1024  # so many stay in L2 while all rows pass
 _SUMMING_BLOCKS = 528
 
@@ -45,13 +47,16 @@ class _Gemm:
         """The runner takes `p`'s tensors, then that of the `staged` tokens, if any, in which `parts` lie."""
         config, device, maps = self.config, self.device, TensorMap.storage(3)
         kernel = self.variant.gemm_kernel(config.tile, config.decoding)
-        token_map = self._token_map(maps, p.x.values if staged is None else staged, columns)
+        source, sizes = p.x.values if staged is None else staged, (columns, p.tokens, p.batches)
+        tokens = token_map(maps, 0, source, sizes, self.schedule.most_tokens)
         slots: list[Slot] = [*p.slots]
-        mirrors = [(_W, self._code_map(maps, p, 0)), (_UP, self._code_map(maps, p, 1))]
+        mirrors = [
+            (at, code_map(maps, 1 + i, p, i, self.variant, config.tile)) for i, at in enumerate((W, UP))
+        ]
         if staged is None:
-            mirrors.append((_X, token_map))
+            mirrors.append((X, tokens))
         else:
-            slots.append(_Workspace(token_map, parts) if parts else token_map)
+            slots.append(_Workspace(tokens, parts) if parts else tokens)
         summing = self._summing(kernel, p) if config.leaves_partial_sums else None
         if summing is not None:
             slots.append(self.schedule.partial_sums)
@@ -94,33 +99,6 @@ class _Gemm:
             in_pairs=tiling.paired,
         )
 
-    def _token_map(self, maps: ctypes.Array[Any], tokens: abi.Strided, columns: int) -> TensorMap:
-        return TensorMap(
-            maps,
-            0,
-            element_size=tokens.column,
-            sizes=(columns, self.shape.tokens, self.shape.batches),
-            strides=(tokens.row, tokens.batch),
-            box=(128 // tokens.column, self.schedule.most_tokens),
-            swizzle=128,
-        )
-
-    def _code_map(self, maps: ctypes.Array[Any], p: abi.Product, projection: int) -> TensorMap:
-        shape, tile, values = self.shape, self.config.tile, p.projections[projection].weights.values
-        pitch, rows = tile.step_k // 2, tile.lines // shape.projections
-        aiter = self.variant.code_layout is Layout.AITER
-        # Aiter interleaves 16 rows, so they are one row to TMA, in elements wide enough for a box to span it.
-        merged, element_size = (16, 8) if aiter else (1, 1)
-        return TensorMap(
-            maps,
-            1 + projection,
-            element_size=element_size,
-            sizes=(merged * shape.k // 2 // element_size, shape.rows // merged, shape.batches),
-            strides=(merged * values.row, values.batch),
-            box=(merged * pitch // element_size, rows // merged),
-            swizzle=0 if aiter else pitch,
-        )
-
     def _summing(self, kernel: Kernel, p: abi.Product) -> Launch:
         tiling = self.config.tiling
         octets, warpgroups = tiling.octets, self.config.shared_tiles * tiling.height * tiling.tile.warpgroups
@@ -135,26 +113,7 @@ def _in_order(gemm: _Gemm, p: abi.Product) -> tuple[Runner, tuple[Launch, ...]]:
 
 
 def _permuted(gemm: _Gemm, p: abi.Product) -> tuple[Runner, tuple[Launch, ...]]:
-    columns, device = 64 * ceil_div(p.k, 64), gemm.device
-    x, staged = abi.Operand.from_buffer_copy(p.x), abi.Strided(0, 2 * columns * p.tokens, 2 * columns, 2)
-    extent = abi.Extent(p.batches, p.tokens, columns // 8)
-    new_tokens = memory.allocator((p.batches, p.tokens, columns), torch.int16, device)
-    staging = Launch(
-        Kernel.of("stage_tokens", source=gemm.variant.source),
-        device,
-        (x, staged, extent, ctypes.c_int(p.k)),
-        (*x.slots, staged),
-        blocks=ceil_div(extent.size, _STAGING_THREADS),
-        threads=_STAGING_THREADS,
-    )
-    multiply, launches = gemm.prepare(p, staged, columns)
-
-    def run(*tensors: torch.Tensor | None) -> None:
-        tokens = new_tokens()
-        staging(*tensors[_X:_W], tokens)
-        multiply(*tensors, tokens)
-
-    return run, (staging, *launches)
+    return staging_first(p, gemm.shape.batches, gemm.variant.source, gemm.device, gemm.prepare)
 
 
 def _folded(gemm: _Gemm, p: abi.Product) -> tuple[Runner, tuple[Launch, ...]]:
@@ -173,7 +132,7 @@ def _folded(gemm: _Gemm, p: abi.Product) -> tuple[Runner, tuple[Launch, ...]]:
         parts.append((projection.weights.global_scale, layout.row_factors[index]))
         parts.append((gemm.schedule.references[index], layout.references[index]))
     multiply, launches = gemm.prepare(folded, layout.memory, folding.folded_k(p.k), parts)
-    replaced = _X + 2, _W + 2, _UP + 2
+    replaced = X + 2, W + 2, UP + 2
 
     def run(*tensors: torch.Tensor | None) -> None:
         workspace = new_workspace()
@@ -198,3 +157,65 @@ class _Workspace:
     def data(self, address: int) -> None:
         for slot, offset in self._parts:
             slot.data = address + offset
+
+
+def staging_first(
+    p: abi.Product, batches: int, source: TokenSource, device: torch.device, prepare: Prepare
+) -> tuple[Runner, tuple[Launch, ...]]:
+    columns = staged_columns(p.k)
+    x, staged = abi.Operand.from_buffer_copy(p.x), abi.Strided(0, 2 * columns * p.tokens, 2 * columns, 2)
+    extent = abi.Extent(batches, p.tokens, columns // 8)
+    new_tokens = memory.allocator((batches, p.tokens, columns), torch.int16, device)
+    staging = Launch(
+        Kernel.of("stage_tokens", source=source),
+        device,
+        (x, staged, extent, ctypes.c_int(p.k)),
+        (*x.slots, staged),
+        blocks=ceil_div(extent.size, STAGING_THREADS),
+        threads=STAGING_THREADS,
+    )
+    multiply, launches = prepare(p, staged, columns)
+
+    def run(*tensors: torch.Tensor | None) -> None:
+        tokens = new_tokens()
+        staging(*tensors[X:W], tokens)
+        multiply(*tensors, tokens)
+
+    return run, (staging, *launches)
+
+
+def staged_columns(k: int) -> int:
+    return 64 * ceil_div(k, 64)
+
+
+def token_map(
+    maps: ctypes.Array[Any], index: int, tokens: abi.Strided, sizes: tuple[int, int, int], box_tokens: int
+) -> TensorMap:
+    """`sizes` are the columns, tokens and batches."""
+    return TensorMap(
+        maps,
+        index,
+        element_size=tokens.column,
+        sizes=sizes,
+        strides=(tokens.row, tokens.batch),
+        box=(128 // tokens.column, box_tokens),
+        swizzle=128,
+    )
+
+
+def code_map(
+    maps: ctypes.Array[Any], index: int, p: abi.Product, projection: int, variant: Variant, tile: GemmTile
+) -> TensorMap:
+    values, pitch = p.projections[projection].weights.values, tile.step_k // 2
+    aiter = variant.code_layout is Layout.AITER
+    # Aiter interleaves 16 rows, so they are one row to TMA, in elements wide enough for a box to span it.
+    merged, element_size = (16, 8) if aiter else (1, 1)
+    return TensorMap(
+        maps,
+        index,
+        element_size=element_size,
+        sizes=(merged * p.k // 2 // element_size, p.rows // merged, p.batches),
+        strides=(merged * values.row, values.batch),
+        box=(merged * pitch // element_size, tile.lines // (1 + variant.gated) // merged),
+        swizzle=0 if aiter else pitch,
+    )

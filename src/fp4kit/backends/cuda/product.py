@@ -1,22 +1,19 @@
 """Plans linear and swiglu: which kernel takes a product, and what must happen round it."""
 
-import math
 from dataclasses import replace
 from functools import partial
-
-import torch
 
 from ...formats import FORMATS
 from ...problems import Explanation, Product, Sizes, Trial
 from ...runtime.device import BLACKWELL, GpuFacts, gpu_facts
-from ...tensor import FP4Tensor
 from .. import abi, products
-from ..abi import Kind, Layout
+from ..abi import Layout
 from ..interface import Declined, NeedsCopy, NeedsQuantizedTokens
 from ..products import ProductPlan
-from . import config, costs, driver, gemm_launches, launches
-from .config import GEMV_MOST_TOKENS, GEMV_WARPS, Decoding, GemvConfig, Shape, TokenSource, ceil_div
-from .variants import GEMV_SCALE_WIDTHS, SCALE_WIDTHS, Variant
+from . import config, costs, driver, gemm_launches, grouped, launches
+from .config import GEMV_MOST_TOKENS, GEMV_WARPS, GemvConfig, ceil_div
+from .traits import shape_of, tensor_core_obstacle, variant_of
+from .variants import Variant
 
 _MOST_TOKENS_BESIDE_FP4_CORES = 16
 # Few SMs give each warp of a small problem several steps and tiles.
@@ -33,8 +30,8 @@ def reluctance(problem: Product) -> str | None:
 
 def plan_product(problem: Product) -> ProductPlan:
     if problem.offsets is not None:
-        raise Declined("it has no grouped product")
-    obstacle, device = _tensor_core_obstacle(problem), problem.w.device
+        return grouped.plan_product(problem)
+    obstacle, device = tensor_core_obstacle(problem), problem.w.device
     gpu = gpu_facts(device)
     if not gpu.is_hopper and (reason := obstacle or _gemv_obstacle(problem, gpu)):
         raise Declined(reason)
@@ -48,10 +45,10 @@ def plan_product(problem: Product) -> ProductPlan:
 
     if not gpu.is_hopper and p.x.code_layout == Layout.AITER:  # no trial has that many tokens
         raise NeedsCopy
-    variant = _variant(problem, p, gpu)
+    variant = variant_of(problem, p, gpu)
     if not (gpu.is_hopper or variant.suits_any_chip):
         raise Declined(f"on {gpu.architecture} it has no kernel for weights that are stored like these")
-    shape = _shape(problem, p, variant)
+    shape = shape_of(problem, p, variant)
     chosen = costs.choose(shape, driver.capacity(device))
     if chosen is None:
         raise Declined("the tokens must fit shared memory, and the scales end on an aligned word")
@@ -87,7 +84,7 @@ def _plan_small_gemv(problem: Product, variant: Variant, real: GemvConfig, in_pl
     if real.streams_tokens:  # a block with one tile waits differently, so some get one and some two
         few = 8 * real.split * (1 + variant.gated)
     gpu = replace(driver.capacity(problem.w.device), multiprocessors=few, resident_blocks={1: few})
-    small = config.configure_gemv(_shape(problem, p, variant), gpu, 1, real.split, real.streams_tokens)
+    small = config.configure_gemv(shape_of(problem, p, variant), gpu, 1, real.split, real.streams_tokens)
     assert small is not None
     shared_bytes = small.shared_bytes + (depth - small.depth) * GEMV_WARPS * variant.gemv_slot_bytes
     return _plan_gemv(problem, p, variant, replace(small, depth=depth, shared_bytes=shared_bytes), in_place)
@@ -100,70 +97,3 @@ def _gemv_obstacle(problem: Product, gpu: GpuFacts) -> str | None:
     if (problem.tokens_format, problem.w.format) == ("mxfp4", "nvfp4"):  # see kernels/tokens.cuh
         return f"on {gpu.architecture} it takes no MXFP4 tokens for NVFP4 weights"
     return None
-
-
-def _shape(problem: Product, p: abi.Product, variant: Variant) -> Shape:
-    float32_out = p.out_kind == Kind.FLOAT32
-    in_pairs = not float32_out and p.out.rows_aligned(4, 2) and p.out.has_narrow_pitch and p.rows % 2 == 0
-    decodings = [Decoding.PERMUTED]
-    if variant.source.copies and p.x.values.suits_tma(2, p.batches, p.tokens):
-        decodings.append(Decoding.IN_ORDER)
-    mxfp4_tokens = variant.source is TokenSource.QUANTIZE_MXFP4 or p.x.kind == Kind.MXFP4
-    may_fold = problem.allow_fp8 and not float32_out and p.tokens >= config.FP8_FEWEST_TOKENS
-    if may_fold and mxfp4_tokens and variant.format is Kind.MXFP4:
-        decodings.append(Decoding.FOLDED)
-    return Shape(
-        p.batches,
-        p.tokens,
-        p.rows,
-        p.k,
-        projections=1 + variant.gated,
-        source=variant.source,
-        decodings=tuple(decodings),
-        gemv_slot_bytes=variant.gemv_slot_bytes if _scales_end_on_words(problem) else None,
-        streamable_tokens=variant.source.copies and launches.can_stage_in_place(p.x, p.k, variant.source),
-        float32_out=float32_out,
-        plain_output=in_pairs and p.x.global_scale.row == 0,
-    )
-
-
-def _tensor_core_obstacle(problem: Product) -> str | None:
-    x, w, up = problem.x, problem.w, problem.w if problem.up is None else problem.up
-    if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.activations is None:
-        return "float32 tokens keep float32 accuracy, which tensor cores lack"
-    if w.shape[-1] % 32:
-        return f"the tensor-core kernels need K to be a multiple of 32, and it is {w.shape[-1]}"
-    if (w.code_layout, w.scale_layout) != (up.code_layout, up.scale_layout):
-        return "gate and up are in different layouts"
-    for weights in (abi.operand(q, q.ndim - 2) for q in (w, up)):
-        if not weights.values.suits_tma(1, math.prod(w.shape[:-2]), w.shape[-2]):
-            return "the rows of the weights' codes are not all contiguous, distinct and aligned to 16 bytes"
-        if weights.scales.column != 1:
-            return "the rows of the weights' scales are not contiguous"
-        if not (weights.values.has_narrow_pitch and weights.scales.has_narrow_pitch):
-            return "the weights' rows are 4 GiB or more apart"
-    return None
-
-
-def _scales_end_on_words(problem: Product) -> bool:
-    """The few-token kernel copies scales in aligned words, and must not read past the last one."""
-    scales = (w.scales for w in (problem.w, problem.up) if w is not None)
-    return all((tensor.data_ptr() + abi.span(tensor)) % 4 == 0 for tensor in scales)
-
-
-def _variant(problem: Product, p: abi.Product, gpu: GpuFacts) -> Variant:
-    w, gated = p.projections[0].weights, problem.up is not None
-    if problem.activations is not None:
-        source = TokenSource.QUANTIZE_MXFP4
-    elif isinstance(problem.x, FP4Tensor):
-        source = TokenSource.EXPAND_FP4
-    elif problem.x.dtype == torch.bfloat16:
-        source = TokenSource.COPY_BFLOAT16
-    else:
-        source = TokenSource.COPY_FLOAT16
-    scales = [projection.weights.scales for projection in p.projections[: 1 + gated]]
-    offsets = (offset for s in scales for offset in (s.data, s.batch, s.row))
-    alignment = math.gcd(p.k // FORMATS[problem.w.format].block, *offsets)
-    widths = (SCALE_WIDTHS if gpu.is_hopper else GEMV_SCALE_WIDTHS)[w.scale_layout]
-    width = next((width for width in widths if alignment % width == 0), 1)
-    return Variant(Kind(w.kind), source, gated, Layout(w.code_layout), Layout(w.scale_layout), width)

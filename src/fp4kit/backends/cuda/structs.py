@@ -1,8 +1,9 @@
 """The argument structures that only the CUDA kernels have, as kernels/*.cuh declare them."""
 
 import ctypes
+import functools
 
-from ..abi import Extent, Operand, Strided, fields
+from ..abi import Extent, Operand, Product, Slots, Strided, fields
 
 
 class Divisor(ctypes.Structure):
@@ -33,6 +34,36 @@ class GemmSchedule(ctypes.Structure):
         *fields(ctypes.c_int, "tiles full_bands shared_tiles most_tokens shorter_tiles"),
         ("cluster", Divisor),
         *fields(ctypes.c_int, "plain_output in_pairs"),
+    )
+
+
+@functools.cache
+def groups_of(capacity: int) -> type[ctypes.Structure]:
+    class Groups(ctypes.Structure):
+        _fields_ = (
+            ("products", Product * capacity),
+            *fields(Strided, "staged device_offsets"),
+            ("listed_offsets", ctypes.c_int * capacity),
+            *fields(ctypes.c_int, "count reads_weights_again"),
+        )
+
+    return Groups
+
+
+class Part(ctypes.Structure):
+    _fields_ = (*fields(Strided, "source target"), ("bytes", ctypes.c_int64))
+
+
+class Gathering(ctypes.Structure):
+    _fields_ = (("slots", Slots), ("parts", Part * 3), *fields(Strided, "offsets positions workspace"))
+
+
+class Combination(ctypes.Structure):
+    _fields_ = (
+        ("slots", Slots),
+        *fields(Strided, "values weights positions out"),
+        *fields(ctypes.c_int, "weight_kind out_kind columns"),
+        ("token_blocks", Divisor),
     )
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from ..abi import FP4_KINDS, Kind, Layout
 from .compiler import Kernel
-from .config import GEMV_WARPS, Decoding, GemmTile, TokenSource
+from .config import GEMV_WARPS, Decoding, GemmTile, Output, TokenSource
+from .grouped_config import MOST_ROUNDS
 
 SCALE_WIDTHS = {Layout.PLAIN: (16, 4, 2, 1), Layout.CUBLAS: (4, 2, 1), Layout.AITER: (1,)}
 # Where gemv is the only kernel. It takes no more than a word at a time.
@@ -40,9 +41,9 @@ class Variant:
             and (self.source is not TokenSource.QUANTIZE_MXFP4 or self.format is Kind.MXFP4)
         )
 
-    def gemv_kernel(self, token_tiles: int, depth: int, streams_tokens: bool) -> Kernel:
+    def gemv_kernel(self, token_tiles: int, depth: int, streams_tokens: bool, name: str = "gemv") -> Kernel:
         return self._kernel(
-            "gemv",
+            name,
             source=self.source,
             token_tiles=token_tiles,
             streams_tokens=streams_tokens,
@@ -52,9 +53,16 @@ class Variant:
         )
 
     def gemm_kernel(self, tile: GemmTile, decoding: Decoding) -> Kernel:
+        return self._tiled_kernel("gemm", tile, decoding, may_pair=tile.pairs)
+
+    def grouped_kernel(self, tile: GemmTile, decoding: Decoding, output: Output, products: int = 1) -> Kernel:
+        options = {"output": output, "products": products, "most_rounds": MOST_ROUNDS}
+        return self._tiled_kernel("grouped_gemm", tile, decoding, may_pair=False, **options)
+
+    def _tiled_kernel(self, name: str, tile: GemmTile, decoding: Decoding, **options: int) -> Kernel:
         staged = Kind.FLOAT16 if self.source is TokenSource.COPY_FLOAT16 else Kind.BFLOAT16
         return self._kernel(
-            "gemm",
+            name,
             kind=Kind.FLOAT8 if tile.fp8 else staged,
             decoding=decoding,
             tile_tokens=tile.tokens,
@@ -66,7 +74,7 @@ class Variant:
             stages=tile.stages,
             registers=tile.registers,
             run_k=tile.run_k,
-            may_pair=tile.pairs,
+            **options,
             shared_bytes=tile.shared_bytes,
         )
 
@@ -77,6 +85,10 @@ class Variant:
             "scale_width": self.scale_width,
         }
         return Kernel.of(name, format=self.format, gated=self.gated, **layouts, **parameters)
+
+
+# The only one for a list of products.
+LISTED = Variant(Kind.NVFP4, TokenSource.EXPAND_FP4, scale_layout=Layout.CUBLAS, scale_width=4)
 
 
 def every_variant() -> Iterator[Variant]:

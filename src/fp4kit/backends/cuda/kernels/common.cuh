@@ -10,6 +10,8 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
+#define NOT_A_NUMBER __uint_as_float(0x7FC00000u)
+
 // TARGET is the architecture whose design runs, such as 80 or 100. In a rehearsal it differs from __CUDA_ARCH__,
 // which says what instructions there are.
 #define USES_CLUSTERS (TARGET == 90)

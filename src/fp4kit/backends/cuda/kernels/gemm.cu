@@ -21,20 +21,6 @@
 // Too short to hold the rows' terms through a tile; see gemm_factors.cuh.
 constexpr bool SHORT_OF_REGISTERS = KIND == FLOAT8;
 
-template <int WIDTH>
-struct Width {
-  using Sums = float[WIDTH / 2];
-};
-
-// The tensor cores' time grows with an instruction's width, so a tile has code for each of a few.
-template <int WIDTH = TILE_TOKENS, typename Action>
-DEVICE void at_width(u32 tokens, Action action) {
-  if constexpr (WIDTH > NARROWEST) {
-    if (tokens <= WIDTH - WIDTH_STEP) return at_width<WIDTH - WIDTH_STEP>(tokens, action);
-  }
-  action(Width<WIDTH>());
-}
-
 DEVICE void repair_whole_tiles(Epilogue& epilogue, const Schedule& schedule) {
   Work work(schedule);
   do {
@@ -79,21 +65,6 @@ DEVICE void consume(const Product& p, const Schedule& schedule, Stage stage) {
   if constexpr (K_GROUPS > 1) hand_over(merged);
   if (in_cluster) finish_in_cluster(epilogue, schedule);
   else if (spoilt) repair_whole_tiles(epilogue, schedule);
-}
-
-// A warp can only take one barrier at a time, so the consumers share the work. Meanwhile the producers find their
-// first tile, and all then meet in `wait_for_barriers`.
-DEVICE void init_barriers(Stage stage, int warp) {
-  static_assert(STAGES <= CONSUMER_THREADS / 32);
-  if (warp < STAGES && elect_one()) {
-    stage.advance(warp);
-    stage.full().init(1 + 32);  // the TMA thread and a scale warp
-    stage.empty().init(GROUP_THREADS);
-    if (MAY_PAIR) stage.partner_empty().init(1);
-    if (warp == 0) reduction_barrier().init(1);
-    publish_barriers();
-  }
-  __syncwarp();
 }
 
 extern "C" __global__ void __maxnreg__(REGISTERS)

@@ -17,6 +17,13 @@ DEVICE int code_box_row(int row) { return CODE_LAYOUT == AITER ? row / 16 : row;
 // L2 answers even hits late while it has too many misses to serve, so a block must not ask for much at once.
 constexpr int PREFETCHED_STEPS = 512 / STEP_K, STAGES_IN_FLIGHT = 4;
 
+DEVICE void load_code_boxes(const TensorMap* maps, const Stage& stage, int step, int row, int batch, u64 policy) {
+  UNROLL for (int i = 0; i < PROJECTIONS; i++) {
+    maps[i].load_box(stage.address() + CODES_OFFSET + i * TILE_ROWS * CODE_PITCH, stage.full(), code_box_column(step),
+                     code_box_row(row), batch, policy);
+  }
+}
+
 // Whatever this loop does between a stage's turn and its requests adds to the memory's latency. So each kind of block
 // has its own.
 template <bool PAIRED>
@@ -32,10 +39,7 @@ DEVICE void fill_stages(const TensorMaps& maps, const Schedule& schedule, Stage 
       stage.wait_until_empty();
       stage.full().arrive_expecting(stage_bytes);
       if (PAIRED) stage.partner_empty().arrive_in_block(1 - rank);
-      UNROLL for (int i = 0; i < PROJECTIONS; i++) {
-        maps.codes[i].load_box(stage.address() + CODES_OFFSET + i * TILE_ROWS * CODE_PITCH, stage.full(),
-                               code_box_column(step), code_box_row(tile.first_row), tile.batch, policy);
-      }
+      load_code_boxes(maps.codes, stage, step, tile.first_row, tile.batch, policy);
       if (PAIRED) stage.partner_empty().wait(stage.parity);
       UNROLL for (int i = 0; i < BATCHES; i += 1 + PAIRED) {
         const u32 box = PAIRED ? i + rank : i;

@@ -12,6 +12,9 @@ DEVICE float4 octet(const float (&sums)[COUNT], int j) {
   return {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
 }
 
+// Mirrors config.Output. The first two need rows of aligned pairs, and one global scale for all tokens.
+enum Output : int { PLAIN_16_BITS, PLAIN_FLOAT32, ANY_OUTPUT };
+
 // One consumer thread's outputs of a tile.
 class Epilogue {
  public:
@@ -37,9 +40,10 @@ class Epilogue {
   }
 
   // Before the first store.
+  template <Output FORM = PLAIN_16_BITS>
   DEVICE void finish_loads() {
     UNROLL for (int half = 0; half < 2; half++) terms[half] = pending[half].get(p, projection_of(half));
-    first_output = p.out.at(batch, first_token) + 2 * i64(row);
+    first_output = p.out.at(batch, first_token) + (FORM == PLAIN_FLOAT32 ? 4 : 2) * i64(row);
   }
 
   // Those of an octet's two tokens, for `store_plain`. FP8 has a dense factor for each token (fold.cuh).
@@ -49,11 +53,11 @@ class Epilogue {
     return {8 * j < tokens_left ? factors[0] : 0.f, 8 * j + 1 < tokens_left ? factors[1] : 0.f};
   }
 
-  // Straight from registers, while the producers fill the stages for the next tile. Needs `plain_output`, and for
-  // FP8, that the copies of its `TileFactors` were started.
-  template <int COUNT>
+  // Straight from registers, while the producers fill the stages for the next tile. For FP8, the copies of its
+  // `TileFactors` must have been started.
+  template <Output FORM = PLAIN_16_BITS, int COUNT>
   DEVICE void store_tile(const float (&sums)[COUNT]) {
-    finish_loads();
+    finish_loads<FORM>();
     const TileFactors factors;
     if constexpr (KIND == FLOAT8) {
       factors.wait();
@@ -64,17 +68,21 @@ class Epilogue {
     UNROLL for (int j = 0; j < COUNT / 4; j++) {
       // The branch also keeps the assembler from interleaving so many outputs that it spills.
       if (j % 8 == 0 && 8 * j >= tokens_left) break;
-      store_plain(j, octet(sums, j), scales[j]);
+      if constexpr (FORM == ANY_OUTPUT) store_any(j, octet(sums, j));
+      else store_plain<FORM>(j, octet(sums, j), scales[j]);
     }
   }
 
+  template <Output FORM = PLAIN_16_BITS>
   DEVICE void store_plain(u32 j, const float4& sums, const float2& scales) const {
+    static_assert(!(GATED && FORM == PLAIN_FLOAT32));
     UNROLL for (int e = 0; e < 2; e++) {
       const float2 values = outputs(sums, e, e ? scales.y : scales.x);
       const u32 pair = round_to_pair(p.out_kind, values.x, values.y);
       u8* const address = first_output + u64(8 * j + e) * u32(p.out.row);
       if (int(8 * j + e) < tokens_left) {
-        if constexpr (GATED) *reinterpret_cast<u16*>(address) = pair;
+        if constexpr (FORM == PLAIN_FLOAT32) *reinterpret_cast<float2*>(address) = values;
+        else if constexpr (GATED) *reinterpret_cast<u16*>(address) = pair;
         else *reinterpret_cast<u32*>(address) = pair;
       }
     }
@@ -101,7 +109,9 @@ class Epilogue {
 #pragma unroll 1
     for (int i = first * 2 * OUTPUTS; i < end * 2 * OUTPUTS; i++) {
       const int token = i / OUTPUTS / 2 * 8 + i / OUTPUTS % 2, own_row = row + i % OUTPUTS;
-      if (token < tokens_left && own_row < p.rows) repair_output(p, GATED, batch, first_token + token, own_row);
+      if (token < tokens_left && own_row < p.rows) {
+        repair_output(p, GATED, batch, first_token + token, first_token + token, own_row);
+      }
     }
   }
 
@@ -131,6 +141,6 @@ class Epilogue {
   DEVICE float2 outputs(const float4& sums, int e, float global_scale) const {
     const float first = finish(e ? sums.y : sums.x, 0, global_scale);
     const float second = finish(e ? sums.w : sums.z, 1, global_scale);
-    return GATED ? float2{swiglu(first, second), 0.f} : float2{first, second};
+    return GATED ? float2{swiglu(p, first, second), 0.f} : float2{first, second};
   }
 };

@@ -3,7 +3,7 @@
 // A consumer has no registers to hold them through a tile, and loading them after it leaves the tensor cores idle. So
 // each warp copies its own to shared memory meanwhile.
 #pragma once
-#include "gemm_schedule.cuh"
+#include "gemm_tile.cuh"
 
 class TileFactors {
  public:

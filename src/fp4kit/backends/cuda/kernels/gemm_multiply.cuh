@@ -12,6 +12,15 @@ DEVICE void issue_batch(const Stage& stage, int batch, const Fragments& fragment
   wgmma_commit();
 }
 
+// To the assembler, a step's first wait uses the fragments of the step before, which the first step lacks. So it holds
+// their registers from the kernel's start, and a loop over tiles of several widths would hold those of them all. This
+// use, which never happens, makes it see that they start as zeros in `multiply_steps`.
+DEVICE void pretend_to_use(const Fragments& fragments, const Stage& stage) {
+  if (__builtin_expect(stage.base == 1, 0)) {
+    UNROLL for (int i = 0; i < 16; i++) store_shared_4(stage.base, fragments[i / 4][i % 4]);
+  }
+}
+
 // Without `accumulate`, the product replaces the sums.
 template <int COUNT>
 DEVICE void multiply_steps(Decoder<DECODING>& decoder, int steps, Stage& stage, float (&sums)[COUNT], bool accumulate) {
@@ -19,6 +28,7 @@ DEVICE void multiply_steps(Decoder<DECODING>& decoder, int steps, Stage& stage, 
   decoder.load(stage, 0);
 
   Stage previous = stage;
+  Fragments in_flight = {};
   int step = 0;
   do {
     const Stage current = stage;
@@ -39,6 +49,8 @@ DEVICE void multiply_steps(Decoder<DECODING>& decoder, int steps, Stage& stage, 
       }
       issue_batch(current, batch, fragments, sums, accumulate || batch > 0 || step > 0);
       wgmma_wait<1>();
+      if (EXPERTS && batch == 0) pretend_to_use(in_flight, stage);
+      UNROLL for (int i = 0; i < 16; i++) in_flight[i / 4][i % 4] = fragments[i / 4][i % 4];
       if (batch == 0 && step > 0) previous.release();  // its last batch has just finished
     }
   } while (++step < steps);
@@ -87,4 +99,18 @@ DEVICE void multiply_segment(Decoder<DECODING>& decoder, int steps, Stage& stage
       UNROLL for (int i = 0; i < COUNT; i++) sums[i] = fmaf(run[i], SCALE, sums[i]);
     }
   }
+}
+
+template <int WIDTH>
+struct Width {
+  using Sums = float[WIDTH / 2];
+};
+
+// The tensor cores' time grows with an instruction's width, so a tile has code for each of a few.
+template <int WIDTH = TILE_TOKENS, typename Action>
+DEVICE void at_width(u32 tokens, Action action) {
+  if constexpr (WIDTH > NARROWEST) {
+    if (tokens <= WIDTH - WIDTH_STEP) return at_width<WIDTH - WIDTH_STEP>(tokens, action);
+  }
+  action(Width<WIDTH>());
 }

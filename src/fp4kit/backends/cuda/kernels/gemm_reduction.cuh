@@ -4,6 +4,7 @@
 // and can only split a tile evenly. Otherwise they go through L2 to a second kernel.
 #pragma once
 #include "gemm_epilogue.cuh"
+#include "gemm_schedule.cuh"
 
 // Once the last stage is done, these two take the stages' place.
 constexpr int MAX_CLUSTER = 8;

@@ -41,13 +41,13 @@ DEVICE const u8* scale_source(const Product& p, const Tile& tile, int projection
 // Scales that count relative to their row need its reference (fold.cuh) or its window's bottom (window.cuh).
 constexpr bool RELATIVE_SCALES = FORMAT == MXFP4 && KIND != BFLOAT16;
 
-DEVICE void load_line_bytes(const Product& p, const Schedule& schedule, const Tile& tile, u8* line_bytes) {
+DEVICE void load_line_bytes(const Product& p, const Strided* references, const Tile& tile, u8* line_bytes) {
   u32 lane = threadIdx.x % 32;
   pin(lane);  // or the compiler keeps every load's address in registers
   __syncwarp();
   UNROLL for (int first = 0; first < LINES; first += 32) {
     const u32 projection = first / TILE_ROWS, row = tile.first_row + first % TILE_ROWS + lane;
-    line_bytes[first + lane] = KIND == FLOAT8 ? *schedule.references[projection].at(tile.batch, 0, min(row, p.rows - 1))
+    line_bytes[first + lane] = KIND == FLOAT8 ? *references[projection].at(tile.batch, 0, min(row, p.rows - 1))
                                               : row_window_bottom(p, projection, tile.batch, row);
   }
   __syncwarp();
@@ -86,7 +86,18 @@ class ScaleLane {
     own_offset = MULTIPLIERS_OFFSET + multiplier_offset(own_line, own_k / 32) + own_k % 32 / 8;
   }
 
-  DEVICE void fill(const Schedule& schedule, const Tile& tile, int step, bool new_tile, const Stage& stage) const {
+  // The scale warps take whole stages in turn, so each has that many steps to hide its loads. `step` is this one's
+  // next, counted from the segment's first, and afterwards from the next segment's.
+  DEVICE void fill_segment(const Strided* references, const Tile& tile, int first_step, int steps, int& step,
+                           Stage& stage) const {
+    for (; step < steps; step += SCALE_WARPS, stage.advance(SCALE_WARPS)) {
+      fill(references, tile, first_step + step, step < SCALE_WARPS, stage);
+      stage.full().arrive();
+    }
+    step -= steps;
+  }
+
+  DEVICE void fill(const Strided* references, const Tile& tile, int step, bool new_tile, const Stage& stage) const {
     u32 highest = 0;  // in the window
 #pragma unroll 1
     for (int first = 0; first < SCALE_LOADS; first += LOADS_IN_FLIGHT) {
@@ -95,7 +106,7 @@ class ScaleLane {
       pin(first_line);  // or the compiler keeps every load's address in registers
       UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) scales[i] = load(tile, step, first + i, first_line);
       if (first == 0) {
-        if (RELATIVE_SCALES && new_tile) load_line_bytes(p, schedule, tile, line_bytes);
+        if (RELATIVE_SCALES && new_tile) load_line_bytes(p, references, tile, line_bytes);
         stage.wait_until_empty();
       }
       UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
@@ -131,7 +142,7 @@ class ScaleLane {
   }
 };
 
-// Run by SCALE_WARPS warps, which take whole stages in turn. Each thus has that many steps to hide its loads.
+// Run by SCALE_WARPS warps.
 DEVICE void produce_multipliers(const Product& p, const Schedule& schedule, Stage stage, int scale_warp) {
   const ScaleLane lane(p, scale_warp);
   Work work(schedule);
@@ -146,11 +157,7 @@ DEVICE void produce_multipliers(const Product& p, const Schedule& schedule, Stag
 
   stage.advance(scale_warp);
   for (int step = scale_warp;; tile = schedule.tile(work.tile)) {
-    for (; step < work.steps; step += SCALE_WARPS, stage.advance(SCALE_WARPS)) {
-      lane.fill(schedule, tile, work.first_step + step, step < SCALE_WARPS, stage);
-      stage.full().arrive();
-    }
-    step -= work.steps;
+    lane.fill_segment(schedule.references, tile, work.first_step, work.steps, step, stage);
     if (!work.advance()) return;
   }
 }

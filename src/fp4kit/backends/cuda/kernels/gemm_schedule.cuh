@@ -9,10 +9,6 @@
 #pragma once
 #include "gemm_tile.cuh"
 
-struct Tile {
-  u32 batch, first_token, tokens, first_row;
-};
-
 // Mirrors structs.GemmSchedule.
 struct Schedule {
   Strided partial_sums;   // where sharing blocks leave theirs, unless they form a cluster

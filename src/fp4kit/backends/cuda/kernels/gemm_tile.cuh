@@ -38,6 +38,10 @@ constexpr int FACTORS_OFFSET = LINE_BYTES_OFFSET + SCALE_WARPS * LINES;
 constexpr int WARP_FACTORS = KIND == FLOAT8 ? TILE_TOKENS + 16 : 0;  // see gemm_factors.cuh
 static_assert(FACTORS_OFFSET + 16 * WARPGROUPS * WARP_FACTORS == SHARED_BYTES, "config.py sizes the shared memory");
 
+struct Tile {
+  u32 batch, first_token, tokens, first_row;
+};
+
 extern __shared__ __align__(1024) u8 shared[];
 
 // Within a stage, a line's 32 codes from column 32 * group are at `code_offset(line) ^ code_group_bits(group)`.
@@ -80,3 +84,17 @@ struct Stage {
 };
 
 DEVICE Barrier reduction_barrier() { return {shared_address(shared) + BARRIERS_OFFSET + 32 * STAGES}; }
+
+// A warp can only take one barrier at a time, so the consumers share the work. All must meet before the first use.
+DEVICE void init_barriers(Stage stage, int warp) {
+  static_assert(STAGES <= CONSUMER_THREADS / 32);
+  if (warp < STAGES && elect_one()) {
+    stage.advance(warp);
+    stage.full().init(1 + 32);  // the TMA thread and a scale warp
+    stage.empty().init(GROUP_THREADS);
+    if (MAY_PAIR) stage.partner_empty().init(1);
+    if (warp == 0) reduction_barrier().init(1);
+    publish_barriers();
+  }
+  __syncwarp();
+}

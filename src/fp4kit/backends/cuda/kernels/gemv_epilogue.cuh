@@ -16,6 +16,13 @@ struct SumsMemory {
     u8* const end = reinterpret_cast<u8*>(inbox + senders * share.sums_offset(share.tiles));
     arrivals = shared_address(end), line_bottoms = end + 8;
   }
+
+  DEVICE void load_line_bottoms(const Product& p, const Share& share) const {
+    for (u32 line = threadIdx.x; WINDOWS && line < 16 * share.tiles; line += THREADS) {
+      const int row = (share.first_tile + line / 16) * TILE_OUTPUTS + line % TILE_OUTPUTS;
+      line_bottoms[line] = row_window_bottom(p, line % 16 / TILE_OUTPUTS, share.batch, row);
+    }
+  }
 };
 
 // A thread takes one row, and every `quad_stride`th quad of it; or several rows, if they outnumber the threads.
@@ -135,11 +142,13 @@ class Epilogue {
         const float sum = word(totals[i], e) * window_factor(i);
         values[i] = finish_sum(sum, terms[i], global_scale * weight_deficit(FORMAT, KIND));
       }
-      store_output(p, output, GATED ? swiglu(values[0], values[GATED]) : values[0]);
+      store_output(p, output, GATED ? swiglu(p, values[0], values[GATED]) : values[0]);
     }
     // A row that has left its window shows in any token.
     const int repairs = WINDOWS && !is_finite(totals[0].x + totals[GATED].x) ? tokens : 0;
 #pragma unroll 1
-    for (int e = 0; e < repairs; e++) repair_output(p, GATED, share.batch, first_token + e, row_in_matrix());
+    for (int e = 0; e < repairs; e++) {
+      repair_output(p, GATED, share.batch, share.first_source + 4 * quad + e, first_token + e, row_in_matrix());
+    }
   }
 };

@@ -65,6 +65,14 @@ class WeightStream {
     }
   }
 
+  // From batch entry 0, for which it was made.
+  DEVICE void move_to_matrix(u32 batch) {
+    UNROLL for (int i = 0; i <= GATED; i++) {
+      codes[i].data += batch * p.projections[i].weights.values.batch;
+      scales[i].data += batch * p.projections[i].weights.scales.batch;
+    }
+  }
+
   DEVICE void prefetch_next() {
     const auto prefetch = [](int, const u8* address) { prefetch_to_l2(address); };
     visit_next(prefetch, prefetch);

@@ -36,11 +36,12 @@ DEVICE u32 rank_in_cluster() { return blockIdx.y; }
 // A cluster owns a run of tiles, and each of its blocks a run of their columns.
 struct Share {
   u32 batch, first_token, tokens, first_tile, tiles, first_step, steps;
+  u32 first_source;  // the row of x that `first_token` is; only slot_gemv.cu tells them apart
 
   DEVICE Share(const Product& p, const Schedule& schedule) : steps(schedule.steps.value) {
     const u32 team = cluster_in_grid() / schedule.team_clusters, cluster = cluster_in_grid() % schedule.team_clusters;
     batch = team / schedule.token_groups;
-    first_token = team % schedule.token_groups * schedule.group_tokens;
+    first_source = first_token = team % schedule.token_groups * schedule.group_tokens;
     tokens = min(schedule.group_tokens, p.tokens - first_token);
     first_tile = cluster * schedule.fewest_tiles + min(cluster, schedule.fuller_clusters);
     tiles = schedule.fewest_tiles + (cluster < schedule.fuller_clusters);

@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(256)
     for (u32 rank = 0; rank < schedule.split; rank++) sums[i] += partial_sum(p, schedule, rank, i, output);
     values[i] = finish_sum(sums[i], terms, token_scale);
   }
-  store_output(p, batch, token, row, GATED ? swiglu(values[0], values[GATED]) : values[0]);
-  if (WINDOWS && !is_finite(sums[0] + sums[GATED])) repair_output(p, GATED, batch, token, row);
+  store_output(p, batch, token, row, GATED ? swiglu(p, values[0], values[GATED]) : values[0]);
+  if (WINDOWS && !is_finite(sums[0] + sums[GATED])) repair_output(p, GATED, batch, token, token, row);
 }
 #endif

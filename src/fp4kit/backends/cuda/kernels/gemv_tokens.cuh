@@ -17,7 +17,7 @@ class TokenStager {
   DEVICE TokenStager(const Product& p, const Schedule& schedule, const Share& share, uint4* staged)
       : p(p), schedule(schedule), share(share), staged(staged), values(p.x.values, share.batch),
         scales(p.x.scales, share.batch) {
-    values.data = kept(values.at({share.first_token, 0}, 0));
+    values.data = kept(values.at({share.first_source, 0}, 0));
   }
 
   DEVICE void start_copies() const {
@@ -26,7 +26,8 @@ class TokenStager {
       for_each_piece([&](u32 token, u32 k, uint4* piece) {
         if (k >= p.k) return;
         copy_16_async(shared_address(piece + group()), values.at({token, 0}, k / 2));
-        copy_4_async(shared_address(scale_word(piece)), scales.at({share.first_token + token, 0}, scale_index(k) & ~3));
+        copy_4_async(shared_address(scale_word(piece)),
+                     scales.at({share.first_source + token, 0}, scale_index(k) & ~3));
       });
     } else {
       const u32 first_k = STEP_K * share.first_step, end_k = min(first_k + STEP_K * share.steps, p.k);
@@ -49,7 +50,7 @@ class TokenStager {
       convert_with([&](u32, u32 k, uint4* piece, uint4(&out)[4]) { convert_in_place(k, piece, out); });
     } else {
       convert_with([&](u32 token, u32 k, uint4*, uint4(&out)[4]) {
-        stage_values<SOURCE, KIND>(p.x, share.batch, share.first_token + token, k, out);
+        stage_values<SOURCE, KIND>(p.x, share.batch, share.first_source + token, k, out);
       });
     }
   }

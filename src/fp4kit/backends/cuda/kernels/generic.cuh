@@ -11,7 +11,7 @@ constexpr int TILE = 64, STEP_K = 32, THREADS = 256, SIDE = 16, OWNED = TILE / S
 using Panel = float[TILE][STEP_K + 1];
 
 struct Tile {
-  int batch, first_token, first_row;
+  int batch, first_token, end_token, first_row;
 };
 
 DEVICE int rows_per_tile(bool gated) { return gated ? TILE / 2 : TILE; }
@@ -20,7 +20,7 @@ DEVICE int rows_per_tile(bool gated) { return gated ? TILE / 2 : TILE; }
 DEVICE Tile tile_at(const Product& p, bool gated, u32 index) {
   const u32 row_tiles = ceil_div(p.rows, rows_per_tile(gated)), token_tiles = ceil_div(p.tokens, TILE);
   const int batch = index / row_tiles / token_tiles, token_tile = index / row_tiles % token_tiles;
-  return {batch, token_tile * TILE, int(index % row_tiles) * rows_per_tile(gated)};
+  return {batch, token_tile * TILE, p.tokens, int(index % row_tiles) * rows_per_tile(gated)};
 }
 
 // Each thread expands 8 values of line `threadIdx.x / 4` of the panel, which is `row` of the operand.
@@ -47,7 +47,7 @@ DEVICE void multiply_tile(const Product& p, bool gated, Tile tile, bool quantize
   // Summing each step apart keeps the rounding error of a long K small.
   float sums[OWNED][OWNED] = {};
   for (int k = 0; k < p.k; k += STEP_K) {
-    fill_panel(tokens, p.x, batch, first_token + line, p.tokens, k, p.k, quantize_tokens);
+    fill_panel(tokens, p.x, batch, first_token + line, tile.end_token, k, p.k, quantize_tokens);
     fill_panel(weights, p.projections[line / tile_rows].weights, batch, first_row + line % tile_rows, p.rows, k, p.k);
     __syncthreads();
     float step[OWNED][OWNED] = {};
@@ -69,13 +69,13 @@ DEVICE void multiply_tile(const Product& p, bool gated, Tile tile, bool quantize
   }
   UNROLL for (int m = 0; m < OWNED; m++) {
     const int token = first_token + own_token + SIDE * m;
-    if (token >= p.tokens) break;
+    if (token >= tile.end_token) break;
     const float token_scale = load_global_scale(p.x, batch, token);
     const auto finished = [&](int n) { return finish_sum(sums[m][n], terms[n], token_scale); };
     UNROLL for (int n = 0; n < OWNED; n++) {
       const int row = first_row + own_row + SIDE * n;
       if (SIDE * n >= tile_rows || row >= p.rows) break;
-      store_output(p, batch, token, row, gated ? swiglu(finished(n), finished((n + OWNED / 2) % OWNED)) : finished(n));
+      store_output(p, batch, token, row, gated ? swiglu(p, finished(n), finished((n + OWNED / 2) % OWNED)) : finished(n));
     }
   }
 }

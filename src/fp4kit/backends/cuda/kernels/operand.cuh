@@ -143,6 +143,11 @@ DEVICE void load_values(const Operand& x, Kind kind, i64 batch, i64 row, i64 k, 
   }
 }
 
+DEVICE void store_float(const Kind& kind, u8* address, float value) {
+  if (kind == FLOAT32) *reinterpret_cast<float*>(address) = value;
+  else *reinterpret_cast<u16*>(address) = round_to_pair(kind, value, 0.f);
+}
+
 // The extent of an elementwise kernel's work, with one item for each thread, columns fastest.
 struct Extent {
   i64 batches, rows, columns;

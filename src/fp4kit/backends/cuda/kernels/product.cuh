@@ -2,6 +2,15 @@
 #pragma once
 #include "operand.cuh"
 
+// The kernels for experts define it first. Only they pay for a gating other than plain SwiGLU.
+#ifndef EXPERTS
+#define EXPERTS 0
+#endif
+
+struct Gating {
+  float alpha, limit, shift;
+};
+
 struct Projection {
   Operand weights;
   Strided bias;
@@ -15,6 +24,9 @@ struct Product {
   Strided out;
   Kind out_kind;
   int batches, tokens, rows, k;
+#if EXPERTS
+  Gating gating;
+#endif
 };
 
 struct RowTerms {
@@ -71,15 +83,20 @@ DEVICE float finish_sum(float sum, RowTerms terms, float token_scale) {
   return fmaf(sum * first, together ? 1.f : token_scale, terms.bias);
 }
 
-DEVICE float swiglu(float gate, float up) {
-  const float decay = __expf(-fabsf(gate));  // cannot overflow
+DEVICE float swiglu(const Product& p, float gate, float up) {
+#if EXPERTS
+  const auto [alpha, limit, shift] = p.gating;
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(limit));
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(limit));
+  up += shift;
+#else
+  constexpr float alpha = 1.f;
+#endif
+  const float decay = __expf(-fabsf(alpha * gate));  // cannot overflow
   return gate * __fdividef(gate < 0.f ? decay : 1.f, 1.f + decay) * up;
 }
 
-DEVICE void store_output(const Product& p, u8* address, float value) {
-  if (p.out_kind == FLOAT32) *reinterpret_cast<float*>(address) = value;
-  else *reinterpret_cast<u16*>(address) = round_to_pair(p.out_kind, value, 0.f);
-}
+DEVICE void store_output(const Product& p, u8* address, float value) { store_float(p.out_kind, address, value); }
 
 DEVICE void store_output(const Product& p, int batch, int token, int row, float value) {
   store_output(p, p.out.at(batch, token, row), value);

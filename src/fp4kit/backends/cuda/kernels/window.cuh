@@ -58,7 +58,8 @@ DEVICE float row_window_factor(u32 bottom) { return __uint_as_float((bottom + 20
 DEVICE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7F800000u); }
 
 // For an output whose sums were not finite. If the tokens alone are to blame, it leaves after the scales.
-DEVICE void repair_output(const Product& p, bool gated, int batch, int token, int row) {
+// `source` is the token's row of x.
+DEVICE void repair_output(const Product& p, bool gated, int batch, int source, int token, int row) {
   bool outside = false;
 #pragma unroll 1
   for (int projection = 0; projection <= gated; projection++) {
@@ -77,13 +78,13 @@ DEVICE void repair_output(const Product& p, bool gated, int batch, int token, in
 #pragma unroll 1
     for (int k = 0; k < p.k; k += 8) {
       float x[8], w[8], sum = 0.f;
-      load_values(p.x, FLOAT16, batch, token, k, x);
+      load_values(p.x, FLOAT16, batch, source, k, x);
       load_values(p.projections[projection].weights, MXFP4, batch, row, k, w);
       UNROLL for (int i = 0; i < 8; i++) sum = fmaf(x[i], w[i], sum);
       total += sum;
     }
     const float value = finish_sum(total, load_row_terms(p, projection, batch, row), 1.f);
-    result = projection == 0 ? value : swiglu(result, value);
+    result = projection == 0 ? value : swiglu(p, result, value);
   }
   store_output(p, batch, token, row, result);
 }

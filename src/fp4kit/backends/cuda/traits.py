@@ -1,0 +1,89 @@
+"""What a product's operands allow: which kernels can take them, and in which variant."""
+
+import math
+
+import torch
+
+from ...formats import FORMATS
+from ...problems import Product
+from ...runtime.device import GpuFacts
+from ...tensor import FP4Tensor
+from .. import abi
+from ..abi import Kind, Layout
+from . import config, launches
+from .config import Decoding, Output, Shape, TokenSource
+from .variants import GEMV_SCALE_WIDTHS, SCALE_WIDTHS, Variant
+
+
+def output_of(p: abi.Product, gated: bool = False) -> Output:
+    size = 4 if p.out_kind == Kind.FLOAT32 else 2
+    in_pairs = p.out.rows_aligned(2 * size, size) and p.out.has_narrow_pitch and p.rows % 2 == 0
+    if not in_pairs or p.x.global_scale.row != 0 or (gated and size == 4):
+        return Output.ANY_OUTPUT
+    return Output.PLAIN_FLOAT32 if size == 4 else Output.PLAIN_16_BITS
+
+
+def shape_of(problem: Product, p: abi.Product, variant: Variant) -> Shape:
+    float32_out = p.out_kind == Kind.FLOAT32
+    decodings = [Decoding.PERMUTED]
+    if variant.source.copies and p.x.values.suits_tma(2, p.batches if problem.batch_axes else 1, p.tokens):
+        decodings.append(Decoding.IN_ORDER)
+    mxfp4_tokens = variant.source is TokenSource.QUANTIZE_MXFP4 or p.x.kind == Kind.MXFP4
+    may_fold = problem.allow_fp8 and not float32_out and p.tokens >= config.FP8_FEWEST_TOKENS
+    if may_fold and mxfp4_tokens and variant.format is Kind.MXFP4:
+        decodings.append(Decoding.FOLDED)
+    return Shape(
+        p.batches,
+        p.tokens,
+        p.rows,
+        p.k,
+        projections=1 + variant.gated,
+        source=variant.source,
+        decodings=tuple(decodings),
+        gemv_slot_bytes=variant.gemv_slot_bytes if _scales_end_on_words(problem) else None,
+        streamable_tokens=variant.source.copies and launches.can_stage_in_place(p.x, p.k, variant.source),
+        float32_out=float32_out,
+        plain_output=output_of(p) is Output.PLAIN_16_BITS,
+    )
+
+
+def tensor_core_obstacle(problem: Product) -> str | None:
+    x, w, up = problem.x, problem.w, problem.w if problem.up is None else problem.up
+    if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.activations is None:
+        return "float32 tokens keep float32 accuracy, which tensor cores lack"
+    if w.shape[-1] % 32:
+        return f"the tensor-core kernels need K to be a multiple of 32, and it is {w.shape[-1]}"
+    if (w.code_layout, w.scale_layout) != (up.code_layout, up.scale_layout):
+        return "gate and up are in different layouts"
+    for weights in (abi.operand(q, q.ndim - 2) for q in (w, up)):
+        if not weights.values.suits_tma(1, math.prod(w.shape[:-2]), w.shape[-2]):
+            return "the rows of the weights' codes are not all contiguous, distinct and aligned to 16 bytes"
+        if weights.scales.column != 1:
+            return "the rows of the weights' scales are not contiguous"
+        if not (weights.values.has_narrow_pitch and weights.scales.has_narrow_pitch):
+            return "the weights' rows are 4 GiB or more apart"
+    return None
+
+
+def _scales_end_on_words(problem: Product) -> bool:
+    """The few-token kernel copies scales in aligned words, and must not read past the last one."""
+    scales = (w.scales for w in (problem.w, problem.up) if w is not None)
+    return all((tensor.data_ptr() + abi.span(tensor)) % 4 == 0 for tensor in scales)
+
+
+def variant_of(problem: Product, p: abi.Product, gpu: GpuFacts) -> Variant:
+    w, gated = p.projections[0].weights, problem.up is not None
+    if problem.activations is not None:
+        source = TokenSource.QUANTIZE_MXFP4
+    elif isinstance(problem.x, FP4Tensor):
+        source = TokenSource.EXPAND_FP4
+    elif problem.x.dtype == torch.bfloat16:
+        source = TokenSource.COPY_BFLOAT16
+    else:
+        source = TokenSource.COPY_FLOAT16
+    scales = [projection.weights.scales for projection in p.projections[: 1 + gated]]
+    offsets = (offset for s in scales for offset in (s.data, s.batch, s.row))
+    alignment = math.gcd(p.k // FORMATS[problem.w.format].block, *offsets)
+    widths = (SCALE_WIDTHS if gpu.is_hopper else GEMV_SCALE_WIDTHS)[w.scale_layout]
+    width = next((width for width in widths if alignment % width == 0), 1)
+    return Variant(Kind(w.kind), source, gated, Layout(w.code_layout), Layout(w.scale_layout), width)

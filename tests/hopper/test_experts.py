@@ -1,0 +1,174 @@
+"""Every tile, width and route of the kernels for experts, forced in turn."""
+
+import math
+
+import pytest
+import torch
+from operands import (
+    BF16,
+    FP16,
+    FP32,
+    SHUFFLED_LAYOUTS,
+    assert_equal,
+    assert_grouped_contract,
+    assert_linear_contract,
+    assert_moe_contract,
+    assert_same_bytes,
+    each,
+    guarded_output,
+    offsets_of,
+    random_biases,
+    random_experts,
+    random_floats,
+    random_fp4,
+    random_global_scale,
+    random_routing,
+    random_tokens,
+)
+
+from fp4kit import dispatch, explain, grouped_linear, moe, routing, validation
+from fp4kit.backends.cuda import grouped_config
+from fp4kit.problems import Gathering, Product, ProductList
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_allocations", "force")]
+
+
+@pytest.fixture(params=grouped_config.TILES, ids=str)
+def tile(request, force):
+    force.grouped_tile(request.param)
+    return request.param
+
+
+def check_grouped(x, w, sizes, out_dtype=BF16, arrangement="contiguous", saying=""):
+    offsets, bias = offsets_of(sizes, "cuda"), random_floats(w.shape[:-1], BF16, "cuda")
+    with guarded_output((len(x), w.shape[1]), out_dtype, "cuda", arrangement) as out:
+        explanation = explain(x, w, offsets=offsets, out_dtype=out_dtype, out=out)
+        assert explanation.kernel == "grouped_gemm"
+        assert saying in explanation.launches[-1]
+        grouped_linear(x, w, offsets, bias, out_dtype=out_dtype, out=out)
+    assert_grouped_contract(out, x, w, offsets, bias)
+
+
+def check_moe(kernel, x, stacks, ids, weights, **options):
+    gate, up, down = stacks
+    assert explain(x, gate, up=up, down=down, topk_ids=ids).kernel == kernel
+    options |= random_biases(*stacks)
+    assert_moe_contract(moe(x, *stacks, ids, weights, **options), x, *stacks, ids, weights, **options)
+
+
+def of_every_width(tile):
+    """Group sizes, so mixed that a block's successive tiles differ."""
+    return [
+        *(size for width in tile.widths for size in (width, 0, width - tile.widths.step + 1)),
+        tile.tokens + 1,
+    ]
+
+
+@each(
+    "kind out_dtype arrangement output",
+    [
+        (BF16, BF16, "contiguous", "PLAIN_16_BITS"),
+        (FP16, FP32, "padded_rows", "PLAIN_FLOAT32"),
+        ("nvfp4", FP16, "odd_row_stride", "ANY_OUTPUT"),
+    ],
+)
+def test_every_width(tile, format, kind, out_dtype, arrangement, output):
+    sizes = of_every_width(tile)
+    scales = {"mxfp4": range(118, 127)}.get(format)
+    w = random_fp4(format, (len(sizes), tile.lines + 2, 576), "cuda", scale_bytes=scales)
+    w.global_scale = random_global_scale((len(sizes), 1), "cuda")
+    check_grouped(
+        random_tokens(kind, (sum(sizes) + 3, 576), "cuda"), w, sizes, out_dtype, arrangement, output
+    )
+
+
+def test_every_gated_width(tile, format):
+    sizes = of_every_width(tile)
+    ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    ids = ids[torch.randperm(len(ids)), None].to("cuda")
+    stacks = random_experts(format, "cuda", len(sizes), k=320, inner=tile.lines // 2 + 32, n=24)
+    x, weights = random_floats((len(ids), 320), BF16, "cuda"), random_floats(ids.shape, FP32, "cuda")
+    check_moe("grouped_gemm", x, stacks, ids, weights, gating="gpt-oss")
+
+
+@each("scale_layout code_layout", SHUFFLED_LAYOUTS)
+def test_shuffled_weights(tile, scale_layout, code_layout):
+    w = random_fp4("mxfp4", (3, 208, 320), "cuda", scale_layout=scale_layout, code_layout=code_layout)
+    check_grouped(random_floats((60, 320), BF16, "cuda"), w, [7, 0, 50])
+
+
+def test_a_group_of_several_bands(tile):
+    sizes = [5, 2 * 1024 + tile.tokens + 9, 40]
+    w = random_fp4("nvfp4", (3, tile.lines + 8, 64), "cuda")
+    check_grouped(random_floats((sum(sizes), 64), BF16, "cuda"), w, sizes)
+
+
+def test_sums_restart_over_a_long_k():
+    w = random_fp4("nvfp4", (2, 40, 6400), "cuda")
+    check_grouped(random_floats((300, 6400), BF16, "cuda"), w, [290, 10], FP32)
+
+
+@each("multiprocessors", [1, 3])
+def test_blocks_with_full_lists_of_tiles(force, multiprocessors):
+    force.multiprocessors(multiprocessors)
+    sizes = [1] * (2 * multiprocessors * grouped_config.MOST_ROUNDS)
+    check_grouped(
+        random_floats((len(sizes), 32), BF16, "cuda"), random_fp4("nvfp4", (len(sizes), 8, 32), "cuda"), sizes
+    )
+
+
+@each("slots", [False, True])
+def test_float16_rows_that_leave_their_window(force, slots):
+    force.slot_gemv(slots)
+    x, stacks = random_floats((3, 256), FP16, "cuda"), random_experts("mxfp4", "cuda", k=256, inner=96)
+    for w in stacks:
+        w.scales.view(torch.uint8)[:, ::5, 2] = 90
+    check_moe("slot_gemv" if slots else "grouped_gemm", x, stacks, *random_routing((3,), "cuda", top_k=2))
+
+
+@each("dtype", [BF16, FP16])
+@each("m top_k split", [(1, 1, 1), (1, 3, 2), (5, 2, 1), (3, 4, 2)])
+def test_slot_gemv(force, format, dtype, m, top_k, split):
+    force.slot_gemv(True, split)
+    stacks = random_experts(format, "cuda", k=832, inner=544, n=200)
+    ids, weights = random_routing((m,), "cuda", top_k=top_k)
+    ids[1::2, 0] = -1
+    check_moe("slot_gemv", random_floats((m, 832), dtype, "cuda"), stacks, ids, weights, gating="gpt-oss")
+
+
+def test_gpt_oss_takes_slot_gemv_for_one_token():
+    """The gate's scales end within a word."""
+    fused, down = random_fp4("mxfp4", (4, 384, 192), "cuda"), random_fp4("mxfp4", (4, 192, 192), "cuda")
+    x, stacks = random_floats((1, 192), BF16, "cuda"), (fused[:, 0::2], fused[:, 1::2], down)
+    check_moe("slot_gemv", x, stacks, *random_routing((1,), "cuda", 4, 2), gating="gpt-oss")
+
+
+@each("tokens top_k experts", [(1, 1, 1), (85, 3, 7), (128, 2, 300), (257, 1, 2), (2900, 3, 130)])
+def test_gathering_is_a_stable_sort(tokens, top_k, experts):
+    x, ids = random_floats((tokens, 24), BF16, "cuda"), torch.randint(-1, experts + 1, (tokens, top_k))
+    problem = Gathering(x, ids.to("cuda"), experts)
+    plan = routing.Router(None).plan(problem)
+    assert plan.explanation.backend == "cuda"
+    rows, offsets, positions = plan.run(problem)
+
+    keys = [id if 0 <= id < experts else math.inf for id in ids.flatten().tolist()]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    assert offsets.tolist() == [sum(key <= expert for key in keys) for expert in range(experts)]
+    assert_equal(positions[order], torch.arange(len(keys), dtype=torch.int32))
+    assert_same_bytes(rows, x[[slot // top_k for slot in order]])
+
+
+@each("count", [3, 9, 35])
+def test_lists_of_products(tile, count):
+    def product(at):
+        m, n, k = 1 + at * 37 % (2 * tile.tokens), 2 + at * 86 % 250, 64 * (1 + at * 3 % 7)
+        x, w = (random_fp4("nvfp4", (rows, k), "cuda", **options) for rows in (m, n))
+        return Product(x, w, out_dtype=FP16, out=torch.full((m, n), math.nan, dtype=FP16, device="cuda"))
+
+    options = {"scale_layout": "cublas", "global_scale": None, "scale_bytes": range(0x40)}
+    problem = ProductList(map(product, range(count)))
+    plan = dispatch.product_lists.plan(problem, validation.check_product_list)
+    assert plan.explanation.kernel == "grouped_gemm"
+    assert len(plan.explanation.launches) == 2 * -(-count // 32)
+    for out, (x, w, *_) in zip(plan.run(problem), problem, strict=True):
+        assert_linear_contract(out, x, w)
