@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from fp4kit import FP4Tensor, quantize, routing
+from fp4kit.problems import Product, ProductList
 from fp4kit.runtime.device import BLACKWELL, gpu_facts, is_gpu
 
 BF16, FP16, FP32 = FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -141,6 +142,17 @@ def random_routing(tokens, device, experts=5, top_k=3):
     return ids.to(device), (0.1 + torch.rand(ids.shape)).to(device)
 
 
+def random_list(sizes, device):
+    """A `ProductList` with these (M, N, K), whose outputs hold NaN."""
+
+    def product(m, n, k):
+        options = {"scale_layout": "cublas", "global_scale": None, "scale_bytes": range(0x40)}
+        x, w = (random_fp4("nvfp4", (rows, k), device, **options) for rows in (m, n))
+        return Product(x, w, out_dtype=FP16, out=torch.full((m, n), math.nan, dtype=FP16, device=device))
+
+    return ProductList(product(*own) for own in sizes)
+
+
 def poison_experts(w, experts):
     """In place, so that any result that they reach is NaN."""
     w.codes.view(torch.uint8)[experts] = _POISON
@@ -235,7 +247,18 @@ def assert_grouped_contract(result, x, w, offsets, bias=None):
 
 
 def assert_moe_contract(result, *operands, **options):
-    _assert_within(result, *oracle.moe(*operands, **options))
+    """With FP4 activations the float32 sum can lie at the very end of its range, and is rounded there."""
+    middle, radius = oracle.moe(*operands, **options)
+    _assert_within(result, middle, radius * (1 + torch.finfo(result.dtype).eps / 2))
+
+
+def assert_sorted_by_expert(gathered, x, ids, experts):
+    rows, offsets, positions = gathered
+    keys = [id if 0 <= id < experts else math.inf for id in ids.flatten().tolist()]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    assert offsets.tolist() == [sum(key <= expert for key in keys) for expert in range(experts)]
+    assert_equal(positions[order], torch.arange(len(keys), dtype=torch.int32))
+    assert_same_bytes(rows, x[[slot // ids.shape[-1] for slot in order]])
 
 
 def _assert_within(result, exact, error):

@@ -78,12 +78,12 @@ def _argument(value, kind):
     if value is None:
         return None
     if isinstance(kind, tuple):
-        return type(kind)(*(_argument(*pair) for pair in zip(value, kind, strict=True)))
+        return getattr(kind, "_make", tuple)(_argument(*pair) for pair in zip(value, kind, strict=True))
     if kind.startswith("tensordesc"):
         assert kind.endswith(f"{value.block_shape}>")
         value.base = value.base.view(torch.float8_e4m3fn if "fp8" in kind else torch.uint8)
         return interpreter._implicit_cvt(value)
-    bits = np.array([value], {"*u8": np.uint64, "i64": np.int64, "i32": np.int32}[kind])
+    bits = np.array([value], {"*u8": np.uint64, "i64": np.int64, "i32": np.int32, "fp32": np.float32}[kind])
     return tl.tensor(interpreter.TensorHandle(bits, tl.str_to_ty(kind, None)), tl.str_to_ty(kind, None))
 
 
@@ -118,7 +118,7 @@ def _interpreting():
         return (_argument(index, "i32") for index in range(*bounds))
 
     def multiple_of(x, divisor):
-        assert (x.handle.data % divisor == 0).all(), f"not multiples of {divisor}"
+        assert (x.handle.data % int(divisor) == 0).all(), f"not multiples of {divisor}"
         return x
 
     with pytest.MonkeyPatch.context() as patch:

@@ -21,6 +21,7 @@ from operands import (
 )
 
 from fp4kit import FP4Experts, moe
+from fp4kit.formats import FORMATS
 
 pytestmark = pytest.mark.once_on_cpu
 
@@ -98,6 +99,47 @@ def test_state_of_the_other_format_is_refused():
     module, other = (make("cpu", format, global_scale=None)[0] for format in ("nvfp4", "mxfp4"))
     with pytest.raises(RuntimeError, match="size mismatch for gate_scales"):
         module.load_state_dict(other.state_dict())
+
+
+@each(
+    "layout part", [({"scale_layout": "cublas"}, "cublas_scales"), ({"code_layout": "aiter"}, "aiter_codes")]
+)
+def test_state_in_another_layout_is_refused(layout, part):
+    plain, shuffled = (
+        FP4Experts(*random_experts("mxfp4", "cpu", k=128, inner=128, n=128, **own)) for own in ({}, layout)
+    )
+    assert [t.shape for t in plain.buffers()] == [t.shape for t in shuffled.buffers()]
+    with pytest.raises(RuntimeError, match=f'Unexpected key.*"gate_{part}"'):
+        plain.load_state_dict(shuffled.state_dict())
+
+
+def test_codes_and_scales_load_by_their_bits_in_their_own_dtypes(format):
+    module, other = make("cpu", format)[0], torch.nn.Sequential(make("cpu", format)[0])
+    state = module.state_dict(prefix="0.")
+    state["0.up_codes"] = module.up_codes.view(torch.float4_e2m1fn_x2)
+    state["0.up_scales"] = module.up_scales.view(FORMATS[format].scale_dtype)
+    other.load_state_dict(state)
+    assert_same_layer(other[0], module, "cpu")
+    assert state["0.up_scales"].dtype != torch.uint8
+
+
+def test_scales_of_another_dtype_are_refused_before_anything_is_loaded():
+    module, stacks, _ = make("cpu")
+    kept, state = copy.deepcopy(stacks), make("cpu")[0].state_dict()
+    with pytest.raises(TypeError, match="down_scales must"):
+        module.load_state_dict(state | {"down_scales": state["down_scales"].float()})
+    assert_holds(module, kept)
+
+
+def test_placeholders_that_are_given_twice_load_apart():
+    module, (gate, _, down), biases = make("cpu")
+    gate, down, bias = copy.deepcopy((gate, down, biases["up_bias"]))
+    down.global_scale = gate.global_scale
+    other = FP4Experts(
+        gate, gate, down, gate_bias=bias, up_bias=bias[:], down_bias=biases["down_bias"].clone()
+    )
+    other.load_state_dict(module.state_dict())
+    assert_same_layer(other, module, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -227,6 +227,17 @@ def test_graph_replay_on_new_routing(format, m, activations):
 
 
 @pytest.mark.gpu
+def test_a_graph_may_hold_a_layer_without_tokens():
+    stacks, (x, ids, weights, offsets) = routed_weights("nvfp4"), routed_inputs(3)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        offsets.zero_()
+        results = moe(x[:0], *stacks, ids[:0], weights[:0]), grouped_linear(x[:0], stacks[0], offsets)
+    graph.replay()
+    assert [len(result) for result in results] == [0, 0]
+
+
+@pytest.mark.gpu
 @each("m", [1, 16, 150])
 def test_invalid_routing_leaves_no_trace_in_the_next_replay(m):
     stacks, inputs = routed_weights("nvfp4"), routed_inputs(m)

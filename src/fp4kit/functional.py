@@ -112,7 +112,8 @@ def grouped_linear(
     """`linear` with other weights for each group of consecutive rows of x, whose sizes stay on the device.
 
     Rows past the last offset give zeros. Offsets that fall, or lie outside 0 to M, raise ValueError on the
-    CPU. On a GPU they make the whole result NaN.
+    CPU. On a GPU they make the whole result NaN. NVFP4 `activations` take their global scale from all rows,
+    so fill the unused ones with zeros.
 
     Args:
         x: [M, K].
@@ -162,7 +163,8 @@ def moe(
         gating: with `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`, "swiglu" is
             `g * sigmoid(alpha * g) * u`, and "gpt-oss" is `g * sigmoid(alpha * g) * (u + 1)`.
         swiglu_alpha, swiglu_limit: by default 1 and no limit for "swiglu", and 1.702 and 7 for "gpt-oss".
-        activations: "nvfp4" or "mxfp4" quantizes the hidden values, and x unless it is an FP4Tensor.
+        activations: "nvfp4" or "mxfp4" quantizes the hidden values, and x unless it is an FP4Tensor. NVFP4's
+            global scale comes from all tokens, so fill any padding with zeros.
         out_dtype, out: as in `linear`.
     """
     biases, activation = (

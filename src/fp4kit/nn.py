@@ -1,11 +1,13 @@
 """Modules that hold FP4 weights."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from . import validation
+from .arguments import check_tensor
+from .formats import CODE_DTYPES, FORMATS
 from .functional import moe
 from .tensor import FP4Tensor
 
@@ -16,7 +18,8 @@ class FP4Experts(torch.nn.Module):
     """The experts of a mixture-of-experts layer, without its router. The arguments are those of `moe`.
 
     The tensors are kept as they come, as buffers: `gate_codes`, `gate_scales`, `gate_global_scale`,
-    `gate_bias`, and the same for `up` and `down`. Casting the module changes only the biases.
+    `gate_bias`, and the same for `up` and `down`. Casting the module changes only the biases. A shuffled
+    layout is part of the name, as in `gate_cublas_scales`, so that no other layout's state loads silently.
     """
 
     def __init__(
@@ -42,10 +45,10 @@ class FP4Experts(torch.nn.Module):
         self._packings = {}
         for name, w, bias in zip(_PROJECTIONS, (gate, up, down), biases, strict=True):
             self._packings[name] = w.format, w.scale_layout, w.code_layout
-            self.register_buffer(f"{name}_codes", w.codes.view(torch.uint8))
-            self.register_buffer(f"{name}_scales", w.scales.view(torch.uint8))
-            for part, tensor in ("global_scale", w.global_scale), ("bias", bias):
-                self.register_buffer(f"{name}_{part}", None if tensor is None else tensor.detach())
+            self._hold(_key(name, w.code_layout, "codes"), w.codes.view(torch.uint8))
+            self._hold(_key(name, w.scale_layout, "scales"), w.scales.view(torch.uint8))
+            self._hold(f"{name}_global_scale", w.global_scale)
+            self._hold(f"{name}_bias", bias)
 
     @property
     def gate(self) -> FP4Tensor:
@@ -84,9 +87,29 @@ class FP4Experts(torch.nn.Module):
         quantized = f", activations={self.activations}" if self.activations else ""
         return f"{sizes}, {self.gate.format}, gating={self.gating}{quantized}"
 
+    def _hold(self, name: str, tensor: torch.Tensor | None) -> None:
+        """One that is given twice is copied, or loading a state would write both to the same memory."""
+        if tensor is not None:
+            repeated = _start(tensor) in map(_start, self.buffers())
+            tensor = tensor.detach().clone() if repeated else tensor.detach()
+        self.register_buffer(name, tensor)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """torch would convert float8 scales to bytes by their values."""
+        for name, (format, scale_layout, code_layout) in self._packings.items():
+            for key, dtypes in (
+                (prefix + _key(name, code_layout, "codes"), CODE_DTYPES),
+                (prefix + _key(name, scale_layout, "scales"), (FORMATS[format].scale_dtype, torch.uint8)),
+            ):
+                if key in state_dict:
+                    check_tensor(key, state_dict[key], dtypes)
+                    state_dict[key] = state_dict[key].view(torch.uint8)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def _weights(self, name: str) -> FP4Tensor:
         format, scale_layout, code_layout = self._packings[name]
-        codes, scales = self._buffers[f"{name}_codes"], self._buffers[f"{name}_scales"]
+        codes = self._buffers[_key(name, code_layout, "codes")]
+        scales = self._buffers[_key(name, scale_layout, "scales")]
         assert codes is not None
         assert scales is not None
         global_scale = self._buffers[f"{name}_global_scale"]
@@ -104,3 +127,11 @@ class FP4Experts(torch.nn.Module):
 
         super()._apply(uncast, recurse)  # type: ignore[no-untyped-call, unused-ignore]
         return self
+
+
+def _start(tensor: torch.Tensor) -> tuple[torch.UntypedStorage, int]:
+    return tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _key(projection: str, layout: str, part: str) -> str:
+    return f"{projection}_{part}" if layout == "plain" else f"{projection}_{layout}_{part}"

@@ -83,7 +83,7 @@ def product(problem: Product) -> torch.Tensor:
 
 def groups(offsets: torch.Tensor, tokens: int) -> list[tuple[int, slice]] | None:
     """Those that have rows, with their rows. Invalid offsets raise on the CPU, and elsewhere give None."""
-    if offsets.is_meta:
+    if offsets.is_meta or not (tokens or offsets.is_cpu):  # reading a GPU's would break a graph's capture
         return []
     runs = list(enumerate(itertools.pairwise([0, *offsets.tolist()])))
     for group, (start, end) in runs:

@@ -105,7 +105,7 @@ class Router:
         device, passed_over = problem[0].device, []
         names = usable(device)
         if type(problem) in _COMPOSITES:
-            return self._plan_composite(problem, names[:1])
+            return self._plan_composite(problem, names[:1] if forced.get() else names)
         if _is_empty(problem):
             return self._by_definition(problem, "an input is empty")
         for name in names:
@@ -122,11 +122,11 @@ class Router:
         return self._by_definition(problem, "; ".join(filter(None, (*passed_over, _last_obstacle(device)))))
 
     def _plan_composite(self, problem: Any, names: list[str]) -> Plan[Any, Any]:
-        """Only the first back end is asked for the whole, or a later one could take the parts from it."""
+        """No other back end is asked for the whole if one is forced, or it could take the parts from that."""
         plan = None
         for name in [] if _is_empty(problem) else names:
             try:
-                plan = self._plan_on(_BACKENDS[name], problem)
+                plan = plan or self._plan_on(_BACKENDS[name], problem)
             except Declined as reason:
                 self._postponed |= isinstance(reason, selftest.Postponed)
         plan = plan or _COMPOSITES[type(problem)](problem, self.plan)

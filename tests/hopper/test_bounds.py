@@ -14,18 +14,35 @@ from operands import (
     SCALE_LAYOUTS,
     SHUFFLED_LAYOUTS,
     assert_equal,
+    assert_grouped_contract,
     assert_linear_contract,
+    assert_moe_contract,
     assert_same_bytes,
     assert_swiglu_contract,
     each,
+    offsets_of,
+    random_experts,
     random_floats,
     random_fp4,
     random_global_scale,
+    random_list,
+    random_routing,
     random_tokens,
 )
 
-from fp4kit import FP4Tensor, dequantize, explain, linear, quantize, swiglu
-from fp4kit.backends.cuda import config
+from fp4kit import (
+    FP4Tensor,
+    dequantize,
+    dispatch,
+    explain,
+    grouped_linear,
+    linear,
+    moe,
+    quantize,
+    swiglu,
+    validation,
+)
+from fp4kit.backends.cuda import config, grouped_config
 
 pytestmark = pytest.mark.gpu
 
@@ -118,6 +135,44 @@ def test_scales_that_start_and_end_anywhere_in_a_word(force, format, offset, n):
 @pytest.mark.usefixtures("force")
 def test_generic(format, kind, k):
     check("generic", random_tokens(kind, (2, 65, k), "cpu"), weights(format, (2, 67, k)))
+
+
+@each("tile", grouped_config.TILES)
+@each("kind", [FP16, "nvfp4"])
+def test_grouped_tiles(force, tile, format, kind):
+    force.grouped_tile(tile)
+    force.multiprocessors(2)
+    x, w = random_tokens(kind, (tile.tokens + 9, 288), "cpu"), weights(format, (4, tile.lines + 2, 288))
+    offsets = offsets_of((3, 0, 1, tile.tokens + 5), "cpu")
+    result = grouped_linear(x.to("cuda"), w.to("cuda"), offsets.cuda(), out_dtype=FP32)
+    assert_grouped_contract(result.cpu(), x, w, offsets)
+
+
+@each("dtype", [BF16, FP32])
+@each("ends", [(9, 4, 20), (-5, 4, 20), (4, 9, 21), (4, 2**31 - 1, 20)])
+@pytest.mark.usefixtures("force")
+def test_bad_offsets(dtype, ends):
+    x, w = random_floats((20, 96), dtype, "cuda"), weights("nvfp4", (3, 20, 96)).to("cuda")
+    assert grouped_linear(x, w, torch.tensor(ends, dtype=torch.int32, device="cuda")).cpu().isnan().all()
+
+
+@each("slots m", [(True, 3), (False, 3), (False, 90)])
+def test_layers_with_an_empty_slot_and_a_bad_id(force, format, slots, m):
+    force.slot_gemv(slots)
+    x, stacks = random_floats((m, 288), BF16, "cpu"), random_experts(format, "cpu", 4, k=288, inner=96, n=21)
+    ids, shares = random_routing((m,), "cpu", 4)
+    ids[0, 0], ids[-1, -1] = -1, 2**40
+    result = moe(*(given.to("cuda") for given in (x, *stacks, ids, shares)))
+    assert_moe_contract(result.cpu(), x, *stacks, ids, shares)
+
+
+@pytest.mark.usefixtures("force")
+def test_lists_of_products():
+    problem = random_list([(3, 10, 64), (131, 136, 320), (20, 2, 128)], "cuda")
+    plan = dispatch.product_lists.plan(problem, validation.check_product_list)
+    assert plan.explanation.kernel == "grouped_gemm"
+    for out, (x, w, *_) in zip(plan.run(problem), problem, strict=True):
+        assert_linear_contract(out.cpu(), x.to("cpu"), w.to("cpu"))
 
 
 @each("dtype", FLOAT_DTYPES)

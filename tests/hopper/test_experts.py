@@ -1,7 +1,5 @@
 """Every tile, width and route of the kernels for experts, forced in turn."""
 
-import math
-
 import pytest
 import torch
 from operands import (
@@ -9,11 +7,10 @@ from operands import (
     FP16,
     FP32,
     SHUFFLED_LAYOUTS,
-    assert_equal,
     assert_grouped_contract,
     assert_linear_contract,
     assert_moe_contract,
-    assert_same_bytes,
+    assert_sorted_by_expert,
     each,
     guarded_output,
     offsets_of,
@@ -22,19 +19,24 @@ from operands import (
     random_floats,
     random_fp4,
     random_global_scale,
+    random_list,
     random_routing,
     random_tokens,
 )
 
 from fp4kit import dispatch, explain, grouped_linear, moe, routing, validation
 from fp4kit.backends.cuda import grouped_config
-from fp4kit.problems import Gathering, Product, ProductList
+from fp4kit.problems import Gathering
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_allocations", "force")]
+
+# Rows that leave float16's window are computed again, which would hide the tensor cores' results.
+IN_WINDOW = {"nvfp4": None, "mxfp4": range(118, 127)}
 
 
 @pytest.fixture(params=grouped_config.TILES, ids=str)
 def tile(request, force):
+    force.multiprocessors(3)  # so that each block takes several tiles
     force.grouped_tile(request.param)
     return request.param
 
@@ -74,8 +76,7 @@ def of_every_width(tile):
 )
 def test_every_width(tile, format, kind, out_dtype, arrangement, output):
     sizes = of_every_width(tile)
-    scales = {"mxfp4": range(118, 127)}.get(format)
-    w = random_fp4(format, (len(sizes), tile.lines + 2, 576), "cuda", scale_bytes=scales)
+    w = random_fp4(format, (len(sizes), tile.lines + 2, 576), "cuda", scale_bytes=IN_WINDOW[format])
     w.global_scale = random_global_scale((len(sizes), 1), "cuda")
     check_grouped(
         random_tokens(kind, (sum(sizes) + 3, 576), "cuda"), w, sizes, out_dtype, arrangement, output
@@ -103,7 +104,9 @@ def test_a_group_of_several_bands(tile):
     check_grouped(random_floats((sum(sizes), 64), BF16, "cuda"), w, sizes)
 
 
-def test_sums_restart_over_a_long_k():
+@each("tile", [tile for tile in grouped_config.TILES if tile.run_k])
+def test_sums_restart_over_a_long_k(force, tile):
+    force.grouped_tile(tile)
     w = random_fp4("nvfp4", (2, 40, 6400), "cuda")
     check_grouped(random_floats((300, 6400), BF16, "cuda"), w, [290, 10], FP32)
 
@@ -120,7 +123,10 @@ def test_blocks_with_full_lists_of_tiles(force, multiprocessors):
 @each("slots", [False, True])
 def test_float16_rows_that_leave_their_window(force, slots):
     force.slot_gemv(slots)
-    x, stacks = random_floats((3, 256), FP16, "cuda"), random_experts("mxfp4", "cuda", k=256, inner=96)
+    if not slots:
+        force.multiprocessors(2)
+    x = random_floats((3, 256), FP16, "cuda")
+    stacks = random_experts("mxfp4", "cuda", k=256, inner=96, scale_bytes=IN_WINDOW["mxfp4"])
     for w in stacks:
         w.scales.view(torch.uint8)[:, ::5, 2] = 90
     check_moe("slot_gemv" if slots else "grouped_gemm", x, stacks, *random_routing((3,), "cuda", top_k=2))
@@ -130,7 +136,7 @@ def test_float16_rows_that_leave_their_window(force, slots):
 @each("m top_k split", [(1, 1, 1), (1, 3, 2), (5, 2, 1), (3, 4, 2)])
 def test_slot_gemv(force, format, dtype, m, top_k, split):
     force.slot_gemv(True, split)
-    stacks = random_experts(format, "cuda", k=832, inner=544, n=200)
+    stacks = random_experts(format, "cuda", k=832, inner=544, n=200, scale_bytes=IN_WINDOW[format])
     ids, weights = random_routing((m,), "cuda", top_k=top_k)
     ids[1::2, 0] = -1
     check_moe("slot_gemv", random_floats((m, 832), dtype, "cuda"), stacks, ids, weights, gating="gpt-oss")
@@ -143,30 +149,28 @@ def test_gpt_oss_takes_slot_gemv_for_one_token():
     check_moe("slot_gemv", x, stacks, *random_routing((1,), "cuda", 4, 2), gating="gpt-oss")
 
 
+def test_slot_gemv_never_reads_past_scales_that_end_within_a_word():
+    gate, up, down = random_experts("mxfp4", "cuda", 3, k=128, inner=32, n=5)
+    down.scales = down.scales.view(torch.uint8).repeat(1, 1, 5)[..., 4:]
+    x = random_floats((1, 128), BF16, "cuda")
+    check_moe("grouped_gemm", x, (gate, up, down), *random_routing((1,), "cuda", 3, 1))
+
+
 @each("tokens top_k experts", [(1, 1, 1), (85, 3, 7), (128, 2, 300), (257, 1, 2), (2900, 3, 130)])
 def test_gathering_is_a_stable_sort(tokens, top_k, experts):
     x, ids = random_floats((tokens, 24), BF16, "cuda"), torch.randint(-1, experts + 1, (tokens, top_k))
     problem = Gathering(x, ids.to("cuda"), experts)
     plan = routing.Router(None).plan(problem)
     assert plan.explanation.backend == "cuda"
-    rows, offsets, positions = plan.run(problem)
-
-    keys = [id if 0 <= id < experts else math.inf for id in ids.flatten().tolist()]
-    order = sorted(range(len(keys)), key=keys.__getitem__)
-    assert offsets.tolist() == [sum(key <= expert for key in keys) for expert in range(experts)]
-    assert_equal(positions[order], torch.arange(len(keys), dtype=torch.int32))
-    assert_same_bytes(rows, x[[slot // top_k for slot in order]])
+    assert_sorted_by_expert(plan.run(problem), *problem)
 
 
 @each("count", [3, 9, 35])
 def test_lists_of_products(tile, count):
-    def product(at):
-        m, n, k = 1 + at * 37 % (2 * tile.tokens), 2 + at * 86 % 250, 64 * (1 + at * 3 % 7)
-        x, w = (random_fp4("nvfp4", (rows, k), "cuda", **options) for rows in (m, n))
-        return Product(x, w, out_dtype=FP16, out=torch.full((m, n), math.nan, dtype=FP16, device="cuda"))
-
-    options = {"scale_layout": "cublas", "global_scale": None, "scale_bytes": range(0x40)}
-    problem = ProductList(map(product, range(count)))
+    sizes = [
+        (1 + at * 37 % (2 * tile.tokens), 2 + at * 86 % 250, 64 * (1 + at * 3 % 7)) for at in range(count)
+    ]
+    problem = random_list(sizes, "cuda")
     plan = dispatch.product_lists.plan(problem, validation.check_product_list)
     assert plan.explanation.kernel == "grouped_gemm"
     assert len(plan.explanation.launches) == 2 * -(-count // 32)

@@ -2,6 +2,7 @@ import pytest
 import simulator
 import torch
 
+from fp4kit.backends.triton import config
 from fp4kit.runtime.device import gpu_facts
 
 
@@ -19,3 +20,9 @@ def as_chip(device, monkeypatch):
         return simulator.pretend(monkeypatch, gpu.rehearsing(architecture), on=on)
 
     return become
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Takes a Triton tile and the rest of a `Config`."""
+    return lambda *chosen: monkeypatch.setattr(config, "choose", lambda *_, **__: config.Config(*chosen))

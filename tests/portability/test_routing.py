@@ -122,9 +122,9 @@ def test_gfx950_quantizes_few_tokens_in_the_product_and_reads_aiters_layouts(mon
     plan_for(monkeypatch, "gfx950")
     w = blank("mxfp4", 2880, 512, scale_layout="aiter", code_layout=code_layout)
     few, many = (explain(blank(BF16, m, 512), w, activations="mxfp4").launches for m in (32, 33))
-    assert re.match(r"mfma_gemm\(KIND=BFLOAT16, GATED=0, SHUFFLED=1", few[0])
+    assert re.match(r"mfma_gemm\(KIND=BFLOAT16, GATED=0, GROUPED=0, SHUFFLED=1", few[0])
     assert many[0].startswith("quantize(")
-    assert re.match(r"mfma_gemm\(KIND=MXFP4, GATED=0, SHUFFLED=1", many[1])
+    assert re.match(r"mfma_gemm\(KIND=MXFP4, GATED=0, GROUPED=0, SHUFFLED=1", many[1])
 
 
 @each(

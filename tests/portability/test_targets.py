@@ -8,7 +8,7 @@ import pytest
 
 from fp4kit import targets
 from fp4kit.backends.cuda import compiler as nvrtc
-from fp4kit.backends.triton import compiler, native
+from fp4kit.backends.triton import compiler, listed, native
 from fp4kit.runtime.device import ARCHITECTURES, GpuFacts
 
 pytest.importorskip("triton")
@@ -45,7 +45,7 @@ def chosen(language, effort):
             kernels = {kernel.name: kernel for kernel in covering_sample(kernels, 1)}.values()
         yield from ((gpu, kernel) for kernel in kernels)
     for gpu in map(H100.rehearsing, ("sm_100", "sm_120", "gfx950") if language == "triton" else ()):
-        kernels = list(dict.fromkeys(native.kernels(gpu)))
+        kernels = list(dict.fromkeys((*native.kernels(gpu), *listed.kernels(gpu, native=True))))
         yield from ((gpu, k) for k in (kernels[:1] if effort == "quick" else kernels) if "gemm" in k.name)
 
 
@@ -64,7 +64,7 @@ def test_cuda_kernel(gpu, kernel):
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", compiled.report)) == {"0"}
     # The C75xx notes say that wgmma was serialized, or setmaxnreg ignored.
     assert not re.search(r"warning|C75\d\d", compiled.report), compiled.report
-    if kernel.name == "gemm":
+    if kernel.name in ("gemm", "grouped_gemm"):
         # Its warpgroups trade registers on the assumption that the block got all it may have, or they hang.
         assert f"Used {parameters['REGISTERS']} registers" in compiled.report
     if kernel.name == "gemv":
@@ -85,14 +85,15 @@ def test_triton_kernel(gpu, kernel, monkeypatch, capsys, tmp_path):
         return
     assembly = compiled.asm["amdgcn" if gpu.is_amd else "ptx"]
     multiplications = re.findall(ANY_MMA, assembly, re.MULTILINE)
-    if kernel.name in ("blackwell_gemm", "mfma_gemm"):
+    if kernel.name in ("blackwell_gemm", "mfma_gemm", "listed_gemm"):
         assert multiplications
         assert all(re.match(BLOCK_SCALED[gpu.architecture], each) for each in multiplications)
     if kernel.name == "blackwell_gemm":
         assert "cp.async.bulk.tensor" in assembly
+    if kernel.name in ("blackwell_gemm", "listed_gemm"):
         # Tiled scales reach tensor memory without passing through registers.
-        assert ("tcgen05.cp" in assembly) == (parameters["TILED"] == "1" and gpu.architecture != "sm_120")
-    if kernel.name in ("decoding_gemm", "panel_gemm") and parameters["KIND"] != "FLOAT32":
+        assert ("tcgen05.cp" in assembly) == (parameters.get("TILED") != "0" and gpu.architecture != "sm_120")
+    if kernel.name.endswith("gemm") and parameters.get("KIND") != "FLOAT32":
         assert multiplications
     if gpu.is_amd:
         assert re.findall(r"\.(?:private_segment_fixed_size|vgpr_spill_count): +(\d+)", assembly) == [

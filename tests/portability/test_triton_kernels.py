@@ -21,33 +21,15 @@ from operands import (
     random_global_scale,
     random_tokens,
 )
+from tiles import PORTABLE, UNSIGNED, each_tile, tiles
 
 from fp4kit import FP4Tensor, dequantize, explain, linear, quantize, swiglu, use_backend
 from fp4kit.backends.triton import config
-from fp4kit.backends.triton.config import Config
 from fp4kit.runtime.device import GpuFacts
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
-PORTABLE = "sm_89", "sm_90", "gfx942"
-UNSIGNED = {"nvfp4": range(0x7F), "mxfp4": None}
 gated_or_split = each("gated splits", [(False, 1), (True, 1), (True, 2)])
-
-
-def each_tile(pairs):
-    ids = [f"{architecture}-{tile.tokens}x{tile.lines}-{tile.warps}" for architecture, tile in pairs]
-    return pytest.mark.parametrize(("architecture", "tile"), pairs, ids=ids)
-
-
-def tiles(listing, *architectures):
-    """Each with an architecture that has it."""
-    found = {tile: name for name in architectures for tile in listing(GpuFacts.typical(name))}
-    return [(name, tile) for tile, name in found.items()]
-
-
-@pytest.fixture
-def force(monkeypatch):
-    return lambda *chosen: monkeypatch.setattr(config, "choose", lambda *_, **__: Config(*chosen))
 
 
 def check_product(backend, x, weights, expected_tokens=None, **options):

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from ...runtime.device import GpuFacts
+from .. import lists
 from ..abi import FLOAT_KINDS, FP4_KINDS, Kind, Layout
 from . import config, convert, experts, folding, grouped_config, variants
 from .compiler import Kernel
@@ -50,7 +51,7 @@ def _expert_kernels(chosen: list[variants.Variant], gpu: GpuFacts) -> Iterator[K
         outputs = [each for each in Output if not (variant.gated and each is Output.PLAIN_FLOAT32)]
         for tile, output in itertools.product(grouped_config.TILES, outputs):
             yield from (variant.grouped_kernel(tile, decoding, output) for decoding in tile.decodings)
-    for tile, capacity in itertools.product(grouped_config.TILES, grouped_config.LIST_CAPACITIES):
+    for tile, capacity in itertools.product(grouped_config.TILES, lists.CAPACITIES):
         yield variants.LISTED.grouped_kernel(tile, Decoding.PERMUTED, Output.PLAIN_16_BITS, capacity)
 
 

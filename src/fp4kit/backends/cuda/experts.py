@@ -1,5 +1,7 @@
 """Plans the steps round a layer's grouped products, and the whole layer for the fewest tokens."""
 
+import math
+
 import torch
 
 from ...problems import Combination, Explanation, Gathered, Gathering, Mixture, Plan, Product
@@ -12,21 +14,19 @@ from .compiler import Kernel
 from .config import Shape, ceil_div
 from .driver import Launch
 from .grouped import require_hopper
-from .traits import tensor_core_obstacle, variant_of
+from .traits import scales_end_on_words, tensor_core_obstacle, variant_of
 
-_CHUNK, _THREADS = 256, 128  # mirrored in kernels/gather.cu and combine.cu
-_MOST_EXPERTS = 2**23  # an id shares a word with a slot's place in its chunk
+_THREADS = 128  # mirrored in kernels/gather.cu and combine.cu
 COMBINED_COLUMNS = 1, 4
 
 
 def plan_gathering(problem: Gathering) -> Plan[Gathering, Gathered]:
     x, ids, experts = problem
     require_hopper(device := ids.device)
-    if experts > _MOST_EXPERTS or x.shape[-1] >= products.MAX_SIZE:
-        raise Declined("the experts are too many, or the rows too long")
+    new_workspace = slots.workspace_allocator(problem)
     parts = tuple(structs.Part(source, bytes=size) for source, size in slots.sources(x))
     g, count = structs.Gathering(slots.describe(ids, experts), parts), ids.numel()
-    chunks, kernel = ceil_div(count, _CHUNK), Kernel.of("gather")
+    chunks, kernel = ceil_div(count, slots.CHUNK), Kernel.of("gather")
     gather = Launch(
         kernel, device, (g,), (), blocks=count + ceil_div(experts, _THREADS // 32), threads=_THREADS
     )
@@ -37,9 +37,8 @@ def plan_gathering(problem: Gathering) -> Plan[Gathering, Gathered]:
         g.workspace,
     )
     rank = Launch(
-        kernel, device, (g,), places, blocks=chunks, threads=_CHUNK, function="rank_slots", then=gather
+        kernel, device, (g,), places, blocks=chunks, threads=slots.CHUNK, function="rank_slots", then=gather
     )
-    new_workspace = memory.allocator((count + (experts + 2) * chunks,), torch.int32, device)
     explanation = Explanation("cuda", "gather", "a counting sort", (str(rank), str(gather)))
     return slots.gathering_plan(problem, lambda *tensors: rank(*tensors, new_workspace()), explanation, None)
 
@@ -114,7 +113,7 @@ def _slot_gemv(problem: Product, ids: torch.Tensor, slots_per_source: int) -> La
     """`problem.out` has a row for each slot."""
     if obstacle := tensor_core_obstacle(problem):
         raise Declined(obstacle)
-    if not all(_may_read_whole_words(w.scales) for w in (problem.w, problem.up) if w is not None):
+    if not _may_read_whole_words(problem):
         raise Declined("the scales must end on an aligned word")
     assert problem.out is not None
     # Any offsets make it describe the experts as a grouped product's.
@@ -129,7 +128,13 @@ def _slot_gemv(problem: Product, ids: torch.Tensor, slots_per_source: int) -> La
     return launches.slot_gemv(p, variant, chosen, slots.describe(ids, p.batches), slots_per_source, device)
 
 
-def _may_read_whole_words(scales: torch.Tensor) -> bool:
-    """Those of an interleaved gate may end within a word, whose rest is the up projection's next row."""
-    has_gaps = scales.ndim == 3 and scales.stride(1) >= scales.shape[2] + 3
-    return has_gaps or (scales.data_ptr() + abi.span(scales)) % 4 == 0
+def _may_read_whole_words(problem: Product) -> bool:
+    """An interleaved gate's scales may end within a word, whose rest is the up projection's last row."""
+    if problem.up is None:
+        return scales_end_on_words(problem)
+    gate, up = problem.w.scales, problem.up.scales
+    interleaved = (
+        gate.stride() == up.stride() == (2 * math.prod(gate.shape[1:]), 2 * gate.shape[2], 1)
+        and (up.data_ptr() - gate.data_ptr() - gate.shape[2]) % 16 == 0  # all that a plan knows of addresses
+    )
+    return scales_end_on_words(problem._replace(w=problem.up) if interleaved else problem)

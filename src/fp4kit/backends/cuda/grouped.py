@@ -4,15 +4,14 @@ from collections import Counter
 
 import torch
 
-from ...problems import Explanation, Plan, Product, ProductList
+from ...problems import Explanation, Product, ProductList
 from ...runtime.device import GpuFacts, gpu_facts
-from ...tensor import FP4Tensor
-from .. import products
-from ..interface import Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens
+from .. import abi, lists, products
+from ..interface import Declined, NeedsQuantizedTokens
 from ..products import ProductPlan
 from . import driver, grouped_config, grouped_launches, variants
 from .config import Decoding, Output
-from .grouped_config import LIST_CAPACITIES, Group
+from .grouped_config import Group
 from .traits import output_of, shape_of, tensor_core_obstacle, variant_of
 
 
@@ -47,37 +46,18 @@ def plan_product(problem: Product) -> ProductPlan:
     )
 
 
-def plan_list(problem: ProductList) -> Plan[ProductList, list[torch.Tensor]]:
+def plan_list(problem: ProductList) -> lists.ListPlan:
     device = problem[0].device
-    gpu = require_hopper(device)
-    try:
-        ps = [products.describe(product) for product in problem]
-    except (NeedsCopy, NeedsOwnResult):
-        raise Declined("a product needs a copy") from None
+    gpu, ps = require_hopper(device), lists.describe(problem)
     for product, p in zip(problem, ps, strict=True):
         if tensor_core_obstacle(product) or variant_of(product, p, gpu) != variants.LISTED:
             raise Declined("the weights must be aligned, with scales in the cuBLAS layout")
         if output_of(p) is not Output.PLAIN_16_BITS:
             raise Declined("the outputs must lie in aligned pairs")
 
-    # The largest tiles first, so that the last round has the smallest.
-    order = sorted(range(len(ps)), key=lambda at: (ps[at].k, ps[at].tokens), reverse=True)
-    parts = []
-    for start in range(0, len(order), LIST_CAPACITIES[-1]):
-        members = order[start : start + LIST_CAPACITIES[-1]]
-        groups = Counter(Group(ps[at].tokens, ps[at].rows, ps[at].k) for at in members)
+    def prepare(ps: list[abi.Product]) -> tuple[products.Runner, tuple[driver.Launch, ...]]:
+        groups = Counter(Group(p.tokens, p.rows, p.k) for p in ps)
         tile = grouped_config.choose(groups, Decoding.PERMUTED, False, driver.capacity(device))
-        parts.append((members, *grouped_launches.listed([ps[at] for at in members], tile, device)))
+        return grouped_launches.listed(ps, tile, device)
 
-    def run(problem: ProductList) -> list[torch.Tensor]:
-        for members, runner, _ in parts:
-            runner(*[tensor for at in members for tensor in _listed_tensors(problem[at])])
-        return [product.out for product in problem if product.out is not None]
-
-    launches = tuple(str(launch) for _, _, launches in parts for launch in launches)
-    return Plan(run, Explanation("cuda", "grouped_gemm", "the products share their launches", launches))
-
-
-def _listed_tensors(product: Product) -> tuple[torch.Tensor | None, ...]:
-    assert isinstance(product.x, FP4Tensor)
-    return product.x.codes, product.x.scales, product.w.codes, product.w.scales, product.out
+    return lists.plan(ps, prepare, "cuda", "grouped_gemm", None)

@@ -21,7 +21,6 @@ TILES = (
     GemmTile(range(32, 129, 32), lines=192, step_k=128, stages=4, registers=128, run_k=0),
     GemmTile(range(32, 257, 32), lines=128, step_k=128, stages=3, registers=168, run_k=0),
 )
-LIST_CAPACITIES = 8, 32  # a launch's arguments have a fixed size, which is at most 32 KB
 MOST_ROUNDS = 128  # tiles of one block
 TILE_LIST_BYTES = 16 + 16 * MOST_ROUNDS + 64  # see kernels/grouped_schedule.cuh
 

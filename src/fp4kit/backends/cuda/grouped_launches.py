@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...runtime import memory
-from .. import abi
+from .. import abi, lists
 from ..interface import Declined
 from ..products import Runner
 from . import driver, grouped_config, structs
@@ -61,8 +61,7 @@ def gemm(
 def listed(
     ps: Sequence[abi.Product], tile: GemmTile, device: torch.device
 ) -> tuple[Runner, tuple[Launch, ...]]:
-    """The runner takes each product's codes and scales of x, those of w, and its output."""
-    capacity = next(each for each in grouped_config.LIST_CAPACITIES if each >= len(ps))
+    capacity = lists.capacity(len(ps))
     offsets = tuple(itertools.accumulate(p.tokens for p in ps))
     columns, widths = staged_columns(max(p.k for p in ps)), len(tile.widths)
     staged = abi.Strided(0, 0, 2 * columns, 2)

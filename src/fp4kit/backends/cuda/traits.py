@@ -40,7 +40,7 @@ def shape_of(problem: Product, p: abi.Product, variant: Variant) -> Shape:
         projections=1 + variant.gated,
         source=variant.source,
         decodings=tuple(decodings),
-        gemv_slot_bytes=variant.gemv_slot_bytes if _scales_end_on_words(problem) else None,
+        gemv_slot_bytes=variant.gemv_slot_bytes if scales_end_on_words(problem) else None,
         streamable_tokens=variant.source.copies and launches.can_stage_in_place(p.x, p.k, variant.source),
         float32_out=float32_out,
         plain_output=output_of(p) is Output.PLAIN_16_BITS,
@@ -65,7 +65,7 @@ def tensor_core_obstacle(problem: Product) -> str | None:
     return None
 
 
-def _scales_end_on_words(problem: Product) -> bool:
+def scales_end_on_words(problem: Product) -> bool:
     """The few-token kernel copies scales in aligned words, and must not read past the last one."""
     scales = (w.scales for w in (problem.w, problem.up) if w is not None)
     return all((tensor.data_ptr() + abi.span(tensor)) % 4 == 0 for tensor in scales)

@@ -2,20 +2,24 @@
 
 import importlib.util
 from collections.abc import Iterator
+from functools import partial
 
-from ...problems import Dequantization, Product, Quantization
+from ...problems import Combination, Dequantization, Gathering, Product, ProductList, Quantization
 from ...runtime.device import BLACKWELL, GpuFacts
 from ..interface import Backend, for_gpus
-from . import convert, native, portable, vendor
+from . import convert, experts, listed, native, portable, vendor
 from .compiler import Kernel
 
 
 def catalog(gpu: GpuFacts) -> Iterator[Kernel]:
     """All that planning can ask for."""
     yield from portable.kernels(gpu)
+    yield from listed.kernels(gpu, native=False)
     yield from convert.kernels()
+    yield from experts.kernels()
     if _native_obstacle(gpu) is None:
         yield from native.kernels(gpu)
+        yield from listed.kernels(gpu, native=True)
 
 
 def portable_obstacle(gpu: GpuFacts) -> str | None:
@@ -37,12 +41,19 @@ def _vendor_obstacle(gpu: GpuFacts) -> str | None:
 
 
 VENDOR = Backend("cublas", for_gpus(_vendor_obstacle), {Product: vendor.plan_product}, vendor.reluctance)
-NATIVE = Backend("triton-fp4", for_gpus(_native_obstacle), {Product: native.plan_product})
+NATIVE = Backend(
+    "triton-fp4",
+    for_gpus(_native_obstacle),
+    {Product: native.plan_product, ProductList: partial(listed.plan_list, native=True)},
+)
 PORTABLE = Backend(
     "triton",
     for_gpus(portable_obstacle),
     {
         Product: portable.plan_product,
+        ProductList: partial(listed.plan_list, native=False),
+        Gathering: experts.plan_gathering,
+        Combination: experts.plan_combination,
         Quantization: convert.plan_quantization,
         Dequantization: convert.plan_dequantization,
     },

@@ -1,16 +1,20 @@
-"""The kernels' arguments, as tuples that Triton flattens. The annotations give their types there."""
+"""The kernels' arguments, as tuples that Triton flattens. The annotations give their types there.
+
+Triton's tuples hide a field called `values` or `type`.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, NewType
 
 import torch
 
+from ...problems import Gating
 from .. import abi
 from ..abi import Kind
 
 Address = NewType("Address", int)
 Stride = NewType("Stride", int)  # in bytes
-TRITON_TYPES = {Address: "*u8", Stride: "i64", int: "i32"}
+TRITON_TYPES = {Address: "*u8", Stride: "i64", int: "i32", float: "fp32"}
 
 
 class Layout(NamedTuple):
@@ -40,7 +44,7 @@ class OperandLayout(NamedTuple):
 
 
 class Addresses(NamedTuple):
-    """Those of `abi.Product.slots`, and that of any workspace."""
+    """Those of `abi.Product.slots`, and that of any workspace, or of a grouped product's offsets."""
 
     x: Address
     x_scales: Address
@@ -68,6 +72,7 @@ class Geometry(NamedTuple):
     tokens: int
     rows: int
     k: int
+    gating: Gating  # only if grouped
 
 
 class Schedule(NamedTuple):
@@ -75,6 +80,83 @@ class Schedule(NamedTuple):
     band: int  # tiles of tokens
     first_row: int  # of those that the launch takes
     rows: int
+
+
+class ListedAddresses(NamedTuple):
+    x: Address
+    x_scales: Address
+    w: Address
+    w_scales: Address
+    out: Address
+    workspace: Address
+
+
+class ListedSizes(NamedTuple):
+    x_pitch: Stride
+    w_pitch: Stride
+    out_pitch: Stride
+    expanded: Stride  # where its tokens lie in the workspace, in bfloat16
+    tokens: int
+    rows: int
+    k: int
+    first_program: int
+
+
+class Matrix(NamedTuple):
+    row: Stride
+    column: Stride
+
+
+class Slots(NamedTuple):
+    ids: Matrix
+    id_bytes: int
+    tokens: int
+    top_k: int
+    experts: int
+
+
+class GatheringAddresses(NamedTuple):
+    ids: Address
+    offsets: Address
+    positions: Address
+    data: Address
+    scales: Address
+    global_scale: Address
+    sorted_data: Address
+    sorted_scales: Address
+    sorted_global_scale: Address
+    workspace: Address
+
+
+class Part(NamedTuple):
+    """Of one of the tokens' tensors."""
+
+    pitch: Stride
+    size: int  # of a row, in bytes
+
+
+class Gathering(NamedTuple):
+    slots: Slots
+    chunks: int
+    data: Part
+    scales: Part
+    global_scale: Part
+
+
+class CombiningAddresses(NamedTuple):
+    data: Address
+    ids: Address
+    weights: Address
+    positions: Address
+    out: Address
+
+
+class Combining(NamedTuple):
+    slots: Slots
+    weights: Matrix
+    weight_kind: int
+    out: PerRow
+    columns: int
 
 
 class ConversionAddresses(NamedTuple):
@@ -104,19 +186,27 @@ def addresses(tensors: Sequence[torch.Tensor | None]) -> tuple[int, ...]:
     return tuple([0 if each is None else each.data_ptr() or abi.refuse_null(each) for each in tensors])
 
 
+def product_addresses(
+    tensors: Sequence[torch.Tensor | None], workspace: torch.Tensor | None = None
+) -> tuple[int, ...]:
+    """Of the tensors that a runner takes, among which offsets have the place of the workspace."""
+    return addresses(tensors if len(tensors) == len(Addresses._fields) else (*tensors, workspace))
+
+
 def geometry(p: abi.Product) -> Geometry:
     gate, up = p.projections
     return Geometry(
         operand_layout(p.x),
         operand_layout(gate.weights),
-        _per_row(gate.bias, gate.bias_kind),
+        per_row(gate.bias, gate.bias_kind),
         operand_layout(up.weights),
-        _per_row(up.bias, up.bias_kind),
-        _per_row(p.out, p.out_kind),
+        per_row(up.bias, up.bias_kind),
+        per_row(p.out, p.out_kind),
         p.batches,
         p.tokens,
         p.rows,
         p.k,
+        Gating(p.gating.alpha, p.gating.limit, p.gating.shift),
     )
 
 
@@ -128,7 +218,7 @@ def operand_layout(x: abi.Operand) -> OperandLayout:
         scales = _with(scales, row=16, rows_16=256, rows_32=4, columns_4=512, columns_8=1024, columns_16=2048)
     elif x.scale_layout == abi.Layout.AITER:
         scales = _with(scales, row=4, rows_16=1, column=64, columns_4=2, columns_8=256, columns_16=512)
-    return OperandLayout(values, scales, _per_row(x.global_scale, Kind.FLOAT32))
+    return OperandLayout(values, scales, per_row(x.global_scale, Kind.FLOAT32))
 
 
 def _plain(tensor: abi.Strided) -> Layout:
@@ -140,5 +230,5 @@ def _with(layout: Layout, **strides: int) -> Layout:
     return layout._replace(**{name: Stride(stride) for name, stride in strides.items()})
 
 
-def _per_row(tensor: abi.Strided, kind: int) -> PerRow:
+def per_row(tensor: abi.Strided, kind: int) -> PerRow:
     return PerRow(tensor.batch, tensor.row, int(kind))

@@ -9,7 +9,7 @@ import importlib
 import inspect
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
 from .arguments import TRITON_TYPES
 
@@ -62,11 +62,14 @@ def constants(**values: int) -> tuple[tuple[str, int], ...]:
 def signature(kernel: Kernel) -> dict[str, Any]:
     types: dict[str, Any] = {}
     boxes = iter(kernel.boxes)
-    for name, parameter in inspect.signature(kernel.function.fn).parameters.items():
+    for name, parameter in inspect.signature(kernel.function.fn, eval_str=True).parameters.items():
         if name.isupper():
             types[name] = "constexpr"
         elif hasattr(parameter.annotation, "_fields"):
             types[name] = _triton_type(parameter.annotation)
+        elif get_origin(parameter.annotation) is tuple:  # quoted, as Triton knows no such name
+            entry = _triton_type(get_args(parameter.annotation)[0])
+            types[name] = (entry,) * kernel.constant_values["CAPACITY"]
         else:
             box = next(boxes)
             types[name] = "constexpr" if box is None else f"tensordesc<{box.type}{list(box.shape)}>"

@@ -49,6 +49,7 @@ class Shape(NamedTuple):
     projections: int = 1
     aligned_out: bool = True
     float32_out: bool = False
+    groups: int = 0  # of a grouped product, which has one batch
 
 
 class Config(NamedTuple):
@@ -61,12 +62,22 @@ class Config(NamedTuple):
         return _BAND_TOKENS // self.tile.tokens
 
     def programs(self, shape: Shape) -> int:
-        row_tiles = ceil_div(shape.rows * shape.projections, self.tile.lines)
-        return shape.batches * ceil_div(shape.tokens, self.tile.tokens) * row_tiles * self.splits
+        token_tiles = most_token_tiles(shape.groups, shape.tokens, self.tile.tokens)
+        return shape.batches * token_tiles * self._row_tiles(shape) * self.splits
+
+    def busy_programs(self, shape: Shape) -> int:
+        """Groups vary round their mean size, so the last tile of each is taken to be half empty."""
+        if not shape.groups:
+            return self.programs(shape)
+        groups = min(shape.groups, shape.tokens)
+        return max(groups, ceil_div(shape.tokens, self.tile.tokens) + groups // 2) * self._row_tiles(shape)
+
+    def _row_tiles(self, shape: Shape) -> int:
+        return ceil_div(shape.rows * shape.projections, self.tile.lines)
 
     def panel_rows(self, shape: Shape) -> int:
         """Whole tiles, shared evenly among the fewest panels."""
-        tiles = ceil_div(shape.rows * shape.projections, self.tile.lines)
+        tiles = self._row_tiles(shape)
         panels = ceil_div(tiles, self.panel_lines // self.tile.lines)
         return ceil_div(tiles, panels) * self.tile.lines // shape.projections
 
@@ -130,6 +141,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def most_token_tiles(groups: int, tokens: int, tile_tokens: int) -> int:
+    """Any one token may start a tile for its group, or for the rows past the last group."""
+    started = min(groups + 1, tokens)
+    return started + (tokens - started) // tile_tokens
+
+
 def decoding_tiles(gpu: GpuFacts, split_tokens: bool) -> tuple[Tile, ...]:
     """`split_tokens`: float16 ones that meet MXFP4 take two dots, and so the room of twice as many."""
     wider = _ROOMY_TILES if gpu.architecture in _ROOMY else _MMA_SYNC_TILES
@@ -144,6 +161,15 @@ def decoding_tiles(gpu: GpuFacts, split_tokens: bool) -> tuple[Tile, ...]:
     return tiles
 
 
+def grouped_decoding_tiles(gpu: GpuFacts, split_tokens: bool) -> tuple[Tile, ...]:
+    """With mma.sync, a tile of 128 tokens is no quicker than two of 64."""
+    sizes = (16, 64, 128) if gpu.is_amd or gpu.architecture in _ROOMY else (16, 64)
+    narrow, *wider = (tile for tile in decoding_tiles(gpu, split_tokens) if tile.tokens in sizes)
+    if gpu.architecture in ("sm_100", "sm_103"):
+        narrow = replace(narrow, resident=3)  # or it would spill registers
+    return narrow, *wider
+
+
 def panel_tiles(gpu: GpuFacts) -> tuple[Tile, ...]:
     if gpu.is_amd:
         return (replace(_PANEL_TILE, stages=2),)  # it has 64 KiB
@@ -154,7 +180,21 @@ def native_tiles(gpu: GpuFacts) -> tuple[Tile, ...]:
     return _MFMA_TILES if gpu.is_amd else _SM_120_TILES if gpu.architecture == "sm_120" else _TCGEN05_TILES
 
 
+def grouped_native_tiles(gpu: GpuFacts, gated: bool) -> tuple[Tile, ...]:
+    if gpu.is_amd:
+        return _MFMA_TILES[1::2]
+    # TMA fetches scales in tiles of 128 rows.
+    return _SM_120_TILES[::2] if gpu.architecture == "sm_120" else (_TCGEN05_TILES[1 + gated],)
+
+
+def listed_tile(gpu: GpuFacts, native: bool) -> Tile:
+    if native:  # 128 by 128, as both operands' scales come in tiles of 128 rows
+        return _SM_120_TILES[2] if gpu.architecture == "sm_120" else _TCGEN05_TILES[1]
+    return grouped_decoding_tiles(gpu, split_tokens=False)[1]
+
+
 def choose(tiles: Iterable[Tile], shape: Shape, gpu: GpuFacts, most_splits: int = _MOST_SPLITS) -> Config:
+    most_splits = 1 if shape.groups else most_splits
     configs = (
         Config(tile, splits)
         for tile in tiles
@@ -184,7 +224,7 @@ def _steps(config: Config, shape: Shape) -> int:
 
 
 def _predicted_us(config: Config, shape: Shape, gpu: GpuFacts) -> float:
-    programs = ceil_div(config.programs(shape), gpu.multiprocessors)
+    programs = ceil_div(config.busy_programs(shape), gpu.multiprocessors)
     busiest = programs + -programs % config.tile.resident * _EMPTY_PLACE_SHARE
     summing = _LAUNCH_US + config.partial_bytes(shape) / gpu.multiprocessors * _PARTIAL_BYTE_US
     return busiest * (_steps(config, shape) + _STARTING_STEPS) * config.tile.step_us + summing * (

@@ -24,7 +24,7 @@ class Launch:
     def __str__(self) -> str:
         return f"{self.kernel}, {self._programs} programs of {self.kernel.warps} warps"
 
-    def __call__(self, addresses: tuple[int, ...], *descriptors: Any) -> None:
+    def __call__(self, addresses: tuple[Any, ...], *descriptors: Any) -> None:
         with torch.cuda.device(self._device):
             if self._run is None:
                 self._constants = tuple(self.kernel.constant_values.values())

@@ -27,8 +27,6 @@ _OPERAND_SLOTS = 0, 3, 7  # of the codes of x, gate and up among a runner's tens
 
 
 def plan_product(problem: Product) -> ProductPlan:
-    if problem.offsets is not None:
-        raise Declined("it has no grouped product")
     products.require_one_format(problem)
     gpu = gpu_facts(problem.w.device)
     return _plan(problem, (_choose_for_amd if gpu.is_amd else _choose_for_blackwell)(problem, gpu))
@@ -36,54 +34,64 @@ def plan_product(problem: Product) -> ProductPlan:
 
 def kernels(gpu: GpuFacts) -> Iterator[Kernel]:
     """All that `plan_product` can ask for."""
-    for tile, gated, shuffled in itertools.product(config.native_tiles(gpu), (False, True), (False, True)):
-        if gpu.is_amd:
-            kinds = (Kind.MXFP4, Kind.BFLOAT16) if tile.tokens <= MOST_FUSED_TOKENS else (Kind.MXFP4,)
-            yield from (_mfma_kernel(kind, gated, shuffled, tile) for kind in kinds)
-        else:
-            yield from (_blackwell_kernel(format, gated, shuffled, tile, gpu) for format in FP4_KINDS)
-            yield signs.kernel(gated)
+    for gated, grouped, shuffled in itertools.product((False, True), repeat=3):
+        for tile in _tiles(gpu, gated, grouped):
+            if gpu.is_amd:
+                kinds = (Kind.MXFP4, Kind.BFLOAT16) if tile.tokens <= MOST_FUSED_TOKENS else (Kind.MXFP4,)
+                yield from (_mfma_kernel(kind, gated, grouped, shuffled, tile) for kind in kinds)
+            else:
+                yield from (_blackwell_kernel(f, gated, grouped, shuffled, tile, gpu) for f in FP4_KINDS)
+                yield signs.kernel(gated, grouped)
         yield tiled.summing_kernel(gated)
 
 
+def _tiles(gpu: GpuFacts, gated: bool, grouped: bool) -> tuple[Tile, ...]:
+    return config.grouped_native_tiles(gpu, gated) if grouped else config.native_tiles(gpu)
+
+
 def _choose_for_blackwell(problem: Product, gpu: GpuFacts) -> Choice:
+    gated, grouped = problem.up is not None, problem.offsets is not None
     if problem.activations is not None:
-        raise NeedsQuantizedTokens("cublas" if problem.w.scale_layout == "cublas" else "plain")
+        raise NeedsQuantizedTokens(
+            "cublas" if problem.w.scale_layout == "cublas" and not grouped else "plain"
+        )
     p = products.describe(problem)
     weights, shape, format = tiled.weights(problem, p), tiled.shape(problem, p), Kind(p.x.kind)
 
-    def suits(q: abi.Operand, rows: int) -> bool:
-        plain_codes = q.code_layout == Layout.PLAIN and q.values.suits_tma(1, p.batches, rows)
+    def suits(q: abi.Operand, batches: int, rows: int) -> bool:
+        plain_codes = q.code_layout == Layout.PLAIN and q.values.suits_tma(1, batches, rows)
         return (
             plain_codes
-            and _is_safe_for_tma(q.values, p.batches, rows, p.k // 2)
+            and _is_safe_for_tma(q.values, batches, rows, p.k // 2)
             and (format is Kind.MXFP4 or signs.can_scan(q, p.k))
         )
 
     if p.k % (64 if format is Kind.NVFP4 else 32) or p.rows % 8:
         raise Declined("N must be a multiple of 8, and NVFP4's K one of 64")
-    if not all(suits(w, p.rows) for w in weights):
+    if not all(suits(w, p.batches, p.rows) for w in weights):
         raise Declined(
             "TMA needs plain, aligned codes, dense if small, and NVFP4 needs scales in aligned words"
         )
-    if not suits(p.x, p.tokens):
+    if not suits(p.x, shape.batches, p.tokens):
         raise NeedsCopy
     if not shape.aligned_out:
         raise NeedsOwnResult
+    operands = [(w, p.rows) for w in weights] + ([] if grouped else [(p.x, p.tokens)])
     # The padding of a tile's columns may hold NaN.
     in_tiles = p.k % (4 * _BLOCKS[format]) == 0 and all(
         _starts_aligned(q, Layout.CUBLAS)
         and _is_safe_for_tma(q.scales, p.batches, 128 * ceil_div(rows, 128), q.scales.row)
-        for q, rows in ((p.x, p.tokens), *((w, p.rows) for w in weights))
+        for q, rows in operands
     )
-    chosen = config.choose(config.native_tiles(gpu), shape, gpu)
-    return Choice(_blackwell_kernel(format, len(weights) > 1, in_tiles, chosen.tile, gpu), chosen)
+    chosen = config.choose(_tiles(gpu, gated, grouped), shape, gpu)
+    return Choice(_blackwell_kernel(format, gated, grouped, in_tiles, chosen.tile, gpu), chosen)
 
 
 def _choose_for_amd(problem: Product, gpu: GpuFacts) -> Choice:
     if problem.w.format != "mxfp4":
         raise Declined("scaled MFMA takes only MXFP4")
-    x, tiles = problem.x, config.native_tiles(gpu)
+    gated, grouped = problem.up is not None, problem.offsets is not None
+    x, tiles = problem.x, _tiles(gpu, gated, grouped)
     if isinstance(x, torch.Tensor):
         if x.dtype != torch.bfloat16 or problem.token_count > MOST_FUSED_TOKENS:
             raise NeedsQuantizedTokens
@@ -96,7 +104,7 @@ def _choose_for_amd(problem: Product, gpu: GpuFacts) -> Choice:
         raise NeedsCopy
     shuffled = p.k % 256 == 0 and all(_starts_aligned(w, Layout.AITER) for w in weights)
     chosen = config.choose(tiles, tiled.shape(problem, p), gpu)
-    return Choice(_mfma_kernel(Kind(p.x.kind), len(weights) > 1, shuffled, chosen.tile), chosen)
+    return Choice(_mfma_kernel(Kind(p.x.kind), gated, grouped, shuffled, chosen.tile), chosen)
 
 
 def _is_safe_for_tma(tensor: abi.Strided, batches: int, rows: int, row_bytes: int) -> bool:
@@ -109,11 +117,13 @@ def _starts_aligned(q: abi.Operand, layout: Layout) -> bool:
     return bool(q.scale_layout == layout and (q.scales.data | q.scales.batch) % 16 == 0)
 
 
-def _blackwell_kernel(format: Kind, gated: bool, in_tiles: bool, tile: Tile, gpu: GpuFacts) -> Kernel:
+def _blackwell_kernel(
+    format: Kind, gated: bool, grouped: bool, in_tiles: bool, tile: Tile, gpu: GpuFacts
+) -> Kernel:
     rows = tile.lines // (1 + gated)
-    in_tiles &= tile.tokens % 128 == rows % 128 == 0
+    in_tiles &= rows % 128 == 0 and (grouped or tile.tokens % 128 == 0)
 
-    def boxes(height: int) -> tuple[Box, Box | None]:
+    def boxes(height: int, in_tiles: bool = in_tiles) -> tuple[Box, Box | None]:
         # Triton copies scales straight to tensor memory only if they need no cast on the way.
         shape = 1, height // 128, tile.step_k // _BLOCKS[format] // 4, 2, 256
         scales = Box(shape, "fp8e4nv" if format is Kind.NVFP4 else "u8")
@@ -122,21 +132,24 @@ def _blackwell_kernel(format: Kind, gated: bool, in_tiles: bool, tile: Tile, gpu
     values = constants(
         format=format,
         gated=gated,
+        grouped=grouped,
         tiled=in_tiles,
         tokens=tile.tokens,
         rows=rows,
         step_k=tile.step_k,
         rehearsal=gpu.rehearses,
     )
-    all_boxes = *boxes(tile.tokens), *boxes(rows), *(boxes(rows) if gated else (None, None))
+    token_boxes = boxes(tile.tokens, in_tiles and not grouped)
+    all_boxes = *token_boxes, *boxes(rows), *(boxes(rows) if gated else (None, None))
     stages = 2 if gpu.rehearses else tile.stages  # decoded tiles take most of the shared memory
     return Kernel("blackwell_gemm", "blackwell_gemm", values, tile.warps, stages, tile.registers, all_boxes)
 
 
-def _mfma_kernel(kind: Kind, gated: bool, shuffled: bool, tile: Tile) -> Kernel:
+def _mfma_kernel(kind: Kind, gated: bool, grouped: bool, shuffled: bool, tile: Tile) -> Kernel:
     values = constants(
         kind=kind,
         gated=gated,
+        grouped=grouped,
         shuffled=shuffled,
         aligned_out=tile.aligned_out,
         tokens=tile.tokens,
@@ -150,8 +163,9 @@ def _plan(problem: Product, choice: Choice) -> ProductPlan:
     p, kernel = products.describe(problem), choice.kernel
     multiply = TiledProduct(problem, p, choice)
     repair = signs.Repair(problem, p) if problem.w.format == "nvfp4" else None
-    operands = (p.x, p.tokens), *((projection.weights, p.rows) for projection in p.projections)
-    views = [_tma_view(box, *operands[at // 2], p) for at, box in enumerate(kernel.boxes)]
+    tokens = p.x, p.batches if problem.batch_axes else 1, p.tokens
+    operands = tokens, *((projection.weights, p.batches, p.rows) for projection in p.projections)
+    views = [_tma_view(box, *operands[at // 2], p.k) for at, box in enumerate(kernel.boxes)]
 
     def runner(*tensors: torch.Tensor | None) -> None:
         descriptors = (
@@ -168,17 +182,17 @@ def _plan(problem: Product, choice: Choice) -> ProductPlan:
     return products.plan(problem, runner, Explanation("triton-fp4", kernel.name, reason, launches), trial)
 
 
-def _tma_view(box: Box | None, q: abi.Operand, rows: int, p: abi.Product) -> Any:
+def _tma_view(box: Box | None, q: abi.Operand, batches: int, rows: int, k: int) -> Any:
     """A function from the tensor of codes or of scales, whichever `box` is for, to its descriptor."""
     if box is None:
         return None
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     if len(box.shape) == 3:
-        shape, strides = [p.batches, rows, p.k // 2], [q.values.batch, q.values.row, 1]
+        shape, strides = [batches, rows, k // 2], [q.values.batch, q.values.row, 1]
     else:
-        across = p.k // _BLOCKS[Kind(q.kind)] // 4
-        shape = [p.batches, ceil_div(rows, 128), across, 2, 256]
+        across = k // _BLOCKS[Kind(q.kind)] // 4
+        shape = [batches, ceil_div(rows, 128), across, 2, 256]
         strides = [q.scales.batch, 512 * across, 512, 256, 1]
     # An axis of one entry has no stride of its own, so it gets a dense one.
     for axis in reversed(range(len(shape) - 1)):

@@ -21,8 +21,6 @@ from .tiled import Choice, TiledProduct
 
 
 def plan_product(problem: Product) -> ProductPlan:
-    if problem.offsets is not None:
-        raise Declined("it has no grouped product")
     if problem.activations is not None:
         raise NeedsQuantizedTokens
     p, gpu = products.describe(problem), gpu_facts(problem.w.device)
@@ -33,21 +31,22 @@ def plan_product(problem: Product) -> ProductPlan:
         raise NeedsCopy
     format, kind = Kind(weights[0].kind), Kind.BFLOAT16 if expands else Kind(p.x.kind)
     aligned = all(tiled.has_aligned_codes(w, p.k) for w in weights)
-    shape, gated = tiled.shape(problem, p), len(weights) > 1
-    if aligned and shape.aligned_out and p.tokens >= config.PANEL_TOKENS and _decodes_to(format, kind):
+    shape, gated, grouped = tiled.shape(problem, p), len(weights) > 1, problem.offsets is not None
+    many_tokens = p.tokens >= config.PANEL_TOKENS and not grouped
+    if aligned and shape.aligned_out and many_tokens and _decodes_to(format, kind):
         chosen = config.choose_for_panels(shape, gpu)
         return _plan(problem, Choice(panels.product_kernel(kind, gated, chosen.tile), chosen))
-    tiles = _fast_tiles(gpu, format, kind) if aligned else ()
+    tiles = _fast_tiles(gpu, format, kind, grouped) if aligned else ()
     chosen = config.choose(tiles or [GENERAL_TILE], shape, gpu)
-    return _plan(problem, Choice(_kernel(format, kind, gated, chosen.tile), chosen))
+    return _plan(problem, Choice(_kernel(format, kind, gated, grouped, chosen.tile), chosen))
 
 
 def kernels(gpu: GpuFacts) -> Iterator[Kernel]:
     """All that `plan_product` can ask for, but for the conversions."""
     for format, kind, gated in itertools.product(FP4_KINDS, FLOAT_KINDS, (False, True)):
-        yield from (
-            _kernel(format, kind, gated, tile) for tile in (*_fast_tiles(gpu, format, kind), GENERAL_TILE)
-        )
+        for grouped in (False, True) if gated else (False,):
+            tiles = *_fast_tiles(gpu, format, kind, grouped), GENERAL_TILE
+            yield from (_kernel(format, kind, gated, grouped, tile) for tile in tiles)
         if _decodes_to(format, kind):
             yield panels.decoding_kernel(format, kind, gated)
             yield from (panels.product_kernel(kind, gated, tile) for tile in config.panel_tiles(gpu))
@@ -59,17 +58,17 @@ def _decodes_to(format: Kind, kind: Kind) -> bool:
     return kind is Kind.BFLOAT16 or (kind is Kind.FLOAT16 and format is Kind.NVFP4)
 
 
-def _fast_tiles(gpu: GpuFacts, format: Kind, kind: Kind) -> tuple[Tile, ...]:
-    return (
-        () if kind is Kind.FLOAT32 else config.decoding_tiles(gpu, split_tokens=not _decodes_to(format, kind))
-    )
+def _fast_tiles(gpu: GpuFacts, format: Kind, kind: Kind, grouped: bool) -> tuple[Tile, ...]:
+    listing = config.grouped_decoding_tiles if grouped else config.decoding_tiles
+    return () if kind is Kind.FLOAT32 else listing(gpu, split_tokens=not _decodes_to(format, kind))
 
 
-def _kernel(format: Kind, kind: Kind, gated: bool, tile: Tile) -> Kernel:
+def _kernel(format: Kind, kind: Kind, gated: bool, grouped: bool, tile: Tile) -> Kernel:
     values = constants(
         format=format,
         kind=kind,
-        gated=gated,
+        gated=gated or grouped,
+        grouped=grouped,
         aligned=tile is not GENERAL_TILE,
         aligned_out=tile.aligned_out,
         tokens=tile.tokens,
@@ -83,15 +82,15 @@ def _kernel(format: Kind, kind: Kind, gated: bool, tile: Tile) -> Kernel:
 
 def _plan(problem: Product, choice: Choice) -> ProductPlan:
     p, device = products.describe(problem), problem.w.device
-    expand = None
+    expand, batches = None, p.batches if problem.batch_axes else 1
     if isinstance(problem.x, FP4Tensor):
         # Exact in bfloat16 without their global scale, which the product applies.
-        dense = abi.Strided(0, 2 * p.tokens * p.k, 2 * p.k, 2)
+        dense = abi.Strided(0, 2 * p.tokens * p.k * problem.batch_axes, 2 * p.k, 2)
         unscaled = abi.Operand.from_buffer_copy(p.x)
         unscaled.global_scale = abi.Strided()
-        expand = convert.dequantizing(unscaled, Kind.BFLOAT16, abi.Extent(p.batches, p.tokens, p.k), device)
+        expand = convert.dequantizing(unscaled, Kind.BFLOAT16, abi.Extent(batches, p.tokens, p.k), device)
         p.x = abi.Operand(dense, global_scale=p.x.global_scale, kind=Kind.BFLOAT16)
-    new_tokens = memory.allocator((p.batches, p.tokens, p.k), torch.bfloat16, device)
+    new_tokens = memory.allocator((batches, p.tokens, p.k), torch.bfloat16, device)
     in_panels = choice.kernel.name == "panel_gemm"
     multiply = (panels.PanelProduct if in_panels else TiledProduct)(problem, p, choice)
 

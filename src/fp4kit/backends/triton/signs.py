@@ -9,29 +9,40 @@ from .. import abi
 from ..abi import Layout
 from . import arguments
 from .compiler import Kernel, constants
-from .config import ceil_div
+from .config import ceil_div, most_token_tiles
 from .launch import Launch
 
-_STRIP, _REGISTERS = 16, 255
+STRIP, REGISTERS = 16, 255
+_GROUPED_ROWS = 128  # experts are many, and their rows short
 
 
 class Repair:
     def __init__(self, problem: Product, p: abi.Product) -> None:
-        programs = p.batches * (ceil_div(p.tokens, _STRIP) + ceil_div(p.rows, _STRIP))
+        if grouped := problem.offsets is not None:
+            row_strips = min(p.batches, p.tokens) * ceil_div(p.rows, _GROUPED_ROWS)
+            programs = most_token_tiles(p.batches, p.tokens, STRIP) + row_strips
+        else:
+            programs = p.batches * strips(p)
         self._launch = Launch(
-            kernel(problem.up is not None), problem.w.device, programs, arguments.geometry(p)
+            kernel(problem.up is not None, grouped), problem.w.device, programs, arguments.geometry(p)
         )
 
     def __str__(self) -> str:
         return str(self._launch)
 
     def __call__(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        """`tensors` are those of `abi.Product.slots`."""
-        self._launch(arguments.addresses((*tensors, None)))
+        """`tensors` are those that a runner takes."""
+        self._launch(arguments.product_addresses(tensors))
 
 
-def kernel(gated: bool) -> Kernel:
-    return Kernel("signs", "repair_signs", constants(gated=gated, strip=_STRIP), registers=_REGISTERS)
+def strips(p: abi.Product) -> int:
+    """Of one entry of a batch."""
+    return ceil_div(p.tokens, STRIP) + ceil_div(p.rows, STRIP)
+
+
+def kernel(gated: bool, grouped: bool) -> Kernel:
+    values = constants(gated=gated, grouped=grouped, strip=STRIP, rows=_GROUPED_ROWS if grouped else STRIP)
+    return Kernel("signs", "repair_signs", values, registers=REGISTERS)
 
 
 def can_scan(q: abi.Operand, k: int) -> bool:

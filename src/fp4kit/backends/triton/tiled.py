@@ -47,9 +47,9 @@ class TiledProduct:
             self._new_partials = memory.allocator((config.partial_bytes(sizes),), torch.uint8, device)
 
     def __call__(self, tensors: Sequence[torch.Tensor | None], *descriptors: Any) -> None:
-        """`tensors` are those of `abi.Product.slots`."""
+        """`tensors` are those that a runner takes."""
         partials = None if self._new_partials is None else self._new_partials()
-        addresses = arguments.addresses((*tensors, partials))
+        addresses = arguments.product_addresses(tensors, partials)
         self.launches[0](addresses, *descriptors)
         if partials is not None:
             self.launches[1](addresses)
@@ -64,7 +64,8 @@ def shape(problem: Product, p: abi.Product) -> Shape:
     if p.out.column != size:
         raise NeedsOwnResult
     aligned = p.rows % 8 == 0 and p.out.rows_aligned(16, size)
-    return Shape(p.batches, p.tokens, p.rows, p.k, 1 + (problem.up is not None), aligned, size == 4)
+    batches, groups = (p.batches, 0) if problem.offsets is None else (1, p.batches)
+    return Shape(batches, p.tokens, p.rows, p.k, 1 + (problem.up is not None), aligned, size == 4, groups)
 
 
 def weights(problem: Product, p: abi.Product) -> list[abi.Operand]:

@@ -1,4 +1,4 @@
-"""The one call that needs block-scaled tensor cores."""
+"""The one call that needs block-scaled tensor cores, and the order of their scales."""
 
 import triton
 import triton.language as tl
@@ -27,3 +27,9 @@ def block_scaled_dot(
         a_e4m3, b_e4m3 = a_scales.to(tl.float8e4nv, bitcast=True), b_scales.to(tl.float8e4nv, bitcast=True)
         sums = tl.dot_scaled(a, a_e4m3, "e2m1", b.T, b_e4m3, "e2m1", sums)
     return sums
+
+
+@triton.jit
+def scales_of_tiles(tiles: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
+    """From cuBLAS's tiles of 512 bytes, which are what tensor memory takes, to [rows, blocks]."""
+    return tiles.reshape(DOWN, ACROSS, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(128 * DOWN, 4 * ACROSS)

@@ -22,14 +22,15 @@ from .operands import (
     BFLOAT16,
     FLOAT16,
     MXFP4,
+    Product,
     block_size,
     clamped_range,
     float_pointers,
     float_type,
+    is_given,
     pointers,
-    product_at,
 )
-from .tiles import hand_over, own_tile, projections_of
+from .tiles import Tile, hand_over, own_tile, projections_of
 
 
 class Steps(NamedTuple):
@@ -50,6 +51,7 @@ def decoding_gemm(
     FORMAT: tl.constexpr,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
+    GROUPED: tl.constexpr,
     ALIGNED: tl.constexpr,
     ALIGNED_OUT: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -57,23 +59,57 @@ def decoding_gemm(
     STEP_K: tl.constexpr,
     RUN_K: tl.constexpr,
 ) -> None:
-    """Gate and up have the same strides along K."""
-    ROWS: tl.constexpr = LINES // (1 + GATED)
+    """Gate and up have the same strides along K.
+
+    One GROUPED kernel serves with and without `up`, which halves their number. It is compiled as GATED.
+    """
+    if not GROUPED:
+        gated: tl.constexpr = GATED
+        projections: tl.constexpr = 1 + GATED
+        tile_rows: tl.constexpr = LINES // projections
+    else:
+        gated = is_given(a.up)
+        projections, tile_rows = 1 + gated.to(tl.int32), tl.where(gated, LINES // 2, LINES)
+    p, tile = own_tile(a, g, s, GROUPED, TOKENS, tile_rows, STEP_K)
+    if GROUPED and tile.batch == g.batches:
+        return
+    totals = decoded_sums(p, tile, projections, FORMAT, KIND, GATED, ALIGNED, TOKENS, LINES, STEP_K, RUN_K)
+    if gated:
+        gate_totals, up_totals = projections_of(totals, True)
+        hand_over(p, a.workspace, s, tile, gate_totals, up_totals, True, GROUPED, ALIGNED_OUT)
+    else:
+        hand_over(p, a.workspace, s, tile, totals, totals, False, GROUPED, ALIGNED_OUT)
+
+
+@triton.jit
+def decoded_sums(
+    p: Product,
+    tile: Tile,
+    projections: tl.tensor,
+    FORMAT: tl.constexpr,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    LINES: tl.constexpr,
+    STEP_K: tl.constexpr,
+    RUN_K: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, lines]"""
     # MXFP4's range exceeds float16's.
     DECODED: tl.constexpr = BFLOAT16 if KIND == FLOAT16 and FORMAT == MXFP4 else KIND
-    tile = own_tile(g, s, TOKENS, ROWS, STEP_K)
-    p = product_at(a, g, tile.batch)
     gate, lines, columns = p.gate.weights, tl.arange(0, LINES), tl.arange(0, STEP_K)
-    rows = tl.minimum(tile.first_row + lines // (1 + GATED), g.rows - 1)
+    rows = tl.minimum(tile.first_row + lines // projections, p.geometry.rows - 1)
     # With a scale for every 32 columns, Triton would pass the decoded weights through shared memory.
     blocks = tl.arange(0, STEP_K // 16) // (block_size(FORMAT) // 16)
     first_codes = code_pointers(gate, rows, ALIGNED, STEP_K)
     first_scales = pointers(gate.scales, gate.layout.scales, rows, blocks)
     if GATED:
-        up, is_up = p.up.weights, (lines % 2 == 1)[:, None]
+        up, is_up = p.up.weights, (lines % projections == 1)[:, None]
         first_codes = tl.where(is_up, code_pointers(up, rows, ALIGNED, STEP_K), first_codes)
         first_scales = tl.where(is_up, pointers(up.scales, up.layout.scales, rows, blocks), first_scales)
-    first_tokens = float_pointers(p.x, clamped_range(tile.first_token, TOKENS, g.tokens), columns, KIND)
+    tokens = clamped_range(tile.first_token, TOKENS, p.geometry.tokens)
+    first_tokens = float_pointers(p.x, tokens, columns, KIND)
 
     steps = Steps(first_codes, first_scales, first_tokens, gate.layout, tile.end_k)
     scales = load_scale_step(first_scales, gate.layout.scales, tile.first_step, tile.end_k, FORMAT, STEP_K)
@@ -84,8 +120,7 @@ def decoding_gemm(
         end_step = tl.minimum(step + RUN_K // STEP_K, tile.end_step)
         sums, scales = _multiply_run(steps, scales, step, end_step, FORMAT, ALIGNED)
         totals += sums
-    gate_totals, up_totals = projections_of(totals.T, GATED)
-    hand_over(p, a.workspace, s, tile, gate_totals, up_totals, GATED, ALIGNED_OUT)
+    return totals.T
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from ..arguments import Addresses, Geometry, Schedule
 from .block_scaled import block_scaled_dot
 from .encode import quantize_mxfp4
 from .loads import load_codes, load_scales, load_token_step
-from .operands import MXFP4, Operand, clamped_range, float_pointers, product_at, row_offsets
+from .operands import MXFP4, Operand, clamped_range, float_pointers, row_offsets
 from .tiles import Tile, hand_over, own_tile
 
 _EVEN_RULE_CARRY = tl.constexpr(MX_RULE_CARRY["even"])
@@ -28,14 +28,17 @@ def mfma_gemm(
     s: Schedule,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
+    GROUPED: tl.constexpr,
     SHUFFLED: tl.constexpr,
     ALIGNED_OUT: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP_K: tl.constexpr,
 ) -> None:
-    tile = own_tile(g, s, TOKENS, ROWS, STEP_K)
-    p, tokens = product_at(a, g, tile.batch), clamped_range(tile.first_token, TOKENS, g.tokens)
+    p, tile = own_tile(a, g, s, GROUPED, TOKENS, ROWS, STEP_K)
+    if GROUPED and tile.batch == g.batches:
+        return
+    tokens = clamped_range(tile.first_token, TOKENS, p.geometry.tokens)
     sums, up_sums = tl.zeros((TOKENS, ROWS), tl.float32), tl.zeros((TOKENS, ROWS), tl.float32)
     for step in range(tile.first_step, tile.end_step):
         if KIND == MXFP4:
@@ -50,7 +53,7 @@ def mfma_gemm(
         if GATED:
             up, up_scales = _load_weights(p.up.weights, g, tile, step, SHUFFLED, ROWS, STEP_K)
             up_sums = block_scaled_dot(x, x_scales, up, up_scales, up_sums, MXFP4, False)
-    hand_over(p, a.workspace, s, tile, sums, up_sums, GATED, ALIGNED_OUT)
+    hand_over(p, a.workspace, s, tile, sums, up_sums, GATED, GROUPED, ALIGNED_OUT)
 
 
 @triton.jit

@@ -116,14 +116,38 @@ def load_global_scales(q: Operand, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_biases(projection: Projection, rows: tl.tensor) -> tl.tensor:
-    addresses, kind = projection.bias + rows * projection.bias_layout.row, projection.bias_layout.kind
-    given = is_given(projection.bias)
+    layout = projection.bias_layout
+    return load_floats(projection.bias + rows * layout.row, layout.kind, is_given(projection.bias))
+
+
+@triton.jit
+def load_floats(addresses: tl.tensor, kind: tl.tensor, given: tl.tensor) -> tl.tensor:
+    """In float32, and 0 where they are not given."""
     wide = tl.load(addresses.to(tl.pointer_type(tl.float32)), given & (kind == FLOAT32), 0.0)
     bits = tl.load(addresses.to(tl.pointer_type(tl.int16)), given & (kind != FLOAT32), 0)
     bfloat, half = bits.to(tl.bfloat16, bitcast=True), bits.to(tl.float16, bitcast=True)
     return tl.where(
         kind == FLOAT32, wide, tl.where(kind == FLOAT16, half.to(tl.float32), bfloat.to(tl.float32))
     )
+
+
+@triton.jit
+def store_floats(
+    starts: tl.tensor,
+    columns: tl.tensor,
+    values: tl.tensor,
+    inside: tl.tensor,
+    kind: tl.tensor,
+    MAY_BE_FLOAT32: tl.constexpr = True,
+) -> None:
+    """Into the contiguous rows at `starts`."""
+    at = columns[None, :]
+    if MAY_BE_FLOAT32 and kind == FLOAT32:
+        tl.store(starts.to(tl.pointer_type(tl.float32))[:, None] + at, values, inside)
+    elif kind == FLOAT16:
+        tl.store(starts.to(tl.pointer_type(tl.float16))[:, None] + at, values.to(tl.float16), inside)
+    else:
+        tl.store(starts.to(tl.pointer_type(tl.bfloat16))[:, None] + at, values.to(tl.bfloat16), inside)
 
 
 @triton.jit

@@ -56,8 +56,8 @@ def panel_gemm(
     RUN_K: tl.constexpr,
     PANEL_STEP_K: tl.constexpr,
 ) -> None:
-    tile = own_tile(g, s, TOKENS, LINES // (1 + GATED), STEP_K)
-    p, steps = product_at(a, g, tile.batch), tl.cdiv(g.k, STEP_K)
+    p, tile = own_tile(a, g, s, False, TOKENS, LINES // (1 + GATED), STEP_K)
+    steps = tl.cdiv(g.k, STEP_K)
     lines = clamped_range((tile.first_row - s.first_row) * (1 + GATED), LINES, s.rows * (1 + GATED))
     weights = _panel_pointers(a, g, s, tile.batch, lines, KIND, GATED, STEP_K, PANEL_STEP_K)
     tokens = float_pointers(
@@ -73,7 +73,9 @@ def panel_gemm(
     quarters, up_quarters = quarters_of(sums), quarters_of(up_sums)
     for i in tl.static_range(4):
         first_row = tile.first_row + i * quarters[i].shape[1]
-        store_outputs(p, tile.first_token, first_row, quarters[i], up_quarters[i], GATED, True, RUN_K != 0)
+        store_outputs(
+            p, tile.first_token, first_row, quarters[i], up_quarters[i], GATED, False, True, RUN_K != 0
+        )
 
 
 @triton.jit

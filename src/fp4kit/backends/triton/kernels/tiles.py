@@ -1,7 +1,7 @@
 """What all product kernels share: which tile a program takes, and the way from its sums to the output.
 
 Programs that split a tile's K each leave float32 partial sums, [split, batch, projection, token, row].
-`sum_splits` then adds them in a fixed order.
+`sum_splits` then adds them in a fixed order. A GROUPED product has no splits, and has a `Gating`.
 """
 
 from typing import NamedTuple
@@ -10,16 +10,18 @@ import triton
 import triton.language as tl
 
 from ..arguments import Addresses, Geometry, Schedule
+from .groups import Run, find_run, most_token_tiles, product_of
 from .operands import (
-    FLOAT16,
-    FLOAT32,
     Product,
     Projection,
     clamped_range,
     load_biases,
     load_global_scales,
     product_at,
+    store_floats,
 )
+
+_FILLED_TOKENS, _FILLED_ROWS = tl.constexpr(8), tl.constexpr(64)
 
 
 class Tile(NamedTuple):
@@ -34,20 +36,48 @@ class Tile(NamedTuple):
 
 @triton.jit
 def own_tile(
-    g: Geometry, s: Schedule, TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP_K: tl.constexpr
-) -> Tile:
-    """Neighbouring programs take a band of tokens through all rows, so that the band stays in L2."""
-    token_tiles, row_tiles, steps = tl.cdiv(g.tokens, TOKENS), tl.cdiv(s.rows, ROWS), tl.cdiv(g.k, STEP_K)
+    a: Addresses,
+    g: Geometry,
+    s: Schedule,
+    GROUPED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    rows: tl.tensor,
+    STEP_K: tl.constexpr,
+) -> tuple[Product, Tile]:
+    """Neighbouring programs take a band of tokens through all rows, so that the band stays in L2.
+
+    A GROUPED tile whose batch is `g.batches` has no weights. It is filled here, and its program must end.
+    """
+    token_tiles = most_token_tiles(g, TOKENS) if GROUPED else tl.cdiv(g.tokens, TOKENS)
+    row_tiles, steps = tl.cdiv(s.rows, rows), tl.cdiv(g.k, STEP_K)
     split, tile = tl.program_id(0) % s.splits, tl.program_id(0) // s.splits
     batch, in_batch = tile // (token_tiles * row_tiles), tile % (token_tiles * row_tiles)
     band_start, in_band = in_batch // (s.band * row_tiles) * s.band, in_batch % (s.band * row_tiles)
     width = tl.minimum(s.band, token_tiles - band_start)
     first_step, end_step = split * steps // s.splits, (split + 1) * steps // s.splits
-    first_token = (band_start + in_band % width) * TOKENS
-    first_row = (s.first_row // ROWS + in_band // width) * ROWS  # so that the compiler sees its alignment
-    return Tile(
-        batch, first_token, first_row, split, first_step, end_step, tl.minimum(end_step * STEP_K, g.k)
-    )
+    token_tile = band_start + in_band % width
+    first_token = token_tile * TOKENS
+    first_row = (s.first_row // rows + in_band // width) * rows  # so that the compiler sees its alignment
+    end_k = tl.minimum(end_step * STEP_K, g.k)
+    if GROUPED:
+        run = find_run(a, g, token_tile, TOKENS)
+        p, batch, first_token = product_of(a, g, run), run.group, run.first_token
+        if batch == g.batches:
+            _fill(p, run, first_row, tl.minimum(first_row + rows, g.rows), TOKENS)
+    else:
+        p = product_at(a, g, batch)
+    return p, Tile(batch, first_token, first_row, split, first_step, end_step, end_k)
+
+
+@triton.jit
+def _fill(p: Product, run: Run, first_row: tl.tensor, end_row: tl.tensor, TOKENS: tl.constexpr) -> None:
+    out = p.geometry.out
+    values = tl.zeros((_FILLED_TOKENS, _FILLED_ROWS), tl.float32) + tl.where(run.valid, 0.0, float("nan"))
+    for token in range(run.first_token, tl.minimum(run.first_token + TOKENS, run.end_token), _FILLED_TOKENS):
+        for row in range(first_row, end_row, _FILLED_ROWS):
+            tokens, rows = token + tl.arange(0, _FILLED_TOKENS), row + tl.arange(0, _FILLED_ROWS)
+            inside = (tokens < run.end_token)[:, None] & (rows < end_row)[None, :]
+            store_floats(p.out + tokens * out.row, rows, values, inside, out.kind)
 
 
 @triton.jit
@@ -69,11 +99,12 @@ def hand_over(
     sums: tl.tensor,
     up_sums: tl.tensor,
     GATED: tl.constexpr,
+    GROUPED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """The sums are [tokens, rows]. If ALIGNED, N is a multiple of 8 and output rows start on 16 bytes."""
-    if s.splits == 1:
-        store_outputs(p, tile.first_token, tile.first_row, sums, up_sums, GATED, ALIGNED)
+    if GROUPED or s.splits == 1:
+        store_outputs(p, tile.first_token, tile.first_row, sums, up_sums, GATED, GROUPED, ALIGNED)
     else:
         g = p.geometry
         places, inside = _places(g, tile.first_token, tile.first_row, sums.shape[0], sums.shape[1], ALIGNED)
@@ -92,6 +123,7 @@ def hand_over_by_quarters(
     sums: tl.tensor,
     up_sums: tl.tensor,
     GATED: tl.constexpr,
+    GROUPED: tl.constexpr,
 ) -> None:
     """For large, aligned tiles, whose rows' scales and biases would not all fit a thread's registers."""
     quarters, up_quarters = quarters_of(sums), quarters_of(up_sums)
@@ -100,7 +132,7 @@ def hand_over_by_quarters(
         part = Tile(
             tile.batch, tile.first_token, first_row, tile.split, tile.first_step, tile.end_step, tile.end_k
         )
-        hand_over(p, partials, s, part, quarters[i], up_quarters[i], GATED, True)
+        hand_over(p, partials, s, part, quarters[i], up_quarters[i], GATED, GROUPED, True)
 
 
 @triton.jit
@@ -117,7 +149,7 @@ def sum_splits(
         sums += tl.load(_partial_matrix(a.workspace, g, matrix, False) + places, inside, 0.0)
         if GATED:
             up_sums += tl.load(_partial_matrix(a.workspace, g, matrix + 1, False) + places, inside, 0.0)
-    store_outputs(product_at(a, g, batch), first_token, first_row, sums, up_sums, GATED, False)
+    store_outputs(product_at(a, g, batch), first_token, first_row, sums, up_sums, GATED, False, False)
 
 
 @triton.jit
@@ -128,6 +160,7 @@ def store_outputs(
     sums: tl.tensor,
     up_sums: tl.tensor,
     GATED: tl.constexpr,
+    GROUPED: tl.constexpr,
     ALIGNED: tl.constexpr,
     MAY_BE_FLOAT32: tl.constexpr = True,
 ) -> None:
@@ -137,22 +170,26 @@ def store_outputs(
     token_scales = load_global_scales(p.x, clamped_range(first_token, TOKENS, g.tokens))
     sources = clamped_range(first_row, ROWS, g.rows)
     values = _finished(sums, token_scales, p.gate, sources)
-    if GATED:
-        decay = tl.exp(-tl.abs(values))  # cannot overflow
-        sigmoid = tl.where(values < 0, decay, 1.0) / (1.0 + decay)
-        values = values * sigmoid * _finished(up_sums, token_scales, p.up, sources)
+    if GATED and GROUPED:
+        limit, up = g.gating.limit, _finished(up_sums, token_scales, p.up, sources)
+        # `minimum` and `maximum` would drop NaN.
+        gate = tl.where(values > limit, limit, values)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+        values = gate * _sigmoid(g.gating.alpha * gate) * (up + g.gating.shift)
+    elif GATED:
+        values = values * _sigmoid(values) * _finished(up_sums, token_scales, p.up, sources)
 
     _, inside = _places(g, first_token, first_row, TOKENS, ROWS, ALIGNED)
     starts = p.out + (first_token + tl.arange(0, TOKENS)) * g.out.row
     if ALIGNED:
         starts = tl.multiple_of(starts, 16)
-    rows = (first_row + tl.arange(0, ROWS))[None, :]
-    if MAY_BE_FLOAT32 and g.out.kind == FLOAT32:
-        tl.store(starts.to(tl.pointer_type(tl.float32))[:, None] + rows, values, inside)
-    elif g.out.kind == FLOAT16:
-        tl.store(starts.to(tl.pointer_type(tl.float16))[:, None] + rows, values.to(tl.float16), inside)
-    else:
-        tl.store(starts.to(tl.pointer_type(tl.bfloat16))[:, None] + rows, values.to(tl.bfloat16), inside)
+    store_floats(starts, first_row + tl.arange(0, ROWS), values, inside, g.out.kind, MAY_BE_FLOAT32)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    decay = tl.exp(-tl.abs(x))  # cannot overflow
+    return tl.where(x < 0, decay, 1.0) / (1.0 + decay)
 
 
 @triton.jit

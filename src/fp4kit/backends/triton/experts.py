@@ -1,0 +1,80 @@
+"""Plans the steps round a layer's grouped products: kernels/slots.py."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from ...problems import Combination, Explanation, Gathered, Gathering, Plan, Sizes, Trial
+from .. import abi, products, slots
+from ..interface import NeedsOwnResult
+from ..slots import CHUNK
+from . import arguments
+from .compiler import Kernel, constants
+from .config import ceil_div
+from .launch import Launch
+
+_BOUNDS, _COLUMNS = 8, 512
+_RANK = Kernel("slots", "rank_slots", constants(chunk=CHUNK, bounds=_BOUNDS))
+_GATHER = Kernel("slots", "gather", constants(chunk=CHUNK))
+# The slots fill more than a chunk, and the rows more than a step. Rows of scales are not aligned.
+_TRIAL_SIZES = Sizes(100, 0, 2080)
+
+
+def plan_gathering(problem: Gathering) -> Plan[Gathering, Gathered]:
+    x, ids, experts = problem
+    new_workspace, chunks = slots.workspace_allocator(problem), ceil_div(ids.numel(), CHUNK)
+    parts = (arguments.Part(source.row, size) for source, size in slots.sources(x))
+    g = arguments.Gathering(_slots(ids, experts), chunks, *parts)
+    rank = Launch(_RANK, ids.device, chunks * ceil_div(CHUNK + experts + 2, _BOUNDS), g)
+    gather = Launch(_GATHER, ids.device, ids.numel() + experts, g)
+
+    def runner(*tensors: torch.Tensor | None) -> None:
+        workspace = new_workspace()
+        addresses = arguments.addresses((*tensors, workspace))
+        rank(addresses)
+        gather(addresses)
+
+    explanation = Explanation("triton", "gather", "a counting sort", (str(rank), str(gather)))
+    return slots.gathering_plan(problem, runner, explanation, Trial(_GATHER, _TRIAL_SIZES, plan_gathering))
+
+
+def plan_combination(problem: Combination) -> Plan[Combination, torch.Tensor]:
+    out, size = products.output(problem, 0), problem.result_dtype.itemsize
+    if out.column != size:
+        raise NeedsOwnResult
+    return _plan_combination(problem, problem.values.shape[-1] % 4 == 0 and out.rows_aligned(16, size))
+
+
+def kernels() -> Iterator[Kernel]:
+    yield from (_RANK, _GATHER, _combining_kernel(False), _combining_kernel(True))
+
+
+def _plan_combination(problem: Combination, aligned: bool) -> Plan[Combination, torch.Tensor]:
+    values, ids, weights, _, experts, dtype, _ = problem
+    c = arguments.Combining(
+        _slots(ids, experts),
+        _matrix(abi.strided(weights, weights.shape, 0)),
+        abi.KINDS[weights.dtype].value,
+        arguments.per_row(products.output(problem, 0), abi.KINDS[dtype]),
+        values.shape[-1],
+    )
+    launch = Launch(_combining_kernel(aligned), ids.device, c.slots.tokens * ceil_div(c.columns, _COLUMNS), c)
+    explanation = Explanation("triton", "combine", "one pass", (str(launch),))
+    trial = Trial(launch.kernel, _TRIAL_SIZES._replace(tokens=9), partial(_plan_combination, aligned=aligned))
+    return slots.combination_plan(
+        problem, lambda *tensors: launch(arguments.addresses(tensors)), explanation, trial
+    )
+
+
+def _combining_kernel(aligned: bool) -> Kernel:
+    return Kernel("slots", "combine", constants(aligned=aligned, columns=_COLUMNS))
+
+
+def _slots(ids: torch.Tensor, experts: int) -> arguments.Slots:
+    s = slots.describe(ids, experts)
+    return arguments.Slots(_matrix(s.ids), s.id_bytes, s.tokens, s.top_k, s.experts)
+
+
+def _matrix(tensor: abi.Strided) -> arguments.Matrix:
+    return arguments.Matrix(tensor.row, tensor.column)
