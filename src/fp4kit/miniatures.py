@@ -43,7 +43,7 @@ def like(problem: Any, sizes: Sizes, seed: int) -> Any:
     if isinstance(problem, Product):
         return _product(problem, sizes, random)
     if isinstance(problem, ProductList):
-        return ProductList(_listed(problem[0], own, random) for own in (sizes, Sizes(5, 2 * sizes.rows, 128)))
+        return ProductList(_listed(problem[0], own, random) for own in (sizes, Sizes(5, 2 * sizes.rows, 192)))
     if isinstance(problem, Gathering | Combination):
         return _routed(problem, sizes, random)
     shape = _BATCH, sizes.rows, sizes.k
@@ -117,7 +117,9 @@ def _routed(problem: Gathering | Combination, sizes: Sizes, random: "_Random") -
 def _with_rare_scales(scales: torch.Tensor, format: str) -> torch.Tensor:
     """Those that take other paths: NaN, and a negative one or one far from the rest of its row."""
     scales[..., 17, 5] = _NAN_BYTE[format]
-    scales[..., 1, 9] = scales[..., 1, 9] + 0x80 if format == "nvfp4" else 90
+    # In one matrix only: its neighbours are computed again, which hides the tensor cores' results.
+    first = scales[0] if scales.ndim == 3 else scales
+    first[1, 9] = first[1, 9] + 0x80 if format == "nvfp4" else 90
     return scales
 
 

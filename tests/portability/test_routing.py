@@ -11,7 +11,7 @@ import simulator
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from operands import BF16, FP16, FP32, SCALE_LAYOUTS, each
+from operands import BF16, FP16, FP32, SCALE_LAYOUTS, each, random_list
 
 from fp4kit import FP4Tensor, dispatch, explain, layouts, linear, miniatures, selftest, targets, use_backend
 from fp4kit.backends.triton import config
@@ -21,6 +21,8 @@ from fp4kit.problems import Dequantization, Quantization
 from fp4kit.runtime.device import ARCHITECTURES, BLACKWELL, GpuFacts
 
 pytest.importorskip("triton")
+
+OTHER_CHIPS = [name for name in ARCHITECTURES if name != "sm_90"]
 
 
 def plan_for(monkeypatch, architecture, trials=None):
@@ -174,30 +176,102 @@ def products(draw):
     return x, w, {"up": one_of(None, w), "activations": activations, "out_dtype": one_of(None, FP32)}
 
 
-@each("architecture", [name for name in ARCHITECTURES if name != "sm_90"])
-def test_plans_use_only_listed_kernels_and_each_has_a_trial_of_the_same_ones(monkeypatch, architecture):
+@st.composite
+def experts(draw):
+    """A grouped product or a whole layer."""
+
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    format, count, m = one_of(*FORMATS), one_of(1, 8), one_of(1, 2, 16, 33, 300, 2000)
+    inner, k, kind = one_of(32, 96, 768), one_of(32, 576, 2048), one_of(BF16, FP16, FP32, format)
+    stored = {"scale_layout": one_of(*SCALE_LAYOUTS), "code_layout": one_of("plain", "plain", "aiter")}
+    w, down = blank(format, count, inner, k, **stored), blank(format, count, k, inner, **stored)
+    grouped = {"offsets": blank(torch.int32, count)}
+    layer = {"up": w, "down": down, "topk_ids": blank(one_of(torch.int32, torch.int64), m, one_of(1, 4))}
+    activations = None if isinstance(kind, str) else one_of(None, format)
+    return blank(kind, m, k), w, {"activations": activations} | one_of(grouped, layer)
+
+
+@each("architecture", OTHER_CHIPS)
+@pytest.mark.parametrize(("calls", "examples"), [(products, 100), (experts, 40)], ids=["dense", "experts"])
+def test_plans_use_only_listed_kernels_and_each_has_a_trial_of_the_same_ones(
+    monkeypatch, architecture, calls, examples
+):
     trials = []
     plan_for(monkeypatch, architecture, trials)
     listed = set(map(str, targets.kernels(GpuFacts.typical(architecture))))
 
-    def kernels(explanation):
-        return [match[0] for launch in explanation.launches if (match := re.match(r"\w+[(<].*[)>]", launch))]
-
-    @settings(derandomize=True, max_examples=100, deadline=None, database=None)
-    @given(products())
-    def check(product):
-        x, w, options = product
+    @settings(derandomize=True, max_examples=examples, deadline=None, database=None)
+    @given(calls())
+    def check(call):
+        x, w, options = call
         trials.clear()
-        dispatch.products._plans.clear()
-        explanation = explain(x, w, **options)
-        assert explanation.backend != "reference"
-        assert set(kernels(explanation)) <= listed
-        tried = set()
-        for problem, _, trial in trials:
-            tried.update(kernels(trial.plan(miniatures.like(problem, trial.sizes, 0)).explanation))
-        assert set(kernels(explanation)) <= tried
+        for dispatcher in dispatch.ALL:
+            dispatcher._plans.clear()
+        assert_listed_and_tried(explain(x, w, **options), listed, trials)
 
     check()
+
+
+def assert_listed_and_tried(explanation, listed, trials):
+    def kernels(explanation):
+        return {match[0] for launch in explanation.launches if (match := re.search(r"\w+[(<].*[)>]", launch))}
+
+    assert explanation.backend != "reference"
+    assert "PyTorch ops" not in str(explanation)
+    assert kernels(explanation) <= listed
+    small = (trial.plan(miniatures.like(problem, trial.sizes, 0)) for problem, _, trial in trials)
+    assert kernels(explanation) <= set().union(*(kernels(plan.explanation) for plan in small))
+
+
+def list_explanation(sizes):
+    return dispatch.product_lists.plan(random_list(sizes, "cpu"), id).explanation
+
+
+@each("architecture", ARCHITECTURES)
+@each("count", [2, 9])
+def test_a_list_of_products_takes_one_gemm(monkeypatch, architecture, count):
+    trials = []
+    plan_for(monkeypatch, architecture, trials)
+    explanation = list_explanation([(8 + at, 64, 256) for at in range(count)])
+    portable = "grouped_gemm" if architecture == "sm_90" else "listed_decoding_gemm"
+    assert explanation.kernel == ("listed_gemm" if architecture in BLACKWELL else portable)
+    assert len(explanation.launches) == 2
+    if architecture != "sm_90":
+        listed = set(map(str, targets.kernels(GpuFacts.typical(architecture))))
+        assert_listed_and_tried(explanation, listed, trials)
+
+
+@each("architecture", ["sm_90", "sm_100"])
+def test_a_list_with_an_odd_product_goes_one_at_a_time(monkeypatch, architecture):
+    plan_for(monkeypatch, architecture)
+    explanation = list_explanation([(8, 64, 256), (8, 33, 256)])
+    assert (explanation.backend, explanation.reason) == ("cuda", "one product at a time")
+
+
+@each("architecture", [*BLACKWELL, "gfx950"])
+@each("m", [1, 256])
+def test_experts_multiply_fp4_on_fp4_tensor_cores(monkeypatch, architecture, m):
+    plan_for(monkeypatch, architecture)
+    w, ids = blank("mxfp4", 8, 2880, 2880), blank(torch.int64, m, 4)
+    explanation = explain(blank(BF16, m, 2880), w, up=w, down=w, topk_ids=ids, activations="mxfp4")
+    native = "mfma_gemm" if architecture == "gfx950" else "blackwell_gemm"
+    assert re.findall(r"\w+_gemm", " ".join(explanation.launches)) == [native] * 2
+
+
+def test_a_forced_back_end_gets_every_step_of_a_layer(monkeypatch):
+    plan_for(monkeypatch, "sm_90")
+    w, ids = blank("mxfp4", 8, 256, 256), blank(torch.int64, 1, 2)
+    assert explain(blank(BF16, 1, 256), w, up=w, down=w, topk_ids=ids).kernel == "slot_gemv"
+    with use_backend("triton"):
+        launches = explain(blank(BF16, 1, 256), w, up=w, down=w, topk_ids=ids).launches
+    assert re.findall(r"(\w+)\(", " ".join(launches)) == [
+        "rank_slots",
+        "gather",
+        *["decoding_gemm"] * 2,
+        "combine",
+    ]
 
 
 @each("architecture", ARCHITECTURES)

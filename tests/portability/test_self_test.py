@@ -11,16 +11,22 @@ from operands import (
     FP32,
     assert_equal,
     assert_linear_contract,
+    assert_moe_contract,
     each,
+    offsets_of,
+    random_experts,
     random_floats,
     random_fp4,
+    random_list,
+    random_routing,
     random_tokens,
 )
 from torch._subclasses import FakeTensorMode
 from typer.testing import CliRunner
 
-from fp4kit import check, cli, dequantize, explain, linear, quantize, reference, selftest
-from fp4kit.backends.triton import launch
+from fp4kit import check, cli, dequantize, dispatch, explain, linear, moe, quantize, reference, selftest
+from fp4kit.backends.triton import launch, tiled
+from fp4kit.problems import Sizes
 
 
 @pytest.fixture
@@ -76,6 +82,60 @@ def test_it_leaves_the_random_generator_and_ignores_the_default_dtype(launched):
     finally:
         torch.set_default_dtype(torch.float32)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def layer():
+    return (
+        random_floats((2, 256), BF16, "cpu"),
+        *random_experts("mxfp4", "cpu", k=256),
+        *random_routing((2,), "cpu"),
+    )
+
+
+def test_a_layers_kernels_pass(launched):
+    arguments = layer()
+    assert_moe_contract(moe(*arguments, activations="mxfp4"), *arguments, activations="mxfp4")
+    assert launched[-6:] == ["quantize", "rank_slots", "gather", "mfma_gemm", "mfma_gemm", "combine"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "module", "helper", "change"),
+    [
+        ("gather", "slots", "_count_before", lambda count: count * 0),
+        ("combine", "slots", "load_floats", lambda weight: weight * 0 + 1),
+        ("decoding_gemm", "tiles", "most_token_tiles", lambda tiles: tiles - 3),
+    ],
+    ids=["gather", "combine", "decoding_gemm"],
+)
+@pytest.mark.usefixtures("poisoned_allocations")
+def test_a_broken_step_of_a_layer_gives_way(launched, monkeypatch, kernel, module, helper, change):
+    break_function(monkeypatch, module, helper, change)
+    arguments = layer()
+    with pytest.warns(RuntimeWarning, match=f"{kernel} kernel failed"):
+        result = moe(*arguments)
+    assert_moe_contract(result, *arguments)
+
+
+def test_repairing_negative_scales_does_not_hide_a_broken_grouped_kernel(monkeypatch):
+    simulator.simulate(monkeypatch, "sm_100", self_test=True)
+    break_function(monkeypatch, "blackwell_gemm", "clamped_range", lambda rows: rows - (rows == 70))
+    x, w = random_fp4("nvfp4", (40, 64), "cpu"), random_fp4("nvfp4", (2, 16, 64), "cpu")
+    monkeypatch.setattr(tiled.Choice, "trial_sizes", lambda *_, **__: Sizes(20, 144, 192))
+    with pytest.warns(RuntimeWarning, match="blackwell_gemm kernel failed"):
+        assert explain(x, w, offsets=offsets_of((1, 39), "cpu")).backend == "triton"
+
+
+def test_a_list_whose_kernel_misses_products_goes_one_at_a_time(launched, monkeypatch):
+    problem = random_list([(3, 16, 64), (5, 8, 128)], "cpu")
+    assert dispatch.product_lists.plan(problem, id).explanation.kernel == "listed_decoding_gemm"
+    simulator.simulate(monkeypatch, "gfx950", self_test=True)
+    break_function(
+        monkeypatch, "listed_gemm", "_own_tile", lambda tile: tile._replace(first_row=tile.first_row * 0)
+    )
+    with pytest.warns(RuntimeWarning, match="listed_decoding_gemm kernel failed"):
+        results = dispatch.product_lists.plan(problem, id).run(problem)
+    for out, (x, w, *_) in zip(results, problem, strict=True):
+        assert_linear_contract(out, x, w)
 
 
 BREAKAGES = {
