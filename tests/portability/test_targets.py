@@ -23,6 +23,7 @@ BLOCK_SCALED = {
 }
 ANY_MMA = r"^\s*(?:@%\w+ )?((?:tcgen05\.mma|wgmma\.mma_async|mma\.sync|v_mfma).*)"
 TENSOR_MEMORY_COLUMNS = 512
+FOR_EXPERTS = "grouped_gemm", "slot_gemv"  # made of the dense kernels' parts, so a smaller sample does
 
 
 def covering_sample(kernels, strength):
@@ -40,7 +41,10 @@ def chosen(language, effort):
     for gpu in map(GpuFacts.typical, ARCHITECTURES):
         kernels = [kernel for kernel in targets.kernels(gpu) if targets.language(kernel) == language]
         if gpu.is_hopper and language == "cuda" and effort != "all":
-            kernels = covering_sample(kernels, 2 if effort == "quick" else 3)
+            dense = [kernel for kernel in kernels if kernel.name not in FOR_EXPERTS]
+            experts = [kernel for kernel in kernels if kernel.name in FOR_EXPERTS]
+            fewer = effort == "quick"
+            kernels = *covering_sample(dense, 3 - fewer), *covering_sample(experts, 2 - fewer)
         elif effort == "quick":
             kernels = {kernel.name: kernel for kernel in covering_sample(kernels, 1)}.values()
         yield from ((gpu, kernel) for kernel in kernels)
