@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from . import layouts
+from .backends import lists
 from .formats import FORMATS
 from .problems import Combination, Dequantization, Gathering, Product, ProductList, Quantization, Sizes
 from .tensor import FP4Tensor
 
 _BATCH = 2
-_EXPERTS, _TOP_K = 5, 3
+_EXPERTS = 5
+_TOP_K = 5  # runs both the body and the rest of a loop that is unrolled by four
 _AITER_ROWS = 16
 # A row's scale bytes lie in a narrow band, so that no large scale hides a small one's error. The bands of a
 # product cover every positive E4M3 value, and E8M0's on both sides of the byte's top bit.
@@ -43,7 +45,10 @@ def like(problem: Any, sizes: Sizes, seed: int) -> Any:
     if isinstance(problem, Product):
         return _product(problem, sizes, random)
     if isinstance(problem, ProductList):
-        return ProductList(_listed(problem[0], own, random) for own in (sizes, Sizes(5, 2 * sizes.rows, 192)))
+        # Each place in the list is a branch of the kernel.
+        fillers = (Sizes(tokens, 24, 192) for tokens in range(2, lists.capacity(len(problem))))
+        entries = sizes, Sizes(5, 2 * sizes.rows, 192), *fillers
+        return ProductList(_listed(problem[0], own, random) for own in entries)
     if isinstance(problem, Gathering | Combination):
         return _routed(problem, sizes, random)
     shape = _BATCH, sizes.rows, sizes.k

@@ -119,6 +119,11 @@ class Router:
             return Plan(plan.run, replace(plan.explanation, reason=reasons), provisional=self._postponed)
         if forced.get() == "reference":
             return self._by_definition(problem, "it is forced")
+        if self._postponed and isinstance(problem, Product) and problem.offsets is not None:
+            raise RuntimeError(
+                "fp4kit's kernel for these groups is untested, and a graph can capture neither its test nor "
+                "the reference. Make the same call once before capturing it."
+            )
         return self._by_definition(problem, "; ".join(filter(None, (*passed_over, _last_obstacle(device)))))
 
     def _plan_composite(self, problem: Any, names: list[str]) -> Plan[Any, Any]:

@@ -138,6 +138,16 @@ def test_a_list_whose_kernel_misses_products_goes_one_at_a_time(launched, monkey
         assert_linear_contract(out, x, w)
 
 
+@each("count", [2, 9])
+def test_a_list_is_tried_up_to_its_last_place(launched, monkeypatch, count):
+    kernels = pytest.importorskip("fp4kit.backends.triton.kernels.listed_gemm")
+    find = kernels._own_entry
+    monkeypatch.setattr(kernels, "_own_entry", lambda a, s, capacity: find(a, s, capacity - 1))
+    with pytest.warns(RuntimeWarning, match=r"(?s)listed_decoding_gemm kernel failed.*(times the bound|NaN)"):
+        plan = dispatch.product_lists.plan(random_list([(3, 16, 64)] * count, "cpu"), id)
+    assert plan.explanation.reason == "one product at a time"
+
+
 BREAKAGES = {
     "swapped nibbles": ("_load_weights", lambda pair: (pair[0] << 4 | pair[0] >> 4, pair[1])),
     "a dropped bit of scales": ("load_scales", lambda scales: scales & 0xFE),
@@ -233,6 +243,19 @@ def test_an_untried_kernel_stays_out_of_a_graph_but_not_out_of_later_calls(launc
     monkeypatch.setattr(selftest, "_is_capturing", lambda device: True)
     linear(*operands(4))
     assert launched == ["mfma_gemm"] * 3
+
+
+def test_an_untried_grouped_kernel_fails_a_capture_by_name(launched, monkeypatch):
+    arguments = layer()
+    with monkeypatch.context() as patch:
+        patch.setattr(selftest, "_is_capturing", lambda device: True)
+        with (
+            warnings.catch_warnings(action="ignore"),
+            pytest.raises(RuntimeError, match="once before capturing"),
+        ):
+            moe(*arguments)
+    assert not launched
+    assert_moe_contract(moe(*arguments), *arguments)
 
 
 @each("broken", [False, True])
