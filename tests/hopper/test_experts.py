@@ -26,6 +26,7 @@ from operands import (
 
 from fp4kit import dispatch, explain, grouped_linear, moe, routing, validation
 from fp4kit.backends.cuda import grouped_config
+from fp4kit.backends.cuda.config import Output
 from fp4kit.problems import Gathering
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_allocations", "force")]
@@ -75,6 +76,8 @@ def of_every_width(tile):
     ],
 )
 def test_every_width(tile, format, kind, out_dtype, arrangement, output):
+    if tile not in grouped_config.tiles_for(Output[output]):
+        pytest.skip("dispatch never pairs them")
     sizes = of_every_width(tile)
     w = random_fp4(format, (len(sizes), tile.lines + 2, 576), "cuda", scale_bytes=IN_WINDOW[format])
     w.global_scale = random_global_scale((len(sizes), 1), "cuda")

@@ -5,15 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4kit.backends.cuda import grouped_config
-from fp4kit.backends.cuda.config import ACCURATE_RUN_K, Capacity, Decoding, Shape, ceil_div
+from fp4kit.backends.cuda.config import ACCURATE_RUN_K, Capacity, Decoding, Output, Shape, ceil_div
 
 H100 = Capacity(132, dict(enumerate((132, 132, 117, 120, 110, 102, 105, 120), 1)), 3.35e6)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 
-def choose(shape):
+def choose(shape, output=Output.PLAIN_16_BITS):
     return grouped_config.choose(
-        grouped_config.likely_groups(shape), Decoding.IN_ORDER, shape.float32_out, H100
+        grouped_config.likely_groups(shape), Decoding.IN_ORDER, output, shape.float32_out, H100
     )
 
 
@@ -50,6 +50,12 @@ def test_tiles_widen_with_the_groups():
     widths = [choose(Shape(32, 32 * mean, 2880, 2880, 2)).tokens for mean in (2, 32, 512)]
     assert widths[0] <= 64
     assert widths[1] <= 128 <= widths[2]
+
+
+def test_the_general_epilogue_never_gets_the_widest_tile():
+    shape = Shape(32, 32 * 4096, 4096, 2048, 2)
+    assert choose(shape).tokens == 256
+    assert choose(shape, Output.ANY_OUTPUT).tokens == 128
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(8, 2), (32, 4), (128, 8), (256, 8)])

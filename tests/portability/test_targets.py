@@ -80,6 +80,12 @@ def test_cuda_kernel(gpu, kernel):
         assert (b"cvt.rn.satfinite.e2m1x2.f32" in compiled.ptx) == (gpu.capability >= 100)
 
 
+def test_the_grouped_kernel_with_the_fewest_spare_registers():
+    traits = "grouped_gemm-nvfp4-0-aiter-aiter-1-bfloat16-in_order-64-16-16-2-.*-any_output"
+    (kernel,) = (each for each in targets.kernels(H100) if re.search(traits, targets.label(each)))
+    test_cuda_kernel(H100, kernel)
+
+
 def test_triton_kernel(gpu, kernel, monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))  # only a real compilation prints its report
     monkeypatch.setenv("TRITON_DUMP_PTXAS_LOG", "1")

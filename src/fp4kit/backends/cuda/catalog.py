@@ -49,8 +49,9 @@ def _expert_kernels(chosen: list[variants.Variant], gpu: GpuFacts) -> Iterator[K
         if variant.source is not TokenSource.EXPAND_FP4:
             yield from (variant.gemv_kernel(1, depth, False, "slot_gemv") for depth in _depths(variant, gpu))
         outputs = [each for each in Output if not (variant.gated and each is Output.PLAIN_FLOAT32)]
-        for tile, output in itertools.product(grouped_config.TILES, outputs):
-            yield from (variant.grouped_kernel(tile, decoding, output) for decoding in tile.decodings)
+        for output in outputs:
+            for tile in grouped_config.tiles_for(output):
+                yield from (variant.grouped_kernel(tile, decoding, output) for decoding in tile.decodings)
     for tile, capacity in itertools.product(grouped_config.TILES, lists.CAPACITIES):
         yield variants.LISTED.grouped_kernel(tile, Decoding.PERMUTED, Output.PLAIN_16_BITS, capacity)
 

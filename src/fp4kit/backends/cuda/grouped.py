@@ -35,9 +35,9 @@ def plan_product(problem: Product) -> ProductPlan:
     variant = variant_of(problem, p, gpu)
     shape = shape_of(problem, p, variant)
     decoding = Decoding.IN_ORDER if Decoding.IN_ORDER in shape.decodings else Decoding.PERMUTED
-    groups = grouped_config.likely_groups(shape)
-    tile = grouped_config.choose(groups, decoding, shape.float32_out, driver.capacity(device))
-    runner, steps = grouped_launches.gemm(p, variant, tile, decoding, output_of(p, variant.gated), device)
+    groups, output = grouped_config.likely_groups(shape), output_of(p, variant.gated)
+    tile = grouped_config.choose(groups, decoding, output, shape.float32_out, driver.capacity(device))
+    runner, steps = grouped_launches.gemm(p, variant, tile, decoding, output, device)
     reason = (
         f"at {products.sizes(p)}, these TMA and wgmma tiles are predicted to suit {p.batches} even groups"
     )
@@ -57,7 +57,9 @@ def plan_list(problem: ProductList) -> lists.ListPlan:
 
     def prepare(ps: list[abi.Product]) -> tuple[products.Runner, tuple[driver.Launch, ...]]:
         groups = Counter(Group(p.tokens, p.rows, p.k) for p in ps)
-        tile = grouped_config.choose(groups, Decoding.PERMUTED, False, driver.capacity(device))
+        tile = grouped_config.choose(
+            groups, Decoding.PERMUTED, Output.PLAIN_16_BITS, False, driver.capacity(device)
+        )
         return grouped_launches.listed(ps, tile, device)
 
     return lists.plan(ps, prepare, "cuda", "grouped_gemm", None)

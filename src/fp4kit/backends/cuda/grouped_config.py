@@ -10,7 +10,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from . import config, costs
-from .config import GEMM_TILES, Capacity, Decoding, GemmTile, GemvConfig, Shape, ceil_div
+from .config import GEMM_TILES, Capacity, Decoding, GemmTile, GemvConfig, Output, Shape, ceil_div
 
 # Each width is a multiple of the first.
 TILES = (
@@ -48,9 +48,16 @@ def likely_groups(shape: Shape) -> Mapping[Group, float]:
     }
 
 
-def choose(groups: Mapping[Group, float], decoding: Decoding, float32_out: bool, gpu: Capacity) -> GemmTile:
+def tiles_for(output: Output) -> list[GemmTile]:
+    """Each width has its own epilogue. With the general one, the widest tile takes minutes to compile."""
+    return [tile for tile in TILES if output is not Output.ANY_OUTPUT or tile.tokens <= 128]
+
+
+def choose(
+    groups: Mapping[Group, float], decoding: Decoding, output: Output, float32_out: bool, gpu: Capacity
+) -> GemmTile:
     longest_k = max(group.k for group in groups)
-    tiles = (tile for tile in TILES if tile.is_accurate(longest_k, float32_out))
+    tiles = (tile for tile in tiles_for(output) if tile.is_accurate(longest_k, float32_out))
     return min(tiles, key=lambda tile: predicted_us(groups, tile, decoding, gpu))
 
 

@@ -62,10 +62,13 @@ DEVICE void consume(const Groups& groups, const TileList& tiles, Stage stage) {
     // wgmma is asynchronous only where the assembler knows that a warp keeps together.
     tile.batch = __shfl_sync(~0u, tile.batch, 0), tile.tokens = __shfl_sync(~0u, tile.tokens, 0);
     Epilogue epilogue(groups.product(tile.batch));
-    epilogue.find(tile, threadIdx.x), epilogue.start_loads();
+    const auto start_epilogue = [&] { epilogue.find(tile, threadIdx.x), epilogue.start_loads(); };
+    // The general epilogue leaves no registers for loading ahead.
+    if (OUTPUT != ANY_OUTPUT) start_epilogue();
     at_width(tile.tokens, [&](auto width) {
       typename decltype(width)::Sums sums = {};
       multiply_segment(decoder, groups.steps(tile), stage, sums);
+      if (OUTPUT == ANY_OUTPUT) start_epilogue();
       epilogue.store_tile<OUTPUT>(sums), spoilt |= epilogue.may_need_repair(octet(sums, 0));
     });
   }
