@@ -190,7 +190,8 @@ def grouped_native_tiles(gpu: GpuFacts, gated: bool) -> tuple[Tile, ...]:
 def listed_tile(gpu: GpuFacts, native: bool) -> Tile:
     if native:  # 128 by 128, as both operands' scales come in tiles of 128 rows
         return _SM_120_TILES[2] if gpu.architecture == "sm_120" else _TCGEN05_TILES[1]
-    return grouped_decoding_tiles(gpu, split_tokens=False)[1]
+    tile = grouped_decoding_tiles(gpu, split_tokens=False)[1]
+    return replace(tile, resident=2) if gpu.is_hopper else tile  # with three, a long list spills
 
 
 def choose(tiles: Iterable[Tile], shape: Shape, gpu: GpuFacts, most_splits: int = _MOST_SPLITS) -> Config:
