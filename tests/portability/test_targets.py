@@ -43,8 +43,8 @@ def chosen(language, effort):
         if gpu.is_hopper and language == "cuda" and effort != "all":
             dense = [kernel for kernel in kernels if kernel.name not in FOR_EXPERTS]
             experts = [kernel for kernel in kernels if kernel.name in FOR_EXPERTS]
-            fewer = effort == "quick"
-            kernels = *covering_sample(dense, 3 - fewer), *covering_sample(experts, 2 - fewer)
+            strength = 2 if effort == "quick" else 3
+            kernels = *covering_sample(dense, strength), *covering_sample(experts, strength - 1)
         elif effort == "quick":
             kernels = {kernel.name: kernel for kernel in covering_sample(kernels, 1)}.values()
         yield from ((gpu, kernel) for kernel in kernels)
