@@ -1,4 +1,4 @@
-"""Fits the CUDA kernels' cost model (docs/tuning.md).
+"""Fits the dense CUDA kernels' cost model (docs/tuning.md).
 
 python tools/tune.py measure timings.json    # on the GPU
 python tools/tune.py fit timings.json ...    # anywhere, with scipy
@@ -8,15 +8,14 @@ import dataclasses
 import itertools
 import json
 import math
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
+import fitting
 import torch
 import typer
 
@@ -44,7 +43,6 @@ SWEEPS = (
     ("mxfp4", TokenSource.QUANTIZE_MXFP4, (1, 8, 16, 32), 2),
     ("mxfp4", TokenSource.EXPAND_FP4, (4, 256, 512, 4096), 3),
 )
-COLD_BYTES = 200e6
 WORTH_TIMING = {GemvConfig: 1.7, GemmConfig: 1.22}  # times the best prediction
 
 
@@ -56,7 +54,7 @@ def measure(timings: Path) -> None:
     for format, source, counts, stride in SWEEPS:
         for n, k in LAYERS[::stride]:
             w = fp4kit.quantize(torch.randn(n, k, dtype=torch.bfloat16, device="cuda"), format)
-            copies = min(math.ceil(COLD_BYTES / (0.55 * n * k)), 48)
+            copies = min(math.ceil(fitting.COLD_BYTES / (0.55 * n * k)), 48)
             weights = [fp4kit.FP4Tensor(w.codes.clone(), w.scales.clone(), format) for _ in range(copies)]
             taken = [m for m in counts if gpu.is_hopper or m <= config.GEMV_MOST_TOKENS]
             records += [_measure_shape(gpu, source, m, weights) for m in taken]
@@ -85,7 +83,7 @@ def _measure_shape(gpu: Capacity, source: TokenSource, m: int, weights: list[fp4
     with ThreadPoolExecutor() as pool:
         kernels = set().union(*(kernels_of(forced(each, explain)) for each in promising))
         list(pool.map(partial(compiler.image, gpu=gpu_facts(floats.device)), kernels))
-    times = {repr(each): forced(each, partial(_graph_us, calls, best)) for each in promising}
+    times = {repr(each): forced(each, partial(fitting.graph_us, calls, best)) for each in promising}
     return {"shape": dataclasses.asdict(shape), "us": times}
 
 
@@ -94,70 +92,29 @@ def _planned_anew(action: Callable[[], Any]) -> Any:
     return action()
 
 
-@cache
-def _pool_owner() -> torch.cuda.CUDAGraph:
-    """Graphs share one pool of memory, which lasts as long as one of them."""
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    torch.zeros(1, device="cuda")
-    graph.capture_end()
-    return graph
-
-
-def _graph_us(calls: Sequence[Callable[[], Any]], rough_us: float) -> float:
-    count = max(2, min(max(24, len(calls)), round(800 / rough_us)))
-    graph, pool = torch.cuda.CUDAGraph(), _pool_owner().pool()
-    calls[0]()
-    graph.capture_begin(pool=pool)
-    for call in itertools.islice(itertools.cycle(calls), count):
-        call()
-    graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
-    for event in events:
-        graph.replay()
-        event.record()
-    events[-1].synchronize()
-    return round(min(a.elapsed_time(b) for a, b in itertools.pairwise(events)) * 1e3 / count, 2)
-
-
 @app.command()
 def fit(timings: list[Path]) -> None:
     """Print new constants for costs.py, and what the choices lose against the best configs."""
-    from scipy.optimize import least_squares
-
     runs = {path: list(_timed_configs(json.loads(path.read_text()))) for path in timings}
     for path, shapes in runs.items():
-        print(f"{path}, before:", _losses(shapes))
+        print(f"{path}, before:", fitting.losses(_compare(shapes)))
 
     names, tiles = list(costs.CONSTANTS), list(costs.WGMMA_US)
-    start = np.array([*costs.CONSTANTS.values(), *itertools.chain(*costs.WGMMA_US.values())])
 
     def install(values: Sequence[float]) -> None:
         remaining = iter(values)
         costs.CONSTANTS = {name: next(remaining) for name in names}
         costs.WGMMA_US = {tile: tuple(next(remaining) for _ in costs.WGMMA_US[tile]) for tile in tiles}
 
-    def residuals(values: Any) -> Any:
-        install(values.tolist())
-        errors = []
-        for shape, gpu, times in itertools.chain(*runs.values()):
-            # Only the order within a shape matters, and mostly that of its quick configs.
-            weights = np.array([(min(times.values()) / us) ** 4 for us in times.values()])
-            logs = np.array([math.log(costs.predicted_us(shape, c, gpu) / us) for c, us in times.items()])
-            errors.append(weights * (logs - 0.7 * np.average(logs, weights=weights)))
-        # A constant that the timings hardly tell apart from another stays near its old value.
-        return np.concatenate([*errors, 0.1 * (values - start) / (start + 0.1)])
-
-    best = least_squares(residuals, start, bounds=(0, np.inf), x_scale=start + 0.01, max_nfev=30).x
-    install([float(f"{value:.3g}") for value in best])
+    constants = [*costs.CONSTANTS.values(), *itertools.chain(*costs.WGMMA_US.values())]
+    fitting.fit(constants, install, lambda: _compare(itertools.chain(*runs.values())))
     for path, shapes in runs.items():
-        print(f"{path}, after:", _losses(shapes))
+        print(f"{path}, after:", fitting.losses(_compare(shapes)))
     print(f"CONSTANTS = {costs.CONSTANTS}\nWGMMA_US = {costs.WGMMA_US}")
 
 
 def _timed_configs(saved: Any) -> Iterator[Timed]:
-    resident = {int(cluster): blocks for cluster, blocks in saved["gpu"]["resident_blocks"].items()}
-    gpu = Capacity(**saved["gpu"] | {"resident_blocks": resident})
+    gpu = fitting.saved_capacity(saved["gpu"])
     for record in saved["shapes"]:
         fields, times = record["shape"], record["us"]
         enums = {"source": TokenSource(fields["source"]), "decodings": (*map(Decoding, fields["decodings"]),)}
@@ -166,13 +123,9 @@ def _timed_configs(saved: Any) -> Iterator[Timed]:
         yield shape, gpu, {each: times[repr(each)] for each in timed}
 
 
-def _losses(shapes: list[Timed]) -> str:
-    ratios = [
-        times[min(times, key=lambda each: costs.predicted_us(shape, each, gpu))] / min(times.values())
-        for shape, gpu, times in shapes
-    ]
-    mean, worst = statistics.geometric_mean(ratios) - 1, max(ratios) - 1
-    return f"over {len(ratios)} shapes, the choice loses {mean:.1%} on average and {worst:.0%} at worst"
+def _compare(shapes: Iterable[Timed]) -> Iterator[fitting.Comparison]:
+    for shape, gpu, times in shapes:
+        yield [(costs.predicted_us(shape, each, gpu), us) for each, us in times.items()]
 
 
 if __name__ == "__main__":

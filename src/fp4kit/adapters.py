@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 
 from .backends import abi, conversions, products
+from .backends.interface import Planner
 from .backends.products import ProductPlan
 from .problems import Combination, Dequantization, Explanation, Mixture, Plan, Problem, Product, Quantization
 from .tensor import FP4Tensor
 
-Planner = Callable[[Any], Plan[Any, Any]]
 _HasOut = TypeVar("_HasOut", Product, Mixture, Combination)
 
 

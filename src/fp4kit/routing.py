@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from . import adapters, composites, reference, selftest
+from . import adapters, reference, selftest
 from .arguments import check_name
-from .backends import cpu, cuda, triton
-from .backends.interface import Backend, Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens
+from .backends import composites, cpu, cuda, triton
+from .backends.interface import Backend, Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens, Planner
 from .problems import (
     Combination,
     Dequantization,
@@ -38,7 +38,7 @@ _DEFINITIONS: dict[type, Callable[[Any], Any]] = {
     Gathering: reference.gather,
     Combination: reference.combine,
 }
-_COMPOSITES: dict[type, Callable[[Any, adapters.Planner], Plan[Any, Any]]] = {
+_COMPOSITES: dict[type, Callable[[Any, Planner], Plan[Any, Any]]] = {
     Mixture: composites.mixture,
     ProductList: composites.one_by_one,
 }
@@ -97,7 +97,7 @@ def _is_empty(problem: Any) -> bool:
 class Router:
     """Plans one problem, and those that it leads to."""
 
-    def __init__(self, cached_plan: adapters.Planner) -> None:
+    def __init__(self, cached_plan: Planner) -> None:
         self._cached_plan = cached_plan
         self._postponed = False
 

@@ -70,7 +70,12 @@ class Force:
         }[name]()
         return name[:4]
 
-    def grouped_tile(self, tile):
+    def grouped_tile(self, tile, *, permuted=False):
+        def choose_decoding(shape, *_):
+            in_order = Decoding.IN_ORDER in shape.decodings and not permuted
+            return Decoding.IN_ORDER if in_order else Decoding.PERMUTED
+
+        self._replace(grouped_config, "choose_decoding", choose_decoding)
         self._replace(grouped_config, "choose", lambda *_: tile)
 
     def slot_gemv(self, wanted, split=1):

@@ -156,10 +156,13 @@ def test_bad_offsets(dtype, ends):
     assert grouped_linear(x, w, torch.tensor(ends, dtype=torch.int32, device="cuda")).cpu().isnan().all()
 
 
-@each("slots m", [(True, 3), (False, 3), (False, 90)])
-def test_layers_with_an_empty_slot_and_a_bad_id(force, format, slots, m):
+@each("slots m", [(True, 3), (False, 3), (False, 400)])
+@each("k inner", [(288, 96), (320, 64)])
+def test_layers_with_an_empty_slot_and_a_bad_id(force, format, slots, m, k, inner):
     force.slot_gemv(slots)
-    x, stacks = random_floats((m, 288), BF16, "cpu"), random_experts(format, "cpu", 4, k=288, inner=96, n=21)
+    if not slots:
+        force.multiprocessors(2)
+    x, stacks = random_floats((m, k), BF16, "cpu"), random_experts(format, "cpu", 4, k=k, inner=inner, n=21)
     ids, shares = random_routing((m,), "cpu", 4)
     ids[0, 0], ids[-1, -1] = -1, 2**40
     result = moe(*(given.to("cuda") for given in (x, *stacks, ids, shares)))

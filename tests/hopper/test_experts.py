@@ -7,6 +7,7 @@ from operands import (
     FP16,
     FP32,
     SHUFFLED_LAYOUTS,
+    arrange,
     assert_grouped_contract,
     assert_linear_contract,
     assert_moe_contract,
@@ -26,7 +27,7 @@ from operands import (
 
 from fp4kit import dispatch, explain, grouped_linear, moe, routing, validation
 from fp4kit.backends.cuda import grouped_config
-from fp4kit.backends.cuda.config import Output
+from fp4kit.backends.cuda.config import Decoding, Output
 from fp4kit.problems import Gathering
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_allocations", "force")]
@@ -54,9 +55,11 @@ def check_grouped(x, w, sizes, out_dtype=BF16, arrangement="contiguous", saying=
 
 def check_moe(kernel, x, stacks, ids, weights, **options):
     gate, up, down = stacks
-    assert explain(x, gate, up=up, down=down, topk_ids=ids).kernel == kernel
+    explanation = explain(x, gate, up=up, down=down, topk_ids=ids)
+    assert explanation.kernel == kernel
     options |= random_biases(*stacks)
     assert_moe_contract(moe(x, *stacks, ids, weights, **options), x, *stacks, ids, weights, **options)
+    return explanation.launches
 
 
 def of_every_width(tile):
@@ -86,13 +89,37 @@ def test_every_width(tile, format, kind, out_dtype, arrangement, output):
     )
 
 
-def test_every_gated_width(tile, format):
+@each("permuted", [False, True])
+def test_every_part_of_a_last_step(force, tile, format, permuted):
+    force.grouped_tile(tile, permuted=permuted)
+    sizes = [3, tile.tokens + 2, 0, 20]
+    for k in (*range(32, 257, 32), 320, 416, 448):
+        w = random_fp4(format, (4, tile.lines + 2, k), "cuda")
+        w.scales = arrange(w.scales.view(torch.uint8), "odd_row_stride")  # so that one kernel takes every K
+        check_grouped(random_floats((sum(sizes), k), BF16, "cuda"), w, sizes, saying=Decoding(permuted).name)
+
+
+@each("inner permutes", [(160, False), (192, True)])
+def test_every_gated_width(tile, format, inner, permutes):
     sizes = of_every_width(tile)
     ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     ids = ids[torch.randperm(len(ids)), None].to("cuda")
-    stacks = random_experts(format, "cuda", len(sizes), k=320, inner=tile.lines // 2 + 32, n=24)
+    stacks = random_experts(format, "cuda", len(sizes), k=320, inner=inner, n=24)
     x, weights = random_floats((len(ids), 320), BF16, "cuda"), random_floats(ids.shape, FP32, "cuda")
-    check_moe("grouped_gemm", x, stacks, ids, weights, gating="gpt-oss")
+    launches = check_moe("grouped_gemm", x, stacks, ids, weights, gating="gpt-oss")
+    assert ["PERMUTED" in launch for launch in launches] == [False, permutes, permutes, False]
+
+
+@each("dtype", [BF16, FP16])
+@each("m arrangement", [(40, "contiguous"), (40, "odd_row_stride"), (40, "transposed"), (700, "padded_rows")])
+def test_layers_permute_their_tokens_on_the_way(force, format, dtype, m, arrangement):
+    force.grouped_tile(grouped_config.TILES[0])
+    x = arrange(random_floats((m, 128), dtype, "cuda"), arrangement)
+    stacks = random_experts(format, "cuda", scale_bytes=IN_WINDOW[format])
+    launches = check_moe("grouped_gemm", x, stacks, *random_routing((m,), "cuda"))
+    permutes = (format, dtype) != ("mxfp4", FP16)
+    assert launches[-4].startswith("gather")
+    assert ["PERMUTED" in launch for launch in launches[-3:-1]] == [permutes, permutes and m == 40]
 
 
 @each("scale_layout code_layout", SHUFFLED_LAYOUTS)
@@ -159,12 +186,26 @@ def test_slot_gemv_never_reads_past_scales_that_end_within_a_word():
     check_moe("grouped_gemm", x, (gate, up, down), *random_routing((1,), "cuda", 3, 1))
 
 
-@each("tokens top_k experts", [(1, 1, 1), (85, 3, 7), (128, 2, 300), (257, 1, 2), (2900, 3, 130)])
-def test_gathering_is_a_stable_sort(tokens, top_k, experts):
-    x, ids = random_floats((tokens, 24), BF16, "cuda"), torch.randint(-1, experts + 1, (tokens, top_k))
+@each(
+    "tokens top_k experts",
+    [(1, 1, 1), (85, 3, 7), (128, 2, 20000), (257, 1, 2), (2900, 3, 130), (5, 512, 31)],
+)
+@each("blocks k", [(2, 24), (3, 21), (132, 5000)])
+def test_gathering_is_a_stable_sort(force, tokens, top_k, experts, blocks, k):
+    force.multiprocessors(blocks)
+    check_gathering("cuda", tokens, top_k, experts, k)
+
+
+@each("top_k experts", [(513, 9), (2, 30000)])
+def test_triton_gathers_what_a_block_has_no_room_for(top_k, experts):
+    check_gathering("triton", 3, top_k, experts, 24)
+
+
+def check_gathering(backend, tokens, top_k, experts, k):
+    x, ids = random_floats((tokens, k), BF16, "cuda"), torch.randint(-1, experts + 1, (tokens, top_k))
     problem = Gathering(x, ids.to("cuda"), experts)
     plan = routing.Router(None).plan(problem)
-    assert plan.explanation.backend == "cuda"
+    assert plan.explanation.backend == backend
     assert_sorted_by_expert(plan.run(problem), *problem)
 
 

@@ -58,7 +58,15 @@ def test_the_general_epilogue_never_gets_the_widest_tile():
     assert choose(shape, Output.ANY_OUTPUT).tokens == 128
 
 
+def test_tokens_are_staged_only_while_decoding_takes_longer():
+    def decoding(mean, rows):
+        return grouped_config.choose_decoding(Shape(32, 32 * mean, rows, 4096), Output.PLAIN_16_BITS, H100)
+
+    assert decoding(30, 14336) is Decoding.PERMUTED
+    assert decoding(30, 256) is decoding(1000, 4096) is Decoding.IN_ORDER
+
+
 @pytest.mark.parametrize(("experts", "top_k"), [(8, 2), (32, 4), (128, 8), (256, 8)])
 def test_slots_are_sorted_once_they_would_read_experts_again(experts, top_k):
     assert grouped_config.suits_slot_gemv(1, top_k, experts, H100)
-    assert not grouped_config.suits_slot_gemv(16, top_k, experts, H100)
+    assert not grouped_config.suits_slot_gemv(experts // top_k, top_k, experts, H100)

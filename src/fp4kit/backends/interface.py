@@ -9,6 +9,7 @@ import torch
 from ..problems import Plan, Product
 from ..runtime.device import GpuFacts, gpu_facts, is_gpu
 
+Planner = Callable[[Any], Plan[Any, Any]]
 Obstacle = Callable[[torch.device], str | None]  # why a back end has nothing for a device
 
 
@@ -17,7 +18,7 @@ class Backend:
     name: str
     obstacle: Obstacle
     # By the type of a problem, which is valid and not empty. A planner may raise the exceptions below.
-    planners: Mapping[type, Callable[[Any], Plan[Any, Any]]]
+    planners: Mapping[type, Planner]
     # Why it leaves a product to later back ends, unless it is forced.
     reluctance: Callable[[Product], str | None] = lambda problem: None
 

@@ -14,9 +14,6 @@ from .products import MAX_SIZE, Runner
 
 _Parts = tuple[torch.Tensor | None, ...]
 
-CHUNK = 256  # slots that a GPU sorts together; mirrored in cuda/kernels/gather.cu
-_MOST_SORTED_EXPERTS = 2**22  # an id shares a word with a slot's place in its chunk
-
 
 def describe(ids: torch.Tensor, experts: int) -> abi.Slots:
     if max(ids.numel(), experts) >= MAX_SIZE:
@@ -35,19 +32,6 @@ def sources(x: torch.Tensor | FP4Tensor) -> list[tuple[abi.Strided, int]]:
         _rows(scales),
         (abi.per_row(global_scale, x.shape, 0), 4 * (global_scale is not None)),
     ]
-
-
-def workspace_allocator(problem: Gathering) -> Callable[[], torch.Tensor]:
-    """For a GPU's counting sort. A slot's key is its expert, or the number of experts if it has none.
-
-    It holds each slot's rank in its chunk, then for each key up to `experts + 1` and each chunk, the
-    number of its slots with a smaller key.
-    """
-    x, ids, experts = problem
-    if experts > _MOST_SORTED_EXPERTS or x.shape[-1] >= MAX_SIZE:
-        raise Declined("the experts are too many, or the rows too long")
-    counts = (experts + 2) * -(-ids.numel() // CHUNK)
-    return memory.allocator((ids.numel() + counts,), torch.int32, ids.device)
 
 
 def gathered_allocator(problem: Gathering) -> Callable[[torch.Tensor | FP4Tensor], Gathered]:

@@ -6,10 +6,11 @@ from ...problems import Combination, Dequantization, Gathering, Mixture, Product
 from ...runtime.device import GpuFacts
 from ..interface import Backend, for_gpus
 from .convert import plan_dequantization, plan_quantization
-from .experts import plan_combination, plan_gathering, plan_mixture
+from .experts import plan_mixture
 from .floor import read_only
 from .grouped import plan_list
 from .product import plan_product, reluctance
+from .slots import plan_combination, plan_gathering
 
 __all__ = ["BACKEND", "obstacle", "read_only"]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...runtime.device import GpuFacts
 from .. import lists
 from ..abi import FLOAT_KINDS, FP4_KINDS, Kind, Layout
-from . import config, convert, experts, folding, grouped_config, variants
+from . import config, convert, folding, grouped_config, slots, variants
 from .compiler import Kernel
 from .config import GEMV_DEPTHS, GEMV_WARPS, Decoding, Output, TokenSource
 
@@ -44,7 +44,7 @@ def _hopper_kernels(chosen: list[variants.Variant]) -> Iterator[Kernel]:
 
 def _expert_kernels(chosen: list[variants.Variant], gpu: GpuFacts) -> Iterator[Kernel]:
     yield from map(Kernel.of, ("grouped_generic", "gather"))
-    yield from (Kernel.of("combine", columns=columns) for columns in experts.COMBINED_COLUMNS)
+    yield from (Kernel.of("combine", columns=columns) for columns in slots.COMBINED_COLUMNS)
     for variant in chosen:
         if variant.source is not TokenSource.EXPAND_FP4:
             yield from (variant.gemv_kernel(1, depth, False, "slot_gemv") for depth in _depths(variant, gpu))

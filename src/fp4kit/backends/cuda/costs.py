@@ -56,14 +56,14 @@ WGMMA_US: Mapping[str, tuple[float, ...]] = {
 
 WEIGHT_BYTES = 0.55
 # A further launch costs host time, and may be one more kernel to compile, so it must gain this much.
-_LAUNCH_HANDICAP = 1.03
+LAUNCH_HANDICAP = 1.03
 # Instead, for quantizing so few tokens apart, as the host then sets the pace unless a graph is used.
 _QUANTIZING_HANDICAPS = {range(1, 17): 1.4, range(17, 33): 1.1}
 
 
 def choose(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
     handicaps = _QUANTIZING_HANDICAPS if shape.source is TokenSource.QUANTIZE_MXFP4 else {}
-    handicap = next((each for tokens, each in handicaps.items() if shape.tokens in tokens), _LAUNCH_HANDICAP)
+    handicap = next((each for tokens, each in handicaps.items() if shape.tokens in tokens), LAUNCH_HANDICAP)
 
     def cost(candidate: GemvConfig | GemmConfig) -> float:
         stages = isinstance(candidate, GemmConfig) and candidate.decoding is not Decoding.IN_ORDER
@@ -76,10 +76,18 @@ def choose(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
 def predicted_us(shape: Shape, candidate: GemvConfig | GemmConfig, gpu: Capacity) -> float:
     if isinstance(candidate, GemvConfig):
         return _gemv_us(shape, candidate, gpu) + _summing_us(candidate.partial_bytes)
-    return _gemm_us(shape, candidate, gpu) + _first_pass_us(shape, candidate) + _sharing_us(shape, candidate)
+    passing_us = first_pass_us(shape.batches * shape.tokens * shape.k, candidate.decoding)
+    return _gemm_us(shape, candidate, gpu) + passing_us + _sharing_us(shape, candidate)
 
 
-def wgmma_us(tile: GemmTile, decoding: Decoding, width: int) -> float:
+def first_pass_us(token_values: int, decoding: Decoding) -> float:
+    if decoding is Decoding.IN_ORDER:
+        return 0.0
+    name = "staging" if decoding is Decoding.PERMUTED else "folding"
+    return CONSTANTS[name] + token_values / 1e6 * CONSTANTS[f"{name}_million_values"]
+
+
+def _wgmma_us(tile: GemmTile, decoding: Decoding, width: int) -> float:
     """For 1000 instructions."""
     *rates, token_rate = WGMMA_US[str(tile)]
     return rates[tile.decodings.index(decoding)] - token_rate * (tile.tokens - width)
@@ -108,7 +116,7 @@ def _gemm_us(shape: Shape, gemm: GemmConfig, gpu: Capacity) -> float:
     busiest = whole_tiles * steps + gemm.shared_steps
     busy = tiles * steps / (busiest * places)  # L2 and the power budget are shared
 
-    rate = wgmma_us(tile, gemm.decoding, width)
+    rate = _wgmma_us(tile, gemm.decoding, width)
     wgmmas = busiest * tile.step_k // (32 if tile.fp8 else 16) * tile.lines / 64
     busy_share = c["gemm_paired_busy_share" if gemm.tiling.paired else "gemm_busy_share"]
     multiplying = wgmmas / 1000 * rate * (1 + busy_share * width / 128 * busy)
@@ -119,14 +127,6 @@ def _gemm_us(shape: Shape, gemm: GemmConfig, gpu: Capacity) -> float:
     storing = width * tile.lines / 10000 * c["gemm_10000_outputs"]
     streaming = slower(multiplying, c["gemm_memory_us"] * _memory_us(shape, gpu))
     return c["gemm"] + c["gemm_paired"] * gemm.tiling.paired + restarts + streaming + segments * storing
-
-
-def _first_pass_us(shape: Shape, gemm: GemmConfig) -> float:
-    if gemm.decoding is Decoding.IN_ORDER:
-        return 0.0
-    name = "staging" if gemm.decoding is Decoding.PERMUTED else "folding"
-    millions = shape.batches * shape.tokens * shape.k / 1e6
-    return CONSTANTS[name] + millions * CONSTANTS[f"{name}_million_values"]
 
 
 def _sharing_us(shape: Shape, gemm: GemmConfig) -> float:

@@ -17,7 +17,7 @@ from .config import MAX_CLUSTER, Capacity
 # An SM must be idle to change its share of shared memory, so these take what their neighbours need.
 _BESIDE_PRODUCTS = (
     *("gemv", "gemv_sum", "gemm_sum", "stage_tokens"),
-    *("slot_gemv", "rank_slots", "gather", "combine", "stage_listed_tokens"),
+    *("slot_gemv", "gather", "combine", "stage_listed_tokens"),
 )
 _TENSOR_MAP_BYTES = 128  # and the alignment that cuda.h gives one
 

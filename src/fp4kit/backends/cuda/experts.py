@@ -1,79 +1,54 @@
-"""Plans the steps round a layer's grouped products, and the whole layer for the fewest tokens."""
+"""Plans the layers of experts that take less than their general steps."""
 
 import math
+from typing import Any
 
 import torch
 
-from ...problems import Combination, Explanation, Gathered, Gathering, Mixture, Plan, Product
+from ...problems import Combination, Explanation, Gathering, Mixture, Plan, Product
 from ...runtime import memory
 from ...tensor import FP4Tensor
-from .. import abi, products, slots
+from .. import abi, composites, products, slots
 from ..interface import Declined
-from . import driver, grouped_config, launches, structs
-from .compiler import Kernel
-from .config import Shape, ceil_div
+from . import driver, grouped, grouped_config, launches
+from .config import Shape
 from .driver import Launch
 from .grouped import require_hopper
+from .slots import plan_combination, plan_gathering
 from .traits import scales_end_on_words, tensor_core_obstacle, variant_of
-
-_THREADS = 128  # mirrored in kernels/gather.cu and combine.cu
-COMBINED_COLUMNS = 1, 4
-
-
-def plan_gathering(problem: Gathering) -> Plan[Gathering, Gathered]:
-    x, ids, experts = problem
-    require_hopper(device := ids.device)
-    new_workspace = slots.workspace_allocator(problem)
-    parts = tuple(structs.Part(source, bytes=size) for source, size in slots.sources(x))
-    g, count = structs.Gathering(slots.describe(ids, experts), parts), ids.numel()
-    chunks, kernel = ceil_div(count, slots.CHUNK), Kernel.of("gather")
-    gather = Launch(
-        kernel, device, (g,), (), blocks=count + ceil_div(experts, _THREADS // 32), threads=_THREADS
-    )
-    places = (
-        *(g.slots.ids, g.offsets, g.positions),
-        *(part.source for part in g.parts),
-        *(part.target for part in g.parts),
-        g.workspace,
-    )
-    rank = Launch(
-        kernel, device, (g,), places, blocks=chunks, threads=slots.CHUNK, function="rank_slots", then=gather
-    )
-    explanation = Explanation("cuda", "gather", "a counting sort", (str(rank), str(gather)))
-    return slots.gathering_plan(problem, lambda *tensors: rank(*tensors, new_workspace()), explanation, None)
-
-
-def plan_combination(problem: Combination) -> Plan[Combination, torch.Tensor]:
-    values, ids, weights, _, experts, dtype, _ = problem
-    require_hopper(ids.device)
-    columns, out = values.shape[-1], products.output(problem, 0)
-    own_columns = COMBINED_COLUMNS[columns % 4 == 0 and out.rows_aligned(16, dtype.itemsize)]
-    token_blocks = ceil_div(columns, own_columns * _THREADS)
-    c = structs.Combination(
-        slots=slots.describe(ids, experts),
-        values=abi.strided(values, values.shape, 0),
-        weights=abi.strided(weights, weights.shape, 0),
-        out=out,
-        weight_kind=abi.KINDS[weights.dtype],
-        out_kind=abi.KINDS[dtype],
-        columns=columns,
-        token_blocks=structs.Divisor.of(token_blocks),
-    )
-    launch = Launch(
-        Kernel.of("combine", columns=own_columns),
-        ids.device,
-        (c,),
-        (c.values, c.slots.ids, c.weights, c.positions, c.out),
-        blocks=c.slots.tokens * token_blocks,
-        threads=_THREADS,
-    )
-    explanation = Explanation("cuda", "combine", "one pass", (str(launch),))
-    return slots.combination_plan(problem, launch, explanation, None)
 
 
 def plan_mixture(problem: Mixture) -> Plan[Mixture, torch.Tensor]:
+    require_hopper(problem.ids.device)
+    try:
+        return _slot_by_slot(problem)
+    except Declined:
+        return _permuting_on_the_way(problem)
+
+
+def _permuting_on_the_way(problem: Mixture) -> Plan[Mixture, torch.Tensor]:
+    """Each product gets the quicker decoding without a pass of its own over its tokens."""
+    x, (experts, inner, k) = problem.x, problem.gate.shape
+    if isinstance(x, FP4Tensor) or problem.activations or k % 64 or inner % 64:
+        raise Declined("only whole batches of 16-bit tokens are permuted")
+    if x.dtype == torch.float16 and "mxfp4" in (problem.gate.format, problem.down.format):
+        raise Declined("a row that leaves its window is repaired from tokens in order")
+    permutes_hidden = grouped_config.gains_by_permuted_outputs(problem.ids.numel(), experts)
+
+    def plan(step: Gathering | Product | Combination) -> Plan[Any, Any]:
+        if isinstance(step, Gathering):
+            return plan_gathering(step, permutes=True)
+        if isinstance(step, Combination):
+            return plan_combination(step)
+        if step.up is not None:
+            return grouped.plan_on_permuted_tokens(step, permutes_hidden)
+        return grouped.plan_on_permuted_tokens(step) if permutes_hidden else grouped.plan_product(step)
+
+    return composites.mixture(problem, plan)
+
+
+def _slot_by_slot(problem: Mixture) -> Plan[Mixture, torch.Tensor]:
     x, ids, device = problem.x, problem.ids, problem.ids.device
-    require_hopper(device)
     (experts, inner, _), count, top_k = problem.gate.shape, ids.numel(), ids.shape[-1]
     if isinstance(x, FP4Tensor) or problem.activations == "nvfp4":
         raise Declined("slot_gemv takes no FP4 tokens")

@@ -11,7 +11,7 @@ from ..interface import Declined, NeedsQuantizedTokens
 from ..products import ProductPlan
 from . import driver, grouped_config, grouped_launches, variants
 from .config import Decoding, Output
-from .grouped_config import Group
+from .grouped_costs import Group
 from .traits import output_of, shape_of, tensor_core_obstacle, variant_of
 
 
@@ -32,12 +32,28 @@ def plan_product(problem: Product) -> ProductPlan:
             problem, launch, Explanation("cuda", "grouped_generic", obstacle, (str(launch),)), None
         )
 
-    variant = variant_of(problem, p, gpu)
-    shape = shape_of(problem, p, variant)
-    decoding = Decoding.IN_ORDER if Decoding.IN_ORDER in shape.decodings else Decoding.PERMUTED
-    groups, output = grouped_config.likely_groups(shape), output_of(p, variant.gated)
-    tile = grouped_config.choose(groups, decoding, output, shape.float32_out, driver.capacity(device))
-    runner, steps = grouped_launches.gemm(p, variant, tile, decoding, output, device)
+    return _plan_gemm(problem, p, gpu)
+
+
+def plan_on_permuted_tokens(problem: Product, permutes_out: bool = False) -> ProductPlan:
+    """They are dense, and in the order of `Decoding.PERMUTED`. A gated product can leave its result so."""
+    if obstacle := tensor_core_obstacle(problem):
+        raise Declined(obstacle)
+    gpu, p = require_hopper(problem.device), products.describe(problem)
+    return _plan_gemm(problem, p, gpu, come_permuted=True, permutes_out=permutes_out)
+
+
+def _plan_gemm(
+    problem: Product, p: abi.Product, gpu: GpuFacts, come_permuted: bool = False, permutes_out: bool = False
+) -> ProductPlan:
+    variant, device = variant_of(problem, p, gpu), problem.device
+    shape, output = shape_of(problem, p, variant), output_of(p, variant.gated)
+    capacity, groups = driver.capacity(device), grouped_config.likely_groups(shape)
+    decoding = Decoding.PERMUTED if come_permuted else grouped_config.choose_decoding(shape, output, capacity)
+    tile = grouped_config.choose(groups, decoding, output, shape.float32_out, capacity)
+    runner, steps = grouped_launches.gemm(
+        p, variant, tile, decoding, output, device, come_permuted, permutes_out
+    )
     reason = (
         f"at {products.sizes(p)}, these TMA and wgmma tiles are predicted to suit {p.batches} even groups"
     )

@@ -1,22 +1,19 @@
-"""How to run groups of tokens: pure functions of their shape and the GPU's capacity.
-
-The predictions borrow the constants of costs.py, which are fitted to the dense kernels.
-"""
+"""How to run groups of tokens: pure functions of their shape and the GPU's capacity."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping
 from statistics import NormalDist
-from typing import NamedTuple
 
 from . import config, costs
-from .config import GEMM_TILES, Capacity, Decoding, GemmTile, GemvConfig, Output, Shape, ceil_div
+from .config import Capacity, Decoding, GemmTile, GemvConfig, Output, Shape, ceil_div
+from .grouped_costs import Group, predicted_us
 
 # Each width is a multiple of the first.
 TILES = (
-    GemmTile(range(16, 33, 16), lines=192, step_k=256, stages=4, registers=128),
-    GemmTile(range(16, 65, 16), lines=128, step_k=256, stages=4, registers=128),
-    GemmTile(range(16, 65, 16), lines=192, step_k=256, stages=3, registers=128),
+    GemmTile(range(8, 33, 8), lines=128, step_k=256, stages=6, registers=128),
+    GemmTile(range(8, 33, 8), lines=192, step_k=256, stages=4, registers=128),
+    GemmTile(range(16, 65, 16), lines=128, step_k=256, stages=4, registers=136),
     GemmTile(range(32, 129, 32), lines=128, step_k=128, stages=5, registers=168),
     GemmTile(range(32, 129, 32), lines=192, step_k=128, stages=4, registers=128, run_k=0),
     GemmTile(range(32, 257, 32), lines=128, step_k=128, stages=3, registers=168, run_k=0),
@@ -24,16 +21,10 @@ TILES = (
 MOST_ROUNDS = 128  # tiles of one block
 TILE_LIST_BYTES = 16 + 16 * MOST_ROUNDS + 64  # see kernels/grouped_schedule.cuh
 
-# Estimates, not fitted. The first is from asking for a stage until its turn comes again.
-_STAGE_LATENCY_US = 1.6
-_MOST_REPEATED_READS = 1.1  # of the weights, for sparing the sorting of slots
+# The first two are where the times crossed on an H100.
+_MOST_REPEATED_READS = 1.3  # of the weights, for sparing the sorting of slots
+_MOST_PERMUTED_OUTPUTS = 200  # tokens of a mean group
 _SAMPLED_GROUPS = 32
-
-
-class Group(NamedTuple):
-    tokens: int
-    lines: int  # rows of weights, of both projections together
-    k: int
 
 
 def likely_groups(shape: Shape) -> Mapping[Group, float]:
@@ -61,21 +52,24 @@ def choose(
     return min(tiles, key=lambda tile: predicted_us(groups, tile, decoding, gpu))
 
 
-def predicted_us(groups: Mapping[Group, float], tile: GemmTile, decoding: Decoding, gpu: Capacity) -> float:
-    tiles = busy_us = weight_bytes = 0.0
-    for group, count in groups.items():
-        token_tiles, row_tiles = ceil_div(group.tokens, tile.tokens), ceil_div(group.lines, tile.lines)
-        fewest, fuller = divmod(ceil_div(group.tokens, tile.widths.step), token_tiles)
-        for units, alike in (fewest + 1, fuller), (fewest, token_tiles - fuller):
-            if alike:
-                busy_us += (
-                    count * alike * row_tiles * _tile_us(tile, decoding, units * tile.widths.step, group.k)
-                )
-        tiles += count * token_tiles * row_tiles
-        weight_bytes += count * group.lines * group.k * costs.WEIGHT_BYTES
-    rounds = math.ceil(round(tiles) / gpu.multiprocessors)
-    memory_us = costs.CONSTANTS["gemm_memory_us"] * weight_bytes / gpu.memory_bytes_per_us
-    return costs.CONSTANTS["gemm"] + costs.slower(rounds * busy_us / tiles, memory_us)
+def choose_decoding(shape: Shape, output: Output, gpu: Capacity) -> Decoding:
+    """For tokens that come in order."""
+    if Decoding.IN_ORDER not in shape.decodings:
+        return Decoding.PERMUTED
+    groups = likely_groups(shape)
+
+    def us(decoding: Decoding) -> float:
+        return predicted_us(groups, choose(groups, decoding, output, shape.float32_out, gpu), decoding, gpu)
+
+    staged_us = us(Decoding.PERMUTED) + costs.first_pass_us(shape.tokens * shape.k, Decoding.PERMUTED)
+    return (
+        Decoding.PERMUTED if staged_us * costs.LAUNCH_HANDICAP < us(Decoding.IN_ORDER) else Decoding.IN_ORDER
+    )
+
+
+def gains_by_permuted_outputs(slots: int, experts: int) -> bool:
+    """They are stored less densely, and the widest tiles hardly wait for their decoding."""
+    return slots <= _MOST_PERMUTED_OUTPUTS * experts
 
 
 def most_token_tiles(tokens: int, groups: int, tile_tokens: int) -> int:
@@ -104,11 +98,3 @@ def choose_for_slots(shape: Shape, gpu: Capacity) -> GemvConfig | None:
 def _chosen_experts(experts: int, tokens: int, top_k: int) -> float:
     """How many are expected to get a token."""
     return experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
-
-
-def _tile_us(tile: GemmTile, decoding: Decoding, width: int, k: int) -> float:
-    c = costs.CONSTANTS
-    dense = next(each for each in GEMM_TILES if each.lines == tile.lines and each.tokens >= width)
-    rate = costs.wgmma_us(dense, decoding, width) * (1 + c["gemm_busy_share"] * width / 128)
-    step_us = max(tile.step_k // 16 * tile.lines / 64 * rate / 1000, _STAGE_LATENCY_US / min(tile.stages, 4))
-    return ceil_div(k, tile.step_k) * step_us + width * tile.lines / 10000 * c["gemm_10000_outputs"]

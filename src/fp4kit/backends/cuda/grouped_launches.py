@@ -29,14 +29,24 @@ def generic(p: abi.Product, gated: bool, device: torch.device) -> Launch:
 
 
 def gemm(
-    p: abi.Product, variant: Variant, tile: GemmTile, decoding: Decoding, output: Output, device: torch.device
+    p: abi.Product,
+    variant: Variant,
+    tile: GemmTile,
+    decoding: Decoding,
+    output: Output,
+    device: torch.device,
+    come_permuted: bool,
+    permutes_out: bool,
 ) -> tuple[Runner, tuple[Launch, ...]]:
+    """Unless the tokens `come_permuted`, a first launch stages those that the decoding needs so."""
+
     def prepare(
         p: abi.Product, staged: abi.Strided | None, columns: int
     ) -> tuple[Runner, tuple[Launch, ...]]:
         widths, projections = len(tile.widths), 1 + variant.gated
         groups: Any = structs.groups_of(1)((p,), count=p.batches)
         groups.reads_weights_again = p.tokens > p.batches * tile.tokens * 3 // 4
+        groups.permutes_out = permutes_out
         maps = TensorMap.storage(widths + projections)
         slots: list[Slot] = [*groups.products[0].slots, groups.device_offsets]
         mirrors: list[tuple[int, Slot]] = [
@@ -53,7 +63,7 @@ def gemm(
         launch = _product(kernel, tile, most_tiles, device, (maps, groups), slots, mirrors)
         return launch, (launch,)
 
-    if decoding is Decoding.IN_ORDER:
+    if come_permuted or decoding is Decoding.IN_ORDER:
         return prepare(p, None, p.k)
     return staging_first(p, 1, variant.source, device, prepare)
 

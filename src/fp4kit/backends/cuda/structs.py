@@ -44,18 +44,24 @@ def groups_of(capacity: int) -> type[ctypes.Structure]:
             ("products", Product * capacity),
             *fields(Strided, "staged device_offsets"),
             ("listed_offsets", ctypes.c_int * capacity),
-            *fields(ctypes.c_int, "count reads_weights_again"),
+            *fields(ctypes.c_int, "count reads_weights_again permutes_out"),
         )
 
     return Groups
 
 
 class Part(ctypes.Structure):
-    _fields_ = (*fields(Strided, "source target"), ("bytes", ctypes.c_int64))
+    _fields_ = (*fields(Strided, "source target"), ("units", Divisor), ("copy", ctypes.c_int))
 
 
 class Gathering(ctypes.Structure):
-    _fields_ = (("slots", Slots), ("parts", Part * 3), *fields(Strided, "offsets positions workspace"))
+    _fields_ = (
+        ("slots", Slots),
+        ("parts", Part * 3),
+        *fields(Strided, "offsets positions"),
+        ("top_k", Divisor),
+        ("block_tokens", ctypes.c_int),
+    )
 
 
 class Combination(ctypes.Structure):

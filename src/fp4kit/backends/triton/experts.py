@@ -1,19 +1,22 @@
 """Plans the steps round a layer's grouped products: kernels/slots.py."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
 from ...problems import Combination, Explanation, Gathered, Gathering, Plan, Sizes, Trial
+from ...runtime import memory
 from .. import abi, products, slots
-from ..interface import NeedsOwnResult
-from ..slots import CHUNK
+from ..interface import Declined, NeedsOwnResult
+from ..products import MAX_SIZE
 from . import arguments
 from .compiler import Kernel, constants
 from .config import ceil_div
 from .launch import Launch
 
+CHUNK = 256  # slots that are sorted together
+_MOST_SORTED_EXPERTS = 2**22  # an id shares a word with a slot's place in its chunk
 _BOUNDS, _COLUMNS = 8, 512
 _RANK = Kernel("slots", "rank_slots", constants(chunk=CHUNK, bounds=_BOUNDS))
 _GATHER = Kernel("slots", "gather", constants(chunk=CHUNK))
@@ -23,7 +26,7 @@ _TRIAL_SIZES = Sizes(100, 0, 2080)
 
 def plan_gathering(problem: Gathering) -> Plan[Gathering, Gathered]:
     x, ids, experts = problem
-    new_workspace, chunks = slots.workspace_allocator(problem), ceil_div(ids.numel(), CHUNK)
+    new_workspace, chunks = _workspace_allocator(problem), ceil_div(ids.numel(), CHUNK)
     parts = (arguments.Part(source.row, size) for source, size in slots.sources(x))
     g = arguments.Gathering(_slots(ids, experts), chunks, *parts)
     rank = Launch(_RANK, ids.device, chunks * ceil_div(CHUNK + experts + 2, _BOUNDS), g)
@@ -37,6 +40,19 @@ def plan_gathering(problem: Gathering) -> Plan[Gathering, Gathered]:
 
     explanation = Explanation("triton", "gather", "a counting sort", (str(rank), str(gather)))
     return slots.gathering_plan(problem, runner, explanation, Trial(_GATHER, _TRIAL_SIZES, plan_gathering))
+
+
+def _workspace_allocator(problem: Gathering) -> Callable[[], torch.Tensor]:
+    """For the counting sort. A slot's key is its expert, or the number of experts if it has none.
+
+    It holds each slot's rank in its chunk, then for each key up to `experts + 1` and each chunk, the
+    number of its slots with a smaller key.
+    """
+    x, ids, experts = problem
+    if experts > _MOST_SORTED_EXPERTS or x.shape[-1] >= MAX_SIZE:
+        raise Declined("the experts are too many, or the rows too long")
+    counts = (experts + 2) * -(-ids.numel() // CHUNK)
+    return memory.allocator((ids.numel() + counts,), torch.int32, ids.device)
 
 
 def plan_combination(problem: Combination) -> Plan[Combination, torch.Tensor]:

@@ -52,6 +52,15 @@ DEVICE void wait_for_previous_kernel_after(Values... values) {
 }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Of the warp's values up to and with this lane's.
+DEVICE u32 sum_through_lane(u32 sum) {
+  UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(~0u, sum, distance);
+    sum += threadIdx.x % 32 >= distance ? earlier : 0;
+  }
+  return sum;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 DEVICE uint4 load_shared_16(u32 address) {

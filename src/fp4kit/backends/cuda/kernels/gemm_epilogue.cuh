@@ -18,7 +18,8 @@ enum Output : int { PLAIN_16_BITS, PLAIN_FLOAT32, ANY_OUTPUT };
 // One consumer thread's outputs of a tile.
 class Epilogue {
  public:
-  DEVICE Epilogue(const Product& p) : p(p) {}
+  // If it `permutes`, a gated product's plain outputs go to their `permuted_place`.
+  DEVICE Epilogue(const Product& p, bool permutes = false) : p(p), permutes(permutes) {}
 
   DEVICE void find(const Tile& tile, u32 thread) {
     batch = tile.batch, row = tile.first_row + own_line(thread, 0);
@@ -43,7 +44,8 @@ class Epilogue {
   template <Output FORM = PLAIN_16_BITS>
   DEVICE void finish_loads() {
     UNROLL for (int half = 0; half < 2; half++) terms[half] = pending[half].get(p, projection_of(half));
-    first_output = p.out.at(batch, first_token) + (FORM == PLAIN_FLOAT32 ? 4 : 2) * i64(row);
+    const int column = permutes ? permuted_place(row) : row;
+    first_output = p.out.at(batch, first_token) + (FORM == PLAIN_FLOAT32 ? 4 : 2) * i64(column);
   }
 
   // Those of an octet's two tokens, for `store_plain`. FP8 has a dense factor for each token (fold.cuh).
@@ -120,6 +122,7 @@ class Epilogue {
   static constexpr bool WINDOWS = has_row_windows(FORMAT, KIND);
 
   const Product& p;
+  const bool permutes;
   int batch, first_token, row;  // of this thread's first sum
   int tokens_left;              // from there on; none past the last row
   u8* first_output;

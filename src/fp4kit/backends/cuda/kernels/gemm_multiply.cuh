@@ -101,6 +101,26 @@ DEVICE void multiply_segment(Decoder<DECODING>& decoder, int steps, Stage& stage
   }
 }
 
+// The same for so many batches, which need not fill their last step. That one's do not overlap each other.
+template <int COUNT>
+DEVICE void multiply_batches(Decoder<DECODING>& decoder, u32 batches, Stage& stage, float (&sums)[COUNT]) {
+  if (batches >= BATCHES) multiply_segment(decoder, batches / BATCHES, stage, sums);
+  if (batches % BATCHES == 0) return;
+  stage.wait_until_full();
+#pragma unroll 1
+  for (u32 batch = 0; batch < batches % BATCHES; batch++) {
+    Fragments fragments;
+    decoder.load(stage, batch);
+    decoder.decode(fragments);
+    UNROLL for (int i = 0; i < 16; i++) pin(fragments[i / 4][i % 4]);
+    issue_batch(stage, batch, fragments, sums, true);
+    wgmma_wait<0>();
+    UNROLL for (float& sum : sums) pin(sum);
+  }
+  stage.release();
+  stage.advance();
+}
+
 template <int WIDTH>
 struct Width {
   using Sums = float[WIDTH / 2];

@@ -13,8 +13,18 @@ constexpr int LOAD_BYTES = SCALE_WIDTH < SCALES_PER_STEP ? SCALE_WIDTH : SCALES_
 constexpr int LANES_PER_LINE = SCALES_PER_STEP / LOAD_BYTES, LINES_PER_LOAD = 32 / LANES_PER_LINE;
 constexpr int SCALE_LOADS = LINES / LINES_PER_LOAD;
 // As many as the registers hold.
-constexpr int LOADS_IN_FLIGHT = SCALE_LOADS <= 12 ? SCALE_LOADS : SCALE_LOADS % 12 == 0 ? 12 : 8;
-static_assert(SCALE_LOADS % LOADS_IN_FLIGHT == 0);
+constexpr int MOST_IN_FLIGHT = LOAD_BYTES <= 4 ? 24 : 12;
+constexpr int LOADS_IN_FLIGHT = SCALE_LOADS <= MOST_IN_FLIGHT ? SCALE_LOADS : SCALE_LOADS % 12 == 0 ? 12 : 8;
+static_assert(SCALE_LOADS % LOADS_IN_FLIGHT == 0 && LOADS_IN_FLIGHT % PROJECTIONS == 0);
+
+// The projections take turns, so that each of the loads in flight has its own at compile time.
+struct LoadPlace {
+  int projection, tile_row;  // of the first lane
+
+  DEVICE LoadPlace(int first, int index)
+      : projection(index % PROJECTIONS), tile_row((first / PROJECTIONS + index / PROJECTIONS) * LINES_PER_LOAD) {}
+  DEVICE int line() const { return projection * TILE_ROWS + tile_row; }
+};
 
 // The hint brings the scales of later steps to L2 in the same DRAM burst.
 DEVICE uint4 load_scales(const u8* address) {
@@ -104,14 +114,14 @@ class ScaleLane {
       uint4 scales[LOADS_IN_FLIGHT];
       u32 first_line = own_line;
       pin(first_line);  // or the compiler keeps every load's address in registers
-      UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) scales[i] = load(tile, step, first + i, first_line);
+      UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) scales[i] = load(tile, step, {first, i}, first_line);
       if (first == 0) {
         if (RELATIVE_SCALES && new_tile) load_line_bytes(p, references, tile, line_bytes);
         stage.wait_until_empty();
       }
       UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
-        const u32 bottom = line_byte(first + i);
-        store_multipliers<false>(place(stage, first + i), scales[i], bottom);
+        const u32 bottom = line_byte({first, i});
+        store_multipliers<false>(place(stage, {first, i}), scales[i], bottom);
         UNROLL for (int j = 0; j < LOAD_BYTES; j++) highest = max(highest, scale_byte(scales[i], j) - bottom);
       }
     }
@@ -119,7 +129,7 @@ class ScaleLane {
       const bool excess = __any_sync(~0u, highest > WINDOW_TOP<KIND>);
 #pragma unroll 1
       for (int i = 0; excess && i < SCALE_LOADS; i++) {
-        store_multipliers<true>(place(stage, i), load(tile, step, i, own_line), line_byte(i));
+        store_multipliers<true>(place(stage, {0, i}), load(tile, step, {0, i}, own_line), line_byte({0, i}));
       }
       if (threadIdx.x % 32 == 0) store_shared_4(stage.excess_flag(), excess);
     }
@@ -131,14 +141,13 @@ class ScaleLane {
   const u32 own_line, own_column;
   u32 own_offset;
 
-  DEVICE uint4 load(const Tile& tile, int step, int index, u32 first_line) const {
-    const int line = index * LINES_PER_LOAD, projection = GATED && line >= TILE_ROWS;
-    const u32 tile_row = line - projection * TILE_ROWS + first_line;
-    return load_scales(scale_source(p, tile, projection, tile_row, step * SCALES_PER_STEP + own_column));
+  DEVICE uint4 load(const Tile& tile, int step, LoadPlace at, u32 first_line) const {
+    const u32 column = step * SCALES_PER_STEP + own_column;
+    return load_scales(scale_source(p, tile, at.projection, at.tile_row + first_line, column));
   }
-  DEVICE u32 line_byte(int index) const { return RELATIVE_SCALES ? line_bytes[index * LINES_PER_LOAD + own_line] : 0; }
-  DEVICE u8* place(const Stage& stage, int index) const {
-    return shared + stage.index * STAGE_BYTES + own_offset + multiplier_offset(index * LINES_PER_LOAD, 0);
+  DEVICE u32 line_byte(LoadPlace at) const { return RELATIVE_SCALES ? line_bytes[at.line() + own_line] : 0; }
+  DEVICE u8* place(const Stage& stage, LoadPlace at) const {
+    return shared + stage.index * STAGE_BYTES + own_offset + multiplier_offset(at.line(), 0);
   }
 };
 

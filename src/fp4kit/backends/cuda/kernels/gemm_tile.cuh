@@ -5,6 +5,11 @@
 
 enum Decoding : int { IN_ORDER, PERMUTED, FOLDED };  // mirrors config.Decoding; see gemm_decode.cuh
 
+// Where PERMUTED decoding wants a token's column; see stage_tokens.cuh.
+DEVICE int permuted_place(int column) {
+  return (column & ~0x37) | (column & 3) << 4 | (column >> 3 & 6) | (column >> 2 & 1);
+}
+
 constexpr int CONSUMER_THREADS = 128 * WARPGROUPS, THREADS = CONSUMER_THREADS + 128;
 constexpr int SCALE_WARPS = 3;
 constexpr int PRODUCER_REGISTERS = 56;

@@ -29,15 +29,17 @@ DEVICE void produce_boxes(const GroupMaps& maps, const Groups& groups, const Til
     const Tile tile = tiles[round];
     const u32 units = ceil_div(tile.tokens, WIDTH_STEP), listed = LISTED ? tile.batch : 0;
     const u32 first_token = tile.first_token + (LISTED ? Rows(groups.offsets(), listed).first : 0);
-    const int steps = groups.steps(tile);
+    const int steps = groups.steps(tile), batches = groups.batches(tile);
 #pragma unroll 1
     for (int step = 0; step < steps; step++, stage.advance()) {
+      const int boxes = min(BATCHES, batches - step * BATCHES);
       if (unlimited > 0) unlimited--;
       else if (STAGES > STAGES_IN_FLIGHT) oldest.wait_until_full(), oldest.advance();
       stage.wait_until_empty();
-      stage.full().arrive_expecting(LINES * CODE_PITCH + BATCHES * 128 * WIDTH_STEP * units);
+      stage.full().arrive_expecting(LINES * CODE_PITCH + boxes * 128 * WIDTH_STEP * units);
       load_code_boxes(maps.codes[listed], stage, step, tile.first_row, tile.batch - listed, policy);
       UNROLL for (int i = 0; i < BATCHES; i++) {
+        if (i == boxes) break;
         maps.tokens[units - 1].load_box(stage.address() + i * TOKEN_BOX_BYTES, stage.full(),
                                         step * STEP_K + BATCH_K * i, first_token, 0);
       }
@@ -54,6 +56,19 @@ DEVICE void produce_multipliers(const Groups& groups, const TileList& tiles, Sta
   }
 }
 
+// `at_width` in one jump. A layer's kernels take turns, so each jump to new code waits for memory.
+template <typename Action>
+DEVICE void jump_to_width(u32 tokens, Action action) {
+  static_assert(WIDTHS <= 8);
+#define CASE(UNITS) \
+  case UNITS: if constexpr (UNITS <= WIDTHS) return action(Width<UNITS * WIDTH_STEP>());
+  switch ((tokens + WIDTH_STEP - 1) / WIDTH_STEP) {
+    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8)
+    default: __builtin_unreachable();
+  }
+#undef CASE
+}
+
 DEVICE void consume(const Groups& groups, const TileList& tiles, Stage stage) {
   Decoder<DECODING> decoder;
   bool spoilt = false;
@@ -61,13 +76,13 @@ DEVICE void consume(const Groups& groups, const TileList& tiles, Stage stage) {
     Tile tile = tiles[round];
     // wgmma is asynchronous only where the assembler knows that a warp keeps together.
     tile.batch = __shfl_sync(~0u, tile.batch, 0), tile.tokens = __shfl_sync(~0u, tile.tokens, 0);
-    Epilogue epilogue(groups.product(tile.batch));
+    Epilogue epilogue(groups.product(tile.batch), GATED && DECODING == PERMUTED && groups.permutes_out);
     const auto start_epilogue = [&] { epilogue.find(tile, threadIdx.x), epilogue.start_loads(); };
     // The general epilogue leaves no registers for loading ahead.
     if (OUTPUT != ANY_OUTPUT) start_epilogue();
-    at_width(tile.tokens, [&](auto width) {
+    jump_to_width(tile.tokens, [&](auto width) {
       typename decltype(width)::Sums sums = {};
-      multiply_segment(decoder, groups.steps(tile), stage, sums);
+      multiply_batches(decoder, groups.batches(tile), stage, sums);
       if (OUTPUT == ANY_OUTPUT) start_epilogue();
       epilogue.store_tile<OUTPUT>(sums), spoilt |= epilogue.may_need_repair(octet(sums, 0));
     });

@@ -18,6 +18,7 @@ struct Groups {
   u32 listed_offsets[PRODUCTS];
   u32 count;
   int reads_weights_again;
+  int permutes_out;  // for a product with PERMUTED decoding that takes it as its tokens
 
   DEVICE const u32* offsets() const {
     return LISTED ? listed_offsets : reinterpret_cast<const u32*>(device_offsets.data);
@@ -25,6 +26,7 @@ struct Groups {
   // A listed product has no batch strides, so its group may stand for a batch entry all the same.
   DEVICE const Product& product(u32 group) const { return products[LISTED ? group : 0]; }
   DEVICE int steps(const Tile& tile) const { return ceil_div(product(tile.batch).k, STEP_K); }
+  DEVICE u32 batches(const Tile& tile) const { return ceil_div(product(tile.batch).k, BATCH_K); }
 };
 
 // One group, cut into tiles. Its tokens are dealt evenly, in units of WIDTH_STEP.
@@ -89,11 +91,7 @@ class TileList {
   static DEVICE u32 running_sum(u32 count, u32& total) {
     u32* const of_warps = reinterpret_cast<u32*>(entries() + MOST_ROUNDS);
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    u32 sum = count;
-    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
-      const u32 earlier = __shfl_up_sync(~0u, sum, distance);
-      sum += lane >= distance ? earlier : 0;
-    }
+    const u32 sum = sum_through_lane(count);
     if (lane == 31) of_warps[warp] = sum;
     __syncthreads();
     const u32 of_warp = lane < THREADS / 32 ? of_warps[lane] : 0, before = total;

@@ -1,6 +1,6 @@
 """The steps round a layer's grouped products. A "slot" is one of a token's choices of an expert.
 
-`rank_slots` and `gather` are a stable counting sort, whose workspace backends/slots.py describes. They and
+`rank_slots` and `gather` are a stable counting sort, whose workspace ../experts.py describes. They and
 `combine` are bound by latency with few tokens, and by memory with many.
 """
 

@@ -1,10 +1,8 @@
-"""Plans made of smaller problems, each of which goes to its own back end."""
+"""Plans made of smaller problems, each of which has a plan of its own."""
 
 import torch
 
-from .adapters import Planner
-from .backends import conversions, slots
-from .problems import (
+from ..problems import (
     Combination,
     Explanation,
     Gathering,
@@ -15,7 +13,9 @@ from .problems import (
     Quantization,
     float_dtype,
 )
-from .tensor import FP4Tensor
+from ..tensor import FP4Tensor
+from . import conversions, slots
+from .interface import Planner
 
 
 def mixture(problem: Mixture, planner: Planner) -> Plan[Mixture, torch.Tensor]:

@@ -1,0 +1,120 @@
+"""Fits the cost model of grouped_gemm (docs/tuning.md).
+
+python tools/tune_experts.py measure timings.json    # on a Hopper GPU
+python tools/tune_experts.py fit timings.json        # anywhere, with scipy
+"""
+
+import dataclasses
+import itertools
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import fitting
+import torch
+import typer
+
+from fp4kit.backends.cuda import compiler, driver, grouped, grouped_config, grouped_costs
+from fp4kit.backends.cuda.config import Decoding, GemmTile, Shape
+from fp4kit.backends.cuda.grouped_costs import Group
+from fp4kit.bench.operands import Operands, clone
+from fp4kit.bench.precompile import kernels_of
+from fp4kit.problems import Plan, Product
+from fp4kit.runtime.device import gpu_facts
+
+app = typer.Typer(help=__doc__, add_completion=False)
+
+# The format, experts, hidden size and inner size.
+LAYERS = (
+    ("mxfp4", 32, 2880, 2880),
+    ("mxfp4", 64, 1984, 1088),
+    ("nvfp4", 128, 2048, 768),
+    ("nvfp4", 32, 7168, 2048),
+    ("nvfp4", 8, 4096, 14336),
+    ("nvfp4", 256, 2048, 512),
+)
+MEAN_TOKENS = (0.5, 1, 3, 6, 12, 20, 30, 44, 64, 100, 150, 256, 500)  # of a group
+PLANNERS = {Decoding.IN_ORDER: grouped.plan_product, Decoding.PERMUTED: grouped.plan_on_permuted_tokens}
+
+
+@app.command()
+def measure(timings: Path) -> None:
+    """Time each plausible tile with each decoding, on both products of each layer."""
+    torch.cuda.set_stream(torch.cuda.Stream())
+    device, records = torch.device("cuda", 0), []
+    for (format, experts, hidden, inner), gated in itertools.product(LAYERS, (True, False)):
+        rows, k = (inner, hidden) if gated else (hidden, inner)
+        stacks = [Operands(device).quantized(format, experts, rows, k)]
+        stacks += [clone(stacks[0]) for _ in range(gated)]
+        # So many that the active experts leave L2, even if only a third are.
+        count = math.ceil(3 * fitting.COLD_BYTES / (len(stacks) * stacks[0].codes.numel()))
+        copies = [[*map(clone, stacks)] for _ in range(count)]
+        records += [_measure_shape(round(mean * experts), copies) for mean in MEAN_TOKENS]
+        timings.write_text(
+            json.dumps({"gpu": dataclasses.asdict(driver.capacity(device)), "shapes": records})
+        )
+
+
+def _measure_shape(tokens: int, copies: list[list[Any]]) -> Any:
+    (experts, rows, k), device, gated = copies[0][0].shape, copies[0][0].device, len(copies[0]) > 1
+    sizes = torch.randint(experts, (tokens,), device=device).bincount(minlength=experts)
+    x, offsets = torch.randn(tokens, k, dtype=torch.bfloat16, device=device), sizes.cumsum(0).int()
+    dtype = None if gated else torch.float32
+    problems = [Product(x, w, None, *up, out_dtype=dtype, offsets=offsets) for w, *up in copies]
+
+    def plan(tile: GemmTile, decoding: Decoding) -> Plan[Product, torch.Tensor]:
+        with mock.patch.multiple(grouped_config, choose=lambda *_: tile, choose_decoding=lambda *_: decoding):
+            return PLANNERS[decoding](problems[0])
+
+    mean = tokens / experts
+    tiles = [tile for tile in grouped_config.TILES if min(mean / 2, 128) <= tile.tokens <= 4 * mean + 64]
+    choices = itertools.product((tile for tile in tiles if tile.is_accurate(k, not gated)), PLANNERS)
+    plans = {repr(choice): plan(*choice) for choice in choices}
+    with ThreadPoolExecutor() as pool:
+        kernels = set().union(*(kernels_of(each.explanation) for each in plans.values()))
+        list(pool.map(partial(compiler.image, gpu=gpu_facts(device)), kernels))
+    rough_us = experts * rows * k * (1 + gated) * min(mean, max(1, mean / 50)) / 5e6
+    times = {
+        name: fitting.graph_us([partial(each.run, problem) for problem in problems], rough_us)
+        for name, each in plans.items()
+    }
+    return {"shape": (experts, tokens, rows, k, 1 + gated), "sizes": sizes.tolist(), "us": times}
+
+
+@app.command()
+def fit(timings: Path) -> None:
+    """Print new constants for grouped_costs.py, and what the choices lose against the best tiles."""
+    saved = json.loads(timings.read_text())
+    print("before:", fitting.losses(_compare(saved, knowing_sizes=False)))
+    names, tiles = list(grouped_costs.CONSTANTS), list(grouped_costs.WGMMA_US)
+
+    def install(values: Sequence[float]) -> None:
+        grouped_costs.CONSTANTS = dict(zip(names, values, strict=False))
+        grouped_costs.WGMMA_US = dict(zip(tiles, values[len(names) :], strict=True))
+
+    constants = [*grouped_costs.CONSTANTS.values(), *grouped_costs.WGMMA_US.values()]
+    fitting.fit(constants, install, lambda: _compare(saved, knowing_sizes=True))
+    print("after:", fitting.losses(_compare(saved, knowing_sizes=False)))
+    print(f"CONSTANTS = {grouped_costs.CONSTANTS}\nWGMMA_US = {grouped_costs.WGMMA_US}")
+
+
+def _compare(saved: Any, knowing_sizes: bool) -> Iterator[fitting.Comparison]:
+    gpu = fitting.saved_capacity(saved["gpu"])
+    for record in saved["shapes"]:
+        shape, times = Shape(*record["shape"]), record["us"]
+        real = Counter(
+            Group(size, shape.rows * shape.projections, shape.k) for size in record["sizes"] if size
+        )
+        groups = real if knowing_sizes else grouped_config.likely_groups(shape)
+        timed = (each for each in itertools.product(grouped_config.TILES, PLANNERS) if repr(each) in times)
+        yield [(grouped_costs.predicted_us(groups, *each, gpu), times[repr(each)]) for each in timed]
+
+
+if __name__ == "__main__":
+    app()
