@@ -8,6 +8,7 @@ from operands import (
     FP32,
     SHUFFLED_LAYOUTS,
     arrange,
+    arrange_fp4,
     assert_grouped_contract,
     assert_linear_contract,
     assert_moe_contract,
@@ -120,6 +121,35 @@ def test_layers_permute_their_tokens_on_the_way(force, format, dtype, m, arrange
     permutes = (format, dtype) != ("mxfp4", FP16)
     assert launches[-4].startswith("gather")
     assert ["PERMUTED" in launch for launch in launches[-3:-1]] == [permutes, permutes and m == 40]
+
+
+@each("first second", [("nvfp4", "mxfp4"), ("mxfp4", "nvfp4")])
+def test_float16_layers_with_any_mxfp4_keep_their_order(force, first, second):
+    force.grouped_tile(grouped_config.TILES[0])
+    (gate, up, _), (_, _, down) = (
+        random_experts(f, "cuda", scale_bytes=IN_WINDOW[f]) for f in (first, second)
+    )
+    (gate if first == "mxfp4" else down).scales.view(torch.uint8)[:, ::5, 1] = 90  # for the repair
+    x = random_floats((40, 128), FP16, "cuda")
+    launches = check_moe("grouped_gemm", x, (gate, up, down), *random_routing((40,), "cuda"))
+    assert not any("PERMUTED" in launch for launch in launches)
+
+
+@each("m", [40, 700])
+def test_a_misaligned_down_gets_hidden_values_in_order(m):
+    gate, up, down = random_experts("nvfp4", "cuda")
+    x, stacks = random_floats((m, 128), BF16, "cuda"), (gate, up, arrange_fp4(down, codes="odd_row_stride"))
+    assert "grouped_generic" in check_moe("grouped_gemm", x, stacks, *random_routing((m,), "cuda"))[-2]
+
+
+@each("scale_layout code_layout", SHUFFLED_LAYOUTS)
+def test_layers_of_shuffled_weights(format, scale_layout, code_layout):
+    layouts = {"scale_layout": scale_layout, "code_layout": code_layout}
+    x, stacks = (
+        random_floats((40, 320), BF16, "cuda"),
+        random_experts(format, "cuda", 5, 320, 192, 80, **layouts),
+    )
+    check_moe("grouped_gemm", x, stacks, *random_routing((40,), "cuda"))
 
 
 @each("scale_layout code_layout", SHUFFLED_LAYOUTS)

@@ -29,7 +29,7 @@ def plan_mixture(problem: Mixture) -> Plan[Mixture, torch.Tensor]:
 def _permuting_on_the_way(problem: Mixture) -> Plan[Mixture, torch.Tensor]:
     """Each product gets the quicker decoding without a pass of its own over its tokens."""
     x, (experts, inner, k) = problem.x, problem.gate.shape
-    if isinstance(x, FP4Tensor) or problem.activations or k % 64 or inner % 64:
+    if isinstance(x, FP4Tensor) or x.itemsize != 2 or problem.activations or k % 64 or inner % 64:
         raise Declined("only whole batches of 16-bit tokens are permuted")
     if x.dtype == torch.float16 and "mxfp4" in (problem.gate.format, problem.down.format):
         raise Declined("a row that leaves its window is repaired from tokens in order")

@@ -48,6 +48,7 @@ def _plan_gemm(
 ) -> ProductPlan:
     variant, device = variant_of(problem, p, gpu), problem.device
     shape, output = shape_of(problem, p, variant), output_of(p, variant.gated)
+    assert not permutes_out or (variant.gated and output is Output.PLAIN_16_BITS and p.rows % 64 == 0)
     capacity, groups = driver.capacity(device), grouped_config.likely_groups(shape)
     decoding = Decoding.PERMUTED if come_permuted else grouped_config.choose_decoding(shape, output, capacity)
     tile = grouped_config.choose(groups, decoding, output, shape.float32_out, capacity)

@@ -92,7 +92,7 @@ struct Decoder<IN_ORDER> {
   }
 };
 
-// A lane takes 16 consecutive columns, and stage_tokens.cu has moved the tokens to match. 15 instructions.
+// A lane takes 16 consecutive columns, and the tokens have been moved to match (stage_tokens.cuh). 15 instructions.
 template <>
 struct Decoder<PERMUTED> {
   const LaneOffsets offsets{threadIdx.x % 4 * 16};
