@@ -8,12 +8,15 @@
 #include "gemm_schedule.cuh"
 #include "window.cuh"
 
+// Scales that count relative to their row need its reference (fold.cuh) or its window's bottom (window.cuh).
+constexpr bool RELATIVE_SCALES = FORMAT == MXFP4 && KIND != BFLOAT16;
+
 constexpr int SCALES_PER_STEP = STEP_K / block_size(FORMAT);
 constexpr int LOAD_BYTES = SCALE_WIDTH < SCALES_PER_STEP ? SCALE_WIDTH : SCALES_PER_STEP;
 constexpr int LANES_PER_LINE = SCALES_PER_STEP / LOAD_BYTES, LINES_PER_LOAD = 32 / LANES_PER_LINE;
 constexpr int SCALE_LOADS = LINES / LINES_PER_LOAD;
 // As many as the registers hold.
-constexpr int MOST_IN_FLIGHT = LOAD_BYTES <= 4 ? 24 : 12;
+constexpr int MOST_IN_FLIGHT = LOAD_BYTES <= 4 && SCALE_LAYOUT == PLAIN && !RELATIVE_SCALES ? 24 : 12;
 constexpr int LOADS_IN_FLIGHT = SCALE_LOADS <= MOST_IN_FLIGHT ? SCALE_LOADS : SCALE_LOADS % 12 == 0 ? 12 : 8;
 static_assert(SCALE_LOADS % LOADS_IN_FLIGHT == 0 && LOADS_IN_FLIGHT % PROJECTIONS == 0);
 
@@ -47,9 +50,6 @@ DEVICE const u8* scale_source(const Product& p, const Tile& tile, int projection
   const u32 within = min(column, u32(p.k) / block_size(FORMAT) - LOAD_BYTES);
   return Matrix(p.projections[projection].weights.scales, tile.batch).at(row, scale_column(SCALE_LAYOUT, within));
 }
-
-// Scales that count relative to their row need its reference (fold.cuh) or its window's bottom (window.cuh).
-constexpr bool RELATIVE_SCALES = FORMAT == MXFP4 && KIND != BFLOAT16;
 
 DEVICE void load_line_bytes(const Product& p, const Strided* references, const Tile& tile, u8* line_bytes) {
   u32 lane = threadIdx.x % 32;
