@@ -111,9 +111,9 @@ def _compare(saved: Any, knowing_sizes: bool) -> Iterator[fitting.Comparison]:
         real = Counter(
             Group(size, shape.rows * shape.projections, shape.k) for size in record["sizes"] if size
         )
-        groups = real if knowing_sizes else grouped_config.likely_groups(shape)
+        outcomes = [real] if knowing_sizes else grouped_config.likely_outcomes(shape)
         timed = (each for each in itertools.product(grouped_config.TILES, PLANNERS) if repr(each) in times)
-        yield [(grouped_costs.predicted_us(groups, *each, gpu), times[repr(each)]) for each in timed]
+        yield [(grouped_config.mean_us(outcomes, *each, gpu), times[repr(each)]) for each in timed]
 
 
 if __name__ == "__main__":

@@ -72,7 +72,11 @@ def test_python_and_cuda_agree_on_the_structures(monkeypatch):
         convert.quantize_kernel(Kind.FLOAT32, Kind.NVFP4): {structs.Quantization: "Quantization"},
         # The dense kernels lack the last field of a product.
         listed: {abi.Gating: "Gating", abi.Product: "Product", structs.groups_of(8): "Groups"},
-        Kernel.of("gather"): {abi.Slots: "Slots", structs.Part: "Part", structs.Gathering: "Gathering"},
+        Kernel.of("gather", id_bytes=4): {
+            abi.Slots: "Slots",
+            structs.Part: "Part",
+            structs.Gathering: "Gathering",
+        },
         Kernel.of("combine", columns=1): {structs.Combination: "Combination"},
         Kernel.of("repair"): {folding.Workspace: "FoldWorkspace", folding.Repair: "Repair"},
         next(k for k in folding.kernels() if k.name == "fold"): {folding.Schedule: "Schedule"},

@@ -220,10 +220,10 @@ def test_slot_gemv_never_reads_past_scales_that_end_within_a_word():
     "tokens top_k experts",
     [(1, 1, 1), (85, 3, 7), (128, 2, 20000), (257, 1, 2), (2900, 3, 130), (5, 512, 31)],
 )
-@each("blocks k", [(2, 24), (3, 21), (132, 5000)])
-def test_gathering_is_a_stable_sort(force, tokens, top_k, experts, blocks, k):
+@each("blocks k id_dtype", [(2, 24, torch.int64), (3, 21, torch.int32), (132, 5000, torch.int32)])
+def test_gathering_is_a_stable_sort(force, tokens, top_k, experts, blocks, k, id_dtype):
     force.multiprocessors(blocks)
-    check_gathering("cuda", tokens, top_k, experts, k)
+    check_gathering("cuda", tokens, top_k, experts, k, id_dtype)
 
 
 @each("top_k experts", [(513, 9), (2, 30000)])
@@ -231,9 +231,9 @@ def test_triton_gathers_what_a_block_has_no_room_for(top_k, experts):
     check_gathering("triton", 3, top_k, experts, 24)
 
 
-def check_gathering(backend, tokens, top_k, experts, k):
+def check_gathering(backend, tokens, top_k, experts, k, id_dtype=torch.int64):
     x, ids = random_floats((tokens, k), BF16, "cuda"), torch.randint(-1, experts + 1, (tokens, top_k))
-    problem = Gathering(x, ids.to("cuda"), experts)
+    problem = Gathering(x, ids.to("cuda", id_dtype), experts)
     plan = routing.Router(None).plan(problem)
     assert plan.explanation.backend == backend
     assert_sorted_by_expert(plan.run(problem), *problem)

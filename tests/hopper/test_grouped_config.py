@@ -13,7 +13,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 def choose(shape, output=Output.PLAIN_16_BITS):
     return grouped_config.choose(
-        grouped_config.likely_groups(shape), Decoding.IN_ORDER, output, shape.float32_out, H100
+        grouped_config.likely_outcomes(shape), Decoding.IN_ORDER, output, shape.float32_out, H100
     )
 
 
@@ -70,3 +70,8 @@ def test_tokens_are_staged_only_while_decoding_takes_longer():
 def test_slots_are_sorted_once_they_would_read_experts_again(experts, top_k):
     assert grouped_config.suits_slot_gemv(1, top_k, experts, H100)
     assert not grouped_config.suits_slot_gemv(experts // top_k, top_k, experts, H100)
+
+
+def test_slots_that_would_leave_many_sms_idle_are_sorted():
+    assert grouped_config.suits_slot_gemv(8, 8, 1024, H100)
+    assert not grouped_config.suits_slot_gemv(9, 8, 1024, H100)

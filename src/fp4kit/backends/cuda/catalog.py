@@ -43,7 +43,8 @@ def _hopper_kernels(chosen: list[variants.Variant]) -> Iterator[Kernel]:
 
 
 def _expert_kernels(chosen: list[variants.Variant], gpu: GpuFacts) -> Iterator[Kernel]:
-    yield from map(Kernel.of, ("grouped_generic", "gather"))
+    yield Kernel.of("grouped_generic")
+    yield from (Kernel.of("gather", id_bytes=size) for size in (4, 8))
     yield from (Kernel.of("combine", columns=columns) for columns in slots.COMBINED_COLUMNS)
     for variant in chosen:
         if variant.source is not TokenSource.EXPAND_FP4:

@@ -49,9 +49,9 @@ def _plan_gemm(
     variant, device = variant_of(problem, p, gpu), problem.device
     shape, output = shape_of(problem, p, variant), output_of(p, variant.gated)
     assert not permutes_out or (variant.gated and output is Output.PLAIN_16_BITS and p.rows % 64 == 0)
-    capacity, groups = driver.capacity(device), grouped_config.likely_groups(shape)
+    capacity, outcomes = driver.capacity(device), grouped_config.likely_outcomes(shape)
     decoding = Decoding.PERMUTED if come_permuted else grouped_config.choose_decoding(shape, output, capacity)
-    tile = grouped_config.choose(groups, decoding, output, shape.float32_out, capacity)
+    tile = grouped_config.choose(outcomes, decoding, output, shape.float32_out, capacity)
     runner, steps = grouped_launches.gemm(
         p, variant, tile, decoding, output, device, come_permuted, permutes_out
     )
@@ -75,7 +75,7 @@ def plan_list(problem: ProductList) -> lists.ListPlan:
     def prepare(ps: list[abi.Product]) -> tuple[products.Runner, tuple[driver.Launch, ...]]:
         groups = Counter(Group(p.tokens, p.rows, p.k) for p in ps)
         tile = grouped_config.choose(
-            groups, Decoding.PERMUTED, Output.PLAIN_16_BITS, False, driver.capacity(device)
+            [groups], Decoding.PERMUTED, Output.PLAIN_16_BITS, False, driver.capacity(device)
         )
         return grouped_launches.listed(ps, tile, device)
 

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
-from statistics import NormalDist
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist, fmean
 
 from . import config, costs
 from .config import Capacity, Decoding, GemmTile, GemvConfig, Output, Shape, ceil_div
@@ -22,9 +22,12 @@ MOST_ROUNDS = 128  # tiles of one block
 TILE_LIST_BYTES = 16 + 16 * MOST_ROUNDS + 64  # see kernels/grouped_schedule.cuh
 
 # The first two are where the times crossed on an H100.
-_MOST_REPEATED_READS = 1.3  # of the weights, for sparing the sorting of slots
+_MOST_SLOT_WORK = 1.5  # of the busiest SM, over an even share of the chosen experts
 _MOST_PERMUTED_OUTPUTS = 200  # tokens of a mean group
 _SAMPLED_GROUPS = 32
+_DEVIATIONS = -0.9, -0.4, 0.0, 0.4, 0.9
+
+Outcomes = Sequence[Mapping[Group, float]]  # equally likely counts of groups
 
 
 def likely_groups(shape: Shape) -> Mapping[Group, float]:
@@ -39,27 +42,40 @@ def likely_groups(shape: Shape) -> Mapping[Group, float]:
     }
 
 
+def likely_outcomes(shape: Shape) -> Outcomes:
+    """`likely_groups` with fewer and more experts chosen. One expert can cost a whole round of tiles."""
+    groups = likely_groups(shape)
+    occupied = sum(groups.values())
+    spread = math.sqrt(max(1 / occupied - 1 / shape.batches, 0))
+    factors = {round(1 + spread * deviation, 2) for deviation in _DEVIATIONS}
+    return [{group: count * factor for group, count in groups.items()} for factor in sorted(factors)]
+
+
+def mean_us(outcomes: Outcomes, tile: GemmTile, decoding: Decoding, gpu: Capacity) -> float:
+    return fmean(predicted_us(groups, tile, decoding, gpu) for groups in outcomes)
+
+
 def tiles_for(output: Output) -> list[GemmTile]:
     """Each width has its own epilogue. With the general one, the widest tile takes minutes to compile."""
     return [tile for tile in TILES if output is not Output.ANY_OUTPUT or tile.tokens <= 128]
 
 
 def choose(
-    groups: Mapping[Group, float], decoding: Decoding, output: Output, float32_out: bool, gpu: Capacity
+    outcomes: Outcomes, decoding: Decoding, output: Output, float32_out: bool, gpu: Capacity
 ) -> GemmTile:
-    longest_k = max(group.k for group in groups)
+    longest_k = max(group.k for group in outcomes[0])
     tiles = (tile for tile in tiles_for(output) if tile.is_accurate(longest_k, float32_out))
-    return min(tiles, key=lambda tile: predicted_us(groups, tile, decoding, gpu))
+    return min(tiles, key=lambda tile: mean_us(outcomes, tile, decoding, gpu))
 
 
 def choose_decoding(shape: Shape, output: Output, gpu: Capacity) -> Decoding:
     """For tokens that come in order."""
     if Decoding.IN_ORDER not in shape.decodings:
         return Decoding.PERMUTED
-    groups = likely_groups(shape)
+    outcomes = likely_outcomes(shape)
 
     def us(decoding: Decoding) -> float:
-        return predicted_us(groups, choose(groups, decoding, output, shape.float32_out, gpu), decoding, gpu)
+        return mean_us(outcomes, choose(outcomes, decoding, output, shape.float32_out, gpu), decoding, gpu)
 
     staged_us = us(Decoding.PERMUTED) + costs.first_pass_us(shape.tokens * shape.k, Decoding.PERMUTED)
     return (
@@ -85,8 +101,10 @@ def blocks(most_tiles: int, gpu: Capacity) -> int:
 
 def suits_slot_gemv(tokens: int, top_k: int, experts: int, gpu: Capacity) -> bool:
     slots = tokens * top_k
-    few_repeats = tokens == 1 or slots <= _MOST_REPEATED_READS * _chosen_experts(experts, tokens, top_k)
-    return few_repeats and slots <= gpu.multiprocessors
+    if slots > gpu.multiprocessors:
+        return False
+    even_share = _chosen_experts(experts, tokens, top_k) / gpu.multiprocessors
+    return tokens == 1 or 1 / (gpu.multiprocessors // slots) <= _MOST_SLOT_WORK * even_share
 
 
 def choose_for_slots(shape: Shape, gpu: Capacity) -> GemvConfig | None:

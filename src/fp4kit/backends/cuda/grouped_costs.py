@@ -11,22 +11,22 @@ from .costs import WEIGHT_BYTES, slower
 
 # Microseconds, for a count of what the name says.
 CONSTANTS: Mapping[str, float] = {
-    "launch": 5.39,
-    "memory_us": 1.15,
-    "tile": 0.149,
-    "10000_outputs": 0.933,
-    "1000_wgmma_in_order": 3.71,
-    "1000_wgmma_token": 0.2,
-    "1000_wgmma_token_at_least": 0.311,
+    "launch": 4.89,
+    "memory_us": 1.16,
+    "tile": 0.18,
+    "10000_outputs": 1.01,
+    "1000_wgmma_in_order": 3.5,
+    "1000_wgmma_token": 0.198,
+    "1000_wgmma_token_at_least": 0.282,
 }
 # For 1000 wgmma instructions of one SM, by tile, before the terms above.
 WGMMA_US: Mapping[str, float] = {
-    "32x128": 18.5,
-    "32x192": 16.6,
-    "64x128": 19.0,
-    "128x128": 21.6,
-    "128x192": 18.9,
-    "256x128": 28.0,
+    "32x128": 18.2,
+    "32x192": 16.4,
+    "64x128": 18.3,
+    "128x128": 21.5,
+    "128x192": 18.7,
+    "256x128": 29.0,
 }
 
 

@@ -19,6 +19,8 @@ from .gemm_launches import STAGING_THREADS, UP, W, X, code_map, staged_columns, 
 from .launches import GENERIC_TILE
 from .variants import LISTED, Variant
 
+_CACHE_LINE = 128
+
 
 def generic(p: abi.Product, gated: bool, device: torch.device) -> Launch:
     offsets, blocks = abi.Strided(), _most_tiles(p, GENERIC_TILE, GENERIC_TILE // (1 + gated))
@@ -45,7 +47,9 @@ def gemm(
     ) -> tuple[Runner, tuple[Launch, ...]]:
         widths, projections = len(tile.widths), 1 + variant.gated
         groups: Any = structs.groups_of(1)((p,), count=p.batches)
-        groups.reads_weights_again = p.tokens > p.batches * tile.tokens * 3 // 4
+        # Steps share the cache lines of rows that do not start on one.
+        straddles = p.projections[0].weights.values.row % _CACHE_LINE > 0
+        groups.reads_weights_again = straddles or p.tokens > p.batches * tile.tokens * 3 // 4
         groups.permutes_out = permutes_out
         maps = TensorMap.storage(widths + projections)
         slots: list[Slot] = [*groups.products[0].slots, groups.device_offsets]

@@ -6,7 +6,7 @@ import torch
 
 from ...problems import Combination, Explanation, Gathered, Gathering, Plan
 from .. import abi, products, slots
-from ..interface import Declined
+from ..interface import Declined, NeedsCopy
 from . import driver, structs
 from .compiler import Kernel
 from .config import ceil_div
@@ -38,15 +38,17 @@ def plan_gathering(problem: Gathering, permutes: bool = False) -> Plan[Gathering
         raise Declined("the experts, or a token's choices of them, are too many")
     if 4 * x.shape[-1] * _GATHERING_THREADS >= 2**31:
         raise Declined("the tokens are too long")
+    if not ids.is_contiguous():
+        raise NeedsCopy
     g = structs.Gathering(
         routing,
         tuple(_part(source, size, permutes) for source, size in slots.sources(x)),
-        top_k=structs.Divisor.of(routing.top_k),
         block_tokens=block_tokens,
+        chunk_tokens=_GATHERING_THREADS // routing.top_k,
     )
     sources, targets = [part.source for part in g.parts], [part.target for part in g.parts]
     launch = Launch(
-        Kernel.of("gather"),
+        Kernel.of("gather", id_bytes=routing.id_bytes),
         ids.device,
         (g,),
         (g.slots.ids, g.offsets, g.positions, *sources, *targets),

@@ -59,8 +59,7 @@ class Gathering(ctypes.Structure):
         ("slots", Slots),
         ("parts", Part * 3),
         *fields(Strided, "offsets positions"),
-        ("top_k", Divisor),
-        ("block_tokens", ctypes.c_int),
+        *fields(ctypes.c_int, "block_tokens chunk_tokens"),
     )
 
 

@@ -3,9 +3,17 @@
 //
 // A block takes a run of tokens, and reads each of them once. It counts the keys of all slots for itself, which
 // costs less than a launch that shares the counts. A slot's "key" is its expert, or one past the last.
+//
+// Parameters: ID_BYTES. With a choice at run time, each load of an id would wait for the one before.
 #include "slots.cuh"
 
-constexpr u32 THREADS = 512, PREFETCHED_UNITS = 4;
+#if ID_BYTES == 8
+using Id = u64;  // a negative one is huge
+#else
+using Id = u32;
+#endif
+
+constexpr u32 THREADS = 512, IDS_IN_FLIGHT = 16;
 
 // Mirrors slots.Copy.
 enum Copy : int { NOTHING, BYTES, VECTORS, PERMUTED_VECTORS };
@@ -22,27 +30,26 @@ struct Gathering {
   Slots slots;
   Part parts[3];
   Strided offsets, positions;
-  Divisor top_k;
-  u32 block_tokens;
+  u32 block_tokens, chunk_tokens;
 
   DEVICE u32 keys() const { return slots.experts + 1; }
-  DEVICE u32 key_of(u32 slot) const {
-    return min(u64(slots.id_at(slots.ids.at(0, slot / top_k, slot % top_k))), u64(slots.experts));
-  }
+  DEVICE Id id_of(u32 slot) const { return reinterpret_cast<const Id*>(slots.ids.data)[slot]; }  // they are dense
+  DEVICE u32 key_of(Id id) const { return min(id, Id(slots.experts)); }
 };
 
 // By key: how many slots come before the block's, and then how many do not. Later, the first become the next positions.
 extern __shared__ u32 counts[];
 
-template <u32 IN_FLIGHT>
 DEVICE void count_keys(const Gathering& g, u32 first_slot) {
 #pragma unroll 1
-  for (u32 first = threadIdx.x; first < g.slots.count(); first += IN_FLIGHT * THREADS) {
-    u32 keys[IN_FLIGHT];
-    UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) keys[i] = g.key_of(min(first + i * THREADS, g.slots.count() - 1));
-    UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
+  for (u32 first = threadIdx.x; first < g.slots.count(); first += IDS_IN_FLIGHT * THREADS) {
+    Id ids[IDS_IN_FLIGHT] = {};
+    UNROLL for (u32 i = 0; i < IDS_IN_FLIGHT; i++) {
+      if (first + i * THREADS < g.slots.count()) ids[i] = g.id_of(first + i * THREADS);
+    }
+    UNROLL for (u32 i = 0; i < IDS_IN_FLIGHT; i++) {
       const u32 slot = first + i * THREADS;
-      if (slot < g.slots.count()) atomicAdd(&counts[keys[i] + (slot < first_slot ? 0 : g.keys())], 1);
+      if (slot < g.slots.count()) atomicAdd(&counts[g.key_of(ids[i]) + (slot < first_slot ? 0 : g.keys())], 1);
     }
   }
 }
@@ -70,7 +77,7 @@ struct Chunk {
 __shared__ u32 chunk_keys[THREADS], chunk_positions[THREADS];
 
 DEVICE void place_slots(const Gathering& g, Chunk chunk, u32 key) {
-  const bool has_slot = threadIdx.x < chunk.tokens * g.top_k.value;
+  const bool has_slot = threadIdx.x < chunk.tokens * g.slots.top_k;
   chunk_keys[threadIdx.x] = key;
   __syncthreads();
   if (has_slot) {
@@ -78,31 +85,25 @@ DEVICE void place_slots(const Gathering& g, Chunk chunk, u32 key) {
 #pragma unroll 8
     for (u32 earlier = 0; earlier < threadIdx.x; earlier++) position += chunk_keys[earlier] == key;
     chunk_positions[threadIdx.x] = position;
-    reinterpret_cast<u32*>(g.positions.data)[chunk.first_token * g.top_k.value + threadIdx.x] = position;
+    reinterpret_cast<u32*>(g.positions.data)[chunk.first_token * g.slots.top_k + threadIdx.x] = position;
   }
   __syncthreads();
   if (has_slot) atomicAdd(&counts[key], 1);
 }
 
-// `load` takes a source's row, and the index of a unit. Reads wait long behind so many writes, so they run ahead.
+// `load` takes a source's row, and the index of a unit. The next load passes while a unit is stored.
 template <typename Load>
 DEVICE void copy_rows(const Gathering& g, const Part& part, Chunk chunk, Load load) {
-  const u32 top_k = g.top_k.value, end = chunk.tokens * part.units.value;
+  const u32 top_k = g.slots.top_k, end = chunk.tokens * part.units.value;
   const auto load_at = [&](u32 index) {
     return load(part.source.at(0, chunk.first_token + index / part.units), index % part.units);
   };
   if (threadIdx.x >= end) return;
   auto next = load_at(threadIdx.x);
-  const auto prefetch = [&](u32 index) {
-    const u8* const row = part.source.at(0, chunk.first_token + index / part.units);
-    if (index < end) prefetch_to_l2(row + index % part.units * sizeof(next));
-  };
-  UNROLL for (u32 ahead = 1; ahead < PREFETCHED_UNITS; ahead++) prefetch(threadIdx.x + ahead * THREADS);
 #pragma unroll 1
   for (u32 index = threadIdx.x; index < end; index += THREADS) {
     const auto value = next;
     if (index + THREADS < end) next = load_at(index + THREADS);
-    prefetch(index + PREFETCHED_UNITS * THREADS);
     auto* const column = reinterpret_cast<decltype(next)*>(part.target.data) + index % part.units;
     const u32* const positions = chunk_positions + index / part.units * top_k;
 #pragma unroll 4
@@ -131,22 +132,21 @@ DEVICE void copy_tokens(const Gathering& g, Chunk chunk) {
 extern "C" __global__ void __launch_bounds__(THREADS, 2) fp4kit_gather(const __grid_constant__ Gathering g) {
   let_next_kernel_start();
   const u32 first_token = blockIdx.x * g.block_tokens, end_token = min(first_token + g.block_tokens, g.slots.tokens);
-  const u32 top_k = g.top_k.value, chunk_tokens = THREADS / g.top_k;
-  const auto own_key = [&](u32 token) { return g.key_of(min(token * top_k + threadIdx.x, end_token * top_k - 1)); };
+  const u32 top_k = g.slots.top_k;
+  const auto own_id = [&](u32 token) { return g.id_of(min(token * top_k + threadIdx.x, end_token * top_k - 1)); };
   for (u32 at = threadIdx.x; at < 2 * g.keys(); at += THREADS) counts[at] = 0;
   __syncthreads();
   wait_for_previous_kernel();
 
-  u32 key = own_key(first_token);
-  if (g.slots.count() <= 4 * THREADS) count_keys<4>(g, first_token * top_k);
-  else count_keys<16>(g, first_token * top_k);
+  Id id = own_id(first_token);
+  count_keys(g, first_token * top_k);
   __syncthreads();
   if (threadIdx.x < 32) find_first_positions(g);
 #pragma unroll 1
-  for (u32 token = first_token;; key = own_key(token)) {
-    const Chunk chunk = {token, min(chunk_tokens, end_token - token)};
-    place_slots(g, chunk, key);
+  for (u32 token = first_token;; id = own_id(token)) {
+    const Chunk chunk = {token, min(g.chunk_tokens, end_token - token)};
+    place_slots(g, chunk, g.key_of(id));
     copy_tokens(g, chunk);
-    if ((token += chunk_tokens) >= end_token) return;
+    if ((token += g.chunk_tokens) >= end_token) return;
   }
 }
