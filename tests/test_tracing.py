@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp4kit import FP4Experts, FP4Tensor, dequantize, grouped_linear, linear, moe, quantize, swiglu
+from fp4kit import FP4Experts, FP4Tensor, dequantize, grouped_linear, linear, moe, quantize, routing, swiglu
 
 CPU = pytest.param("cpu", "aot_eager")
 CUDA = pytest.param("cuda", "inductor", marks=[pytest.mark.gpu, pytest.mark.heavy])
@@ -120,9 +120,12 @@ def test_fake_arguments_are_checked():
         linear(*pytree.tree_map(mode.from_tensor, arguments))
 
 
-def test_meta_tensors():
-    assert [tuple(t.shape) for t in Routed("meta")(*routed_inputs("meta"))] == [(6, 72), (6, 72), (6, 64)]
-    result = linear(*operands("nvfp4", "meta"), activations="mxfp4")
+@each("forced", [None, *routing.NAMES])
+def test_meta_tensors(forced):
+    layer, inputs, arguments = Routed("meta"), routed_inputs("meta"), operands("nvfp4", "meta")
+    with routing.use_backend(forced):
+        assert [tuple(t.shape) for t in layer(*inputs)] == [(6, 72), (6, 72), (6, 64)]
+        result = linear(*arguments, activations="mxfp4")
     assert (result.shape, result.dtype, result.device.type) == ((5, 64), BF16, "meta")
 
 

@@ -53,7 +53,8 @@ def use_backend(name: str | None) -> Iterator[None]:
     """Within the block, and in this thread, prefer one back end to all others.
 
     Calls that it cannot take go to the usual choice, and `explain` says why. A call on a device for which it
-    has no kernels raises ValueError. The environment variable FP4KIT_BACKEND does the same for a process.
+    has no kernels raises ValueError, except on the meta device. The environment variable FP4KIT_BACKEND does
+    the same for a process.
 
     Args:
         name: "cuda", "cublas", "triton-fp4", "triton", "cpu" or "reference"; or None for the usual choice.
@@ -70,7 +71,7 @@ def use_backend(name: str | None) -> Iterator[None]:
 def usable(device: torch.device) -> list[str]:
     """The back ends that have kernels for a device, the forced one first."""
     first = forced.get()
-    if first == "reference":
+    if first == "reference" or device.type == "meta":  # shapes alone need no kernel
         return []
     names = [name for name, backend in _BACKENDS.items() if backend.obstacle(device) is None]
     if first is not None and first not in names:
