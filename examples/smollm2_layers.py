@@ -1,7 +1,7 @@
 """Send a real model's weights and activations through quantize, linear and swiglu.
 
 Records what a few layers of SmolLM2 see on a short text, runs their projections in NVFP4 and MXFP4, and
-holds every result against float64. Needs the `examples` extra: pip install ".[examples]"
+holds every result against float64. Needs the `models` extra: pip install ".[models]"
 
     python examples/smollm2_layers.py
     python examples/smollm2_layers.py --save layers.safetensors    # record only

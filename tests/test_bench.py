@@ -52,7 +52,9 @@ def made_up_result(m, ours, cublas, humming=None, suite=Suite.LLAMA):
 
 @pytest.mark.heavy
 @pytest.mark.once_on_cpu
-@pytest.mark.parametrize("suite", [suite for suite in Suite if suite not in suites.CPU_SUITES])
+@pytest.mark.parametrize(
+    "suite", [suite for suite in Suite if suite not in (Suite.MODEL, *suites.CPU_SUITES)]
+)
 def test_suite_is_checked_and_timed(suite, device):
     device = torch.device(device)
     on_kernels = machine.has_gpu_kernels(device)

@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from fp4kit import check, cli, functional, routing
-from fp4kit.bench import floor, humming_rival, machine, runner, timing
+from fp4kit.bench import floor, humming_rival, machine, runner, suites, timing
 
 
 def invoke(*arguments):
@@ -94,7 +94,7 @@ def test_the_suites_of_groups_and_experts(tmp_path):
 
 
 def test_the_default_run_on_a_cpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(cli.suites, "_CPU_SIZE", 128)
+    monkeypatch.setattr(suites, "_CPU_SIZE", 128)
     monkeypatch.setattr(runner, "_CPU_SAMPLING_US", 0)
     time_wall_clock, seen = timing.time_wall_clock, []
 
@@ -149,8 +149,8 @@ def test_the_sweep_with_float16_tokens(tmp_path):
 
 @pytest.mark.parametrize(("fp8_tflops", "w4a4_floor"), [(1e-6, True), (None, False)])
 def test_the_default_run_on_a_mock_gpu(fp8_tflops, w4a4_floor, monkeypatch, tmp_path):
-    cases = cli.suites.cases
-    monkeypatch.setattr(cli.suites, "cases", lambda *args: [case.shrunk() for case in cases(*args)])
+    cases = suites.cases
+    monkeypatch.setattr(suites, "cases", lambda *args: [case.shrunk() for case in cases(*args)])
     for module in (machine, runner):
         monkeypatch.setattr(module, "has_gpu_kernels", lambda device: True)
         monkeypatch.setattr(module, "has_floor", lambda device: True)

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import fp4kit
 
-transformers = pytest.importorskip("transformers", reason="needs the examples extra")
+transformers = pytest.importorskip("transformers", reason="needs the models extra")
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,19 @@
 """NVFP4 and MXFP4 kernels for PyTorch.
 
-The public API is the names in `__all__` here, in `fp4kit.layouts` and in `fp4kit.gpumode`. Every other
-module and name is private and may change in any release.
+The public API is the names in `__all__` here, in `fp4kit.layouts`, `fp4kit.gpumode` and `fp4kit.parallel`,
+and `FP4Config`, which imports transformers. Every other module and name is private and may change in any
+release.
 """
 
-from . import gpumode, layouts
+from typing import TYPE_CHECKING, Any
+
+from . import gpumode, layouts, parallel
+from . import gradients as _gradients  # noqa: F401  (it registers them)
 from .functional import dequantize, explain, grouped_linear, linear, moe, quantize, swiglu
-from .nn import FP4Experts
+from .models.pretrained import load_model, save_model
+from .models.quantizing import quantize_model
+from .nn.experts import FP4Experts
+from .nn.linear import FP4Linear
 from .problems import Explanation
 from .routing import use_backend
 from .tensor import FP4Tensor
@@ -14,6 +21,7 @@ from .tensor import FP4Tensor
 __all__ = [
     "Explanation",
     "FP4Experts",
+    "FP4Linear",
     "FP4Tensor",
     "dequantize",
     "explain",
@@ -21,8 +29,23 @@ __all__ = [
     "grouped_linear",
     "layouts",
     "linear",
+    "load_model",
     "moe",
+    "parallel",
     "quantize",
+    "quantize_model",
+    "save_model",
     "swiglu",
     "use_backend",
 ]
+
+if TYPE_CHECKING:
+    from .integrations.quantizer import FP4Config as FP4Config
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "FP4Config":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .integrations.quantizer import FP4Config
+
+        return FP4Config

@@ -76,7 +76,7 @@ def _signature(values: Iterable[Any], eager: bool) -> Hashable:
         if value is None:
             parts.append(None)
         elif type(value) in ORDINARY_TYPES or (not eager and isinstance(value, torch.Tensor)):
-            # Only through the operator does a later backward pass fail, rather than miss a gradient.
+            # Only the operator records a call for the backward pass.
             if eager and (value.is_neg() or (value.requires_grad and torch.is_grad_enabled())):
                 raise _MoreThanBytes
             try:

@@ -1,7 +1,7 @@
 """Reversible conversions between row-major matrices and the layouts of vendors' kernels.
 
-Each function works on the last two axes, keeps leading axes as a batch, keeps the dtype and returns
-contiguous memory. docs/formats.md gives each layout's offset formula.
+Each function keeps leading axes as a batch and returns contiguous memory. All but GGUF's work on the last two
+axes and keep the dtype. docs/formats.md gives each layout's offset formula.
 """
 
 import math
@@ -10,16 +10,18 @@ from dataclasses import dataclass
 
 import torch
 
-from .arguments import check_tensor
-from .formats import CODE_DTYPES, FORMATS
+from .arguments import check_name, check_tensor
+from .formats import CODE_DTYPES, E4M3_NAN_BYTE, E8M0_NAN_BYTE, FORMATS, NVFP4
 
 __all__ = [
     "from_aiter_codes",
     "from_aiter_scales",
     "from_cublas_scales",
+    "from_gguf",
     "to_aiter_codes",
     "to_aiter_scales",
     "to_cublas_scales",
+    "to_gguf",
 ]
 
 
@@ -101,6 +103,7 @@ _AITER_SCALES = _Shuffle("aiter", (2, 16), (2, 4), order=(3, 1, 2, 0), row_paddi
 _AITER_CODES = _Shuffle("aiter", (16,), (16,), order=(0, 1), row_padding=16)
 
 _SCALE_SHUFFLES = {"cublas": _CUBLAS_SCALES, "aiter": _AITER_SCALES}
+_GGUF_RUNS = {"nvfp4": 4, "mxfp4": 1}  # a GGUF block has this many scales, then as many runs of codes
 _SCALE_LAYOUTS = ("plain", *_SCALE_SHUFFLES)
 _CODE_LAYOUTS = ("plain", "aiter")
 _SCALE_DTYPES = (torch.uint8, *(format.scale_dtype for format in FORMATS.values()))
@@ -136,6 +139,50 @@ def from_aiter_codes(codes: torch.Tensor) -> torch.Tensor:
     """Undo `to_aiter_codes`."""
     _check_aiter_codes(codes)
     return _AITER_CODES.undo(codes.view(torch.uint8), *codes.shape[-2:]).view(codes.dtype)
+
+
+def from_gguf(blocks: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and scales of an FP4Tensor, from the rows of a GGUF tensor as uint8 [..., bytes]."""
+    check_tensor("blocks", blocks, (torch.uint8,))
+    check_name("format", format, FORMATS)
+    spec, runs = FORMATS[format], _GGUF_RUNS[format]
+    size = runs * (1 + spec.block // 2)
+    if blocks.dim() == 0 or blocks.shape[-1] % size:
+        raise ValueError(
+            f"blocks must have a last dimension of whole {size}-byte blocks of {format}, "
+            f"got shape {tuple(blocks.shape)}"
+        )
+    blocks = blocks.unflatten(-1, (blocks.shape[-1] // size, size))
+    scales, pairs = blocks[..., :runs].flatten(-2), blocks[..., runs:].unflatten(-1, (runs, spec.block // 2))
+    nibbles = torch.cat((pairs & 15, pairs >> 4), -1)
+    if spec is NVFP4:  # ggml reads 0x7F as zero, and ignores the sign
+        scales = scales.masked_fill(scales == E4M3_NAN_BYTE, 0) & 0x7F
+    codes = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).flatten(-3)
+    return codes.contiguous(), scales.contiguous().view(spec.scale_dtype)
+
+
+def to_gguf(codes: torch.Tensor, scales: torch.Tensor, format: str) -> torch.Tensor:
+    """Undo `from_gguf`. GGUF keeps a global scale apart, and has no NaN or negative scale."""
+    check_name("format", format, FORMATS)
+    spec, runs = FORMATS[format], _GGUF_RUNS[format]
+    check_tensor("codes", codes, CODE_DTYPES)
+    check_tensor("scales", scales, (spec.scale_dtype, torch.uint8))
+    codes, scales, half = codes.view(torch.uint8), scales.view(torch.uint8), spec.block // 2
+    if (
+        scales.dim() == 0
+        or scales.shape[-1] % runs
+        or codes.shape != (*scales.shape[:-1], scales.shape[-1] * half)
+    ):
+        raise ValueError(
+            f"codes and scales must have shapes [..., K/2] and [..., K/{spec.block}], with K a multiple of "
+            f"{runs * spec.block}, got {tuple(codes.shape)} and {tuple(scales.shape)}"
+        )
+    if (scales >= (E4M3_NAN_BYTE if spec is NVFP4 else E8M0_NAN_BYTE)).any():
+        raise ValueError("scales must be neither NaN nor negative, which GGUF would read as other values")
+    count = scales.shape[-1] // runs
+    nibbles = torch.stack((codes & 15, codes >> 4), -1).flatten(-2).unflatten(-1, (count, runs, spec.block))
+    pairs = nibbles[..., :half] | nibbles[..., half:] << 4
+    return torch.cat((scales.unflatten(-1, (count, runs)), pairs.flatten(-2)), -1).flatten(-2)
 
 
 def _scales_shape(shape: tuple[int, ...], block: int, scale_layout: str) -> tuple[int, ...]:

@@ -1,15 +1,16 @@
 """The ops as torch.library operators, which tracing (torch.compile, export, fake tensors) can see.
 
 An FP4Tensor crosses that boundary as three tensors and a string of its format and layouts.
+`gradients` gives the operators their backward passes.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
-from . import dispatch, layouts, validation
+from . import dispatch, layouts, reference, validation
 from .formats import FORMATS, NVFP4
 from .problems import Dequantization, Gating, Mixture, Product, Quantization
 from .tensor import FP4Tensor
@@ -26,7 +27,7 @@ def is_traced(problem: tuple[Any, ...]) -> bool:
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in _tensors(problem)
     ):
-        raise NotImplementedError("fp4kit's ops have no gradients, in forward mode either")
+        raise NotImplementedError("fp4kit's ops have no gradients in forward mode")
     return _len_torch_dispatch_stack() > 0 or _is_tracing() or _are_functorch_transforms_active()
 
 
@@ -74,6 +75,12 @@ def dequantize(problem: Dequantization) -> torch.Tensor:
     return result
 
 
+def input_gradient(gradient: torch.Tensor, w: FP4Tensor, offsets: torch.Tensor | None) -> torch.Tensor:
+    """`gradient w`, batched or grouped as the product was."""
+    result: torch.Tensor = torch.ops.fp4kit._input_gradient(gradient, *_flatten(w), offsets)
+    return result
+
+
 def _flatten(operand: torch.Tensor | FP4Tensor | None) -> _Flat:
     if not isinstance(operand, FP4Tensor):
         return operand, None, None, ""
@@ -92,34 +99,34 @@ def _flat_schema(name: str) -> str:
     return f"Tensor? {name}, Tensor? {name}_scales, Tensor? {name}_global_scale, str {name}_packing"
 
 
-def _as_product(*arguments: Any) -> Product:
+def as_product(*arguments: Any) -> Product:
     x, w, up = (_unflatten(*arguments[start : start + 4]) for start in (0, 4, 8))
     bias, up_bias, activations, out_dtype, allow_fp8, offsets = arguments[12:]
     return Product(x, w, bias, up, up_bias, activations, out_dtype, allow_fp8=allow_fp8, offsets=offsets)
 
 
 def _run_product(*arguments: Any) -> torch.Tensor:
-    problem = _as_product(*arguments)
+    problem = as_product(*arguments)
     return dispatch.products.plan(problem, validation.check_product).run(problem)
 
 
 def _fake_product(*arguments: Any) -> torch.Tensor:
-    problem = _as_product(*arguments)
+    problem = as_product(*arguments)
     return problem.w.codes.new_empty(problem.result_shape, dtype=problem.result_dtype)
 
 
-def _as_mixture(*arguments: Any) -> Mixture:
+def as_mixture(*arguments: Any) -> Mixture:
     operands = (_unflatten(*arguments[start : start + 4]) for start in (0, 4, 8, 12))
     return Mixture._make((*operands, *arguments[16:21], Gating(*arguments[21:24]), *arguments[24:], None))
 
 
 def _run_mixture(*arguments: Any) -> torch.Tensor:
-    problem = _as_mixture(*arguments)
+    problem = as_mixture(*arguments)
     return dispatch.mixtures.plan(problem, validation.check_mixture).run(problem)
 
 
 def _fake_mixture(*arguments: Any) -> torch.Tensor:
-    problem = _as_mixture(*arguments)
+    problem = as_mixture(*arguments)
     return problem.ids.new_empty(problem.result_shape, dtype=problem.result_dtype)
 
 
@@ -148,15 +155,32 @@ def _fake_dequantize(*arguments: Any) -> torch.Tensor:
     return q.codes.new_empty(q.shape, dtype=arguments[4])
 
 
-def _refuse_backward(*_: Any) -> NoReturn:
-    raise NotImplementedError("fp4kit's ops have no gradients; call them under torch.no_grad()")
+def _run_input_gradient(gradient: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    """One matrix at a time is expanded, for torch's own matmul."""
+    w, offsets = _unflatten(*arguments[:4]), arguments[4]
+    result = gradient.new_zeros((*gradient.shape[:-1], w.shape[-1]))
+    dtype = torch.float32 if gradient.is_cpu else gradient.dtype  # most CPUs emulate 16-bit products
+    parts: list[tuple[FP4Tensor, Any]]
+    if offsets is None:
+        parts = [(w, ...)] if w.ndim == 2 else [(w[entry], entry) for entry in range(len(w))]
+    elif (runs := reference.groups(offsets, len(gradient))) is None:
+        return result.fill_(torch.nan)
+    else:
+        parts = [(w[group], rows) for group, rows in runs]
+    with torch.autocast(gradient.device.type, enabled=False):
+        for matrix, rows in parts:
+            result[rows] = gradient[rows].to(dtype) @ _run_dequantize(*_flatten(matrix), dtype)
+    return result
+
+
+def _fake_input_gradient(gradient: torch.Tensor, codes: torch.Tensor, *_: Any) -> torch.Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], 2 * codes.shape[-1]))
 
 
 def _register(name: str, schema: str, run: Any, fake: Any) -> None:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fp4kit::{name}", fake, lib=_library)
-    torch.library.register_autograd(f"fp4kit::{name}", _refuse_backward, lib=_library)
 
 
 _register(
@@ -183,4 +207,10 @@ _register(
 )
 _register(
     "_dequantize", f"({_flat_schema('q')}, ScalarType dtype) -> Tensor", _run_dequantize, _fake_dequantize
+)
+_register(
+    "_input_gradient",
+    f"(Tensor gradient, {_flat_schema('w')}, Tensor? offsets) -> Tensor",
+    _run_input_gradient,
+    _fake_input_gradient,
 )

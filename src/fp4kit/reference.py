@@ -32,7 +32,7 @@ def quantize(
 ) -> FP4Tensor:
     spec, x = FORMATS[format], x.detach()
     if spec is NVFP4 and global_scale is None:
-        global_scale = _automatic_global_scale(x)
+        global_scale = automatic_global_scale(x)
     *rows, k = x.shape
     codes = x.new_empty((*rows, k // 2), dtype=torch.uint8)
     scales = x.new_empty((*rows, k // spec.block), dtype=torch.uint8)
@@ -106,11 +106,7 @@ def gated(gate: torch.Tensor, up: torch.Tensor, gating: Gating | None) -> torch.
 def gather(problem: Gathering) -> Gathered:
     x, ids, experts = problem
     check_ids(ids, experts)
-    slots, top_k = ids.flatten(), max(ids.shape[-1], 1)
-    keys, order = slots.masked_fill(slots < 0, experts).clamp(max=experts).sort(stable=True)
-    counting = partial(torch.arange, device=ids.device)
-    offsets = torch.searchsorted(keys, counting(experts, dtype=keys.dtype), right=True, out_int32=True)
-    positions = torch.empty_like(order, dtype=torch.int32).scatter_(0, order, counting(len(order)).int())
+    (order, offsets, positions), top_k = sort_slots(ids, experts), max(ids.shape[-1], 1)
 
     def rows(tensor: torch.Tensor) -> torch.Tensor:
         return (
@@ -127,6 +123,16 @@ def gather(problem: Gathering) -> Gathered:
         )
     tokens = x._like(rows(x.codes.view(torch.uint8)), rows(x._scale_bytes()), global_scale)
     return Gathered(tokens, offsets, positions)
+
+
+def sort_slots(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The slots in the order of their experts, the end of each expert's, and each slot's place in it."""
+    slots = ids.flatten()
+    keys, order = slots.masked_fill(slots < 0, experts).clamp(max=experts).sort(stable=True)
+    counting = partial(torch.arange, device=ids.device)
+    offsets = torch.searchsorted(keys, counting(experts, dtype=keys.dtype), right=True, out_int32=True)
+    positions = torch.empty_like(order, dtype=torch.int32).scatter_(0, order, counting(order.shape[0]).int())
+    return order, offsets, positions
 
 
 def check_ids(ids: torch.Tensor, experts: int) -> None:
@@ -249,7 +255,7 @@ def _scale_values(scale_bytes: torch.Tensor, spec: Format) -> torch.Tensor:
     return scale_bytes.view(spec.scale_dtype).float()
 
 
-def _automatic_global_scale(x: torch.Tensor) -> torch.Tensor:
+def automatic_global_scale(x: torch.Tensor) -> torch.Tensor:
     amax = x.new_zeros((), dtype=torch.float32)
     for panel in _panels(x.shape):
         amax = torch.maximum(amax, x[panel].abs().nan_to_num(0.0, 0.0).amax().float())

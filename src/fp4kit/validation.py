@@ -77,6 +77,16 @@ def check_mixture(problem: Mixture) -> None:
     _check_result(problem)
 
 
+def check_linear(weight: FP4Tensor, bias: torch.Tensor | None, activations: str | None) -> None:
+    check_fp4("weight", weight)
+    if weight.ndim != 2:
+        raise ValueError(f"weight must have shape [N, K], got {tuple(weight.shape)}")
+    _check_bias("bias", bias, "weight", weight)
+    if activations is not None:
+        check_name("activations", activations, FORMATS)
+        check_blocks("weight", weight.shape, activations, FORMATS[activations].block)
+
+
 def check_experts(
     gate: FP4Tensor,
     up: FP4Tensor,

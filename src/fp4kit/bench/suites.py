@@ -25,6 +25,7 @@ class Suite(StrEnum):
     QUANTIZE = "quantize"
     MOE = "moe"
     SWEEP = "sweep"
+    MODEL = "model"  # it has no cases; see whole_model
     CPU = "cpu"
     CPU_QUANTIZE = "cpu-quantize"
 
@@ -51,7 +52,9 @@ TITLES = {
 }
 LLAMA_FORMATS = {Suite.LLAMA: "nvfp4", Suite.LLAMA_MXFP4: "mxfp4"}
 CPU_SUITES = [Suite.CPU, Suite.CPU_QUANTIZE]
-DEFAULT_SUITES: list[Suite] = [suite for suite in Suite if suite not in (Suite.SWEEP, *CPU_SUITES)]
+DEFAULT_SUITES: list[Suite] = [
+    suite for suite in Suite if suite not in (Suite.SWEEP, Suite.MODEL, *CPU_SUITES)
+]
 QUANTIZE_SUITES = (Suite.QUANTIZE, Suite.CPU_QUANTIZE)
 DTYPE_SUITES = (Suite.LLAMA, Suite.LLAMA_MXFP4, Suite.MOE, Suite.SWEEP, Suite.CPU)
 BY_LAYER_SUITES = (Suite.MOE, Suite.SWEEP)
@@ -156,6 +159,8 @@ class Case:
     def workload(self, operands: Operands) -> Workload:
         m, n, k = self.m, self.n, self.k
         match self.suite:
+            case Suite.MODEL:
+                raise AssertionError("it has no cases")
             case Suite.GEMV:
                 return tasks.nvfp4_gemv(operands, m, n, k, self.batch)
             case Suite.GEMM:
@@ -187,6 +192,8 @@ def cases(
 
 
 def _cases(suite: Suite, tokens: list[int], dtype: TokenDtype) -> list[Case]:
+    if suite is Suite.MODEL:
+        return []
     if suite in CPU_SUITES:
         most, token_type = torch.get_num_threads(), dtype.value if suite is Suite.CPU else "bfloat16"
         return [

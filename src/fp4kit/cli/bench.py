@@ -1,22 +1,19 @@
-"""The `fp4kit` command."""
+"""`fp4kit bench` and `fp4kit chart`."""
 
 import contextlib
 import os
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any
 
 import torch
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from . import check, routing, selftest, targets
-from .arguments import check_name
-from .bench import (
+from .. import routing
+from ..bench import (
     chart,
     cliffs,
     curves,
@@ -29,62 +26,24 @@ from .bench import (
     runner,
     suites,
     torchao_rival,
+    whole_model,
 )
-from .bench.suites import Case, Suite, TokenDtype
-from .runtime import files
-from .runtime.device import ARCHITECTURES, GpuFacts
-
-app = typer.Typer(
-    help="Check, time and compile fp4kit's NVFP4 and MXFP4 ops.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
+from ..bench.suites import Case, Suite, TokenDtype
+from ..runtime import files
+from .common import (
+    INTERRUPTED,
+    BackendName,
+    DeviceName,
+    blaming,
+    choose_device,
+    fail,
+    new_console,
+    print_header,
+    reporting_errors,
+    with_progress,
 )
 
-_Item = TypeVar("_Item")
-_DeviceName = Annotated[
-    str | None, typer.Option("--device", help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
-]
-_BackendName = Annotated[
-    str | None,
-    typer.Option(
-        "--backend",
-        metavar="NAME",
-        help=f"Prefer this back end: {', '.join(routing.NAMES)}.",
-        show_default="the usual choice",
-    ),
-]
-_INTERRUPTED = 130  # the shells' status for SIGINT
 
-
-def main() -> None:
-    app(prog_name="fp4kit")
-
-
-@app.command("check")
-def check_command(
-    context: typer.Context, device_name: _DeviceName = None, backend: _BackendName = None
-) -> None:
-    """Run every op against the reference, and name the kernel that each one uses."""
-    device, console = _device(context, device_name, backend), _console()
-    _print_header(console, machine.describe(device))
-    outcomes = [check.run(case, device) for case in _with_progress("checking", check.cases())]
-    console.print("", check.table(outcomes), "")
-    console.print("error: the worst element's, as a share of the numerical contract's bound.")
-    failed = [outcome for outcome in outcomes if outcome.failure is not None]
-    for outcome in failed:
-        console.print(f"{outcome.case}: {outcome.failure}", style="red")
-    refused = selftest.failures(device)
-    for failure in refused:
-        console.print(f"Failed its self-test, and was not used: {failure}", style="red")
-    console.print(f"{len(outcomes) - len(failed)} passed, {len(failed) + len(refused)} failed.", style="bold")
-    if request := check.request(device):
-        console.print("", request, sep="\n")
-    if failed or refused:
-        raise typer.Exit(1)
-
-
-@app.command("bench")
 def bench_command(
     context: typer.Context,
     suite: Annotated[
@@ -92,7 +51,7 @@ def bench_command(
         typer.Option(
             metavar="NAME",
             help=f"{', '.join(Suite)}. Repeat for several.",
-            show_default="a GPU's but sweep, or on a CPU its two",
+            show_default="a GPU's but sweep and model, or on a CPU its two",
         ),
     ] = None,
     tokens: Annotated[
@@ -120,14 +79,14 @@ def bench_command(
         Path | None,
         typer.Option("--chart", metavar="FILE", help="Draw the Llama suites' speed-ups, as .svg or .png."),
     ] = None,
-    device_name: _DeviceName = None,
-    backend: _BackendName = None,
+    device_name: DeviceName = None,
+    backend: BackendName = None,
     with_rivals: Annotated[bool, typer.Option("--rivals/--no-rivals", help="Time the rivals too.")] = True,
     cublas: Annotated[bool, typer.Option(help="Count cuBLAS among them, or on a CPU torch's matmul.")] = True,
     humming: Annotated[bool, typer.Option(help="Count Humming among them, if it is installed.")] = True,
 ) -> None:
     """Check and time the ops beside cuBLAS bf16, Humming and a GPU's floor, or on a CPU beside torch."""
-    device, console = _device(context, device_name, backend), _console(report.WIDTH)
+    device, console = choose_device(context, device_name, backend), new_console(report.WIDTH)
     on_kernels, cublas, humming = (
         machine.has_gpu_kernels(device),
         with_rivals and cublas,
@@ -143,13 +102,18 @@ def bench_command(
     _check_applies("--dtype", dtype, suites.DTYPE_SUITES, chosen)
     _check_applies("--chart", image, suites.LLAMA_FORMATS, chosen)
     if json is not None:
-        with _blaming("--json"):
+        with blaming("--json"):
             files.check_writable(json)
     if image is not None:
-        with _blaming("--chart"):
+        with blaming("--chart"):
             _check_chart(image, json)
             if not (cublas or machine.has_floor(device)):
                 raise ValueError("this device has no floor, so a chart needs torch's matmul as a rival")
+
+    if Suite.MODEL in chosen:
+        if len(set(chosen)) > 1:
+            raise typer.BadParameter(f"{Suite.MODEL} measures memory, so it runs alone", param_hint="--suite")
+        return _bench_model(console, device, json)
 
     cases = suites.cases(chosen, tokens or (), dtype or TokenDtype.BFLOAT16)
     if not on_kernels:
@@ -197,70 +161,36 @@ def bench_command(
     if image is not None and complete:
         written.append(_write(console, image, lambda: chart.write(image, curves.of(document()))))
     if not complete:
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)
     if not all(written) or any(runner.OURS in result.failures for result in results):
         raise typer.Exit(1)
 
 
-@app.command("chart")
 def chart_command(
     results: Annotated[Path, typer.Argument(metavar="RESULTS", help="A file from `fp4kit bench --json`.")],
     image: Annotated[Path, typer.Argument(metavar="IMAGE", help="The .svg or .png file to write.")],
 ) -> None:
     """Draw the Llama suites' speed-ups from saved results. It needs no GPU."""
-    with _blaming("RESULTS"):
+    with blaming("RESULTS"):
         loaded = curves.load(results)
-    with _blaming("IMAGE"):
+    with blaming("IMAGE"):
         _check_chart(image, results)
-    if not _write(_console(), image, partial(chart.write, image, loaded)):
+    if not _write(new_console(), image, partial(chart.write, image, loaded)):
         raise typer.Exit(1)
 
 
-@app.command("compile")
-def compile_command(
-    architecture: Annotated[str, typer.Option("--arch", metavar="ARCH", help=f"{', '.join(ARCHITECTURES)}.")],
-    dump: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write each kernel's .ptx or .amdgcn file here.")
-    ] = None,
-    every_variant: Annotated[
-        bool, typer.Option("--all", help="Add the CUDA products for shuffled and misaligned weights.")
-    ] = False,
-) -> None:
-    """Compile an architecture's kernels into the caches. It needs no GPU."""
-    with _blaming("--arch"):
-        check_name("the architecture", architecture, ARCHITECTURES)
-    gpu, console = GpuFacts.typical(architecture), _console()
-    try:
-        kernels = targets.kernels(gpu, every_variant)
-    except ImportError as error:
-        _fail(str(error))
-    if dump is not None:
-        with _blaming("--dump"):
-            files.make_folder(dump)
-
-    compiled = Counter[str]()
-    progress = _with_progress("compiling", [kernel.name for kernel in kernels])
-    for _, build in zip(progress, targets.build_all(kernels, gpu), strict=True):
-        if build.failure is not None:
-            console.print(f"{build.kernel}: {build.failure}", style="red")
-            continue
-        compiled[f"{targets.language(build.kernel)} {build.kernel.name}"] += 1
-        if dump is not None:
-            try:
-                files.write_whole(dump / build.file_name, build.assembly)
-            except OSError as error:
-                _fail(f"cannot write {dump / build.file_name}: {error.strerror}")
-    for name, count in sorted(compiled.items()):
-        console.print(f"{count:5} {name}")
-    failed = len(kernels) - compiled.total()
-    console.print(f"{compiled.total()} compiled for {architecture}, not run; {failed} failed.", style="bold")
-    if failed:
+def _bench_model(console: Console, device: torch.device, json: Path | None) -> None:
+    description, setup = machine.describe(device), whole_model.setup(device)
+    print_header(console, description)
+    console.print(whole_model.method(setup, device))
+    with reporting_errors():
+        results = whole_model.measure(setup, device, partial(with_progress, "measuring"))
+    console.print("", whole_model.table(results), "")
+    document = {**description, "model": setup.name, "results": [vars(result) for result in results]}
+    if json is not None and not _write(console, json, partial(report.write_json, json, document)):
         raise typer.Exit(1)
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"Error: {message}", err=True)
-    raise typer.Exit(1)
+    if any(result.failed for result in results):
+        fail("a model's logits were wrong, so its figures mean nothing")
 
 
 def _check_applies(option: str, value: object, applicable: Collection[Suite], chosen: list[Suite]) -> None:
@@ -287,7 +217,7 @@ def _measure(console: Console, cases: list[Case], bench: runner.Runner) -> Itera
     """Prints each suite's table when the suite ends."""
     for name, members in groupby(cases, lambda case: case.suite):
         measured = []
-        for case in _with_progress(name, list(members)):
+        for case in with_progress(name, list(members)):
             measured.append(bench.measure(case))
             yield measured[-1]
         console.print("", report.title(measured[0].case), report.table(measured), sep="\n")
@@ -310,7 +240,7 @@ def _write(console: Console, path: Path, write: Callable[[], None]) -> bool:
 def _describe_bench(console: Console, device: torch.device, chosen: list[Suite]) -> dict[str, Any]:
     """Print where and how the cases are timed, and return the same for the JSON file."""
     description = machine.describe(device)
-    _print_header(console, description)
+    print_header(console, description)
     if not machine.has_gpu_kernels(device):
         if not routing.usable(device):
             console.print("fp4kit uses no kernels on this device, so its slow PyTorch reference runs.")
@@ -337,48 +267,3 @@ def _describe_bench(console: Console, device: torch.device, chosen: list[Suite])
         rate = "unknown here, so it has none" if fp8_tflops is None else f"{fp8_tflops:.0f} TFLOP/s"
         console.print(f"The floor of {Suite.LLAMA_W4A4} takes the FP8 rate: {rate}.")
     return setting
-
-
-def _device(context: typer.Context, name: str | None, backend: str | None) -> torch.device:
-    """Also forces the back end, until the command ends."""
-    with _blaming("--device"):
-        device = machine.choose_device(name)
-    with _blaming("--backend" if backend else routing.VARIABLE):
-        if backend is not None:
-            check_name("the back end", backend, routing.NAMES)
-            context.with_resource(routing.use_backend(backend))
-        routing.usable(device)
-    return device
-
-
-@contextlib.contextmanager
-def _blaming(parameter: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=parameter) from None
-
-
-def _console(min_width: int = 0) -> Console:
-    """Paths and error messages are printed as they are, never read as markup."""
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.width = max(console.width, min_width)  # a table squeezed into less would lose digits
-    return console
-
-
-def _print_header(console: Console, description: dict[str, str]) -> None:
-    console.print("fp4kit {fp4kit}, torch {torch}, Python {python}".format_map(description))
-    console.print(description["device"], style="bold")
-
-
-def _with_progress(label: str, items: Sequence[_Item]) -> Iterator[_Item]:
-    console = Console(stderr=True)
-    columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-    # A thread that redrew the bar would show up in the host times.
-    with Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task(label, total=len(items))
-        for done, item in enumerate(items):
-            progress.update(task, completed=done, description=f"{label} {item}", refresh=True)
-            yield item

@@ -1,0 +1,1 @@
+"""Reads and writes checkpoints as files, with no knowledge of the models in them."""

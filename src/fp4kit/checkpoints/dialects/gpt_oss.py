@@ -1,0 +1,30 @@
+"""gpt-oss's own: stacks of MXFP4 experts as `_blocks` and `_scales`. Nothing else can be quantized."""
+
+from collections.abc import Iterator
+
+from ...formats import MXFP4
+from ..experts import Stack
+from ..shards import Shards
+from ..stored_fp4 import StoredFP4
+from .interface import Contents, Dialect, Json, Tensors, Writer, named
+
+
+def _find(shards: Shards) -> Iterator[StoredFP4]:
+    for prefix, key in named(shards, "_proj_blocks"):
+        name = f"{prefix}_proj"
+        yield StoredFP4(shards, name, key, f"{name}_scales", bias=f"{name}_bias", blocked=True)
+
+
+def _stack_tensors(stack: Stack) -> Tensors:
+    codes, scales, _ = stack.read()
+    return {
+        f"{stack.name}_blocks": codes.unflatten(-1, (-1, MXFP4.block // 2)),
+        f"{stack.name}_scales": scales,
+    }
+
+
+def _config(contents: Contents) -> Json:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": contents.unquantized}
+
+
+DIALECT = Dialect("gpt-oss", ("mxfp4",), _find, writer=Writer((MXFP4.name,), None, _stack_tensors, _config))

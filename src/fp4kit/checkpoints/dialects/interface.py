@@ -1,0 +1,68 @@
+"""What a dialect provides."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..experts import Stack
+from ..matrix import Matrix
+from ..shards import Shards
+from ..stored_fp4 import StoredFP4
+
+Tensors = dict[str, torch.Tensor]
+Json = dict[str, Any]
+
+
+class Scheme(NamedTuple):
+    format: str
+    quantizes_activations: bool
+
+
+class Contents(NamedTuple):
+    """What a config must say."""
+
+    schemes: dict[Scheme, list[str]]  # the modules of each, the commonest first
+    unquantized: list[str]
+
+
+@dataclass(frozen=True)
+class Writer:
+    formats: Collection[str]
+    # Both give tensors under their full keys, without the bias. `stack` gives None for what it cannot hold.
+    matrix: Callable[[Matrix], Tensors] | None
+    stack: Callable[[Stack], Tensors | None] | None
+    config: Callable[[Contents], Json]  # config.json's quantization_config
+    side_files: Callable[[Contents], dict[str, Json]] = lambda contents: {}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Tensors are found by their own names, whatever a config says. A config can only refuse them."""
+
+    name: str
+    methods: tuple[str, ...]  # its values of quant_method
+    find: Callable[[Shards], Iterable[StoredFP4]]
+    # Why a quantization_config needs something that we do not implement, if it does.
+    obstacle: Callable[[Json], str | None] = lambda config: None
+    declares_mxfp4_activations: Callable[[Json], bool] = lambda config: False
+    writer: Writer | None = None
+
+
+def named(shards: Shards, suffix: str) -> Iterator[tuple[str, str]]:
+    """Each key that has the suffix, after what precedes it."""
+    return ((key.removesuffix(suffix), key) for key in shards if key.endswith(suffix))
+
+
+def objects(setting: Any) -> Iterator[Json]:
+    """Every JSON object in a setting, at any depth."""
+    if isinstance(setting, dict):
+        yield setting
+        setting = list(setting.values())
+    for child in setting if isinstance(setting, list) else ():
+        yield from objects(child)
+
+
+def scalar(value: float) -> torch.Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")

@@ -1,0 +1,137 @@
+"""NVIDIA ModelOpt: `weight`, `weight_scale`, `weight_scale_2` and `input_scale`, which all multiply."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ...formats import FORMATS, NVFP4
+from ..experts import Stack
+from ..matrix import Matrix
+from ..shards import Shards
+from ..stored_fp4 import StoredFP4
+from ..stored_fp8 import PER_ROW, PER_TENSOR, FP8Matrix
+from .interface import Contents, Dialect, Json, Scheme, Tensors, Writer, named, objects, scalar
+
+CONFIG = "hf_quant_config.json"
+# Without and with quantized activations. ModelOpt has no FP8 without.
+_ALGORITHMS = {
+    "nvfp4": ("W4A16_NVFP4", "NVFP4"),
+    "mxfp4": ("W4A16_MXFP4", "MXFP4"),
+    PER_TENSOR: ("FP8", "FP8"),
+    PER_ROW: ("FP8_PER_CHANNEL_PER_TOKEN", "FP8_PER_CHANNEL_PER_TOKEN"),
+}
+_MIXED = "MIXED_PRECISION"
+_READABLE = [name for names in _ALGORITHMS.values() for name in names]
+_READABLE += [_MIXED, "W4A8_MXFP4_FP8", "FP8_PB_WO", "MXFP8"]
+
+
+def _find(shards: Shards) -> Iterator[StoredFP4]:
+    """Quark's tensors too, which differ in one name."""
+    for name, key in named(shards, ".weight"):
+        if shards[key].dtype == "U8":
+            quarks = f"{name}.input_scale_2"
+            activation_scale = quarks if quarks in shards else f"{name}.input_scale"
+            yield StoredFP4(
+                shards, name, key, f"{key}_scale", f"{key}_scale_2", activation_scale, f"{name}.bias"
+            )
+    for _, key in named(shards, "_proj"):
+        if shards[key].dtype == "U8" and len(shape := shards[key].shape) == 3:
+            scales = f"{key}_weight_scale"
+            transposed = scales in shards and shards[scales].shape[-1:] == shape[-1:]
+            keys = scales, f"{scales}_2", f"{key}_input_scale", f"{key}_bias"
+            yield StoredFP4(shards, key, key, *keys, transposed=transposed)
+
+
+def _algorithms(config: Json) -> list[object]:
+    return [setting["quant_algo"] for setting in objects(config) if setting.get("quant_algo") is not None]
+
+
+def _obstacle(config: Json) -> str | None:
+    unknown = [name for name in _algorithms(config) if name not in _READABLE]
+    return f"quant_algo {unknown[0]!r} is not implemented" if unknown else None
+
+
+def matrix_tensors(matrix: Matrix, nvfp4_activation_scale: str = "input_scale") -> Tensors:
+    if isinstance(matrix, FP8Matrix):
+        values, scales = matrix.stored()
+        tensors, activation_scale = {"weight": values, "weight_scale": scales.squeeze()}, "input_scale"
+    else:
+        q, activation_scale = matrix.whole(), nvfp4_activation_scale
+        tensors = {"weight": q.codes, "weight_scale": stored_scales(q.scales, q.format)}
+        if q.format == NVFP4.name:
+            tensors["weight_scale_2"] = q.global_scale
+    if matrix.activation_scale is not None:
+        tensors[activation_scale] = scalar(matrix.activation_scale)
+    return {f"{matrix.name}.{key}": tensor for key, tensor in tensors.items()}
+
+
+def stored_scales(scales: torch.Tensor, format: str) -> torch.Tensor:
+    """All three dialects store E8M0 as plain bytes."""
+    return scales.view(NVFP4.scale_dtype if format == NVFP4.name else torch.uint8)
+
+
+def _stack_tensors(stack: Stack) -> Tensors | None:
+    """A stack has one global scale and one activation scale for all its experts."""
+    matrices = [matrix for expert in stack.experts for matrix in expert]
+    format, activation_scale = matrices[0].format, matrices[0].activation_scale
+    if any(matrix.activation_scale != activation_scale for matrix in matrices):
+        return None
+    codes, scales, global_scales = stack.read()
+    distinct = {float(scale) for scale in global_scales if scale is not None}
+    if len(distinct) > 1:
+        return None
+    tensors = {"": codes.mT, "_weight_scale": stored_scales(scales, str(format)).mT}
+    if distinct:
+        tensors["_weight_scale_2"] = scalar(*distinct)
+    if activation_scale is not None:
+        tensors["_input_scale"] = scalar(activation_scale)
+    return {stack.name + suffix: tensor for suffix, tensor in tensors.items()}
+
+
+def _description(scheme: Scheme) -> Json:
+    block = {"group_size": FORMATS[scheme.format].block} if scheme.format in FORMATS else {}
+    return {"quant_algo": _ALGORITHMS[scheme.format][scheme.quantizes_activations], **block}
+
+
+def _summary(contents: Contents) -> Json:
+    if len(contents.schemes) == 1:
+        return _description(*contents.schemes)
+    layers = {name: _description(scheme) for scheme, names in contents.schemes.items() for name in names}
+    return {"quant_algo": _MIXED, "quantized_layers": layers}
+
+
+def _group(scheme: Scheme, targets: list[str]) -> Json:
+    numbers: Json = {"dynamic": False, "num_bits": 8, "type": "float"}
+    if scheme.format in FORMATS:
+        numbers |= {"num_bits": 4, "group_size": FORMATS[scheme.format].block}
+    activations = {"input_activations": numbers} if scheme.quantizes_activations else {}
+    return {"weights": numbers, **activations, "targets": targets}
+
+
+def _config(contents: Contents) -> Json:
+    groups = {
+        f"group_{number}": _group(scheme, names if len(contents.schemes) > 1 else ["Linear"])
+        for number, (scheme, names) in enumerate(contents.schemes.items())
+    }
+    return {
+        "quant_method": "modelopt",
+        "producer": {"name": "fp4kit"},
+        "config_groups": groups,
+        "ignore": contents.unquantized,
+        **_summary(contents),
+    }
+
+
+def _side_files(contents: Contents) -> dict[str, Json]:
+    quantization = _summary(contents) | {"kv_cache_quant_algo": None, "exclude_modules": contents.unquantized}
+    return {CONFIG: {"producer": {"name": "fp4kit"}, "quantization": quantization}}
+
+
+DIALECT = Dialect(
+    "modelopt",
+    ("modelopt", "modelopt_fp4", "modelopt_mixed"),
+    _find,
+    _obstacle,
+    lambda config: "MXFP4" in _algorithms(config),
+    Writer(_ALGORITHMS, matrix_tensors, _stack_tensors, _config, _side_files),
+)

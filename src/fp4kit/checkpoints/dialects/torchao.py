@@ -1,0 +1,47 @@
+"""torchao through transformers: `_weight_qdata` and its kin, described by JSON in the file's metadata."""
+
+from collections.abc import Iterator
+
+from ..folder import parse_json
+from ..shards import Shards
+from ..stored_fp4 import StoredFP4
+from .interface import Dialect, Json, named, objects
+
+
+def _find(shards: Shards) -> Iterator[StoredFP4]:
+    for name, key in named(shards, "._weight_qdata"):
+        scales, global_scale, activation_scale = (
+            f"{name}._weight_{own}" for own in ("scale", "per_tensor_scale", "act_per_tensor_scale")
+        )
+        if (text := shards.metadata.get(f"{name}.weight")) is None:
+            swizzled, optional = _looks_swizzled(shards, key, scales), False
+        else:
+            match parse_json(text, f"{shards[key].file}: the metadata of {name}.weight"):
+                case {
+                    "_type": "NVFP4Tensor" | "MXTensor",
+                    "_data": {"is_swizzled_scales": bool(swizzled)},
+                    "_tensor_data_names": list(parts),
+                }:
+                    optional = "per_tensor_scale" not in parts
+                case _:
+                    raise shards.fault(
+                        key, "is neither an NVFP4Tensor nor an MXTensor, by the file's metadata"
+                    )
+        keys = scales, global_scale, activation_scale, f"{name}.bias"
+        yield StoredFP4(shards, name, key, *keys, global_scale_is_optional=optional, swizzled=swizzled)
+
+
+def _looks_swizzled(shards: Shards, codes: str, scales: str) -> bool:
+    """Without the metadata, only torchao's own shape for swizzled scales tells the two layouts apart."""
+    if scales not in shards or len(shards[codes].shape) != 2:
+        return False
+    n, half_k = shards[codes].shape
+    columns = half_k // (8 if shards[scales].dtype == "F8_E4M3" else 16)
+    return shards[scales].shape == (32 * -(-n // 128), 16 * -(-columns // 4))
+
+
+def _declares_mxfp4_activations(config: Json) -> bool:
+    return any(setting.get("_type") == "MXDynamicActivationMXWeightConfig" for setting in objects(config))
+
+
+DIALECT = Dialect("torchao", ("torchao",), _find, declares_mxfp4_activations=_declares_mxfp4_activations)

@@ -1,0 +1,105 @@
+"""How checkpoints name and arrange the projections of experts."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ..tensor import FP4Tensor
+from .matrix import Matrix
+
+GATE_UP = "gate_up"
+ROLES = {f"{role}_proj": role for role in ("gate", "up", "down", GATE_UP)}
+ROLES |= {"w1": "gate", "w3": "up", "w2": "down"}
+# The architectures whose experts ModelOpt and OpenAI store as stacks, and whether gate and up interleave.
+STACKED_MODELS = {"gpt_oss": True, "llama4": False, "llama4_text": False}
+
+_EXPERT = re.compile(rf"(.+)\.(\d{{1,6}})\.({'|'.join(ROLES)})")
+
+
+class ExpertName(NamedTuple):
+    layer: str
+    expert: int
+    role: str
+
+
+class Stack(NamedTuple):
+    """One projection of all experts, under one name. Each expert's rows come from one matrix, or from two."""
+
+    name: str
+    experts: list[list[Matrix]]
+    interleaved: bool
+
+    def read(self) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor | None]]:
+        """Codes [E, N, K/2], scales, and the global scale of each matrix."""
+        tensors: list[torch.Tensor] = []
+        global_scales = []
+        for expert, matrices in enumerate(self.experts):
+            parts: list[FP4Tensor] = [matrix.whole() for matrix in matrices]
+            rows = (
+                self._join([q.codes for q in parts]),
+                self._join([q.scales.view(torch.uint8) for q in parts]),
+            )
+            tensors = tensors or [own.new_empty(len(self.experts), *own.shape, device="cpu") for own in rows]
+            tensors[0][expert], tensors[1][expert] = rows
+            global_scales += [q.global_scale for q in parts]
+        return tensors[0], tensors[1], global_scales
+
+    def biases(self) -> torch.Tensor | None:
+        rows = [[matrix.bias() for matrix in matrices if matrix.bias] for matrices in self.experts]
+        return torch.stack([self._join(own) for own in rows]) if rows[0] else None
+
+    def _join(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(parts, int(self.interleaved)).flatten(0, 1)
+
+
+def parse(name: str) -> ExpertName | None:
+    match = _EXPERT.fullmatch(name)
+    return None if match is None else ExpertName(match[1], int(match[2]), ROLES[match[3]])
+
+
+def expert_name(stack: str, expert: int) -> str:
+    layer, _, projection = stack.rpartition(".")
+    return f"{layer}.{expert}.{projection}"
+
+
+def gate_and_up(fused: Matrix, interleaved: bool) -> tuple[Matrix, Matrix]:
+    half, prefix = fused.shape[0] // 2, fused.name.rpartition(".")[0]
+    rows = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
+    gate, up = (
+        replace(fused.part(own), name=f"{prefix}.{role}_proj")
+        for own, role in zip(rows, ("gate", "up"), strict=True)
+    )
+    return gate, up
+
+
+def unfused(matrices: Iterable[Matrix], interleaved: bool) -> Iterator[Matrix]:
+    for matrix in matrices:
+        is_fused = matrix.is_fp4 and (name := parse(matrix.name)) is not None and name.role == GATE_UP
+        yield from gate_and_up(matrix, interleaved) if is_fused else (matrix,)
+
+
+def stacked(matrices: Sequence[Matrix], interleaved: bool) -> list[Matrix | Stack]:
+    """Experts that differ in any way but their values are left as they are."""
+    layers: dict[str, dict[tuple[int, str], Matrix]] = defaultdict(dict)
+    result: list[Matrix | Stack] = []
+    for matrix in matrices:
+        if (name := parse(matrix.name)) is None:
+            result.append(matrix)
+        else:
+            layers[name.layer][name.expert, name.role] = matrix
+    for layer, members in layers.items():
+        experts = range(len(members) // 3)
+        stacks = {GATE_UP: ("gate", "up"), "down": ("down",)}
+        complete = members.keys() == {(expert, role) for expert in experts for role in ("gate", "up", "down")}
+        kinds = {(role == "down", m.shape, m.format, m.bias is None) for (_, role), m in members.items()}
+        if not complete or len(kinds) != 2 or not all(matrix.is_fp4 for matrix in members.values()):
+            result += members.values()
+            continue
+        for stack, roles in stacks.items():
+            rows = [[members[expert, role] for role in roles] for expert in experts]
+            result.append(Stack(f"{layer}.{stack}_proj", rows, interleaved))
+    return result

@@ -1,0 +1,180 @@
+"""Makes matrices of the stored tensors that a dialect names, and refuses any that cannot be right."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .. import layouts
+from ..formats import E4M3_NAN_BYTE, E8M0_NAN_BYTE, MXFP4, NVFP4, Format
+from ..tensor import FP4Tensor
+from .experts import expert_name
+from .matrix import Matrix, packed_columns
+from .shards import FLOATS, Shards
+
+
+@dataclass(frozen=True)
+class StoredFP4:
+    """The keys of one FP4 weight: a matrix, or a stack with one for each expert. Some may be absent."""
+
+    shards: Shards
+    name: str
+    codes: str
+    scales: str
+    global_scale: str = ""
+    activation_scale: str = ""
+    bias: str = ""
+    global_scale_is_optional: bool = False
+    divides: bool = False  # the two global scales are stored as their reciprocals
+    transposed: bool = False  # [E, K/2, N]
+    blocked: bool = False  # codes [E, N, K/32, 16]
+    swizzled: bool = False  # the scales are in cuBLAS's layout
+
+    def matrices(self) -> Iterator[Matrix]:
+        format = self._format()
+        *stack, n, k = self._shape(format)
+        keys = [self.codes, self.scales, self.bias]
+        keys += [self.global_scale, self.activation_scale] if format is NVFP4 else []
+        present = tuple(key for key in keys if key in self.shards)
+        check_bias(self.shards, self.bias, (*stack, n))
+        for key in self.global_scale, self.activation_scale:
+            if key in present and (self.shards[key].dtype not in FLOATS or not self._is_one_each(key, stack)):
+                raise self.shards.fault(key, f"must be one float for each matrix, got {self.shards[key]}")
+        for index in [(expert,) for expert in range(stack[0])] if stack else [()]:
+            reader = _Reader(self, format, index, n, k)
+            yield Matrix(
+                expert_name(self.name, index[0]) if index else self.name,
+                (n, k),
+                format.name,
+                reader.read,
+                bias_reader(self.shards, self.bias, *index),
+                reader.activation_scale() if self.activation_scale in present else None,
+                present,
+                reader.stored_scales,
+            )
+
+    def _is_one_each(self, key: str, stack: list[int]) -> bool:
+        return self.shards[key].size == 1 or (bool(stack) and self.shards[key].size == stack[0])
+
+    def _format(self) -> Format:
+        shards = self.shards
+        if shards[self.codes].dtype != "U8":
+            raise shards.fault(self.codes, f"is {shards[self.codes]}, so it does not hold FP4 codes")
+        if self.scales not in shards:
+            raise shards.fault(self.codes, f"has no block scales: {self.scales} is missing")
+        dtype, has_global_scale = shards[self.scales].dtype, self.global_scale in shards
+        if dtype not in ("F8_E4M3", "F8_E8M0", "U8"):
+            raise shards.fault(self.scales, f"must hold E4M3 or E8M0 scales, got {shards[self.scales]}")
+        if dtype == "F8_E4M3" and not has_global_scale and not self.global_scale_is_optional:
+            raise shards.fault(self.codes, f"has no global scale: {self.global_scale} is missing")
+        return NVFP4 if dtype == "F8_E4M3" or (dtype == "U8" and has_global_scale) else MXFP4
+
+    def _shape(self, format: Format) -> tuple[int, ...]:
+        codes, scales = self.shards[self.codes], self.shards[self.scales]
+        shape = codes.shape
+        if self.blocked:
+            shape = (*shape[:2], shape[2] * 16) if len(shape) == 4 and shape[3] == 16 else ()
+        elif self.transposed:
+            shape = (shape[0], shape[2], shape[1])
+        if len(shape) not in (2, 3) or 0 in shape or 2 * shape[-1] % format.block:
+            raise self.shards.fault(
+                self.codes, f"is {codes}, which is not rows of whole {format.name} blocks"
+            )
+        *stack, n, k = *shape[:-1], 2 * shape[-1]
+        expected = [*stack, k // format.block, n] if self.transposed else [*stack, n, k // format.block]
+        if self.swizzled:
+            padded = layouts._scales_shape((n, k), format.block, "cublas")
+            expected = [*stack, padded[0] // 4, padded[1] * 4]
+        if list(scales.shape) != expected and not (self.swizzled and scales.size == math.prod(expected)):
+            wanted = f"{expected} for {format.name} codes of shape {list(codes.shape)}"
+            raise self.shards.fault(self.scales, f"must have shape {wanted}, got {list(scales.shape)}")
+        return (*stack, n, k)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    stored: StoredFP4
+    format: Format
+    index: tuple[int, ...]  # of the expert in a stack
+    n: int
+    k: int
+
+    def read(self, rows: slice, columns: slice) -> FP4Tensor:
+        stored, shards = self.stored, self.stored.shards
+        scales, global_scale = self._scales(rows, columns), self._global_scale()
+        if nans := int(is_nan(scales, self.format).sum()):
+            raise shards.fault(stored.scales, f"holds NaN, in {nans} of its scales")
+        if global_scale is not None and not 0 < global_scale < math.inf:
+            raise shards.fault(
+                stored.global_scale, f"must be positive and finite, got {self._stored_global()}"
+            )
+        if stored.blocked:
+            codes = self._part(stored.codes, rows, packed_columns(columns, self.k, 32)).flatten(1)
+        else:
+            codes = self._part(stored.codes, rows, packed_columns(columns, self.k, 2))
+        scale = (
+            None if global_scale is None else torch.tensor(global_scale, dtype=torch.float32, device="cpu")
+        )
+        return FP4Tensor(codes, scales, self.format.name, scale)
+
+    def stored_scales(self) -> tuple[torch.Tensor, float | None]:
+        return self._scales(slice(None), slice(None)), self._global_scale()
+
+    def activation_scale(self) -> float | None:
+        """None for an expert that no token reached in calibration, which leaves a scale of zero."""
+        key = self.stored.activation_scale
+        scale = self._multiplier(key)
+        if not 0 <= scale < math.inf:
+            raise self.stored.shards.fault(
+                key, f"must be positive and finite, got {self._number(key).item()}"
+            )
+        return scale or None
+
+    def _scales(self, rows: slice, columns: slice) -> torch.Tensor:
+        blocks = packed_columns(columns, self.k, self.format.block)
+        if not self.stored.swizzled:
+            return self._part(self.stored.scales, rows, blocks)
+        tiles = self.stored.shards.read(self.stored.scales).view(torch.uint8)
+        tiles = (
+            tiles.view(self.stored.shards[self.stored.codes].shape[0], -1)[self.index]
+            if self.index
+            else tiles
+        )
+        return layouts.from_cublas_scales(tiles, self.n, self.k // self.format.block)[
+            rows, blocks
+        ].contiguous()
+
+    def _part(self, key: str, rows: slice, columns: slice) -> torch.Tensor:
+        if self.stored.transposed:
+            return self.stored.shards.read(key, *self.index, columns, rows).view(torch.uint8).T.contiguous()
+        return self.stored.shards.read(key, *self.index, rows, columns).view(torch.uint8)
+
+    def _global_scale(self) -> float | None:
+        if self.format is not NVFP4:
+            return None
+        key = self.stored.global_scale
+        return self._multiplier(key) if key in self.stored.shards else 1.0
+
+    def _stored_global(self) -> float:
+        return float(self._number(self.stored.global_scale))
+
+    def _multiplier(self, key: str) -> float:
+        return float(self._number(key).reciprocal() if self.stored.divides else self._number(key))
+
+    def _number(self, key: str) -> torch.Tensor:
+        numbers = self.stored.shards.read(key).float().flatten()
+        return numbers[0 if len(numbers) == 1 else self.index]
+
+
+def is_nan(scale_bytes: torch.Tensor, format: Format) -> torch.Tensor:
+    return scale_bytes & 0x7F == E4M3_NAN_BYTE if format is NVFP4 else scale_bytes == E8M0_NAN_BYTE
+
+
+def check_bias(shards: Shards, key: str, shape: tuple[int, ...]) -> None:
+    if key in shards and (shards[key].dtype not in FLOATS or shards[key].shape != shape):
+        raise shards.fault(key, f"must be floats of shape {list(shape)}, got {shards[key]}")
+
+
+def bias_reader(shards: Shards, key: str, *index: int) -> Callable[[], torch.Tensor] | None:
+    return (lambda: shards.read(key, *index)) if key in shards else None

@@ -1,0 +1,93 @@
+"""The FP8 layers of a mixed checkpoint. Every dialect names their tensors alike."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .matrix import Matrix
+from .shards import FLOATS, Shards
+from .stored_fp4 import bias_reader, check_bias
+
+# By what a scale covers.
+PER_TENSOR, PER_ROW, PER_BLOCK = "fp8", "fp8-row", "fp8-block"
+_BLOCK_SETTINGS = "block_structure", "weight_block_size", "block_size"
+_USUAL_BLOCK = 128, 128
+
+
+@dataclass(frozen=True)
+class FP8Matrix(Matrix):
+    """`read` expands it to float32. `stored` gives its values and scales, for a conversion."""
+
+    stored: Any = None
+
+
+def find(shards: Shards, config: dict[str, Any]) -> Iterator[Matrix]:
+    blocks = [*_declared_blocks(config), _USUAL_BLOCK]
+    for key, stored in shards.items():
+        if key.endswith(".weight") and stored.dtype == "F8_E4M3" and len(stored.shape) == 2 and stored.size:
+            yield _matrix(shards, key.removesuffix(".weight"), blocks)
+
+
+def _matrix(shards: Shards, name: str, blocks: list[tuple[int, int]]) -> Matrix:
+    key, bias, input_key = f"{name}.weight", f"{name}.bias", f"{name}.input_scale"
+    # Despite its name, the second multiplies too.
+    scale_key = next((own for own in (f"{key}_scale", f"{key}_scale_inv") if own in shards), None)
+    if scale_key is None:
+        raise shards.fault(key, f"is FP8 with no scale: {key}_scale is missing")
+    n, k = shards[key].shape
+    check_bias(shards, bias, (n,))
+    grid, block = _grid(shards, scale_key, n, k, blocks)
+
+    def scales() -> torch.Tensor:
+        stored = shards.read(scale_key)
+        values = (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
+        if not values.isfinite().all():
+            raise shards.fault(scale_key, "holds NaN or Inf")
+        return values.view(grid)
+
+    def read(rows: slice, columns: slice) -> torch.Tensor:
+        down, across = torch.arange(n)[rows] // block[0], torch.arange(k)[columns] // block[1]
+        factors = scales()[down]
+        return shards.read(key, rows, columns).float().mul_(factors if grid[1] == 1 else factors[:, across])
+
+    calibrated = input_key in shards and shards[input_key].size == 1
+    keys = key, scale_key, *[bias] * (bias in shards), *[input_key] * calibrated
+    return FP8Matrix(
+        name,
+        (n, k),
+        {(n, 1): PER_ROW, (1, 1): PER_TENSOR}.get(grid, PER_BLOCK),
+        read,
+        bias_reader(shards, bias),
+        float(shards.read(input_key)) if calibrated else None,
+        keys,
+        stored=lambda: (shards.read(key), scales()),
+    )
+
+
+def _grid(
+    shards: Shards, key: str, n: int, k: int, blocks: list[tuple[int, int]]
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The scales as a matrix, and the weights that each one covers."""
+    stored = shards[key]
+    shape = stored.shape
+    if stored.size == 1 or shape == (n,):
+        shape = (stored.size, 1)
+    elif len(shape) == 4 and shape[1] == shape[3] == 1:
+        shape = shape[::2]
+    if stored.dtype in (*FLOATS, "U8", "F8_E8M0"):
+        for block in (n, k), (1, k), (1, 32), *blocks:
+            if shape == (grid := (math.ceil(n / block[0]), math.ceil(k / block[1]))):
+                return grid, block
+    raise shards.fault(key, f"is {stored}, which is not the scales of FP8 weights of shape {[n, k]}")
+
+
+def _declared_blocks(setting: Any) -> Iterator[tuple[int, int]]:
+    for name, value in setting.items() if isinstance(setting, dict) else ():
+        match value:
+            case [int(rows), int(columns)] if name in _BLOCK_SETTINGS and min(rows, columns) > 0:
+                yield rows, columns
+            case _:
+                yield from _declared_blocks(value)

@@ -1,0 +1,127 @@
+"""What the commands share."""
+
+import contextlib
+import re
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Annotated, NoReturn, TypeVar
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+
+from .. import routing
+from ..arguments import check_name
+from ..bench import (
+    machine,
+)
+
+_Item = TypeVar("_Item")
+DeviceName = Annotated[
+    str | None, typer.Option("--device", help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
+]
+BackendName = Annotated[
+    str | None,
+    typer.Option(
+        "--backend",
+        metavar="NAME",
+        help=f"Prefer this back end: {', '.join(routing.NAMES)}.",
+        show_default="the usual choice",
+    ),
+]
+INTERRUPTED = 130  # the shells' status for SIGINT
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"Error: {message}", err=True)
+    raise typer.Exit(1)
+
+
+def choose_device(context: typer.Context, name: str | None, backend: str | None) -> torch.device:
+    """Also forces the back end, until the command ends."""
+    with blaming("--device"):
+        device = machine.choose_device(name)
+    with blaming("--backend" if backend else routing.VARIABLE):
+        if backend is not None:
+            check_name("the back end", backend, routing.NAMES)
+            context.with_resource(routing.use_backend(backend))
+        routing.usable(device)
+    return device
+
+
+@contextlib.contextmanager
+def blaming(parameter: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=parameter) from None
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Bad input ends a command with one message, and a request to stop lets it remove its drafts."""
+
+    def show(message: Warning | str, *_: object) -> None:
+        typer.echo(f"Warning: {printable(str(message))}", err=True)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = show  # type: ignore[assignment]
+        if threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, previous)
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
+            fail(printable(str(error)))
+
+
+def printable(text: str) -> str:
+    """Text from a file or a model must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def new_table(*headers: str, text_columns: int = 1) -> Table:
+    table = Table(box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
+    for place, header in enumerate(headers):
+        is_text = place < text_columns
+        table.add_column(header, justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
+    return table
+
+
+def new_console(min_width: int = 0) -> Console:
+    """Paths and error messages are printed as they are, never read as markup."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = max(console.width, min_width)  # a table squeezed into less would lose digits
+    return console
+
+
+def print_header(console: Console, description: dict[str, str]) -> None:
+    console.print("fp4kit {fp4kit}, torch {torch}, Python {python}".format_map(description))
+    console.print(description["device"], style="bold")
+
+
+def with_progress(label: str, items: Sequence[_Item]) -> Iterator[_Item]:
+    console = Console(stderr=True)
+    columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    # A thread that redrew the bar would show up in the host times.
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task(label, total=len(items))
+        for done, item in enumerate(items):
+            progress.update(
+                task,
+                completed=done,
+                description=printable(f"{label} {getattr(item, 'name', item)}"),
+                refresh=True,
+            )
+            yield item

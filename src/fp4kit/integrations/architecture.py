@@ -1,0 +1,70 @@
+"""The transformers class and config that a checkpoint asks for."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ..checkpoints.dialects.interface import objects
+from ..checkpoints.errors import CheckpointError
+from ..checkpoints.folder import CONFIG, inside
+from ..checkpoints.reader import Checkpoint
+
+MAX_LAYERS = 4096
+
+
+def is_known(checkpoint: Checkpoint) -> bool:
+    return (
+        isinstance(name := checkpoint.config.get("model_type"), str) and name in transformers.CONFIG_MAPPING
+    )
+
+
+def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
+    path, settings = inside(checkpoint.folder, CONFIG), checkpoint.config
+    for own in objects(settings):
+        if isinstance(layers := own.get("num_hidden_layers"), int) and layers > MAX_LAYERS:
+            raise CheckpointError(f"{path}: num_hidden_layers is {layers}, over the limit of {MAX_LAYERS}")
+    remote = trust_remote_code and "auto_map" in settings
+    if not remote and not is_known(checkpoint):
+        advice = "; the folder's own code runs only with trust_remote_code" * ("auto_map" in settings)
+        version, name = transformers.__version__, settings.get("model_type")
+        raise CheckpointError(f"{path}: transformers {version} has no model_type {name!r}{advice}")
+    try:
+        if remote:
+            config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
+            return config, transformers.AutoModelForCausalLM
+        # These would make transformers fetch kernels, or read other weights.
+        safe = {name: value for name, value in settings.items() if not _chooses_code(name)}
+        with tempfile.TemporaryDirectory() as folder:  # only a file gets all of transformers' migrations
+            Path(folder, CONFIG).write_text(json.dumps(safe), encoding="utf-8")
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    except Exception as error:  # each config validates itself, in its own way
+        raise CheckpointError(f"{path} is not a valid config: {error}") from error
+    fitting = [
+        own for own in named if isinstance(own, type) and getattr(own, "config_class", None) is type(config)
+    ]
+    return config, fitting[0] if fitting else transformers.AutoModelForCausalLM
+
+
+def skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
+    """The dense model, on the meta device."""
+    config, kind = config_and_class(checkpoint, trust_remote_code)
+    try:
+        with torch.device("meta"):
+            if kind is transformers.AutoModelForCausalLM:
+                return kind.from_config(config, trust_remote_code=trust_remote_code)
+            return kind(config)
+    except Exception as error:
+        raise CheckpointError(f"{checkpoint.folder / CONFIG} describes no model: {error}") from error
+
+
+def _chooses_code(setting: str) -> bool:
+    return "_implementation" in setting or setting in (
+        "transformers_weights",
+        "auto_map",
+        "configuration_files",
+    )

@@ -1,0 +1,57 @@
+"""Perplexity on a text, in windows that do not overlap."""
+
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoints.writer import Progress
+from . import loading
+
+WINDOW = 512
+_MOST_CHARACTERS_A_TOKEN = 32  # bounds what is read of a huge file
+
+
+def tokens_of(file: Path, tokenizer: Any, windows: int) -> torch.Tensor:
+    try:
+        with file.open(encoding="utf-8-sig") as opened:
+            text = opened.read(windows * WINDOW * _MOST_CHARACTERS_A_TOKEN)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text: {error}") from None
+    if "\0" in text:
+        raise ValueError(f"{file} is not UTF-8 text: it holds NUL bytes")
+    ids = tokenizer(text, verbose=False).input_ids[: windows * WINDOW]
+    if len(ids) < 2:
+        raise ValueError(f"{file} must hold at least 2 tokens, got {len(ids)}")
+    return torch.tensor(ids)
+
+
+def of_model(model: Any, tokens: torch.Tensor, progress: Progress = iter) -> float:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW
+    windows, total, count = tokens.to(model.device).split(min(WINDOW, limit)), 0.0, 0
+    with torch.no_grad():
+        for number in progress(range(len(windows))):
+            window = windows[number]
+            logits = model(window[None], use_cache=False).logits[0, :-1].float()
+            total += float(torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum"))
+            count += len(window) - 1
+    return math.exp(min(total / count, 700))
+
+
+def of_checkpoint(
+    folder: os.PathLike[str],
+    tokens: torch.Tensor,
+    device: torch.device,
+    trust_remote_code: bool,
+    progress: Progress,
+) -> float:
+    dtype = torch.float32 if device.type == "cpu" else None  # most CPUs only emulate 16-bit products
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has no FP4 layers")
+        model = loading.load(folder, None, device, dtype, None, trust_remote_code)
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise ValueError(f"perplexity needs a causal language model, got {type(model).__name__}")
+    return of_model(model, tokens, progress)

@@ -1,0 +1,65 @@
+"""Quantizes a checkpoint without loading it. The architecture says which tensors are linear layers."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..checkpoints import rewriting, writer
+from ..checkpoints.errors import CheckpointError, some_of
+from ..checkpoints.reader import Checkpoint
+from ..models.layers import Layer
+from ..models.recipe import Observer, Recipe
+from . import architecture
+from .naming import ModelNames
+from .placement import Placement
+from .saving import dense_linears
+
+
+def quantized(
+    checkpoint: Checkpoint, recipe: Recipe, device: torch.device, observer: Observer, trust_remote_code: bool
+) -> writer.Model:
+    """Each matrix is quantized when it is written."""
+    if checkpoint.matrices:
+        first = next(iter(checkpoint.matrices.values()))
+        raise checkpoint.shards.fault(
+            first.keys[0], f"is already {first.format}; `fp4kit convert` rewrites FP4"
+        )
+    model = architecture.skeleton(checkpoint, trust_remote_code)
+    layers = quantizing_layers(Placement(checkpoint, model), model, recipe, None, device, observer)
+    matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
+    result = rewriting.with_matrices(checkpoint, matrices, dense_linears(model) - set(layers))
+    if not any(f"{path}.weight" in model.all_tied_weights_keys for path in layers):
+        return result
+    untied = {"tie_word_embeddings": False}
+    text = {"text_config": own | untied} if isinstance(own := result.config.get("text_config"), dict) else {}
+    return replace(result, config=result.config | untied | text)
+
+
+def quantizing_layers(
+    placement: Placement,
+    model: Any,
+    recipe: Recipe,
+    activations: str | None,
+    device: torch.device | None = None,
+    observer: Observer | None = None,
+) -> dict[str, Layer]:
+    """Those of a dense checkpoint that the recipe selects, which are quantized when read."""
+    forms = recipe.select(model, activations)
+    layers = placement.dense_layers(forms)
+    if absent := [path for path in forms if path not in layers]:
+        reason = "the checkpoint lacks their weights, or stores them fused with others"
+        warnings.warn(f"fp4kit leaves layers unquantized, as {reason}: {some_of(absent)}", stacklevel=2)
+    return recipe.apply({path: layers[path] for path in forms if path in layers}, forms, device, observer)[0]
+
+
+def unquantized_linears(checkpoint: Checkpoint) -> set[str]:
+    """By their names in the model. There are none to add for an architecture that transformers lacks."""
+    try:
+        model = architecture.skeleton(checkpoint)
+    except CheckpointError:
+        return set()
+    names = ModelNames(model)
+    quantized = {names.parameter(f"{name}.weight") for name in checkpoint.matrices}
+    return {path for path in dense_linears(model) if f"{path}.weight" not in quantized}

@@ -1,0 +1,1 @@
+"""Puts FP4 layers into models, and takes them out again."""

@@ -1,0 +1,42 @@
+"""How far quantizing moved each layer's weights."""
+
+import math
+from collections import defaultdict
+
+import torch
+
+from ..checkpoints import experts
+from ..functional import dequantize
+from ..tensor import FP4Tensor
+
+_PANEL_ELEMENTS = 1 << 20
+
+
+class ErrorLog:
+    """The experts of a layer count together, by projection."""
+
+    def __init__(self) -> None:
+        self._squares: dict[str, tuple[float, float]] = {}  # of the error, and of the weights
+
+    def record(self, name: str, dense: torch.Tensor, q: FP4Tensor) -> None:
+        sums, step = dense.new_zeros(2, dtype=torch.float64), max(_PANEL_ELEMENTS // dense.shape[1], 1)
+        for start in range(0, len(dense), step):
+            rows = dense[start : start + step].double()
+            sums[0] += (dequantize(q[start : start + step]) - rows).square().sum()
+            sums[1] += rows.square().sum()
+        self._squares[name] = float(sums[0]), float(sums[1])
+
+    def by_layer(self) -> dict[str, float]:
+        layers = defaultdict(list)
+        for name, squares in self._squares.items():
+            expert = experts.parse(name)
+            layers[name if expert is None else f"{expert.layer}.*.{name.rpartition('.')[2]}"].append(squares)
+        return {name: _relative(squares) for name, squares in layers.items()}
+
+    def overall(self) -> float:
+        return _relative(list(self._squares.values()))
+
+
+def _relative(squares: list[tuple[float, float]]) -> float:
+    error, total = map(sum, zip(*squares, strict=True))
+    return math.sqrt(error / total) if total else 0.0

@@ -1,0 +1,166 @@
+"""A layer as matrices that are yet to be read, and the module that they make."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ..checkpoints.matrix import ALL, Matrix
+from ..formats import FORMATS, NVFP4
+from ..nn.experts import FP4Experts
+from ..nn.general_experts import FP4Stack, GeneralExperts, MixedStack, UnroutedExperts
+from ..nn.linear import FP4Linear
+from ..tensor import FP4Tensor
+
+
+class Part(NamedTuple):
+    """What one rank holds: rows and columns of a linear layer, or some of the experts."""
+
+    rows: slice = ALL
+    columns: slice = ALL
+    experts: slice = ALL
+
+
+class Target(NamedTuple):
+    """On the meta device nothing is read."""
+
+    device: torch.device
+    dtype: torch.dtype  # of biases, and of what is not FP4
+    activations: str | None = None
+
+
+@dataclass(frozen=True)
+class LinearLayer:
+    matrix: Matrix
+
+    def matrices(self) -> Iterator[Matrix]:
+        yield self.matrix
+
+    def map(self, change: Callable[[Matrix], Matrix]) -> "LinearLayer":
+        return LinearLayer(change(self.matrix))
+
+    def part(self, part: Part) -> "LinearLayer":
+        return LinearLayer(self.matrix.part(part.rows, part.columns))
+
+    def build(self, target: Target) -> torch.nn.Linear:
+        matrix, bias = self.matrix, _biases([self.matrix], target)
+        bias = None if bias is None else bias.squeeze(0)
+        if not matrix.is_fp4:
+            dense = torch.nn.Linear(*matrix.shape[::-1], bias is not None, device="meta", dtype=target.dtype)
+            if target.device.type != "meta":
+                dense.weight = torch.nn.Parameter(matrix.whole().to(target.device, target.dtype).contiguous())
+                dense.bias = None if bias is None else torch.nn.Parameter(bias)  # type: ignore[assignment]
+            return dense
+        weight = _blank(matrix, (), target.device) if target.device.type == "meta" else _read(matrix, target)
+        scale = _activation_scales([matrix], target)
+        scale = None if scale is None else scale.squeeze(0)
+        layer = FP4Linear(weight, bias, activations=target.activations, activation_scale=scale)
+        layer._dense_dtype = target.dtype
+        return layer
+
+
+@dataclass(frozen=True)
+class ExpertsLayer:
+    projections: dict[str, list[Matrix]]  # each expert's "gate", if there is one, "up" and "down"
+    gating: dict[str, Any] | None
+    activation: torch.nn.Module | None
+    routed: bool = True
+
+    def matrices(self) -> Iterator[Matrix]:
+        return (matrix for matrices in self.projections.values() for matrix in matrices)
+
+    def map(self, change: Callable[[Matrix], Matrix]) -> "ExpertsLayer":
+        return replace(
+            self, projections={role: list(map(change, own)) for role, own in self.projections.items()}
+        )
+
+    def part(self, part: Part) -> "ExpertsLayer":
+        calibrated = {role: _with_fallback_scale(own) for role, own in self.projections.items()}
+        return replace(self, projections={role: own[part.experts] for role, own in calibrated.items()})
+
+    def build(self, target: Target) -> FP4Experts | GeneralExperts:
+        projections = {role: _with_fallback_scale(own) for role, own in self.projections.items()}
+        if self.gating is None or not self._fits_moe():
+            assert self.activation is not None
+            stacks = {role: _stack_module(own, target) for role, own in projections.items()}
+            return (GeneralExperts if self.routed else UnroutedExperts)(stacks, self.activation)
+        roles = "gate", "up", "down"
+        options: dict[str, Any] = {f"{role}_bias": _biases(projections[role], target) for role in roles}
+        gate, up, down = (_stack(projections[role], target) for role in roles)
+        scales = tuple(_activation_scales(projections[role], target) for role in roles)
+        return FP4Experts(
+            gate, up, down, activations=target.activations, activation_scales=scales, **options, **self.gating
+        )
+
+    def _fits_moe(self) -> bool:
+        gate, up, down = (self.projections[role] for role in ("gate", "up", "down"))
+        return _is_one_format(gate + up) and _is_one_format(down)
+
+
+Layer = LinearLayer | ExpertsLayer
+
+
+def _is_one_format(matrices: Sequence[Matrix]) -> bool:
+    return matrices[0].is_fp4 and all(matrix.format == matrices[0].format for matrix in matrices)
+
+
+def _with_fallback_scale(matrices: list[Matrix]) -> list[Matrix]:
+    """An NVFP4 expert that calibration never reached takes the largest activation scale of the others."""
+    nvfp4 = [matrix for matrix in matrices if matrix.format == NVFP4.name]
+    largest = max((m.activation_scale for m in nvfp4 if m.activation_scale is not None), default=None)
+    return [
+        replace(m, activation_scale=largest) if m.format == NVFP4.name and m.activation_scale is None else m
+        for m in matrices
+    ]
+
+
+def _stack_module(matrices: list[Matrix], target: Target) -> FP4Stack | MixedStack:
+    if not _is_one_format(matrices):
+        return MixedStack(LinearLayer(matrix).build(target) for matrix in matrices)
+    scales = _activation_scales(matrices, target)
+    return FP4Stack(_stack(matrices, target), _biases(matrices, target), target.activations, scales)
+
+
+def _blank(matrix: Matrix, stack: tuple[int, ...], device: torch.device) -> FP4Tensor:
+    (n, k), format = matrix.shape, FORMATS[str(matrix.format)]
+    codes, scales = (
+        torch.empty(*stack, n, k // size, dtype=torch.uint8, device=device) for size in (2, format.block)
+    )
+    shape = (*stack, 1) if stack else ()
+    global_scale = torch.ones(shape, dtype=torch.float32, device=device) if format is NVFP4 else None
+    return FP4Tensor(codes, scales, format.name, global_scale)
+
+
+def _read(matrix: Matrix, target: Target) -> FP4Tensor:
+    q: FP4Tensor = matrix.whole()
+    return q.to(target.device)
+
+
+def _stack(matrices: list[Matrix], target: Target) -> FP4Tensor:
+    """Filled an expert at a time, so that nothing is held twice."""
+    stack = _blank(matrices[0], (len(matrices),), target.device)
+    if target.device.type == "meta":
+        return stack
+    global_scales = []
+    for expert, matrix in enumerate(matrices):
+        q = _read(matrix, target)
+        stack.codes[expert], stack.scales[expert] = q.codes.view(torch.uint8), q.scales.view(torch.uint8)
+        global_scales += [] if q.global_scale is None else [q.global_scale.view(-1)]
+    stack.global_scale = torch.stack(torch.broadcast_tensors(*global_scales)) if global_scales else None
+    return stack
+
+
+def _biases(matrices: list[Matrix], target: Target) -> torch.Tensor | None:
+    if matrices[0].bias is None:
+        return None
+    biases = torch.empty(len(matrices), matrices[0].shape[0], dtype=target.dtype, device=target.device)
+    for row, matrix in zip(biases, matrices, strict=True):
+        if not biases.is_meta and matrix.bias is not None:
+            row.copy_(matrix.bias().detach())
+    return biases
+
+
+def _activation_scales(matrices: list[Matrix], target: Target) -> torch.Tensor | None:
+    scales = [matrix.activation_scale for matrix in matrices]
+    return None if None in scales else torch.tensor(scales, dtype=torch.float32, device=target.device)

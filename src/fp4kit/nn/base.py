@@ -1,0 +1,146 @@
+"""What the modules share: how they hold FP4 weights, and how they multiply by them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from .. import unfused
+from ..arguments import check_device, check_tensor
+from ..formats import CODE_DTYPES, FORMATS
+from ..functional import grouped_linear, linear, quantize
+from ..tensor import FP4Tensor
+
+
+class _Packing(NamedTuple):
+    """The names of a weight's buffers, and what they hold."""
+
+    codes: str
+    scales: str
+    global_scale: str
+    format: str
+    scale_layout: str
+    code_layout: str
+
+
+class FP4Module(torch.nn.Module):
+    """Weights and scales are buffers, which follow a move but no cast. Biases are parameters."""
+
+    _is_hf_initialized = True  # transformers would otherwise try to give it random weights
+
+    def __init__(self) -> None:
+        torch.nn.Module.__init__(self)  # not nn.Linear's, which would allocate a dense weight
+        self._packings: dict[str, _Packing] = {}
+
+    def _hold(
+        self, prefix: str, w: FP4Tensor, bias: torch.Tensor | None, activation_scale: torch.Tensor | None
+    ) -> None:
+        if activation_scale is not None:
+            _check_activation_scale(f"{prefix}activation_scale", activation_scale, w)
+
+        def name(layout: str, part: str) -> str:
+            """With the layout in it, no other layout's state loads silently."""
+            return prefix + (part if layout == "plain" else f"{layout}_{part}")
+
+        names = name(w.code_layout, "codes"), name(w.scale_layout, "scales"), f"{prefix}global_scale"
+        self._packings[prefix] = _Packing(*names, w.format, w.scale_layout, w.code_layout)
+        tensors = w.codes.view(torch.uint8), w.scales.view(torch.uint8), w.global_scale, activation_scale
+        for buffer, tensor in zip((*names, f"{prefix}activation_scale"), tensors, strict=True):
+            self.register_buffer(buffer, None if tensor is None else self._own(tensor).detach())
+        if bias is not None and not isinstance(bias := self._own(bias), torch.nn.Parameter):
+            bias = torch.nn.Parameter(bias.detach())
+        self.register_parameter(f"{prefix}bias", bias)
+
+    def _own(self, tensor: torch.Tensor) -> torch.Tensor:
+        """One that is given twice is copied, or loading a state would write both to the same memory."""
+        held = map(_start, (*self.buffers(), *self.parameters()))
+        return tensor.detach().clone() if _start(tensor) in held else tensor
+
+    def _weights(self, prefix: str) -> FP4Tensor:
+        codes, scales, global_scale, format, scale_layout, code_layout = self._packings[prefix]
+        buffers: dict[str, Any] = self._buffers
+        return FP4Tensor._unchecked(
+            buffers[codes], buffers[scales], format, buffers[global_scale], scale_layout, code_layout
+        )
+
+    def _project(
+        self,
+        prefix: str,
+        x: torch.Tensor | FP4Tensor,
+        activations: str | None,
+        offsets: torch.Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        biased: bool = True,
+    ) -> torch.Tensor:
+        """`linear`, or with offsets `grouped_linear`. NVFP4 activations take the calibrated scale, if any."""
+        w, bias = self._weights(prefix), getattr(self, f"{prefix}bias") if biased else None
+        if isinstance(x, FP4Tensor):
+            return _multiply(x, w, offsets, bias, None, out_dtype)
+        if activations != "nvfp4" or (scale := self._buffers[f"{prefix}activation_scale"]) is None:
+            return _multiply(x, w, offsets, bias, activations, out_dtype)
+        if offsets is not None:
+            scale = scale[unfused.group_of_each(x.shape[0], offsets).clamp(max=len(w) - 1)]
+        y = _multiply(quantize(x, "nvfp4", global_scale=scale), w, offsets, bias, None, out_dtype or x.dtype)
+        if x.requires_grad and torch.is_grad_enabled():
+            # These zeros carry the gradient that quantizing cut off.
+            y = y + _multiply(x - x.detach(), w, offsets, None, None, out_dtype)
+        return y
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """torch would convert float8 scales to bytes by their values."""
+        for packing in self._packings.values():
+            for key, dtypes in (
+                (prefix + packing.codes, CODE_DTYPES),
+                (prefix + packing.scales, (FORMATS[packing.format].scale_dtype, torch.uint8)),
+            ):
+                if key in state_dict:
+                    check_tensor(key, state_dict[key], dtypes)
+                    state_dict[key] = state_dict[key].view(torch.uint8)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        buffers = set(map(id, self._buffers.values()))
+
+        def uncast(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) not in buffers:
+                return fn(tensor)
+            sample = fn(tensor.new_empty(0))
+            return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
+
+        super()._apply(uncast, recurse)  # type: ignore[no-untyped-call, unused-ignore]
+        return self
+
+
+def autocast(x: Any) -> Any:
+    """As torch's own products treat their input."""
+    if isinstance(x, torch.Tensor) and torch._C._is_any_autocast_enabled() and x.is_floating_point():
+        kind = x.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def _multiply(
+    x: torch.Tensor | FP4Tensor,
+    w: FP4Tensor,
+    offsets: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    activations: str | None,
+    out_dtype: torch.dtype | None,
+) -> torch.Tensor:
+    if offsets is None:
+        return linear(x, w, bias, activations=activations, out_dtype=out_dtype)
+    return grouped_linear(x, w, offsets, bias, activations=activations, out_dtype=out_dtype)
+
+
+def _check_activation_scale(argument: str, scale: torch.Tensor, w: FP4Tensor) -> None:
+    check_tensor(argument, scale, (torch.float32,))
+    check_device(argument, scale.device, "the weights", w.device)
+    if scale.shape != w.shape[:-2]:
+        raise ValueError(
+            f"{argument} must have shape {tuple(w.shape[:-2])}, one for each matrix, got {tuple(scale.shape)}"
+        )
+
+
+def _start(tensor: torch.Tensor) -> tuple[torch.UntypedStorage, int]:
+    return tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize

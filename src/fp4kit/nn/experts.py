@@ -1,0 +1,116 @@
+"""FP4Experts."""
+
+import torch
+
+from .. import reference, unfused, validation
+from ..functional import moe
+from ..problems import Mixture
+from ..tensor import FP4Tensor
+from .base import FP4Module, autocast
+
+_PREFIXES = "gate_", "up_", "down_"
+
+
+class FP4Experts(FP4Module):
+    """The experts of a mixture-of-experts layer, without its router. The arguments are those of `moe`.
+
+    The weights are frozen, and kept as they come, as buffers: `gate_codes`, `gate_scales`,
+    `gate_global_scale`, and the same for `up` and `down`. The biases are parameters, and casting the module
+    changes only them. A shuffled layout is part of a name, as in `gate_cublas_scales`.
+
+    Args:
+        activation_scales: calibrated global scales for NVFP4 activations, of the inputs of gate, up and
+            down. Each is float32 [E], or None to take it from the input of each call.
+    """
+
+    def __init__(
+        self,
+        gate: FP4Tensor,
+        up: FP4Tensor,
+        down: FP4Tensor,
+        *,
+        gate_bias: torch.Tensor | None = None,
+        up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        gating: str = "swiglu",
+        swiglu_alpha: float | None = None,
+        swiglu_limit: float | None = None,
+        activations: str | None = None,
+        activation_scales: tuple[torch.Tensor | None, ...] = (None, None, None),
+    ) -> None:
+        super().__init__()
+        biases = gate_bias, up_bias, down_bias
+        validation.check_experts(gate, up, down, *biases, activations)
+        validation.gating_of(gating, swiglu_alpha, swiglu_limit)
+        if not isinstance(activation_scales, tuple | list) or len(activation_scales) != len(_PREFIXES):
+            raise TypeError("activation_scales must be a tuple of three, for gate, up and down")
+        self.gating, self.swiglu_alpha, self.swiglu_limit = gating, swiglu_alpha, swiglu_limit
+        self.activations = activations
+        self._has_activation_scales = any(scale is not None for scale in activation_scales)
+        for projection in zip(_PREFIXES, (gate, up, down), biases, activation_scales, strict=True):
+            self._hold(*projection)
+
+    @property
+    def gate(self) -> FP4Tensor:
+        return self._weights("gate_")
+
+    @property
+    def up(self) -> FP4Tensor:
+        return self._weights("up_")
+
+    @property
+    def down(self) -> FP4Tensor:
+        return self._weights("down_")
+
+    def forward(
+        self, x: torch.Tensor | FP4Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+    ) -> torch.Tensor:
+        return self._mix(autocast(x), topk_ids, topk_weights, None)
+
+    def extra_repr(self) -> str:
+        experts, inner, hidden = self.gate.shape
+        sizes = f"{experts} experts, {hidden} -> {inner} -> {self.down.shape[1]}"
+        quantized = f", activations={self.activations}" if self.activations else ""
+        return f"{sizes}, {self.gate.format}, gating={self.gating}{quantized}"
+
+    def _mix(
+        self,
+        x: torch.Tensor | FP4Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out_dtype: torch.dtype | None,
+    ) -> torch.Tensor:
+        if self._has_activation_scales and self.activations == "nvfp4" and isinstance(x, torch.Tensor):
+            return self._mix_calibrated(x, ids, weights).to(out_dtype or x.dtype)
+        return moe(
+            x,
+            self.gate,
+            self.up,
+            self.down,
+            ids,
+            weights,
+            gate_bias=self._parameters["gate_bias"],
+            up_bias=self._parameters["up_bias"],
+            down_bias=self._parameters["down_bias"],
+            gating=self.gating,
+            swiglu_alpha=self.swiglu_alpha,
+            swiglu_limit=self.swiglu_limit,
+            activations=self.activations,
+            out_dtype=out_dtype,
+        )
+
+    def _mix_calibrated(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Each projection of each expert quantizes its input with a scale of its own, so nothing is fused."""
+        validation.check_mixture(Mixture(x, self.gate, self.up, self.down, ids, weights))
+        if not torch.compiler.is_compiling():
+            reference.check_ids(ids, len(self.gate))
+        gating = validation.gating_of(self.gating, self.swiglu_alpha, self.swiglu_limit)
+
+        def mlp(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+            def project(prefix: str, tokens: torch.Tensor) -> torch.Tensor:
+                return self._project(prefix, tokens, "nvfp4", offsets, torch.float32)
+
+            hidden = reference.gated(project("gate_", rows), project("up_", rows), gating)
+            return project("down_", hidden.to(x.dtype))
+
+        return unfused.mixture(x, ids, weights, len(self.gate), mlp)

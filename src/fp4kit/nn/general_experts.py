@@ -1,0 +1,75 @@
+"""Experts that `moe` cannot run: with another activation, with no gate, or not all in one format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import reference, unfused
+from ..tensor import FP4Tensor
+from .base import FP4Module, autocast
+
+
+class FP4Stack(FP4Module):
+    """One projection of every expert, all in one format."""
+
+    def __init__(
+        self,
+        w: FP4Tensor,
+        bias: torch.Tensor | None,
+        activations: str | None,
+        activation_scale: torch.Tensor | None,
+    ) -> None:
+        super().__init__()
+        self.activations = activations
+        self._hold("", w, bias, activation_scale)
+
+    def __len__(self) -> int:
+        return len(self._weights(""))
+
+    def forward(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        return self._project("", rows, self.activations, offsets, torch.float32)
+
+
+class MixedStack(torch.nn.ModuleList):
+    """One projection of every expert, each a linear layer of its own. It reads the offsets on the host."""
+
+    def forward(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        first: Any = self[0]
+        result = rows.new_zeros((len(rows), first.out_features), dtype=torch.float32)
+        for expert, own in reference.groups(offsets, len(rows)) or ():
+            result[own] = self[expert](rows[own])
+        return result
+
+
+class GeneralExperts(torch.nn.Module):
+    """Called like `FP4Experts`. `activation` takes the results of "gate", if there is one, and of "up"."""
+
+    _is_hf_initialized = True
+
+    def __init__(self, stacks: Mapping[str, FP4Stack | MixedStack], activation: torch.nn.Module) -> None:
+        super().__init__()
+        self.stacks, self.activation = torch.nn.ModuleDict(stacks), activation
+        self.count = len(stacks["down"])
+
+    def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+        return self._mix(autocast(x), topk_ids, topk_weights, None)
+
+    def _mix(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out_dtype: torch.dtype | None
+    ) -> torch.Tensor:
+        return unfused.mixture(x, ids, weights, self.count, self._mlp).to(out_dtype or x.dtype)
+
+    def _mlp(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        inputs = [self.stacks[role](rows, offsets) for role in ("gate", "up") if role in self.stacks]
+        result: torch.Tensor = self.stacks["down"](self.activation(*inputs).to(rows.dtype), offsets)
+        return result
+
+
+class UnroutedExperts(GeneralExperts):
+    """Llama 4's, whose input has the same number of rows for each expert, already weighted."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        rows = autocast(x).flatten(0, -2)
+        ends = torch.arange(1, self.count + 1, dtype=torch.int32, device=x.device)
+        return self._mlp(rows, ends * (rows.shape[0] // self.count)).to(rows.dtype)

@@ -1,0 +1,114 @@
+"""FP4Linear."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from .. import validation
+from ..formats import FLOAT_DTYPES
+from ..functional import dequantize, quantize
+from ..tensor import FP4Tensor
+from .base import FP4Module, autocast
+from .dense_view import DenseView
+
+
+class _Scope(threading.local):
+    def __init__(self) -> None:
+        self.launch: Any = None  # a `SharedLaunch`, while the attention that it serves is running
+
+
+scope = _Scope()
+
+
+class FP4Linear(FP4Module, torch.nn.Linear):
+    """`linear` as a module, with frozen FP4 weights. Gradients flow to the input and the bias.
+
+    It is an nn.Linear, so libraries that look for those, such as PEFT, find it. Its buffers are `codes`,
+    `scales`, `global_scale` and `activation_scale`; casting the module changes none of them.
+
+    Args:
+        weight: [N, K], kept as it comes.
+        bias: [N]. It becomes the only parameter.
+        activations: "nvfp4" or "mxfp4" quantizes the input too.
+        activation_scale: a calibrated global scale for NVFP4 activations, as a float32 scalar. Without one,
+            each call takes it from its input.
+    """
+
+    def __init__(
+        self,
+        weight: FP4Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        activations: str | None = None,
+        activation_scale: torch.Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        validation.check_linear(weight, bias, activations)
+        self.out_features, self.in_features = weight.shape
+        self.activations = activations
+        self._dense_dtype = torch.float32 if bias is None else bias.dtype
+        self._hold("", weight, bias, activation_scale)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: torch.nn.Linear,
+        format: str = "nvfp4",
+        *,
+        rule: str | None = None,
+        activations: str | None = None,
+    ) -> Self:
+        """Quantize a layer, which may be on the meta device. The two share their bias."""
+        if not isinstance(linear, torch.nn.Linear):
+            raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
+        layer = cls(quantize(linear.weight, format, rule=rule), linear.bias, activations=activations)
+        layer._dense_dtype = linear.weight.dtype
+        return layer.train(linear.training)
+
+    @property
+    def fp4_weight(self) -> FP4Tensor:
+        return self._weights("")
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        """A read-only stand-in for nn.Linear's, which is dequantized whenever its values are used."""
+        if torch.compiler.is_compiling():
+            return dequantize(self.fp4_weight, self._dense_dtype)
+        return DenseView(self.fp4_weight, self._dense_dtype)
+
+    def forward(self, input: torch.Tensor | FP4Tensor) -> torch.Tensor:
+        if scope.launch is not None and (shared := scope.launch.result(self, input)) is not None:
+            return shared  # type: ignore[no-any-return]
+        return self._project("", self._tokens(input), self.activations)
+
+    def reset_parameters(self) -> None:
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        quantized = f", activations={self.activations}" if self.activations else ""
+        return f"{super().extra_repr()}, {self.fp4_weight.format}{quantized}"
+
+    def _tokens(self, x: Any) -> Any:
+        """The input as it is multiplied, by this layer or by a fused op in its place."""
+        return autocast(x)
+
+    def _is_calibrated(self) -> bool:
+        return self.activations == "nvfp4" and self._buffers["activation_scale"] is not None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A layer that shares a launch has its global scale once for each row, and others have a scalar."""
+        key, own = f"{prefix}global_scale", self._buffers["global_scale"]
+        if own is not None and isinstance(given := state_dict.get(key), torch.Tensor):
+            if given.shape == () and own.shape == (self.out_features,):
+                state_dict[key] = given.expand(own.shape).contiguous()
+            elif given.shape == (self.out_features,) and own.shape == ():
+                self._buffers["global_scale"] = own.expand(given.shape).clone()
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        dtype = fn(self.fp4_weight.codes.new_empty(0, dtype=self._dense_dtype)).dtype
+        self._dense_dtype = dtype if dtype in FLOAT_DTYPES else torch.float32
+        return super()._apply(fn, recurse)
