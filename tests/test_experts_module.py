@@ -77,13 +77,13 @@ def test_views_are_not_copied(device):
         assert (held.data_ptr(), held.stride()) == (given.data_ptr(), given.stride())
 
 
-def test_only_given_tensors_are_held_and_none_is_trained():
+def test_only_given_tensors_are_held_and_only_biases_are_trained():
     bias = torch.nn.Parameter(torch.zeros(5, 72))
     module = FP4Experts(*random_experts("mxfp4", "cpu"), down_bias=bias)
     names = {f"{name}_{part}" for name in PROJECTIONS for part in ("codes", "scales")}
     assert set(module.state_dict()) == {*names, "down_bias"}
-    assert not list(module.parameters())
-    assert not module(*inputs("cpu")).requires_grad
+    assert [own is bias for own in module.parameters()] == [True]
+    assert not module.requires_grad_(False)(*inputs("cpu")).requires_grad
 
 
 @each("assign", [False, True])

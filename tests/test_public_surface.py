@@ -1,4 +1,5 @@
 import inspect
+import operator
 import os
 import subprocess
 import sys
@@ -6,20 +7,22 @@ import sys
 import pytest
 
 import fp4kit
-from fp4kit import gpumode, layouts
+from fp4kit import gpumode, layouts, parallel
 
 PUBLIC = {
-    fp4kit: "Explanation FP4Experts FP4Tensor dequantize explain gpumode grouped_linear layouts linear moe "
-    "quantize swiglu use_backend",
+    fp4kit: "Explanation FP4Experts FP4Linear FP4Tensor dequantize explain gpumode grouped_linear layouts "
+    "linear load_model moe parallel quantize quantize_model save_model swiglu use_backend",
+    parallel: "load_model shard",
     gpumode: "mxfp4_mm nvfp4_dual_gemm nvfp4_gemm nvfp4_gemv nvfp4_group_gemm",
-    layouts: "from_aiter_codes from_aiter_scales from_cublas_scales "
-    "to_aiter_codes to_aiter_scales to_cublas_scales",
+    layouts: "from_aiter_codes from_aiter_scales from_cublas_scales from_gguf "
+    "to_aiter_codes to_aiter_scales to_cublas_scales to_gguf",
 }
 PRODUCT_KEYWORDS = "activations=None, out_dtype=None, out=None, allow_fp8=True"
 EXPERT_KEYWORDS = (
     "gate_bias=None, up_bias=None, down_bias=None, gating='swiglu', swiglu_alpha=None, swiglu_limit=None, "
     "activations=None"
 )
+RECIPE_KEYWORDS = "rule=None, include=None, exclude=None, activations=None, share_global_scales=False"
 SIGNATURES = {
     "FP4Tensor": "(codes, scales, format, global_scale=None, *, scale_layout='plain', code_layout='plain')",
     "quantize": "(x, format='nvfp4', *, rule=None, global_scale=None, scale_layout='plain')",
@@ -31,7 +34,16 @@ SIGNATURES = {
     "offsets=None, down=None, topk_ids=None)",
     "grouped_linear": "(x, w, offsets, bias=None, *, activations=None, out_dtype=None, out=None)",
     "moe": f"(x, gate, up, down, topk_ids, topk_weights, *, {EXPERT_KEYWORDS}, out_dtype=None, out=None)",
-    "FP4Experts": f"(gate, up, down, *, {EXPERT_KEYWORDS})",
+    "FP4Experts": f"(gate, up, down, *, {EXPERT_KEYWORDS}, activation_scales=(None, None, None))",
+    "FP4Linear": "(weight, bias=None, *, activations=None, activation_scale=None)",
+    "FP4Linear.from_linear": "(linear, format='nvfp4', *, rule=None, activations=None)",
+    "FP4Config": f"(format='nvfp4', *, {RECIPE_KEYWORDS})",
+    "quantize_model": f"(model, format='nvfp4', *, {RECIPE_KEYWORDS})",
+    "load_model": "(name_or_path, *, device=None, dtype=None, activations=None, trust_remote_code=False, "
+    "**options)",
+    "save_model": "(model, path, *, to=None, tokenizer=None, overwrite=False, shard_bytes=5000000000)",
+    "parallel.load_model": "(name_or_path, mesh, plan=None, **options)",
+    "parallel.shard": "(model, mesh, plan=None)",
 }
 
 CPU_PROGRAM = """
@@ -55,7 +67,7 @@ def test_public_names_exist_and_are_documented(module):
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures(name):
-    parameters = inspect.signature(getattr(fp4kit, name)).parameters.values()
+    parameters = inspect.signature(operator.attrgetter(name)(fp4kit)).parameters.values()
     bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
     assert str(bare) == SIGNATURES[name]
 

@@ -129,18 +129,6 @@ def test_meta_tensors(forced):
     assert (result.shape, result.dtype, result.device.type) == ((5, 64), BF16, "meta")
 
 
-@each("trained", ["x", "bias"])
-def test_backward_raises_rather_than_dropping_the_gradient(device, trained):
-    x, w, bias = operands("nvfp4", device)
-    expected = linear(x, w, bias), swiglu(x, w, w, up_bias=bias)
-    {"x": x, "bias": bias}[trained].requires_grad_()
-    results = linear(x, w, bias), swiglu(x, w, w, up_bias=bias)
-    assert_same_results(results, expected)
-    for result in results:
-        with pytest.raises(NotImplementedError, match="no gradients"):
-            result.sum().backward()
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_parameters_work_without_autograd(device, mode):
     x, w, bias = operands("nvfp4", device)
@@ -211,15 +199,3 @@ def test_routed_operators_pass_opcheck(device):
     assert len(calls) == 3
     for operator, args in calls:
         torch.library.opcheck(operator, args)
-
-
-@pytest.mark.once_on_cpu
-@each("trained", [0, 2])
-def test_backward_through_experts_raises(device, trained):
-    layer, arguments = Routed(device).experts, routed_inputs(device)[:3]
-    expected = layer(*arguments)
-    arguments[trained].requires_grad_()
-    result = layer(*arguments)
-    assert_same_bytes(result, expected)
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        result.sum().backward()

@@ -1,5 +1,7 @@
 """What `FP4Linear.weight` gives to code that was written for nn.Linear."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,43 +18,62 @@ _READ_ONLY = (
 class DenseView(torch.Tensor):
     """Has a dense weight's shape, dtype and device, but no memory. An op that reads it gets a dense copy.
 
-    Most readers want only the dtype. A write raises, where on a copy it would be lost in silence.
+    Most readers want only the dtype. A write raises, through views too: on a copy it would be lost in
+    silence.
     """
 
     _is_hf_initialized = True
-    _source: FP4Tensor
+    _expand: Callable[[], torch.Tensor]
 
-    def __new__(cls, source: FP4Tensor, dtype: torch.dtype) -> "DenseView":
+    def __new__(
+        cls, like: torch.Tensor, device: torch.device, expand: Callable[[], torch.Tensor]
+    ) -> "DenseView":
         view: DenseView = torch.Tensor._make_wrapper_subclass(
-            cls, source.shape, dtype=dtype, device=source.device
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
-        view._source = source
+        view._expand = expand
         return view
 
+    @classmethod
+    def of(cls, source: FP4Tensor, dtype: torch.dtype) -> "DenseView":
+        like = torch.empty(source.shape, dtype=dtype, device="meta")
+        return cls(like, source.device, lambda: dequantize(source, dtype))
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"DenseView({self._source!r}, dtype={self.dtype})"
+        return f"DenseView(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ == "__set__" or (func.__name__ == "__setitem__" and isinstance(args[0], cls)):
+        if func.__name__ == "__set__":
             raise RuntimeError(_READ_ONLY)
+        if func.__name__ in ("numpy", "__array__", "tolist", "__reduce_ex__"):  # these bypass the dispatcher
+            args = args[0]._expand(), *args[1:]
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override, unused-ignore]
-        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls(args[0]._source, args[0].dtype)
-        parameters = func._schema.arguments
-        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | (kwargs or {})
+        parameters, kwargs = func._schema.arguments, kwargs or {}
+        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         for parameter in parameters:
             written = parameter.alias_info is not None and parameter.alias_info.is_write
-            if written and any(
-                isinstance(leaf, cls) for leaf in pytree.tree_leaves(given.get(parameter.name))
-            ):
+            if written and pytree.tree_any(lambda leaf: isinstance(leaf, cls), given.get(parameter.name)):
                 raise RuntimeError(_READ_ONLY)
-        args, kwargs = pytree.tree_map_only(cls, cls._expand, (args, kwargs or {}))
-        return func(*args, **kwargs)
 
-    def _expand(self) -> torch.Tensor:
-        return dequantize(self._source, self.dtype)
+        def run() -> Any:
+            dense_args, dense_kwargs = pytree.tree_map_only(cls, lambda view: view._expand(), (args, kwargs))
+            return func(*dense_args, **dense_kwargs)
+
+        if not (func.is_view and isinstance(base := args[0], cls)):
+            return run()
+        if func._can_decompose():  # in inference mode, ops that may or may not copy arrive whole
+            return func.decompose(*args, **kwargs)
+        like = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
+        views, tree = pytree.tree_flatten(func(like, *args[1:], **kwargs))
+        return tree.unflatten(
+            [cls(own, base.device, partial(_leaf, run, place)) for place, own in enumerate(views)]
+        )
+
+
+def _leaf(run: Callable[[], Any], place: int) -> Any:
+    return pytree.tree_leaves(run())[place]

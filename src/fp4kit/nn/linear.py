@@ -76,7 +76,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         """A read-only stand-in for nn.Linear's, which is dequantized whenever its values are used."""
         if torch.compiler.is_compiling():
             return dequantize(self.fp4_weight, self._dense_dtype)
-        return DenseView(self.fp4_weight, self._dense_dtype)
+        return DenseView.of(self.fp4_weight, self._dense_dtype)
 
     def forward(self, input: torch.Tensor | FP4Tensor) -> torch.Tensor:
         if scope.launch is not None and (shared := scope.launch.result(self, input)) is not None:

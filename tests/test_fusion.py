@@ -1,0 +1,241 @@
+"""Gated MLPs and q, k and v run fused, and only where that is right."""
+
+import copy
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import oracle
+import pytest
+import torch
+from operands import BF16, assert_equal, each
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fp4kit import FP4Linear, quantize_model
+
+pytestmark = pytest.mark.once_on_cpu
+
+
+class MLP(nn.Module):
+    def __init__(self, formula=None, activation=nn.SiLU):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(64, 96), nn.Linear(64, 96), nn.Linear(96, 64)
+        self.act, self.formula = activation(), formula
+        with torch.no_grad():
+            self.up.weight *= 10  # so that the two global scales differ
+
+    def forward(self, x):
+        return (
+            self.down(self.act(self.gate(x)) * self.up(x)) if self.formula is None else self.formula(self, x)
+        )
+
+
+class OneProjection(nn.Module):
+    def __init__(self, gate_first=True):
+        super().__init__()
+        self.both, self.down, self.gate_first = nn.Linear(64, 192), nn.Linear(96, 64), gate_first
+
+    def forward(self, x):
+        first, second = self.both(x).chunk(2, dim=-1)
+        return self.down(second * F.silu(first) if self.gate_first else first * F.silu(second))
+
+
+class Attention(nn.Module):
+    is_causal = True
+
+    def __init__(self, bias=True):
+        super().__init__()
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(64, n, bias) for n in (64, 24, 24))
+        with torch.no_grad():
+            self.k_proj.weight *= 10
+
+    def forward(self, x, other=None):
+        other = x if other is None else other
+        return torch.cat((self.q_proj(x), self.k_proj(other), self.v_proj(other)), -1)
+
+
+class Products(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += operator.name() == "fp4kit::_product"
+        return operator(*args, **kwargs or {})
+
+
+def in_float64(original, model):
+    """The original module, with the values of the model's layers."""
+    dense = copy.deepcopy(original).to(next(model.buffers()).device, torch.float64).train(model.training)
+    for name, layer in model.named_children():
+        if isinstance(layer, FP4Linear):
+            dense.get_submodule(name).weight.data = oracle.decode(layer.fp4_weight)
+    return dense
+
+
+def assert_right(original, model, products, inputs=1):
+    xs = [torch.randn(2, 3, 64, device=next(model.buffers()).device) for _ in range(inputs)]
+    with torch.no_grad():
+        expected = in_float64(original, model)(*(x.double() for x in xs))
+        torch.testing.assert_close(model(*xs).double(), expected, rtol=1e-4, atol=1e-4)
+        with Products() as seen:
+            model(*xs)
+    assert seen.count == products
+
+
+def quantized(original, device="cpu", *args, **options):
+    return quantize_model(copy.deepcopy(original).to(device), *args, **options).eval()
+
+
+@each(
+    "make",
+    [MLP, OneProjection, lambda: MLP(lambda m, x: m.down(m.up(x) * F.silu(m.gate(x))))],
+)
+def test_gated_mlps_call_swiglu(device, format, make):
+    model = quantized(original := make(), device, format)
+    assert isinstance(model, type(original))
+    assert_right(original, model, products=2)
+
+
+@each(
+    "formula",
+    [
+        lambda m, x: m.down(m.act(m.gate(x).clamp(max=0.1)) * m.up(x)),
+        lambda m, x: m.down(m.act(m.gate(x)) * m.up(x)) * 2,
+        lambda m, x: m.down(m.act(m.gate(x)) * m.up(x + 1)),
+        lambda m, x: m.down(m.act(m.gate(x)) + m.up(x)),
+        lambda m, x: m.down(m.act(m.gate(x)) * m.up(x) * (2 if x.shape[0] > 1 else 1)),
+        lambda m, x: m.down(
+            F.dropout(m.act(m.gate(x)) * m.up(x), 0.0) if m.training else m.act(m.gate(x)) * m.up(x)
+        ),
+        lambda m, x: setattr(m, "seen", True) or m.down(m.act(m.gate(x)) * m.up(x)),
+    ],
+)
+def test_other_formulas_keep_their_forward(formula):
+    assert_right(original := MLP(formula), quantized(original), products=3)
+
+
+def test_other_activations_and_orders_keep_their_forward():
+    assert_right(original := MLP(activation=nn.GELU), quantized(original), products=3)
+    assert_right(original := OneProjection(gate_first=False), quantized(original), products=2)
+
+
+def test_an_mlp_follows_later_changes():
+    original, seen = MLP(), []
+    model = quantized(original)
+    with model.up.register_forward_hook(lambda *_: seen.append(True)):
+        assert_right(original, model, products=3)
+    assert seen
+    assert_right(original, model, products=2)
+    model.act = original.act = nn.Tanh()
+    assert_right(original, model, products=3)
+    model.act = original.act = nn.SiLU()
+    model.up = FP4Linear.from_linear(original.up, "mxfp4")
+    assert_right(original, model, products=3)
+    assert_right(original, quantized(original, exclude="gate"), products=2)
+
+
+@each("bias", [False, True])
+def test_q_k_and_v_share_a_launch(device, format, bias):
+    model = quantized(original := Attention(bias), device, format)
+    assert_right(original, model, products=1)
+    assert len({layer.codes.untyped_storage().data_ptr() for layer in model.children()}) == 1
+    assert_right(original, model, products=3, inputs=2)
+
+
+def test_nothing_outlives_the_call_of_an_attention():
+    model, x = quantized(Attention()), torch.randn(3, 64)
+    model(x)
+    x.zero_()
+    assert_equal(model.k_proj(x), model.k_proj.bias.expand(3, -1))
+
+
+@each(
+    "change",
+    [
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: model.double().float(),
+        lambda model: _reloaded(model, assign=False),
+        lambda model: _reloaded(model, assign=True),
+    ],
+)
+@each("make products", [(Attention, 1), (MLP, 2)])
+def test_fusion_survives(device, change, make, products):
+    model = quantized(original := make(), device)
+    changed, x = change(model), torch.randn(3, 64, device=device)
+    assert_right(original, changed, products)
+    assert_equal(changed(x), model(x))
+
+
+def _reloaded(model, assign):
+    with torch.device("meta"):
+        blank = quantize_model(type(model).__bases__[1]()).eval()
+    if not assign:
+        blank.to_empty(device=next(model.buffers()).device)
+    blank.load_state_dict(copy.deepcopy(model.state_dict()), assign=assign)
+    return blank
+
+
+@pytest.mark.gpu
+def test_fusion_survives_a_move(device):
+    model = quantized(original := Attention())
+    assert_right(original, model.to(device), products=1)
+    assert_right(original, model.cpu(), products=1)
+
+
+def test_joined_layers_follow_later_changes():
+    model = quantized(original := Attention())
+    model.k_proj.global_scale *= 3
+    model.v_proj.codes.zero_()
+    assert_right(original, model, products=1)
+    alone = FP4Linear.from_linear(original.k_proj)
+    model.k_proj.load_state_dict(alone.state_dict())
+    assert_right(original, model, products=1)
+    alone.load_state_dict(model.k_proj.state_dict())
+    model.k_proj = alone
+    assert_right(original, model, products=3)
+    assert_right(original, quantized(original, exclude="q_proj"), products=2)
+
+
+def test_calibrated_layers_keep_their_own_scales():
+    for original in Attention(), MLP():
+        model = quantized(original, activations="nvfp4")
+        for number, layer in enumerate(own for own in model.children() if isinstance(own, FP4Linear)):
+            layer.activation_scale = torch.tensor(0.002 + 0.001 * number)
+        x = torch.randn(3, 64)
+        assert_equal(model(x), type(original).forward(model, x))
+
+
+@each("make", [Attention, MLP])
+def test_gradients_pass_through(device, make):
+    model, x = quantized(original := make(), device), torch.randn(3, 64, device=device, requires_grad=True)
+    dense, exact = in_float64(original, model), x.detach().double().requires_grad_()
+    model(x).square().sum().backward()
+    dense(exact).square().sum().backward()
+    biases = [(own, dense.get_parameter(name)) for name, own in model.named_parameters()]
+    for got, expected in (x, exact), *biases:
+        torch.testing.assert_close(got.grad.double(), expected.grad, rtol=1e-4, atol=1e-3)
+
+
+def test_threads_share_a_model(device):
+    model = quantized(Attention(), device).bfloat16()
+    xs = [torch.randn(3, 64, device=device, dtype=BF16) for _ in range(200)]
+    expected = list(map(model, xs))
+    with ThreadPoolExecutor(4) as pool:
+        assert_equal(torch.stack(list(pool.map(model, xs))), torch.stack(expected))
+
+
+@each("make", [Attention, MLP])
+def test_a_dropped_model_is_freed_at_once(make):
+    model = quantized(make())
+    gc.collect()
+    gc.disable()
+    try:
+        model(torch.randn(3, 64))
+        codes = weakref.ref(next(model.buffers()))
+        del model
+        assert codes() is None
+    finally:
+        gc.enable()
