@@ -48,9 +48,10 @@ class Stack(NamedTuple):
             global_scales += [q.global_scale for q in parts]
         return tensors[0], tensors[1], global_scales
 
-    def biases(self) -> torch.Tensor | None:
+    def biases(self) -> dict[str, torch.Tensor]:
+        """Under their key, if there are any."""
         rows = [[matrix.bias() for matrix in matrices if matrix.bias] for matrices in self.experts]
-        return torch.stack([self._join(own) for own in rows]) if rows[0] else None
+        return {f"{self.name}_bias": torch.stack([self._join(own) for own in rows])} if rows[0] else {}
 
     def _join(self, parts: list[torch.Tensor]) -> torch.Tensor:
         return torch.stack(parts, int(self.interleaved)).flatten(0, 1)

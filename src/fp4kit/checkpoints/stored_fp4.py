@@ -122,14 +122,8 @@ class _Reader:
         return self._scales(slice(None), slice(None)), self._global_scale()
 
     def activation_scale(self) -> float | None:
-        """None for an expert that no token reached in calibration, which leaves a scale of zero."""
         key = self.stored.activation_scale
-        scale = self._multiplier(key)
-        if not 0 <= scale < math.inf:
-            raise self.stored.shards.fault(
-                key, f"must be positive and finite, got {self._number(key).item()}"
-            )
-        return scale or None
+        return activation_scale(self.stored.shards, key, self._number(key), self.stored.divides)
 
     def _scales(self, rows: slice, columns: slice) -> torch.Tensor:
         blocks = packed_columns(columns, self.k, self.format.block)
@@ -165,6 +159,14 @@ class _Reader:
     def _number(self, key: str) -> torch.Tensor:
         numbers = self.stored.shards.read(key).float().flatten()
         return numbers[0 if len(numbers) == 1 else self.index]
+
+
+def activation_scale(shards: Shards, key: str, stored: torch.Tensor, divides: bool = False) -> float | None:
+    """None for an expert that no token reached in calibration, which leaves zero, or its reciprocal."""
+    scale = float(stored.reciprocal() if divides and stored else stored)
+    if not 0 <= scale < math.inf:
+        raise shards.fault(key, f"must be positive and finite, got {float(stored)}")
+    return scale or None
 
 
 def is_nan(scale_bytes: torch.Tensor, format: Format) -> torch.Tensor:

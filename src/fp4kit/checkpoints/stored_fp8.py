@@ -9,12 +9,12 @@ import torch
 
 from .matrix import Matrix
 from .shards import FLOATS, Shards
-from .stored_fp4 import bias_reader, check_bias
+from .stored_fp4 import activation_scale, bias_reader, check_bias
 
 # By what a scale covers.
 PER_TENSOR, PER_ROW, PER_BLOCK = "fp8", "fp8-row", "fp8-block"
 _BLOCK_SETTINGS = "block_structure", "weight_block_size", "block_size"
-_USUAL_BLOCK = 128, 128
+BLOCK = 128, 128  # of PER_BLOCK; others are read, but not written
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class FP8Matrix(Matrix):
 
 
 def find(shards: Shards, config: dict[str, Any]) -> Iterator[Matrix]:
-    blocks = [*_declared_blocks(config), _USUAL_BLOCK]
+    blocks = [*_declared_blocks(config), BLOCK]
     for key, stored in shards.items():
         if key.endswith(".weight") and stored.dtype == "F8_E4M3" and len(stored.shape) == 2 and stored.size:
             yield _matrix(shards, key.removesuffix(".weight"), blocks)
@@ -55,13 +55,14 @@ def _matrix(shards: Shards, name: str, blocks: list[tuple[int, int]]) -> Matrix:
 
     calibrated = input_key in shards and shards[input_key].size == 1
     keys = key, scale_key, *[bias] * (bias in shards), *[input_key] * calibrated
+    blocked = PER_BLOCK if block == BLOCK else f"fp8-{block[0]}x{block[1]}"
     return FP8Matrix(
         name,
         (n, k),
-        {(n, 1): PER_ROW, (1, 1): PER_TENSOR}.get(grid, PER_BLOCK),
+        {(n, 1): PER_ROW, (1, 1): PER_TENSOR}.get(grid, blocked),
         read,
         bias_reader(shards, bias),
-        float(shards.read(input_key)) if calibrated else None,
+        activation_scale(shards, input_key, shards.read(input_key)) if calibrated else None,
         keys,
         stored=lambda: (shards.read(key), scales()),
     )

@@ -122,8 +122,7 @@ def _tensors(writer: Writer, item: Matrix | Stack) -> Iterator[Tensors]:
         tensors = {f"{item.name}.weight": item.whole()} if item.format is None else writer.matrix(item)
         yield tensors if item.bias is None else tensors | {f"{item.name}.bias": item.bias()}
     elif writer.stack is not None and (whole := writer.stack(item)) is not None:
-        biases = item.biases()
-        yield whole if biases is None else whole | {f"{item.name}_bias": biases}
+        yield whole
     else:
         for matrices in item.experts:
             for matrix in matrices:

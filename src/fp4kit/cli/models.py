@@ -113,6 +113,7 @@ def quantize_command(
     with reporting_errors():
         from ..integrations import loading, perplexity, streaming
 
+        loading.keep_bars_out_of_logs()
         checkpoint = Checkpoint(folder.find(source))
         if perplexity_file is not None:
             tokenizer = loading.tokenizer(checkpoint.folder, trust_remote_code)
@@ -192,6 +193,7 @@ def generate_command(
     with reporting_errors():
         from ..integrations import generation, loading
 
+        loading.keep_bars_out_of_logs()
         path = folder.find(source)
         tokenizer = loading.tokenizer(tokenizer_source or path, trust_remote_code)
         tokens = generation.encode(tokenizer, prompt, chat)

@@ -1,5 +1,6 @@
 """The transformers class and config that a checkpoint asks for."""
 
+import copy
 import json
 import tempfile
 from pathlib import Path
@@ -37,7 +38,10 @@ def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[A
             config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
             return config, transformers.AutoModelForCausalLM
         # These would make transformers fetch kernels, or read other weights.
-        safe = {name: value for name, value in settings.items() if not _chooses_code(name)}
+        safe = copy.deepcopy(settings)
+        for own in objects(safe):
+            for name in list(filter(_chooses_code, own)):
+                del own[name]
         with tempfile.TemporaryDirectory() as folder:  # only a file gets all of transformers' migrations
             Path(folder, CONFIG).write_text(json.dumps(safe), encoding="utf-8")
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,6 +1,7 @@
 """What `load_model` does."""
 
 import os
+import sys
 from typing import Any
 
 import torch
@@ -39,9 +40,8 @@ def load(
     checkpoint = Checkpoint(folder.find(name_or_path, **hub_options))
     if (checkpoint.folder / "adapter_config.json").exists():
         raise CheckpointError(f"{checkpoint.folder} also holds an adapter; keep that in a folder of its own")
-    architecture.skeleton(
-        checkpoint, trust_remote_code
-    )  # a bad config is named here, not in the middle of loading
+    # A bad config is named here, not in the middle of loading.
+    architecture.skeleton(checkpoint, trust_remote_code)
     config, kind = architecture.config_and_class(checkpoint, trust_remote_code)
     for name in [name for name in options if hasattr(config, name)]:
         setattr(config, name, options.pop(name))
@@ -53,7 +53,8 @@ def load(
         use_safetensors=True,
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
-        **options,
+        # By default, newer versions of transformers fetch kernels from the Hub, or fail without their loader.
+        **{"use_kernels": "kernel_config" in options} | options,
     )
     for kind_of_key, problem in (
         ("missing_keys", "lacks"),
@@ -64,6 +65,11 @@ def load(
             raise CheckpointError(f"{file} {problem} {some_of(keys)}")
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     return model
+
+
+def keep_bars_out_of_logs() -> None:
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
 
 
 def tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool) -> Any:

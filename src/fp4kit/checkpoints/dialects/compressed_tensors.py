@@ -7,7 +7,7 @@ from ..errors import CheckpointError
 from ..matrix import Matrix
 from ..shards import Shards
 from ..stored_fp4 import StoredFP4
-from ..stored_fp8 import PER_ROW, PER_TENSOR, FP8Matrix
+from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR, FP8Matrix
 from .interface import Contents, Dialect, Json, Scheme, Tensors, Writer, named, objects, scalar
 from .modelopt import stored_scales
 
@@ -25,6 +25,11 @@ _SETTINGS: dict[str, tuple[str, Json, Json]] = {
     ),
     PER_TENSOR: ("float-quantized", {"strategy": "tensor"}, {}),
     PER_ROW: ("float-quantized", {"strategy": "channel"}, {"strategy": "tensor"}),
+    PER_BLOCK: (
+        "float-quantized",
+        {"strategy": "block", "block_structure": BLOCK},
+        {"strategy": "tensor", "block_structure": None},
+    ),
 }
 
 
@@ -55,7 +60,7 @@ def _matrix_tensors(matrix: Matrix) -> Tensors:
     calibrated = matrix.activation_scale
     if isinstance(matrix, FP8Matrix):
         values, scales = matrix.stored()
-        tensors = {"weight": values, "weight_scale": scales if matrix.format == PER_ROW else scales.view(1)}
+        tensors = {"weight": values, "weight_scale": scales.view(1) if scales.numel() == 1 else scales}
         tensors |= {} if calibrated is None else {"input_scale": scalar(calibrated).view(1)}
     else:
         q = matrix.whole()

@@ -20,6 +20,7 @@ def _stack_tensors(stack: Stack) -> Tensors:
     return {
         f"{stack.name}_blocks": codes.unflatten(-1, (-1, MXFP4.block // 2)),
         f"{stack.name}_scales": scales,
+        **stack.biases(),
     }
 
 

@@ -30,7 +30,8 @@ class Contents(NamedTuple):
 @dataclass(frozen=True)
 class Writer:
     formats: Collection[str]
-    # Both give tensors under their full keys, without the bias. `stack` gives None for what it cannot hold.
+    # Both give tensors under their full keys: `matrix` without the bias, and `stack` with the biases,
+    # or None for what it cannot hold.
     matrix: Callable[[Matrix], Tensors] | None
     stack: Callable[[Stack], Tensors | None] | None
     config: Callable[[Contents], Json]  # config.json's quantization_config

@@ -9,7 +9,7 @@ from ..experts import Stack
 from ..matrix import Matrix
 from ..shards import Shards
 from ..stored_fp4 import StoredFP4
-from ..stored_fp8 import PER_ROW, PER_TENSOR, FP8Matrix
+from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR, FP8Matrix
 from .interface import Contents, Dialect, Json, Scheme, Tensors, Writer, named, objects, scalar
 
 CONFIG = "hf_quant_config.json"
@@ -19,10 +19,14 @@ _ALGORITHMS = {
     "mxfp4": ("W4A16_MXFP4", "MXFP4"),
     PER_TENSOR: ("FP8", "FP8"),
     PER_ROW: ("FP8_PER_CHANNEL_PER_TOKEN", "FP8_PER_CHANNEL_PER_TOKEN"),
+    PER_BLOCK: ("FP8_PB_WO", "FP8_PB_WO"),
 }
+_GROUP_SIZES = {name: format.block for name, format in FORMATS.items()} | {PER_BLOCK: BLOCK[0]}
+# Servers refuse this format under any other producer's name.
+_PRODUCER = {"name": "modelopt", "written_by": "fp4kit"}
 _MIXED = "MIXED_PRECISION"
 _READABLE = [name for names in _ALGORITHMS.values() for name in names]
-_READABLE += [_MIXED, "W4A8_MXFP4_FP8", "FP8_PB_WO", "MXFP8"]
+_READABLE += [_MIXED, "W4A8_MXFP4_FP8", "MXFP8"]
 
 
 def _find(shards: Shards) -> Iterator[StoredFP4]:
@@ -54,7 +58,8 @@ def _obstacle(config: Json) -> str | None:
 def matrix_tensors(matrix: Matrix, nvfp4_activation_scale: str = "input_scale") -> Tensors:
     if isinstance(matrix, FP8Matrix):
         values, scales = matrix.stored()
-        tensors, activation_scale = {"weight": values, "weight_scale": scales.squeeze()}, "input_scale"
+        scales = scales if matrix.format == PER_BLOCK else scales.squeeze()
+        tensors, activation_scale = {"weight": values, "weight_scale": scales}, "input_scale"
     else:
         q, activation_scale = matrix.whole(), nvfp4_activation_scale
         tensors = {"weight": q.codes, "weight_scale": stored_scales(q.scales, q.format)}
@@ -63,6 +68,11 @@ def matrix_tensors(matrix: Matrix, nvfp4_activation_scale: str = "input_scale") 
     if matrix.activation_scale is not None:
         tensors[activation_scale] = scalar(matrix.activation_scale)
     return {f"{matrix.name}.{key}": tensor for key, tensor in tensors.items()}
+
+
+def _own_matrix_tensors(matrix: Matrix) -> Tensors:
+    tensors, scales = matrix_tensors(matrix), f"{matrix.name}.weight_scale"
+    return tensors | {scales: tensors[scales][:, None, :, None]} if matrix.format == PER_BLOCK else tensors
 
 
 def stored_scales(scales: torch.Tensor, format: str) -> torch.Tensor:
@@ -85,11 +95,11 @@ def _stack_tensors(stack: Stack) -> Tensors | None:
         tensors["_weight_scale_2"] = scalar(*distinct)
     if activation_scale is not None:
         tensors["_input_scale"] = scalar(activation_scale)
-    return {stack.name + suffix: tensor for suffix, tensor in tensors.items()}
+    return {stack.name + suffix: tensor for suffix, tensor in tensors.items()} | stack.biases()
 
 
 def _description(scheme: Scheme) -> Json:
-    block = {"group_size": FORMATS[scheme.format].block} if scheme.format in FORMATS else {}
+    block = {"group_size": _GROUP_SIZES[scheme.format]} if scheme.format in _GROUP_SIZES else {}
     return {"quant_algo": _ALGORITHMS[scheme.format][scheme.quantizes_activations], **block}
 
 
@@ -104,8 +114,9 @@ def _group(scheme: Scheme, targets: list[str]) -> Json:
     numbers: Json = {"dynamic": False, "num_bits": 8, "type": "float"}
     if scheme.format in FORMATS:
         numbers |= {"num_bits": 4, "group_size": FORMATS[scheme.format].block}
+    blocks = {"strategy": "block", "block_structure": BLOCK} if scheme.format == PER_BLOCK else {}
     activations = {"input_activations": numbers} if scheme.quantizes_activations else {}
-    return {"weights": numbers, **activations, "targets": targets}
+    return {"weights": numbers | blocks, **activations, "targets": targets}
 
 
 def _config(contents: Contents) -> Json:
@@ -115,7 +126,7 @@ def _config(contents: Contents) -> Json:
     }
     return {
         "quant_method": "modelopt",
-        "producer": {"name": "fp4kit"},
+        "producer": _PRODUCER,
         "config_groups": groups,
         "ignore": contents.unquantized,
         **_summary(contents),
@@ -124,7 +135,7 @@ def _config(contents: Contents) -> Json:
 
 def _side_files(contents: Contents) -> dict[str, Json]:
     quantization = _summary(contents) | {"kv_cache_quant_algo": None, "exclude_modules": contents.unquantized}
-    return {CONFIG: {"producer": {"name": "fp4kit"}, "quantization": quantization}}
+    return {CONFIG: {"producer": _PRODUCER, "quantization": quantization}}
 
 
 DIALECT = Dialect(
@@ -133,5 +144,5 @@ DIALECT = Dialect(
     _find,
     _obstacle,
     lambda config: "MXFP4" in _algorithms(config),
-    Writer(_ALGORITHMS, matrix_tensors, _stack_tensors, _config, _side_files),
+    Writer(_ALGORITHMS, _own_matrix_tensors, _stack_tensors, _config, _side_files),
 )

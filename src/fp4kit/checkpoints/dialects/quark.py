@@ -4,9 +4,10 @@ from functools import partial
 from typing import Any
 
 from ...formats import MXFP4, NVFP4
-from ..stored_fp8 import PER_ROW, PER_TENSOR
-from .interface import Contents, Dialect, Json, Scheme, Writer, objects
-from .modelopt import matrix_tensors
+from ..experts import Stack, expert_name
+from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR
+from .interface import Contents, Dialect, Json, Scheme, Tensors, Writer, objects, scalar
+from .modelopt import matrix_tensors, stored_scales
 
 _FP4: Json = {
     "dtype": "fp4",
@@ -45,6 +46,10 @@ _SETTINGS: dict[str, tuple[Any, Any]] = {
         _FP8 | {"qscheme": "per_channel", "ch_axis": 0, "observer_cls": "PerChannelMinMaxObserver"},
         _FP8,
     ),
+    PER_BLOCK: (
+        _FP8 | {"qscheme": "per_block", "block_size": BLOCK, "observer_cls": "PerBlock2DMinMaxObserver"},
+        _FP8,
+    ),
 }
 
 
@@ -62,6 +67,27 @@ def _obstacle(config: Json) -> str | None:
 def _declares_mxfp4_activations(config: Json) -> bool:
     specifications = (own for layer in objects(config) for own in objects(layer.get("input_tensors")))
     return any((own.get("dtype"), own.get("group_size")) == ("fp4", MXFP4.block) for own in specifications)
+
+
+def _stack_tensors(stack: Stack) -> Tensors | None:
+    """Each of gpt-oss's experts is apart, but its gate and up stay one matrix, with one global scale."""
+    if not stack.interleaved or any(
+        own[0].activation_scale != own[-1].activation_scale for own in stack.experts
+    ):
+        return None
+    (codes, scales, global_scales), biases, tensors = stack.read(), stack.biases(), {}
+    for expert, (first, *others) in enumerate(stack.experts):
+        place = expert * (1 + len(others))
+        own = {"weight": codes[expert], "weight_scale": stored_scales(scales[expert], str(first.format))}
+        own |= {"bias": rows[expert] for rows in biases.values()}
+        if (global_scale := global_scales[place]) is not None:
+            if global_scale != global_scales[place + len(others)]:
+                return None
+            own["weight_scale_2"] = global_scale
+        if first.activation_scale is not None:
+            own["input_scale_2"] = scalar(first.activation_scale)
+        tensors |= {f"{expert_name(stack.name, expert)}.{key}": tensor for key, tensor in own.items()}
+    return tensors
 
 
 def _layer(scheme: Scheme) -> Json:
@@ -92,5 +118,7 @@ DIALECT = Dialect(
     lambda shards: (),  # ModelOpt's finds them
     _obstacle,
     _declares_mxfp4_activations,
-    Writer(_SETTINGS, partial(matrix_tensors, nvfp4_activation_scale="input_scale_2"), None, _config),
+    Writer(
+        _SETTINGS, partial(matrix_tensors, nvfp4_activation_scale="input_scale_2"), _stack_tensors, _config
+    ),
 )
