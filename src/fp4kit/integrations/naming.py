@@ -1,13 +1,22 @@
 """Translates between a checkpoint's names and a model's, with transformers' own rules."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
 # What these do to an expert's weights, its name and its shape tell us too.
 _STACKING = "MergeModulelist", "Concatenate", "Transpose"
+_ON_ROWS = [("Chunk", 0)], [("Split", 0)], [("Concatenate", 0)]
+
+
+class Regrouping(NamedTuple):
+    """The rows of `total` stored matrices, one after another, are those of these modules."""
+
+    paths: tuple[str, ...]
+    place: int
+    total: int
 
 
 class ModelNames:
@@ -16,11 +25,7 @@ class ModelNames:
     def __init__(self, model: Any) -> None:
         self._renamings, self._converters = _split(get_model_conversion_mapping(model))
         self._prefix, self._state = model.base_model_prefix, model.state_dict()
-        self._operations = {
-            pattern: converter.operations
-            for converter in self._converters
-            for pattern in converter.source_patterns
-        }
+        self._converter_of = {pattern: own for own in self._converters for pattern in own.source_patterns}
 
     def parameter(self, key: str) -> str | None:
         """None unless it is loaded as it is."""
@@ -32,11 +37,24 @@ class ModelNames:
     def experts(self, key: str, layer: str) -> str | None:
         """The module that holds this expert's weights, or this stack, with those of the others."""
         name, pattern = self._rename(key, self._renamings, self._converters)
-        if pattern is not None and not all(map(_is_stacking, self._operations[pattern])):
+        if pattern is not None and not all(map(_is_stacking, self._converter_of[pattern].operations)):
             return None
-        if name not in self._state:
-            name, _ = self._rename(f"{layer}.down_proj", self._renamings, [])
-        return name.rpartition(".")[0] if name in self._state else None
+        down = f"{layer}.down_proj"
+        candidates = name, self._rename(down, self._renamings, [])[0], down
+        return next((own.rpartition(".")[0] for own in candidates if own in self._state), None)
+
+    def regrouping(self, key: str) -> Regrouping | None:
+        """None unless all that happens to these weights is that their rows are cut apart, or joined."""
+        name, pattern = self._rename(key, self._renamings, self._converters)
+        if pattern is None or name not in self._state:
+            return None
+        converter = self._converter_of[pattern]
+        sources, targets = converter.source_patterns, converter.target_patterns
+        steps = [(type(own).__name__, getattr(own, "dim", None)) for own in converter.operations]
+        if steps not in _ON_ROWS or any("*" in own for own in (*sources, *targets)):
+            return None
+        paths = tuple(name.replace(targets[0], target).removesuffix(".weight") for target in targets)
+        return Regrouping(paths, sources.index(pattern), len(sources))
 
     def _rename(self, key: str, renamings: list[Any], converters: list[Any]) -> tuple[str, str | None]:
         return rename_source_key(key, renamings, converters, self._prefix, self._state)
@@ -69,7 +87,8 @@ class StoredNames:
         expert, _, projection = path.rpartition(".")
         if self._numbered and not self.are_the_models:
             projection = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[projection]
-        return self.module(f"{expert}.{projection}")
+        # A rule for some other layer's gate_proj must not give it a name that no reader knows.
+        return f"{self.module(f'{expert}.{projection}').rpartition('.')[0]}.{projection}"
 
 
 class Hiding(WeightRenaming):

@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..checkpoints import experts
@@ -13,7 +14,8 @@ from ..checkpoints.reader import Checkpoint
 from ..checkpoints.shards import FLOATS
 from ..models.forms import ExpertsForm, LinearForm, form_of
 from ..models.layers import ExpertsLayer, Layer, LinearLayer
-from .naming import ModelNames
+from . import regrouping
+from .naming import ModelNames, StoredNames
 
 
 class Placement:
@@ -22,77 +24,126 @@ class Placement:
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._checkpoint, self._model, self._names = checkpoint, model, ModelNames(model)
         self._forms = {path: form for path, module in model.named_modules() if (form := form_of(module))}
+        self._key_of = {self._names.parameter(key): key for key in checkpoint.tensors}
         self.expanded: dict[str, Matrix] = {}  # by parameter: what must become dense
 
     def quantized_layers(self) -> dict[str, Layer]:
         """Also fills `expanded`."""
-        layers: dict[str, Layer] = {}
+        by_parameter: dict[str, Matrix] = {}
         members: dict[str, list[Matrix]] = defaultdict(list)
+        regrouped: dict[tuple[tuple[str, ...], int], dict[int, Matrix]] = defaultdict(dict)
         for matrix in self._checkpoint.matrices.values():
-            if (parameter := self._names.parameter(f"{matrix.name}.weight")) is not None:
-                path = parameter.rpartition(".")[0]
-                if isinstance(form := self._forms.get(path), LinearForm) and matrix.is_fp4:
-                    layers[path] = LinearLayer(self._fitting(matrix, form.shape, form.biased))
-                else:
-                    self.expanded[parameter] = self._for_parameter(matrix, parameter)
-            elif (path_of_experts := self._experts_of(matrix.name)) is not None:
-                members[path_of_experts].append(matrix)
-            elif not is_ignored(self._model, f"{matrix.name}.weight"):
-                kind = type(self._model).__name__
-                raise self._fault(
-                    matrix, f"fits no layer of {kind} that can be loaded from quantized weights"
-                )
-        for path, matrix in self._dense_experts(members):
-            members[path].append(matrix)
-        return layers | {path: self._experts_layer(path, own) for path, own in members.items()}
+            key = f"{matrix.name}.weight"
+            if (parameter := self._names.parameter(key)) is not None:
+                if (other := by_parameter.setdefault(parameter, matrix)) is not matrix:
+                    raise self._fault(matrix, f"and {other.keys[0]} both hold {parameter}")
+            elif (path := self._experts_of(matrix.name)) is not None:
+                members[path].append(matrix)
+            elif (group := self._names.regrouping(key)) is not None:
+                regrouped[group.paths, group.total][group.place] = matrix
+            elif not self._is_ignored(key):
+                raise self._misfit(matrix)
+        for (paths, total), places in regrouped.items():
+            by_parameter |= self._regrouped([places[place] for place in sorted(places)], total, paths)
+
+        layers: dict[str, Layer] = {}
+        for parameter, matrix in by_parameter.items():
+            if parameter in self._key_of:
+                raise self._fault(matrix, f"and {self._key_of[parameter]} both hold {parameter}")
+            path = parameter.rpartition(".")[0]
+            if isinstance(form := self._forms.get(path), LinearForm) and matrix.is_fp4:
+                layers[path] = LinearLayer(self._fitting(matrix, form.shape, form.biased))
+            else:
+                self.expanded[parameter] = self._for_parameter(matrix, parameter)
+        return layers | self._experts_layers(members)
 
     def dense_layers(self, paths: Collection[str]) -> dict[str, Layer]:
         """Of those modules, the ones whose weights are stored as the module has them."""
-        key_of = {self._names.parameter(key): key for key in self._checkpoint.tensors}
-        tied = self._model.all_tied_weights_keys
-        layers: dict[str, Layer] = {}
-        for path in paths:
-            weight, form = f"{path}.weight", self._forms[path]
-            key = key_of.get(weight) or (key_of.get(tied[weight]) if weight in tied else None)
-            if isinstance(form, LinearForm) and key is not None:
-                if len((stored := self._checkpoint.shards[key]).shape) != 2:
-                    raise self._checkpoint.shards.fault(key, f"must be a matrix, got {stored}")
-                matrix = self._checkpoint.dense_matrix(key, form.transposed)
-                if weight not in key_of:  # the embedding keeps its tensor
-                    bias = key_of.get(f"{path}.bias")
-                    read_bias = None if bias is None else lambda bias=bias: self._checkpoint.shards.read(bias)
-                    matrix = replace(matrix, name=path, bias=read_bias, keys=() if bias is None else (bias,))
-                layers[path] = LinearLayer(self._fitting(matrix, form.shape, form.biased))
-        members = defaultdict(list)
-        for path, matrix in self._dense_experts(paths):
-            members[path].append(matrix)
-        return layers | {path: self._experts_layer(path, own) for path, own in members.items()}
+        linears = {path: form for path in paths if isinstance(form := self._forms[path], LinearForm)}
+        layers: dict[str, Layer] = {
+            path: LinearLayer(self._fitting(matrix, form.shape, form.biased))
+            for path, form in linears.items()
+            if (matrix := self._dense_linear(path, form)) is not None
+        }
+        return layers | self._experts_layers({path: [] for path in paths if path not in linears})
+
+    def expanded_apart(self) -> set[str]:
+        """The modules with expanded weights that the config ties to another, which is stored too."""
+        stored = {*self._key_of, *self.expanded}
+        return {
+            target.rpartition(".")[0]
+            for target, source in self._model.all_tied_weights_keys.items()
+            if {target, source} <= stored and (target in self.expanded or source in self.expanded)
+        }
+
+    def left_out(self) -> list[str]:
+        shards = self._checkpoint.shards
+        return [key for key in shards if self._is_ignored(key) and self._names.parameter(key) is None]
+
+    def _is_ignored(self, key: str) -> bool:
+        """Whether the architecture leaves it out on purpose, as it does layers for speculative decoding."""
+        return any(re.search(own, key) for own in self._model._keys_to_ignore_on_load_unexpected or ())
+
+    def _regrouped(self, matrices: list[Matrix], total: int, paths: Sequence[str]) -> dict[str, Matrix]:
+        forms = [form for path in paths if isinstance(form := self._forms.get(path), LinearForm)]
+        if len(forms) < len(paths) or any(form.transposed for form in forms):
+            raise self._misfit(matrices[0])
+        if len(matrices) < total or not regrouping.can_join(matrices):
+            raise self._fault(matrices[0], f"is a part of {paths[0]}, whose other parts are not stored alike")
+        whole = regrouping.joined(matrices) if total > 1 else matrices[0]
+        sizes = [form.shape[0] for form in forms]
+        parts = regrouping.cut(self._fitting(whole, (sum(sizes), forms[0].shape[1]), forms[0].biased), sizes)
+        return {f"{path}.weight": part for path, part in zip(paths, parts, strict=True)}
+
+    def _dense_linear(self, path: str, form: LinearForm) -> Matrix | None:
+        shards, tied = self._checkpoint.shards, self._model.all_tied_weights_keys
+        names = f"{path}.weight", f"{path}.bias"
+        weight, bias = (self._key_of.get(own) or self._key_of.get(tied.get(own, own)) for own in names)
+        if weight is None:
+            return None
+        if len(shards[weight].shape) != 2:
+            raise shards.fault(weight, f"must be a matrix, got {shards[weight]}")
+        matrix = self._checkpoint.dense_matrix(weight, form.transposed)
+        if names[0] in self._key_of and (bias is None or matrix.bias is not None):
+            return matrix
+        # What it is tied to keeps its tensor.
+        return replace(
+            matrix,
+            name=matrix.name if names[0] in self._key_of else StoredNames(self._model, ()).module(path),
+            bias=None if bias is None else partial(shards.read, bias),
+            keys=tuple(self._key_of[own] for own in names if own in self._key_of),
+        )
 
     def _experts_of(self, name: str) -> str | None:
         parsed = experts.parse(name)
         path = None if parsed is None else self._names.experts(f"{name}.weight", parsed.layer)
         return path if isinstance(self._forms.get(path), ExpertsForm) else None
 
+    def _experts_layers(self, members: dict[str, list[Matrix]]) -> dict[str, Layer]:
+        """Each from the members that it is given, and those that are stored dense."""
+        for path, matrix in self._dense_experts(members):
+            members[path].append(matrix)
+        return {path: self._experts_layer(path, own) for path, own in members.items() if own}
+
     def _dense_experts(self, paths: Collection[str]) -> Iterator[tuple[str, Matrix]]:
         checkpoint = self._checkpoint
         for key in checkpoint.tensors:
             name, stored = key.removesuffix(".weight"), checkpoint.shards[key]
-            layer, _, projection = name.rpartition(".")
-            if stored.dtype not in FLOATS or projection not in experts.ROLES:
+            if stored.dtype not in FLOATS:
                 continue
             if len(stored.shape) == 2 and (path := self._experts_of(name)) is not None and path in paths:
                 yield path, checkpoint.dense_matrix(key)
-            elif (
-                len(stored.shape) == 3
-                and (path := self._names.experts(key, layer)) is not None
-                and path in paths
-            ):
-                form, role = self._forms[path], experts.ROLES[projection]
-                assert isinstance(form, ExpertsForm)
-                n, k = _shape(form, role)
-                transposed = form.transposed if n == k else stored.shape[1:] == (k, n)
-                for expert in range(stored.shape[0]):
-                    yield path, checkpoint.dense_matrix(key, transposed, expert)
+            elif len(stored.shape) == 3:
+                if name.rpartition(".")[2] not in experts.ROLES:  # as Granite's input_linear
+                    name = self._names.parameter(key) or name
+                layer, _, projection = name.rpartition(".")
+                path = self._names.experts(key, layer) if projection in experts.ROLES else None
+                if path is not None and path in paths and isinstance(form := self._forms[path], ExpertsForm):
+                    n, k = _shape(form, experts.ROLES[projection])
+                    transposed = form.transposed if n == k else stored.shape[1:] == (k, n)
+                    for expert in range(stored.shape[0]):
+                        matrix = checkpoint.dense_matrix(key, transposed, expert)
+                        yield path, replace(matrix, name=experts.expert_name(name, expert))
 
     def _experts_layer(self, path: str, members: list[Matrix]) -> ExpertsLayer:
         form = self._forms[path]
@@ -134,15 +185,14 @@ class Placement:
             raise self._fault(matrix, f"is there, but {matrix.name}.bias {problem}")
         return matrix
 
+    def _misfit(self, matrix: Matrix) -> CheckpointError:
+        kind = type(self._model).__name__
+        return self._fault(matrix, f"fits no layer of {kind} that can be loaded from quantized weights")
+
     def _fault(self, matrix: Matrix, problem: str) -> CheckpointError:
         if not matrix.keys:
             return CheckpointError(f"{self._checkpoint.folder}: {matrix.name} {problem}")
         return self._checkpoint.shards.fault(matrix.keys[0], problem)
-
-
-def is_ignored(model: Any, key: str) -> bool:
-    """Whether the architecture leaves it out on purpose, as it does the layers for speculative decoding."""
-    return any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def _shape(form: ExpertsForm, role: str) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from . import architecture
 from .naming import ModelNames
 from .placement import Placement
 from .saving import dense_linears
+from .tying import untie
 
 
 def quantized(
@@ -30,11 +31,8 @@ def quantized(
     layers = quantizing_layers(Placement(checkpoint, model), model, recipe, None, device, observer)
     matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
     result = rewriting.with_matrices(checkpoint, matrices, dense_linears(model) - set(layers))
-    if not any(f"{path}.weight" in model.all_tied_weights_keys for path in layers):
-        return result
-    untied = {"tie_word_embeddings": False}
-    text = {"text_config": own | untied} if isinstance(own := result.config.get("text_config"), dict) else {}
-    return replace(result, config=result.config | untied | text)
+    config = rewriting.untied(checkpoint.config) if untie(model, layers) else checkpoint.config
+    return replace(result, config=config)
 
 
 def quantizing_layers(

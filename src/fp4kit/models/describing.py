@@ -79,10 +79,8 @@ def _linear(name: str, layer: Any) -> Matrix:
 
 
 def _stack(name: str, role: str, module: Any, prefix: str) -> list[Matrix]:
-    w, bias, scale = (
-        module._weights(prefix),
-        *(getattr(module, prefix + own) for own in ("bias", "activation_scale")),
-    )
+    w = module._weights(prefix)
+    bias, scale = getattr(module, f"{prefix}bias"), getattr(module, f"{prefix}activation_scale")
     return [
         _fp4(
             f"{name}.{expert}.{role}_proj",

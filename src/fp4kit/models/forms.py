@@ -81,9 +81,8 @@ class _Activation(torch.nn.Module):
         bare._parameters = {}
         vars(bare).pop("forward", None)  # accelerate's would keep the weights alive
         vars(bare).pop("_old_forward", None)
-        vars(self).update(
-            bare=bare, interleaved=interleaved
-        )  # not as a child, which has no place in the model
+        vars(self)["bare"] = bare  # not as a child, which has no place in the model
+        self.interleaved = interleaved
 
     def forward(self, *projections: torch.Tensor) -> Any:
         bare: Any = self.bare

@@ -13,6 +13,8 @@ from .describing import dense_layer
 from .layers import Target
 from .recipe import Recipe
 
+_HOOKS = [name for name in vars(torch.nn.Module()) if name.startswith("_forward_") or "backward_" in name]
+
 
 def quantize_model(
     model: torch.nn.Module,
@@ -26,8 +28,8 @@ def quantize_model(
 ) -> torch.nn.Module:
     """Replace a model's linear layers and experts with FP4 ones, in place, and return it.
 
-    The output layer, routers and layers with tied weights are kept, unless `include` gives their names. A
-    model that is itself a linear layer is not changed: use the result.
+    Output layers, routers, LoRA adapters and layers with tied weights are kept, unless `include` gives their
+    names. A model that is itself a linear layer is not changed: use the result.
 
     Args:
         model: any module, on any device. On the meta device, the result is ready for `load_state_dict`.
@@ -64,6 +66,7 @@ def quantize_model(
         new.requires_grad_(
             any(own.requires_grad for name, own in old.named_parameters() if name.endswith("bias"))
         )
+        vars(new).update({name: vars(old)[name] for name in _HOOKS})
         if not path:
             return new
         for alias in aliases[id(old)]:

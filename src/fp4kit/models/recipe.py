@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 
@@ -23,6 +24,8 @@ from .layers import Layer
 Form = LinearForm | ExpertsForm
 Observer = Callable[[str, torch.Tensor, FP4Tensor], None]
 
+_HEADS = "score", "classifier", "qa_outputs"  # of transformers' other tasks
+_ADAPTERS = "lora_A", "lora_B"
 _ROUTERS = "gate", "router", "shared_expert_gate"
 # Layers that servers run as one, with one global scale.
 _FUSED = (
@@ -64,18 +67,12 @@ class Recipe:
         for pattern in *self.include, *self.exclude:
             if not any(matches(path, pattern) for path in modules):
                 raise ValueError(f"the pattern {pattern!r} matches no module of the model")
-        sensitive, block = (
-            _sensitive(model),
-            max(FORMATS[own].block for own in (self.format, activations) if own),
-        )
+        sensitive = _sensitive(model)
+        block = max(FORMATS[own].block for own in (self.format, activations) if own)
         chosen: dict[str, Form] = {}
         ragged, unknown = [], []
         for path, module in modules.items():
-            if not any(matches(path, own) for own in self.include) or any(
-                matches(path, own) for own in self.exclude
-            ):
-                continue
-            if path in sensitive and not any(f".{path}".endswith(f".{own}") for own in self.include):
+            if not self._wants(path, path in sensitive):
                 continue
             if (form := form_of(module)) is None:
                 if "expert" in path and any(weight.dim() == 3 for weight in module.parameters(recurse=False)):
@@ -143,6 +140,13 @@ class Recipe:
 
         return {path: layer.map(quantizing) for path, layer in layers.items()}, check
 
+    def _wants(self, path: str, is_sensitive: bool) -> bool:
+        if any(matches(path, pattern) for pattern in self.exclude):
+            return False
+        if is_sensitive:  # only its own name includes it
+            return any(f".{path}".endswith(f".{pattern}") for pattern in self.include)
+        return any(matches(path, pattern) for pattern in self.include)
+
     def _group(self, path: str, name: str, form: Form) -> str:
         """Matrices of one group share a global scale."""
         parent, _, last = name.rpartition(".")
@@ -166,16 +170,20 @@ def matches(path: str, pattern: str) -> bool:
     return fnmatchcase(f".{path}.", f"*.{pattern}.*")
 
 
-def _sensitive(model: torch.nn.Module) -> set[str]:
-    """The output layer, routers, and layers whose weight another module keeps."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+def _sensitive(model: Any) -> set[str]:
+    """Output layers, routers, adapters, and layers whose weight another module keeps."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    # While `from_pretrained` builds a model, its ties are only declared.
+    declared = {name for pair in getattr(model, "all_tied_weights_keys", {}).items() for name in pair}
     found = set()
     for path, module in model.named_modules():
         parent, _, name = path.rpartition(".")
-        is_router = name in _ROUTERS and hasattr(model.get_submodule(parent), "experts")
-        is_tied = owners[id(module._parameters.get("weight"))] > 1
-        if module is head or name == "lm_head" or is_router or parent.endswith(".router") or is_tied:
+        holder = model.get_submodule(parent)
+        is_head = module is head or name == "lm_head" or (name in _HEADS and hasattr(holder, "base_model"))
+        is_router = (name in _ROUTERS and hasattr(holder, "experts")) or parent.endswith(".router")
+        is_tied = owners[id(module._parameters.get("weight"))] > 1 or f"{path}.weight" in declared
+        if is_head or is_router or is_tied or name in _ADAPTERS or (path and parent in found):
             found.add(path)
     return found
 

@@ -1,0 +1,148 @@
+"""Puts a checkpoint's FP4 layers into the model that `from_pretrained` is making.
+
+transformers builds the model and loads its dense tensors. Before that we put blank FP4 modules in and hide
+their tensors from it, and afterwards we read those ourselves, one matrix at a time.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from ..checkpoints.errors import CheckpointError, some_of
+from ..checkpoints.matrix import Matrix
+from ..checkpoints.reader import Checkpoint
+from ..formats import FLOAT_DTYPES, NVFP4
+from ..functional import dequantize
+from ..models.forms import LinearForm, form_of
+from ..models.layers import Layer, LinearLayer, Part, Target
+from ..models.recipe import Recipe
+from ..nn.fusion import fuse
+from .naming import Hiding
+from .placement import Placement
+from .streaming import quantizing_layers
+from .tying import untie
+
+# From the dense model on the meta device, and its FP4 layers: what this process is to hold of them.
+Divider = Callable[[torch.nn.Module, Mapping[str, Layer]], Mapping[str, Part]]
+
+
+class Filling:
+    """Made before transformers loads anything, and finished after. A recipe applies to a dense checkpoint."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        blank: Target,
+        recipe: Recipe | None,
+        divider: Divider | None,
+    ) -> None:
+        self._checkpoint, self._blank = checkpoint, blank
+        placement = Placement(checkpoint, model)
+        layers, self._expanded = placement.quantized_layers(), placement.expanded
+        if recipe is not None and not checkpoint.matrices:
+            layers = quantizing_layers(placement, model, recipe, blank.activations)
+        matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
+        self._warn(model, matrices, placement.left_out())
+        self.hidden = {key for matrix in (*matrices, *checkpoint.matrices.values()) for key in matrix.keys}
+        self.hidden |= set(checkpoint.unused)
+
+        parts = {} if divider is None else divider(model, layers)
+        self._layers = {path: layer.part(parts.get(path, Part())) for path, layer in layers.items()}
+        untie(model, {*layers, *placement.expanded_apart()})
+        for path, layer in self._layers.items():
+            model.set_submodule(path, layer.build(blank))
+            if not isinstance(layer, LinearLayer):  # some blocks would initialize their dense experts
+                model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
+        self.ours = self._names_of_ours(model)
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        missing, unexpected = self._ignored = (
+            model._keys_to_ignore_on_load_missing,
+            model._keys_to_ignore_on_load_unexpected,
+        )
+        model._keys_to_ignore_on_load_missing = {*(missing or ()), *map(_pattern, self.ours)}
+        model._keys_to_ignore_on_load_unexpected = {*(unexpected or ()), Hiding.NAME}
+
+    def finish(self, model: Any) -> None:
+        model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected = self._ignored
+        self._check_shapes(model)
+        for parameter, matrix in self._expanded.items():
+            _expand(model, parameter, matrix, self._blank.dtype)
+        if any(source in self._expanded for source in model.all_tied_weights_keys.values()):
+            model.tie_weights()  # transformers does not tie to what it has not loaded
+        for path, layer in self._layers.items():
+            blank = model.get_submodule(path)
+            devices = {tensor.device for tensor in (*blank.buffers(), *blank.parameters())}
+            if len(devices) > 1 or (device := devices.pop()).type == "meta":
+                raise ValueError(
+                    f"{path} is offloaded, which FP4 layers cannot be; give device_map enough room"
+                )
+            blank.to("meta")
+            filled = layer.build(self._blank._replace(device=device))
+            # The blank stays, for the hooks that accelerate may have put on it.
+            for own, source in zip(blank.modules(), filled.modules(), strict=True):
+                own._buffers, own._parameters = source._buffers, source._parameters
+        self._checkpoint.shards.close()
+        fuse(model)
+
+    def _names_of_ours(self, model: Any) -> set[str]:
+        """In the model's state."""
+        names = {*self._expanded, *(f"{name.rpartition('.')[0]}.bias" for name in self._expanded)}
+        names |= {target for target, source in model.all_tied_weights_keys.items() if source in names}
+        return names.union(
+            *(model.get_submodule(path).state_dict(prefix=f"{path}.") for path in self._layers)
+        )
+
+    def _check_shapes(self, model: Any) -> None:
+        """transformers does not, when there is a quantizer."""
+        for name, tensor in model.state_dict().items():
+            if name not in self.ours and tensor.shape != self._shapes.get(name, tensor.shape):
+                found, wanted = list(tensor.shape), list(self._shapes[name])
+                raise CheckpointError(
+                    f"{self._checkpoint.folder}: {name} has shape {found}, but config.json needs {wanted}"
+                )
+
+    def _warn(self, model: Any, matrices: Collection[Matrix], left_out: Collection[str]) -> None:
+        checkpoint = self._checkpoint
+        if not any(matrix.is_fp4 for matrix in matrices):
+            warnings.warn(f"{checkpoint.folder} has no FP4 layers; quantize_model makes them", stacklevel=2)
+        notes: dict[str, Collection[str]] = {
+            "does not use these scales, as it quantizes neither the KV cache nor to FP8": checkpoint.unused,
+            f"leaves out what {type(model).__name__} does not run": left_out,
+            "expands these FP4 weights, as their modules are not plain linear layers": [
+                matrix.name for matrix in self._expanded.values() if matrix.is_fp4
+            ],
+        }
+        if checkpoint.matrices and self._blank.activations == NVFP4.name:
+            notes["has no calibrated activation scale for these, and uses its fallback"] = [
+                f"{matrix.name}.input_scale"
+                for matrix in matrices
+                if matrix.format == NVFP4.name and matrix.activation_scale is None
+            ]
+        for note, names in notes.items():
+            if names:
+                warnings.warn(f"{checkpoint.folder}: fp4kit {note}: {some_of(names)}", stacklevel=2)
+
+
+def _pattern(name: str) -> str:
+    """Names that no dense layer has share one, or transformers' time would grow with the model's square."""
+    exact = f"^{re.escape(name)}$"
+    return exact if name.endswith((".weight", "bias")) else re.sub(r"\d+", r"\\d+", exact)
+
+
+def _expand(model: Any, parameter: str, matrix: Matrix, dtype: torch.dtype) -> None:
+    """In place, as the parameter may be tied to another."""
+    module = model.get_submodule(parameter.rpartition(".")[0])
+    values = dequantize(matrix.whole()) if matrix.is_fp4 else matrix.whole()
+    if module.weight.is_meta:
+        raise ValueError(
+            f"{parameter} is offloaded, which quantized weights cannot be; give device_map enough room"
+        )
+    transposed = isinstance(form := form_of(module), LinearForm) and form.transposed
+    own_dtype = module.weight.dtype if module.weight.dtype in FLOAT_DTYPES else dtype
+    module.weight.data = (values.T if transposed else values).to(module.weight.device, own_dtype).contiguous()
+    if matrix.bias is not None:
+        module.bias.copy_(matrix.bias())

@@ -1,0 +1,111 @@
+"""transformers' own entry points, with FP4Config."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import fp4kit
+
+transformers = tiny.transformers
+pytestmark = pytest.mark.once_on_cpu
+
+DATA = Path(__file__).parent / "data"
+SAMPLES = sorted(own.parent.name for own in DATA.glob("*/expected.npz") if "awq" not in own.parent.name)
+
+
+def load(folder, head="CausalLM", config=None, **options):
+    auto = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
+    options = {"quantization_config": config or fp4kit.FP4Config(), "dtype": torch.float32} | options
+    return auto.from_pretrained(folder, **options)
+
+
+def assert_gives_the_samples_logits(model, name):
+    sample = {key: torch.from_numpy(own) for key, own in np.load(DATA / name / "expected.npz").items()}
+    with torch.no_grad():
+        logits = model(sample["input_ids"].to(model.device), use_cache=False).logits
+    assert tiny.fp4_paths(model)
+    torch.testing.assert_close(logits.cpu(), sample["logits"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_samples(name, device):
+    assert_gives_the_samples_logits(load(DATA / name, device_map=device), name)
+
+
+@pytest.mark.parametrize("device_map", [None, "auto", {"model": "cpu", "lm_head": "cpu"}])
+def test_device_maps(device_map):
+    assert_gives_the_samples_logits(load(DATA / "gpt_oss_mxfp4", device_map=device_map), "gpt_oss_mxfp4")
+
+
+def test_offloading_is_refused_only_for_fp4_layers(tmp_path):
+    options = {"offload_folder": tmp_path, "device_map": {"model": "cpu", "lm_head": "disk"}}
+    assert_gives_the_samples_logits(load(DATA / "ct_nvfp4", **options), "ct_nvfp4")
+    with pytest.raises(ValueError, match="is offloaded"):
+        load(DATA / "ct_mxfp4", offload_folder=tmp_path, device_map={"model": "disk", "lm_head": "cpu"})
+
+
+def test_a_loaded_model_can_be_copied():
+    model = load(DATA / "modelopt_nvfp4_moe")
+    for own in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert_gives_the_samples_logits(own, "modelopt_nvfp4_moe")
+
+
+@pytest.mark.parametrize("head", ["", "SequenceClassification"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_other_heads(head, is_packed, tmp_path):
+    tiny.build("mixtral", pad_token_id=0).save_pretrained(tmp_path / "dense")
+    if is_packed:
+        tiny.produce(tmp_path / "dense", tmp_path / "fp4", "compressed-tensors")
+    model = load(tmp_path / ("fp4" if is_packed else "dense"), head)
+    expected = tiny.load_dense(type(model), tmp_path / "dense")
+    if head:
+        expected.score = model.score
+    assert len(tiny.fp4_paths(model)) == 10
+    expected = expected if is_packed else tiny.twin(expected, tiny.fp4_paths(model))
+    fp4kit.save_model(model, tmp_path / "again")
+    for own in model, fp4kit.load_model(tmp_path / "again"):
+        tiny.assert_same(own, expected)
+
+
+def test_a_recipe_applies_to_a_dense_checkpoint_and_can_be_used_again(tmp_path):
+    dense, config = tiny.build("llama"), fp4kit.FP4Config("mxfp4", include="mlp", exclude="layers.0")
+    dense.save_pretrained(tmp_path)
+    paths = [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up", "down")]
+    for own in config, config, fp4kit.FP4Config.from_dict(config.to_dict()):
+        tiny.assert_same(load(tmp_path, config=own), tiny.twin(dense, paths, "mxfp4"))
+
+
+def test_pipeline(device):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(128)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    sample = np.load(DATA / "modelopt_nvfp4" / "expected.npz")
+    pipeline = transformers.pipeline(
+        "text-generation",
+        str(DATA / "modelopt_nvfp4"),
+        tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=words),
+        model_kwargs={"quantization_config": fp4kit.FP4Config()},
+        dtype=torch.float32,
+        device=device,
+    )
+    prompt = " ".join(f"w{token}" for token in sample["input_ids"][0])
+    text = pipeline(prompt, max_new_tokens=1, do_sample=False)[0]["generated_text"]
+    assert text.removeprefix(prompt).strip() == f"w{sample['logits'][0, -1].argmax()}"
+
+
+def test_calls_without_our_config_are_unaffected(tmp_path):
+    load(DATA / "ct_nvfp4")
+    dense = tiny.build("llama")
+    dense.save_pretrained(tmp_path)
+    model = tiny.load_dense(type(dense), tmp_path)
+    assert getattr(model, "hf_quantizer", None) is None
+    assert torch.equal(tiny.outputs(model), tiny.outputs(dense))
+    pytest.importorskip("compressed_tensors")
+    theirs = tiny.load_dense(type(dense), DATA / "ct_nvfp4")
+    assert type(theirs.hf_quantizer).__name__ == "CompressedTensorsHfQuantizer"
+    assert not tiny.fp4_paths(theirs)

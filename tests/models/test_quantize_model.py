@@ -1,0 +1,205 @@
+import copy
+import gc
+import weakref
+
+import oracle
+import pytest
+import tiny
+import torch
+from torch import nn
+
+import fp4kit
+
+pytestmark = pytest.mark.once_on_cpu
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 5, bias=False))
+
+
+def assert_same_function(model, expected, device="cpu"):
+    x = torch.randn(2, 3, 64)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x.to(device)).cpu(), expected(x), rtol=1e-4, atol=1e-4)
+
+
+def held_bytes(model):
+    storages = [tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers())]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize(
+    ("make", "paths"),
+    [
+        (mlp, {"0", "2"}),
+        (lambda: nn.Linear(64, 7), {""}),
+        (lambda: nn.TransformerEncoderLayer(64, 2, 96, batch_first=True), {"linear1", "linear2"}),
+    ],
+)
+def test_plain_modules(make, paths, format, device):
+    dense = make().eval()
+    model = fp4kit.quantize_model(copy.deepcopy(dense).to(device), format)
+    assert tiny.fp4_paths(model) == paths
+    assert_same_function(model, tiny.twin(dense, paths, format), device)
+
+
+def test_a_shared_module_stays_shared():
+    dense = nn.Sequential(shared := nn.Linear(64, 64), nn.Tanh(), shared)
+    model = fp4kit.quantize_model(copy.deepcopy(dense))
+    assert model[0] is model[2]
+    assert_same_function(model, tiny.twin(dense, ["0"]))
+
+
+def test_hooks_still_run_and_can_be_removed():
+    model = mlp()
+    expected = tiny.twin(model, ["0", "2"])
+    handle = model[2].register_forward_hook(lambda module, inputs, y: 3 * y)
+    fp4kit.quantize_model(model)
+    assert_same_function(model, lambda x: 3 * expected(x))
+    handle.remove()
+    assert_same_function(model, expected)
+
+
+def test_layers_that_are_not_whole_blocks_are_named():
+    model = nn.Sequential(nn.Linear(64, 48), nn.Linear(48, 8))
+    with pytest.warns(UserWarning, match="not whole blocks of 32: 1"):
+        assert tiny.fp4_paths(fp4kit.quantize_model(model, "mxfp4")) == {"0"}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss", "gemma4_text"])
+def test_a_meta_model_takes_a_state(model_type, format):
+    dense = tiny.build(model_type)
+    source = fp4kit.quantize_model(copy.deepcopy(dense), format)
+    model = fp4kit.quantize_model(copy.deepcopy(dense).to("meta"), format)
+    model.load_state_dict(source.state_dict(), assign=True)
+    for name, buffer in list(model.named_buffers()):
+        if buffer.is_meta:  # in no state, such as the rotary frequencies
+            path, _, last = name.rpartition(".")
+            setattr(model.get_submodule(path), last, dense.get_buffer(name))
+    tiny.assert_same(model, tiny.twin(dense, tiny.fp4_paths(source), format))
+
+
+@pytest.mark.parametrize(
+    ("filters", "names"),
+    [
+        ({"include": "layers.0.mlp"}, "0.mlp.experts 0.mlp.shared_expert.gate_proj"),
+        ({"include": "layers.0.mlp", "exclude": "mlp.gate"}, "0.mlp.experts 0.mlp.shared_expert.gate_proj"),
+        ({"include": ["layers.1.*.q_proj", "layers.0.*.experts"]}, "1.self_attn.q_proj 0.mlp.experts"),
+        ({"include": "1.mlp.shared_expert_gate"}, "1.mlp.shared_expert_gate"),
+    ],
+)
+def test_filters(filters, names):
+    model = fp4kit.quantize_model(tiny.build("qwen2_moe"), **filters)
+    found = {path for path in tiny.fp4_paths(model) if not path.endswith(("up_proj", "down_proj"))}
+    assert found == {f"model.layers.{name}" for name in names.split()}
+
+
+@pytest.mark.parametrize("filters", [{"include": "mlp.gate"}, {"exclude": "mlp.gate"}, {"include": "proj"}])
+def test_a_pattern_matches_only_whole_names(filters):
+    with pytest.raises(ValueError, match="matches no module"):
+        fp4kit.quantize_model(tiny.build("llama"), **filters)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "head", "path"),
+    [
+        ("llama", "CausalLM", "lm_head"),
+        ("llama", "SequenceClassification", "score"),
+        ("hunyuan_v1_moe", "CausalLM", "model.layers.0.mlp.gate.wg"),
+    ],
+)
+def test_heads_and_routers_are_kept(model_type, head, path):
+    assert type(fp4kit.quantize_model(tiny.build(model_type, head)).get_submodule(path)) is nn.Linear
+
+
+def test_adapters_are_kept():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny.build("llama"), peft.LoraConfig(r=16, target_modules=["q_proj"]))
+    assert not [path for path in tiny.fp4_paths(fp4kit.quantize_model(model)) if "lora" in path]
+    with pytest.raises(ValueError, match="save_model"):
+        model.get_base_model().save_pretrained("unused")
+
+
+def test_mse_is_the_rule_of_quantize(format):
+    dense = nn.Linear(64, 32)
+    values = oracle.decode(fp4kit.quantize_model(dense, format, rule="mse").fp4_weight)
+    assert torch.equal(values, oracle.decode(fp4kit.quantize(dense.weight, format, rule="mse")))
+    assert (values - dense.weight).norm() < (tiny.rounded(dense.weight, format) - dense.weight).norm()
+
+
+def test_shared_global_scales():
+    dense = tiny.build("qwen2_moe")
+    model = fp4kit.quantize_model(copy.deepcopy(dense), share_global_scales=True)
+    for parent, names in ("self_attn", "q k v"), ("mlp.shared_expert", "gate up"), ("self_attn", "o"):
+        paths = [f"model.layers.1.{parent}.{name}_proj" for name in names.split()]
+        expected = tiny.rounded(torch.cat([dense.get_submodule(path).weight for path in paths]))
+        found = torch.cat([oracle.decode(model.get_submodule(path).fp4_weight) for path in paths])
+        assert torch.equal(found.float(), expected)
+    experts, stack = model.model.layers[1].mlp.experts, dense.model.layers[1].mlp.experts.gate_up_proj
+    found = torch.cat((oracle.decode(experts.gate), oracle.decode(experts.up)), 1)
+    assert torch.equal(found.float(), torch.stack([tiny.rounded(matrix) for matrix in stack]))
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_bad_weights_leave_the_model_as_it_was(value, format):
+    model = tiny.build("mixtral")
+    model.model.layers[1].mlp.experts.down_proj.data[3, 5, 7] = value
+    with pytest.raises(ValueError, match=r"layers.1.mlp.experts.3.down_proj hold NaN or Inf"):
+        fp4kit.quantize_model(model, format)
+    assert not tiny.fp4_paths(model)
+
+
+def test_a_second_call_quantizes_only_what_is_left(device, tmp_path):
+    dense = tiny.build("llama")
+    model = fp4kit.quantize_model(copy.deepcopy(dense), "mxfp4", include=["k_proj", "up_proj"])
+    first = tiny.fp4_paths(model)
+    fp4kit.quantize_model(model)
+    expected = tiny.twin(tiny.twin(dense, first, "mxfp4"), tiny.fp4_paths(model) - first)
+    fp4kit.save_model(model, tmp_path)
+    for own in model, fp4kit.load_model(tmp_path):
+        tiny.assert_same(own.to(device), expected)
+    with pytest.raises(ValueError, match="no layer that is left"):
+        fp4kit.quantize_model(model)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss", "gemma4_text"])
+def test_dense_weights_are_freed_and_never_come_back(model_type, device):
+    model = tiny.build(model_type).to(device)
+    storages = {name: weakref.ref(own.untyped_storage()) for name, own in model.named_parameters()}
+    paths = tiny.fp4_paths(fp4kit.quantize_model(model))
+    gc.collect()
+    assert not [name for name, own in storages.items() if name.rpartition(".")[0] in paths and own()]
+    before = held_bytes(model)
+    tiny.outputs(model)
+    assert held_bytes(model) == before
+
+
+@pytest.mark.parametrize("cast", [lambda model: model.half(), lambda model: model.to(torch.bfloat16)])
+def test_casts_leave_the_scales_alone(cast, device, tmp_path):
+    fp4kit.save_model(fp4kit.quantize_model(tiny.build("gpt_oss")), tmp_path)
+    model = fp4kit.load_model(tmp_path, device=device)
+    before = {name: own.clone() for name, own in model.named_buffers() if "scale" in name or "codes" in name}
+    assert tiny.outputs(cast(model)).isfinite().all()
+    torch.testing.assert_close({name: model.get_buffer(name) for name in before}, before, rtol=0, atol=0)
+
+
+def test_save_pretrained_gives_advice(tmp_path):
+    model = fp4kit.quantize_model(tiny.build("llama"))
+    fp4kit.save_model(model, tmp_path / "fp4")
+    for own in model, model.model, copy.deepcopy(model), fp4kit.load_model(tmp_path / "fp4"):
+        with pytest.raises(ValueError, match=r"use fp4kit\.save_model"):
+            own.save_pretrained(tmp_path / "refused")
+    assert not list(tmp_path.glob("refused/*"))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_generate(model_type, cache, device):
+    dense = tiny.build(model_type)
+    model = fp4kit.quantize_model(copy.deepcopy(dense).to(device))
+    options = {"cache_implementation": cache, "max_new_tokens": 5, "disable_compile": True}
+    found, expected = (
+        own.generate(**tiny.inputs(own), output_logits=True, return_dict_in_generate=True, **options).logits
+        for own in (model, tiny.twin(dense, tiny.fp4_paths(model)))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_device=False)
