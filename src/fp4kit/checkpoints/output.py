@@ -41,6 +41,8 @@ def new_folder(path: str | os.PathLike[str], overwrite: bool, source: Path | Non
                 (new, target / new.name) for new in sorted(draft.iterdir(), key=lambda f: f.name == CONFIG)
             ]
         else:
+            if target.exists():
+                shutil.copymode(target, draft)
             moves = [(target, replaced)] * target.exists() + [(draft, target)]
         _move_all(moves)
     finally:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from . import writer
 from .dialects import modelopt
@@ -34,9 +35,15 @@ def with_matrices(
         warnings.warn(f"these scales are left out, {reason}: {some_of(checkpoint.unused)}", stacklevel=2)
     tensors = {key: partial(shards.read, key) for key in keys}
     unquantized = dense | head | set(dense_linears)
-    return writer.Model(
-        checkpoint.config, matrices, tensors, unquantized, checkpoint.declares_mxfp4_activations
-    )
+    has_own_head = any(matrix.name.rpartition(".")[2] == "lm_head" for matrix in matrices)
+    config = untied(checkpoint.config) if has_own_head else checkpoint.config
+    return writer.Model(config, matrices, tensors, unquantized, checkpoint.declares_mxfp4_activations)
+
+
+def untied(config: dict[str, Any]) -> dict[str, Any]:
+    """Other readers would replace a quantized output layer with the embedding."""
+    text = {"text_config": untied(own)} if isinstance(own := config.get("text_config"), dict) else {}
+    return config | {"tie_word_embeddings": False} | text
 
 
 def shard_bytes(checkpoint: Checkpoint) -> int:

@@ -1,7 +1,9 @@
 """Writes matrices and other tensors in a dialect, holding one shard at a time."""
 
+import ctypes
 import json
 import shutil
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +25,7 @@ from .folder import CONFIG, INDEX, WEIGHTS
 from .matrix import Matrix
 
 MAX_SHARD_BYTES = 5 * 10**9
+_TRIM_EVERY_BYTES = 2 << 20
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
 
 
@@ -133,7 +136,7 @@ class _ShardWriter:
     def __init__(self, folder: Path, shard_bytes: int) -> None:
         self._folder, self._shard_bytes = folder, shard_bytes
         self._held: Tensors = {}
-        self._held_bytes = self._total_bytes = 0
+        self._held_bytes = self._total_bytes = self._untrimmed_bytes = 0
         self._storages: set[int] = set()
         self._written: list[list[str]] = []
 
@@ -149,6 +152,10 @@ class _ShardWriter:
             self._storages.add(tensor.untyped_storage().data_ptr())
             self._held[key] = tensor
             self._held_bytes += tensor.nbytes
+            self._untrimmed_bytes += tensor.nbytes
+        if self._untrimmed_bytes > _TRIM_EVERY_BYTES:
+            _trim_heap()
+            self._untrimmed_bytes = 0
 
     def finish(self) -> None:
         self._flush()
@@ -178,6 +185,12 @@ class _ShardWriter:
     def _unnamed(self, number: int) -> Path:
         """A shard's name has their count in it."""
         return self._folder / f"{number}.shard"
+
+
+def _trim_heap() -> None:
+    """glibc keeps the gaps that freed tensors leave between held ones, which add up to several shards."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(ctypes.c_size_t(0))
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:

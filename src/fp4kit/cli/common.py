@@ -18,9 +18,7 @@ from rich.table import Table
 
 from .. import routing
 from ..arguments import check_name
-from ..bench import (
-    machine,
-)
+from ..bench import machine
 
 _Item = TypeVar("_Item")
 DeviceName = Annotated[
@@ -36,6 +34,7 @@ BackendName = Annotated[
     ),
 ]
 INTERRUPTED = 130  # the shells' status for SIGINT
+_STOPS = [own for own in signal.Signals if own.name in ("SIGTERM", "SIGHUP")]
 
 
 def fail(message: str) -> NoReturn:
@@ -73,9 +72,10 @@ def reporting_errors() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = show  # type: ignore[assignment]
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, previous)
+        for request in _STOPS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(request) != signal.SIG_IGN:  # as it is under nohup
+                previous = signal.signal(request, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, request, previous)
         try:
             yield
         except BrokenPipeError:

@@ -3,16 +3,20 @@
 import copy
 import json
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ..checkpoints.dialects.interface import objects
 from ..checkpoints.errors import CheckpointError
-from ..checkpoints.folder import CONFIG, inside
+from ..checkpoints.folder import CONFIG, inside, read_json
 from ..checkpoints.reader import Checkpoint
+from .naming import ModelNames
 
 MAX_LAYERS = 4096
 
@@ -64,6 +68,33 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
             return kind(config)
     except Exception as error:
         raise CheckpointError(f"{checkpoint.folder / CONFIG} describes no model: {error}") from error
+
+
+def check_shapes(checkpoint: Checkpoint, model: Any) -> None:
+    """Of the tensors that are not quantized."""
+    names, state = ModelNames(model), model.state_dict()
+    for key in checkpoint.tensors:
+        if (name := names.parameter(key)) is not None and state[name].shape != checkpoint.shards[key].shape:
+            found, wanted = list(checkpoint.shards[key].shape), list(state[name].shape)
+            raise checkpoint.shards.fault(key, f"has shape {found}, but {CONFIG} needs {wanted}")
+
+
+def stored_keys(checkpoint: Checkpoint, model: Any, names: Collection[str]) -> list[str]:
+    """Those that transformers renamed to these."""
+    renamings = [own for own in get_model_conversion_mapping(model) if isinstance(own, WeightRenaming)]
+    wanted = set(names)
+    return [key for key in checkpoint.tensors if wanted & {key, rename_source_key(key, renamings, [])[0]}]
+
+
+def generation_config(checkpoint: Checkpoint) -> Any:
+    """transformers passes over one that it cannot parse, and with it the tokens that end an answer."""
+    if not (path := checkpoint.folder / "generation_config.json").exists():
+        return None
+    settings = read_json(checkpoint.folder, path.name)
+    try:
+        return transformers.GenerationConfig.from_dict(settings)
+    except Exception as error:
+        raise CheckpointError(f"{path} is not a valid config: {error}") from error
 
 
 def _chooses_code(setting: str) -> bool:

@@ -1,11 +1,15 @@
 """What `load_model` does."""
 
+import functools
 import os
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import transformers
+from transformers import modeling_utils
 
 from ..arguments import check_dtype
 from ..checkpoints import folder
@@ -16,6 +20,7 @@ from . import architecture
 from .quantizer import Divider, FP4Config
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
+_being_loaded: ContextVar[Checkpoint | None] = ContextVar("being_loaded", default=None)
 
 
 def load(
@@ -41,28 +46,35 @@ def load(
     if (checkpoint.folder / "adapter_config.json").exists():
         raise CheckpointError(f"{checkpoint.folder} also holds an adapter; keep that in a folder of its own")
     # A bad config is named here, not in the middle of loading.
-    architecture.skeleton(checkpoint, trust_remote_code)
+    architecture.check_shapes(checkpoint, architecture.skeleton(checkpoint, trust_remote_code))
+    generation_config = None if "generation_config" in options else architecture.generation_config(checkpoint)
     config, kind = architecture.config_and_class(checkpoint, trust_remote_code)
     for name in [name for name in options if hasattr(config, name)]:
         setattr(config, name, options.pop(name))
-    model, report = kind.from_pretrained(
-        str(checkpoint.folder),
-        config=config,
-        quantization_config=quantization,
-        dtype=dtype or (config.dtype if config.dtype in FLOAT_DTYPES else torch.bfloat16),
-        use_safetensors=True,
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-        # By default, newer versions of transformers fetch kernels from the Hub, or fail without their loader.
-        **{"use_kernels": "kernel_config" in options} | options,
-    )
-    for kind_of_key, problem in (
-        ("missing_keys", "lacks"),
-        ("unexpected_keys", "has tensors that fit nowhere:"),
-    ):
-        if keys := sorted(report[kind_of_key]):
-            file = checkpoint.shards[keys[0]].file if keys[0] in checkpoint.shards else checkpoint.folder
-            raise CheckpointError(f"{file} {problem} {some_of(keys)}")
+    # By default, newer versions of transformers fetch kernels from the Hub, or fail without their loader.
+    options.setdefault("use_kernels", "kernel_config" in options)
+    token = _being_loaded.set(checkpoint)
+    try:
+        model, report = kind.from_pretrained(
+            str(checkpoint.folder),
+            config=config,
+            quantization_config=quantization,
+            dtype=dtype or (config.dtype if config.dtype in FLOAT_DTYPES else torch.bfloat16),
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    finally:
+        _being_loaded.reset(token)
+    if names := sorted(report["missing_keys"]):
+        raise CheckpointError(f"{checkpoint.folder} lacks {some_of(names)}")
+    if names := sorted(report["unexpected_keys"]):
+        keys = architecture.stored_keys(checkpoint, model, names)
+        file = checkpoint.shards[keys[0]].file if keys else checkpoint.folder
+        raise CheckpointError(f"{file} has tensors that fit nowhere: {some_of(keys or names)}")
+    if generation_config is not None and model.can_generate():
+        model.generation_config = generation_config
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     return model
 
@@ -80,3 +92,24 @@ def tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool) -> 
     if len(loaded) <= len(loaded.all_special_ids):  # with no files, some classes make an empty one
         raise CheckpointError(f"{name_or_path} has no tokenizer")
     return loaded
+
+
+def _preferring_our_shards(list_shards: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers would parse the index again, and crash on one with no metadata or a byte-order mark."""
+
+    @functools.wraps(list_shards)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        if (checkpoint := _being_loaded.get()) is None:
+            return list_shards(*args, **kwargs)
+        places = {key: str(own.file.relative_to(checkpoint.folder)) for key, own in checkpoint.shards.items()}
+        return list(map(str, checkpoint.shards.files)), {
+            "all_checkpoint_keys": [*places],
+            "weight_map": places,
+        }
+
+    return choose
+
+
+vars(modeling_utils)["get_checkpoint_shard_files"] = _preferring_our_shards(
+    vars(modeling_utils)["get_checkpoint_shard_files"]
+)

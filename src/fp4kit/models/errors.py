@@ -9,7 +9,7 @@ from ..checkpoints import experts
 from ..functional import dequantize
 from ..tensor import FP4Tensor
 
-_PANEL_ELEMENTS = 1 << 20
+_PANEL_ELEMENTS = 1 << 17
 
 
 class ErrorLog:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...formats import FORMATS, NVFP4
+from ...formats import FORMATS, MXFP4, NVFP4
 from ..experts import Stack
 from ..matrix import Matrix
 from ..shards import Shards
@@ -115,7 +115,10 @@ def _group(scheme: Scheme, targets: list[str]) -> Json:
     if scheme.format in FORMATS:
         numbers |= {"num_bits": 4, "group_size": FORMATS[scheme.format].block}
     blocks = {"strategy": "block", "block_structure": BLOCK} if scheme.format == PER_BLOCK else {}
-    activations = {"input_activations": numbers} if scheme.quantizes_activations else {}
+    if scheme.format == MXFP4.name:
+        numbers["strategy"] = "group"
+    inputs = numbers | {"dynamic": scheme.format == MXFP4.name}
+    activations = {"input_activations": inputs} if scheme.quantizes_activations else {}
     return {"weights": numbers | blocks, **activations, "targets": targets}
 
 

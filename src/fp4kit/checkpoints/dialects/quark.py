@@ -75,11 +75,13 @@ def _stack_tensors(stack: Stack) -> Tensors | None:
         own[0].activation_scale != own[-1].activation_scale for own in stack.experts
     ):
         return None
-    (codes, scales, global_scales), biases, tensors = stack.read(), stack.biases(), {}
+    (codes, scales, global_scales), biases = stack.read(), stack.biases()
+    tensors: Tensors = {}
     for expert, (first, *others) in enumerate(stack.experts):
         place = expert * (1 + len(others))
         own = {"weight": codes[expert], "weight_scale": stored_scales(scales[expert], str(first.format))}
-        own |= {"bias": rows[expert] for rows in biases.values()}
+        if biases:
+            own["bias"] = biases[f"{stack.name}_bias"][expert]
         if (global_scale := global_scales[place]) is not None:
             if global_scale != global_scales[place + len(others)]:
                 return None

@@ -1,0 +1,83 @@
+"""What we write is read without fp4kit, and described as its own producer would."""
+
+import importlib.util
+import json
+
+import folders
+import pytest
+import torch
+from folders import DATA
+
+import fp4kit
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:.*these scales")
+
+READER = """
+import sys, torch, transformers
+
+for folder in sys.argv[1:]:
+    expanding = {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+    native = expanding if folder.endswith("gpt_oss") else {}
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, output_loading_info=True, use_kernels=False, **native
+    )
+    assert not any(report.values()), (folder, report)
+    with torch.no_grad():
+        model(torch.zeros(1, 1, dtype=torch.long))  # compressed-tensors expands the weights now
+        for module in model.modules():
+            module.quantization_enabled = False  # of activations
+        torch.save(torch.nn.Module.float(model)(torch.load(folder + "/ids")).logits, folder + "/logits")
+assert "fp4kit" not in sys.modules
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("compressed_tensors"), reason="needs compressed-tensors")
+def test_transformers_reads_what_we_write(tmp_path):
+    wanted = {}
+    for name in "modelopt_nvfp4", "quark_mxfp4", "torchao_nvfp4", "modelopt_mixed", "quark_mixed", "ct_mixed":
+        folders.succeed("convert", DATA / name, tmp_path / name, "--to", "compressed-tensors")
+        fp4kit.save_model(folders.load(DATA / name), tmp_path / f"saved_{name}")
+        wanted[name] = wanted[f"saved_{name}"] = folders.expected(name)
+    fp4kit.save_model(folders.load(DATA / "gpt_oss_mxfp4"), tmp_path / "gpt_oss")
+    wanted["gpt_oss"] = folders.expected("gpt_oss_mxfp4")
+    # transformers ignores the global scales of NVFP4 experts, whoever wrote them.
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    for kind, format, settings in (
+        ("llama", "nvfp4", {"tie_word_embeddings": True}),
+        ("qwen3_moe", "mxfp4", experts),
+    ):
+        source = folders.dense(tmp_path / f"dense_{kind}", kind, **settings)
+        folders.succeed("quantize", source, tmp_path / kind, "--format", format)
+        ids = torch.randint(128, (2, 12))
+        wanted[kind] = ids, folders.logits(folders.load(tmp_path / kind), ids)
+    for name, (ids, _) in wanted.items():
+        torch.save(ids, tmp_path / name / "ids")
+    result = folders.python(READER, *(tmp_path / name for name in wanted))
+    assert result.returncode == 0, result.stderr
+    for name, (_, logits) in wanted.items():
+        # That reader rounds weights to bfloat16.
+        error = (torch.load(tmp_path / name / "logits") - logits).norm() / logits.norm()
+        assert error < torch.finfo(torch.bfloat16).eps, name
+
+
+@pytest.mark.parametrize(
+    "name", ["nvfp4", "nvfp4_moe", "w4a16", "mxfp4", "mixtral", "llama4", "nvfp4_gpt_oss", "mixed"]
+)
+def test_modelopts_configs(name, tmp_path):
+    folders.succeed("convert", source := DATA / f"modelopt_{name}", tmp_path, "--to", "modelopt")
+    ours, theirs = (json.loads((own / "hf_quant_config.json").read_text()) for own in (tmp_path, source))
+    assert ours["producer"]["name"] == theirs["producer"]["name"]
+    assert ours["quantization"] == theirs["quantization"] | {"kv_cache_quant_algo": None}
+    ours, theirs = (folders.config(own)["quantization_config"] for own in (tmp_path, source))
+    for key in theirs.keys() - {"producer", "kv_cache_scheme", "kv_cache_quant_algo"}:
+        assert ours[key] == theirs[key], key
+
+
+def test_quark_keeps_gpt_osss_gate_and_up_in_one_matrix(tmp_path):
+    folders.succeed("convert", DATA / "gpt_oss_mxfp4", tmp_path, "--to", "quark")
+    ours, theirs = folders.tensors(tmp_path), folders.tensors(DATA / "gpt_oss_mxfp4")
+    layer = "model.layers.1.mlp.experts"
+    for key, suffix in ("weight", "blocks"), ("weight_scale", "scales"), ("bias", "bias"):
+        wanted = theirs[f"{layer}.gate_up_proj_{suffix}"][1]
+        assert torch.equal(ours[f"{layer}.1.gate_up_proj.{key}"].flatten(), wanted.flatten())
