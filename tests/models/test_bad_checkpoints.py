@@ -150,6 +150,7 @@ def test_scheme_that_is_not_implemented(name, setting, value, said, copy):
         {"hidden_size": "wide"},
         {"hidden_size": 256},
         {"vocab_size": 64},
+        {"hidden_act": "SILU"},
         {"num_attention_heads": 0},
         {"num_hidden_layers": 1},
         {"num_hidden_layers": 4097},

@@ -67,7 +67,8 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
                 return kind.from_config(config, trust_remote_code=trust_remote_code)
             return kind(config)
     except Exception as error:
-        raise CheckpointError(f"{checkpoint.folder / CONFIG} describes no model: {error}") from error
+        reason = f"the value {error} is unknown" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"{checkpoint.folder / CONFIG} describes no model: {reason}") from error
 
 
 def check_shapes(checkpoint: Checkpoint, model: Any) -> None:
