@@ -46,7 +46,7 @@ def test_offloading_is_refused_only_for_fp4_layers(tmp_path):
     options = {"offload_folder": tmp_path, "device_map": {"model": "cpu", "lm_head": "disk"}}
     assert_gives_the_samples_logits(load(DATA / "ct_nvfp4", **options), "ct_nvfp4")
     with pytest.raises(ValueError, match="is offloaded"):
-        load(DATA / "ct_mxfp4", offload_folder=tmp_path, device_map={"model": "disk", "lm_head": "cpu"})
+        load(DATA / "ct_nvfp4", offload_folder=tmp_path, device_map={"model": "disk", "lm_head": "cpu"})
 
 
 def test_a_loaded_model_can_be_copied():
@@ -70,6 +70,20 @@ def test_other_heads(head, is_packed, tmp_path):
     fp4kit.save_model(model, tmp_path / "again")
     for own in model, fp4kit.load_model(tmp_path / "again"):
         tiny.assert_same(own, expected)
+
+
+def test_the_language_model_of_a_multimodal_checkpoint(tmp_path):
+    tiny.build("qwen3_5_moe", "ImageTextToText").save_pretrained(tmp_path / "dense")
+    tiny.produce(tmp_path / "dense", tmp_path / "fp4", "modelopt")
+    with pytest.warns(UserWarning, match="leaves out what Qwen3_5MoeForCausalLM does not run.*visual"):
+        model = load(tmp_path / "fp4")
+    tiny.assert_same(model, tiny.load_dense(type(model), tmp_path / "dense"))
+
+
+def test_layers_that_the_architecture_keeps_in_float32(tmp_path):
+    tiny.build("t5", "Seq2SeqLM").save_pretrained(tmp_path)
+    mlp = load(tmp_path, "Seq2SeqLM", dtype=torch.float16).encoder.block[0].layer[1].DenseReluDense
+    assert mlp(torch.ones(1, 64, dtype=torch.float16)).dtype == torch.float32
 
 
 def test_a_recipe_applies_to_a_dense_checkpoint_and_can_be_used_again(tmp_path):

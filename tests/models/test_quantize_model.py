@@ -112,6 +112,15 @@ def test_heads_and_routers_are_kept(model_type, head, path):
     assert type(fp4kit.quantize_model(tiny.build(model_type, head)).get_submodule(path)) is nn.Linear
 
 
+def test_experts_with_a_further_step_are_kept():
+    model = tiny.build("mixtral")
+    model.model.layers[0].mlp.experts.has_post_expert_norm = True
+    with pytest.warns(UserWarning, match="their kind is unknown: model.layers.0.mlp.experts"):
+        assert tiny.fp4_paths(fp4kit.quantize_model(model, include="experts")) == {
+            "model.layers.1.mlp.experts"
+        }
+
+
 def test_adapters_are_kept():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny.build("llama"), peft.LoraConfig(r=16, target_modules=["q_proj"]))

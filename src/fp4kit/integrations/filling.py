@@ -54,7 +54,7 @@ class Filling:
         self._layers = {path: layer.part(parts.get(path, Part())) for path, layer in layers.items()}
         untie(model, {*layers, *placement.expanded_apart()})
         for path, layer in self._layers.items():
-            model.set_submodule(path, layer.build(blank))
+            model.set_submodule(path, layer.build(self._target(model, path)))
             if not isinstance(layer, LinearLayer):  # some blocks would initialize their dense experts
                 model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
         self.ours = self._names_of_ours(model)
@@ -76,17 +76,24 @@ class Filling:
         for path, layer in self._layers.items():
             blank = model.get_submodule(path)
             devices = {tensor.device for tensor in (*blank.buffers(), *blank.parameters())}
-            if len(devices) > 1 or (device := devices.pop()).type == "meta":
+            if _is_offloaded(model, path) or len(devices) > 1 or (device := devices.pop()).type == "meta":
                 raise ValueError(
                     f"{path} is offloaded, which FP4 layers cannot be; give device_map enough room"
                 )
             blank.to("meta")
-            filled = layer.build(self._blank._replace(device=device))
+            filled = layer.build(self._target(model, path)._replace(device=device))
             # The blank stays, for the hooks that accelerate may have put on it.
             for own, source in zip(blank.modules(), filled.modules(), strict=True):
                 own._buffers, own._parameters = source._buffers, source._parameters
         self._checkpoint.shards.close()
         fuse(model)
+
+    def _target(self, model: Any, path: str) -> Target:
+        """Some layers stay in float32, as T5's last of each block, whose results overflow float16."""
+        for pattern, dtype in model._get_dtype_plan(self._blank.dtype).items():
+            if re.search(pattern.replace("*", ".*"), f"{path}.weight"):
+                return self._blank._replace(dtype=dtype)
+        return self._blank
 
     def _names_of_ours(self, model: Any) -> set[str]:
         """In the model's state."""
@@ -125,6 +132,13 @@ class Filling:
         for note, names in notes.items():
             if names:
                 warnings.warn(f"{checkpoint.folder}: fp4kit {note}: {some_of(names)}", stacklevel=2)
+
+
+def _is_offloaded(model: Any, path: str) -> bool:
+    """Beside an accelerator, the CPU only stores a layer."""
+    places = {name: str(place) for name, place in getattr(model, "hf_device_map", {}).items()}
+    stores = {"disk", "cpu"} if set(places.values()) - {"disk", "cpu"} else {"disk"}
+    return any(not name or f"{path}.".startswith(f"{name}.") for name in places if places[name] in stores)
 
 
 def _pattern(name: str) -> str:

@@ -12,6 +12,8 @@ from .. import reference, validation
 from ..nn.linear import FP4Linear
 from ..problems import GATINGS
 
+_FLAGS = "has_gate", "has_bias", "is_transposed"
+
 
 @dataclass(frozen=True)
 class LinearForm:
@@ -52,8 +54,10 @@ def form_of(module: torch.nn.Module) -> LinearForm | ExpertsForm | None:
 
 def _experts_form(module: Any) -> ExpertsForm | None:
     routed = type(module).__name__ != "Llama4TextExperts"
-    if routed and not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed")):
+    if routed and not all(hasattr(module, flag) for flag in _FLAGS):
         return None
+    if any(name.startswith("has_") and name not in _FLAGS and on for name, on in vars(module).items()):
+        return None  # it has a further step, such as a norm, which may have no weights to give it away
     gated, biased, transposed, concatenated = (
         (module.has_gate, module.has_bias, module.is_transposed, module.is_concatenated)
         if routed
