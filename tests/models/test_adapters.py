@@ -87,3 +87,16 @@ def test_one_graph_serves_every_batch(device, name):
         with torch.no_grad(), torch.compiler.set_stance("default" if batch == 3 else "fail_on_recompile"):
             got, expected = (own(ids, use_cache=False).logits for own in (compiled, model))
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_trainer_saves_an_adapter_that_loads_again(tmp_path):
+    model, ids = load("ct_mxfp4", "cpu"), torch.randint(128, (4, 9))
+    untrained = model(ids).logits
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"]))
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=2, learning_rate=0.05, use_cpu=True)
+    transformers.Trainer(
+        model, arguments, train_dataset=[{"input_ids": own, "labels": own} for own in ids]
+    ).train()
+    restored = peft.PeftModel.from_pretrained(load("ct_mxfp4", "cpu"), tmp_path / "checkpoint-2")
+    assert_equal(restored(ids).logits, model.eval()(ids).logits)
+    assert not torch.allclose(restored(ids).logits, untrained, atol=1e-3)

@@ -2,6 +2,7 @@ import copy
 import gc
 import weakref
 
+import folders
 import oracle
 import pytest
 import tiny
@@ -121,12 +122,12 @@ def test_experts_with_a_further_step_are_kept():
         }
 
 
-def test_adapters_are_kept():
+def test_adapters_are_kept(tmp_path):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny.build("llama"), peft.LoraConfig(r=16, target_modules=["q_proj"]))
     assert not [path for path in tiny.fp4_paths(fp4kit.quantize_model(model)) if "lora" in path]
     with pytest.raises(ValueError, match="save_model"):
-        model.get_base_model().save_pretrained("unused")
+        model.get_base_model().save_pretrained(tmp_path)
 
 
 def test_mse_is_the_rule_of_quantize(format):
@@ -212,3 +213,11 @@ def test_generate(model_type, cache, device):
         for own in (model, tiny.twin(dense, tiny.fp4_paths(model)))
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_device=False)
+
+
+@pytest.mark.parametrize("model_type", ["t5", "bart"])
+def test_converting_an_encoder_decoders_own_head_keeps_its_other_ties(model_type, tmp_path):
+    model = fp4kit.quantize_model(tiny.build(model_type, "Seq2SeqLM"), include=["*", "lm_head"])
+    fp4kit.save_model(model, tmp_path / "saved")
+    folders.succeed("convert", tmp_path / "saved", tmp_path / "converted", "--to", "modelopt")
+    tiny.assert_same(fp4kit.load_model(tmp_path / "converted"), model)

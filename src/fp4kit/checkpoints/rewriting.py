@@ -36,7 +36,9 @@ def with_matrices(
     tensors = {key: partial(shards.read, key) for key in keys}
     unquantized = dense | head | set(dense_linears)
     has_own_head = any(matrix.name.rpartition(".")[2] == "lm_head" for matrix in matrices)
-    config = untied(checkpoint.config) if has_own_head else checkpoint.config
+    # With an encoder, the setting also ties the two embeddings, and makes T5 scale its logits.
+    unties = has_own_head and not checkpoint.config.get("is_encoder_decoder")
+    config = untied(checkpoint.config) if unties else checkpoint.config
     return writer.Model(config, matrices, tensors, unquantized, checkpoint.declares_mxfp4_activations)
 
 

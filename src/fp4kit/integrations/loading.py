@@ -51,8 +51,6 @@ def load(
     config, kind = architecture.config_and_class(checkpoint, trust_remote_code)
     for name in [name for name in options if hasattr(config, name)]:
         setattr(config, name, options.pop(name))
-    # By default, newer versions of transformers fetch kernels from the Hub, or fail without their loader.
-    options.setdefault("use_kernels", "kernel_config" in options)
     token = _being_loaded.set(checkpoint)
     try:
         model, report = kind.from_pretrained(

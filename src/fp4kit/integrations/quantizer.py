@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel, modeling_utils
@@ -104,9 +104,14 @@ class _Quantizer(HfQuantizer):
             self.remove_quantization_config(model)
         return model
 
-    def is_serializable(self) -> NoReturn:
-        """Only `save_pretrained` asks, and its own refusal would give no advice."""
-        raise ValueError("save_pretrained cannot write FP4 layers; use fp4kit.save_model(model, path)")
+    def is_serializable(self) -> bool:
+        """Adapters are. transformers' own refusal of the rest would give no advice."""
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
+        if not getattr(model, "_hf_peft_config_loaded", False):
+            raise ValueError("save_pretrained cannot write FP4 layers; use fp4kit.save_model(model, path)")
+        return None, {}
 
     @property
     def is_trainable(self) -> bool:
