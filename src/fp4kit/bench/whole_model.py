@@ -75,12 +75,15 @@ def measure(
     progress: Callable[[Sequence[str]], Iterable[str]] = iter,
     kinds: Sequence[str] = (DENSE, *FORMATS),
 ) -> list[Result]:
-    results = []
+    # One for all, as cuBLAS keeps a workspace for each stream, which would count against the later models.
+    results, recorder = [], Recorder() if device.type == "cuda" else None
     for weights in progress(kinds):
         with torch.no_grad():
-            results.append(_measure(setup, weights, device))
+            results.append(_measure(setup, weights, device, recorder))
         torch.compiler.reset()
         gc.collect()
+        if recorder is not None:
+            recorder.release_memory()
     return results
 
 
@@ -99,7 +102,7 @@ def table(results: Sequence[Result]) -> Table:
     return grid
 
 
-def _measure(setup: Setup, weights: str, device: torch.device) -> Result:
+def _measure(setup: Setup, weights: str, device: torch.device, recorder: Recorder | None) -> Result:
     from ..integrations import transformers
 
     torch.manual_seed(0)
@@ -135,8 +138,7 @@ def _measure(setup: Setup, weights: str, device: torch.device) -> Result:
 
     step: Callable[[], None] = torch.compile(next_token, fullgraph=True) if setup.compiled else next_token
     start()
-    if device.type == "cuda":
-        recorder = Recorder()
+    if recorder is not None:
         recorder.warm_up([step])
         gc.collect()
         torch.cuda.reset_peak_memory_stats(device)

@@ -166,6 +166,12 @@ def generate_command(
     ] = 0,
     seed: Annotated[int, typer.Option(min=0, max=2**63, metavar="N", help="For a temperature above 0.")] = 0,
     chat: Annotated[bool, typer.Option(help="Use the tokenizer's chat template, if it has one.")] = True,
+    compiled: Annotated[
+        bool,
+        typer.Option(
+            "--compile", help="On a GPU, take a minute to compile the steps, which then run faster."
+        ),
+    ] = False,
     tokenizer_source: Annotated[
         str | None,
         typer.Option("--tokenizer", metavar="SOURCE", help="Take the tokenizer from here instead."),
@@ -199,6 +205,8 @@ def generate_command(
         tokens = generation.encode(tokenizer, prompt, chat)
         options: dict[str, Any] = {"activations": activations, "trust_remote_code": trust_remote_code}
         model = load_model(path, device=device, dtype=_DTYPES.get(str(dtype)), **options)
+        if compiled:
+            model.generation_config.cache_implementation = "static"  # with which transformers compiles
         torch.manual_seed(seed)
         count, seconds = generation.stream(
             model,
