@@ -20,27 +20,35 @@ pytestmark = pytest.mark.once_on_cpu
 
 
 class MLP(nn.Module):
-    def __init__(self, formula=None, activation=nn.SiLU):
+    def __init__(self, activation=nn.SiLU):
         super().__init__()
         self.gate, self.up, self.down = nn.Linear(64, 96), nn.Linear(64, 96), nn.Linear(96, 64)
-        self.act, self.formula = activation(), formula
+        self.act, self.factor = activation(), None
         with torch.no_grad():
             self.up.weight *= 10  # so that the two global scales differ
 
     def forward(self, x):
-        return (
-            self.down(self.act(self.gate(x)) * self.up(x)) if self.formula is None else self.formula(self, x)
-        )
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+def mlp_with(formula):
+    return type("Other", (MLP,), {"forward": formula})()
 
 
 class OneProjection(nn.Module):
-    def __init__(self, gate_first=True):
+    def __init__(self):
         super().__init__()
-        self.both, self.down, self.gate_first = nn.Linear(64, 192), nn.Linear(96, 64), gate_first
+        self.both, self.down = nn.Linear(64, 192), nn.Linear(96, 64)
 
     def forward(self, x):
-        first, second = self.both(x).chunk(2, dim=-1)
-        return self.down(second * F.silu(first) if self.gate_first else first * F.silu(second))
+        gate, up = self.both(x).chunk(2, dim=-1)
+        return self.down(up * F.silu(gate))
+
+
+class UpFirst(OneProjection):
+    def forward(self, x):
+        up, gate = self.both(x).chunk(2, dim=-1)
+        return self.down(up * F.silu(gate))
 
 
 class Attention(nn.Module):
@@ -90,7 +98,7 @@ def quantized(original, device="cpu", *args, **options):
 
 @each(
     "make",
-    [MLP, OneProjection, lambda: MLP(lambda m, x: m.down(m.up(x) * F.silu(m.gate(x))))],
+    [MLP, OneProjection, lambda: mlp_with(lambda m, x: m.down(m.up(x) * F.silu(m.gate(x))))],
 )
 def test_gated_mlps_call_swiglu(device, format, make):
     model = quantized(original := make(), device, format)
@@ -109,16 +117,24 @@ def test_gated_mlps_call_swiglu(device, format, make):
         lambda m, x: m.down(
             F.dropout(m.act(m.gate(x)) * m.up(x), 0.0) if m.training else m.act(m.gate(x)) * m.up(x)
         ),
+        lambda m, x: m.down(m.act(m.gate(x)) * m.up(2 * x if isinstance(x, torch.Tensor) else x)),
         lambda m, x: setattr(m, "seen", True) or m.down(m.act(m.gate(x)) * m.up(x)),
     ],
 )
 def test_other_formulas_keep_their_forward(formula):
-    assert_right(original := MLP(formula), quantized(original), products=3)
+    assert_right(original := mlp_with(formula), quantized(original), products=3)
+
+
+def test_a_setting_that_changes_later_counts():
+    original = mlp_with(lambda m, x: m.down(m.act(m.gate(x)) * m.up(x if m.factor is None else m.factor * x)))
+    model = quantized(original)
+    model.factor = original.factor = 3
+    assert_right(original, model, products=3)
 
 
 def test_other_activations_and_orders_keep_their_forward():
     assert_right(original := MLP(activation=nn.GELU), quantized(original), products=3)
-    assert_right(original := OneProjection(gate_first=False), quantized(original), products=2)
+    assert_right(original := UpFirst(), quantized(original), products=2)
 
 
 def test_an_mlp_follows_later_changes():
@@ -127,6 +143,9 @@ def test_an_mlp_follows_later_changes():
     with model.up.register_forward_hook(lambda *_: seen.append(True)):
         assert_right(original, model, products=3)
     assert seen
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        model(torch.zeros(64))
+    assert model.gate in seen
     assert_right(original, model, products=2)
     model.act = original.act = nn.Tanh()
     assert_right(original, model, products=3)
@@ -194,6 +213,9 @@ def test_joined_layers_follow_later_changes():
     model.k_proj.load_state_dict(alone.state_dict())
     assert_right(original, model, products=1)
     alone.load_state_dict(model.k_proj.state_dict())
+    model.v_proj.codes.data = model.k_proj.codes.clone()
+    assert_right(original, model, products=3)
+    assert_right(original, model.cpu(), products=1)
     model.k_proj = alone
     assert_right(original, model, products=3)
     assert_right(original, quantized(original, exclude="q_proj"), products=2)
@@ -239,3 +261,10 @@ def test_a_dropped_model_is_freed_at_once(make):
         assert codes() is None
     finally:
         gc.enable()
+
+
+def test_biases_stay_the_same_parameters():
+    model = Attention()
+    model.v_proj.bias = model.k_proj.bias.requires_grad_(False)
+    before = list(map(id, (own.bias for own in model.children())))
+    assert [id(own.bias) for own in quantize_model(model).children()] == before

@@ -122,6 +122,7 @@ def test_weight_reads_as_dense_and_holds_no_memory(device, mode):
             lambda weight: weight.T.reshape(-1, 8)[3:],
             lambda weight: weight.view(2, 36, 128).split(20, dim=1)[1].contiguous(),
             lambda weight: weight.to(BF16),
+            copy.deepcopy,
             lambda weight: torch.tensor(weight[1, 2:5].tolist()),
         ):
             assert_equal(read(layer.weight) + 0, read(oracle.decode(w).float()))
@@ -148,6 +149,11 @@ def test_weight_reads_as_dense_and_holds_no_memory(device, mode):
 def test_a_write_to_the_weight_raises_rather_than_being_lost(write):
     with pytest.raises(RuntimeError, match="read-only"):
         write(make("cpu")[0].weight)
+
+
+def test_the_weights_array_is_read_only_too():
+    with pytest.raises(ValueError, match="read-only"):
+        make("cpu")[0].weight.numpy()[:] = 0
 
 
 def test_bad_arguments_are_named():

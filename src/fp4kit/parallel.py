@@ -78,12 +78,19 @@ def shard(
     if not modules or any(isinstance(module, shards.Shard) for module in model.modules()):
         raise ValueError("model must have FP4 layers, and none that is sharded already")
     layers = {path: fp4_layer(path, module) for path, module in modules.items()}
-    for path, cut in (
-        cutter.automatic(model, layers) if plan is None else cutter.by_plan(layers, plan)
-    ).items():
+    chosen = cutter.automatic(model, layers) if plan is None else cutter.by_plan(layers, plan)
+    for path in chosen:
+        if modules[path]._forward_hooks or modules[path]._forward_pre_hooks:
+            raise ValueError(f"{path} has a hook, which would be lost; add hooks after sharding")
+    for path, cut in chosen.items():
         old = modules.pop(path)
         module = layers.pop(path).part(cut.part).build(_target(old)).train(old.training)
-        new = _as_shard(module.requires_grad_(any(own.requires_grad for own in old.parameters())), cut, mesh)
+        for (
+            name,
+            own,
+        ) in module.named_parameters():  # mixed experts may have come out alike, under other names
+            own.requires_grad_(getattr(dict(old.named_parameters()).get(name), "requires_grad", False))
+        new = _as_shard(module, cut, mesh)
         if not path:
             return new
         model.set_submodule(path, new)

@@ -5,11 +5,13 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import tiny
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 import fp4kit
 from fp4kit.checkpoints.shards import Shards
+from fp4kit.nn.general_experts import GeneralExperts, MixedStack
 
 DATA = Path(__file__).parent / "data"
 CHECKPOINTS = (
@@ -29,6 +31,31 @@ PLANS = {
     "rows": {"*": "row"},
     "first": {"0": "column-gather"},
 }
+ARCHITECTURES = {
+    "gemma4_text": {  # its last two layers use the keys and values of the first two
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "enable_moe_block": False,
+    },
+    "mamba": {"time_step_rank": 32},
+    "phi3": {},
+    "qwen3": {},
+}
+
+
+def architecture(name):
+    return fp4kit.quantize_model(tiny.build(name, **ARCHITECTURES[name]))
+
+
+def mixed_experts():
+    """The second rank's get no tokens."""
+    torch.manual_seed(0)
+    layers = [
+        fp4kit.FP4Linear.from_linear(torch.nn.Linear(64, 64), format) for format in ["nvfp4", "mxfp4"] * 4
+    ]
+    module = GeneralExperts({"up": MixedStack(layers[:4]), "down": MixedStack(layers[4:])}, torch.nn.Tanh())
+    return module, torch.tensor([[0, 1]] * 5), torch.rand(5, 2)
 
 
 def network(format):
@@ -92,6 +119,9 @@ def main(folder):
         whole = fp4kit.load_model(DATA / name, dtype=torch.float32)
         results[name, "sharded"] = run(name, fp4kit.parallel.shard(whole, mesh))
         results[name, "kinds"] = {path: type(own).__name__ for path, own in model.named_modules()}
+        assert results[name, "kinds"] == {path: type(own).__name__ for path, own in whole.named_modules()}
+    for name in ARCHITECTURES:
+        results[name] = tiny.outputs(fp4kit.parallel.shard(architecture(name), mesh))
     calibrated = fp4kit.parallel.load_model(
         DATA / "modelopt_nvfp4_moe", mesh, dtype=torch.float32, activations="nvfp4"
     )
@@ -99,8 +129,11 @@ def main(folder):
     for format in "nvfp4", "mxfp4":
         for name, plan in PLANS.items():
             results[format, name] = with_gradient(fp4kit.parallel.shard(network(format), mesh, plan))
-    layer, *routing = experts()
-    results["experts"] = with_gradient(fp4kit.parallel.shard(layer, mesh), *routing)
+    for make in experts, mixed_experts:
+        layer, *routing = make()
+        results[make.__name__] = with_gradient(fp4kit.parallel.shard(layer, mesh), *routing)
+    hooked = network("nvfp4")
+    hooked[0].register_forward_hook(lambda *_: None)
     narrow = fp4kit.FP4Linear.from_linear(torch.nn.Linear(32, 8), "mxfp4")
     results["refusals"] = [
         refusal(lambda: fp4kit.parallel.shard(narrow, mesh, {"*": "row"})),
@@ -109,6 +142,10 @@ def main(folder):
         refusal(lambda: fp4kit.parallel.shard(narrow, 2)),
         refusal(lambda: fp4kit.parallel.shard(model, mesh)),
         refusal(lambda: fp4kit.save_model(model, folder / "saved")),
+        refusal(lambda: model.load_state_dict(model.state_dict())),
+        refusal(lambda: fp4kit.parallel.shard(architecture("phi3"), mesh, {"gate_up_proj": "column"})),
+        refusal(lambda: fp4kit.parallel.shard(hooked, mesh)),
+        refusal(lambda: fp4kit.parallel.shard(network("nvfp4"), mesh)[0].weight.sum()),
     ]
     torch.save(results, folder / f"{mesh.get_local_rank()}.pt")
     torch.distributed.destroy_process_group()

@@ -164,10 +164,11 @@ def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch):
 
 
 @pytest.mark.once_on_cpu
-def test_generate(dense, quantized, device):
+@pytest.mark.parametrize("options", [(), ("--compile",)])
+def test_generate(dense, quantized, device, options):
     transformers.logging.enable_progress_bar()
     result = succeed(
-        "generate", quantized, "Hi", "--max-new-tokens", 6, "--dtype", "float32", "--device", device
+        "generate", quantized, "Hi", "--max-new-tokens", 6, "--dtype", "float32", "--device", device, *options
     )
     ids = reference(dense["llama"], quantized).generate(torch.tensor([list(b"Hi")]), max_new_tokens=6)
     shown = (
@@ -175,7 +176,8 @@ def test_generate(dense, quantized, device):
         for own in ids[0, 2:].tolist()
     )
     assert result.stdout == "".join(shown) + "\n"
-    assert re.fullmatch(rf"6 tokens on {device}.*\n", result.stderr)
+    assert re.fullmatch(rf"6 tokens on {device}.*", result.stderr.splitlines()[-1])
+    assert options or result.stderr.count("\n") == 1  # the compiler has warnings of its own
 
 
 def test_sampling_follows_the_seed(quantized):

@@ -1,11 +1,13 @@
 """Two gloo ranks against one process."""
 
 import math
+import os
 import subprocess
 import sys
 
 import pytest
 import ranks
+import tiny
 import torch
 from operands import assert_equal, each
 from torch.testing import assert_close
@@ -18,16 +20,14 @@ pytest.importorskip("transformers")
 
 
 def test_two_ranks_agree_with_one_process(tmp_path):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     child = subprocess.run(
-        [*launch, ranks.__file__, tmp_path], capture_output=True, text=True, timeout=600, check=False
+        [sys.executable, *launch, ranks.__file__, tmp_path],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
     )
     assert child.returncode == 0, child.stderr
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
@@ -41,7 +41,10 @@ def test_two_ranks_agree_with_one_process(tmp_path):
         for format in "nvfp4", "mxfp4":
             for plan in ranks.PLANS:
                 assert_close(own[format, plan], ranks.with_gradient(ranks.network(format)))
-        assert_close(own["experts"], ranks.with_gradient(*ranks.experts()), rtol=1e-5, atol=1e-5)
+        for make in ranks.experts, ranks.mixed_experts:
+            assert_close(own[make.__name__], ranks.with_gradient(*make()), rtol=1e-5, atol=1e-5)
+        for name in ranks.ARCHITECTURES:
+            assert_close(own[name], tiny.outputs(ranks.architecture(name)), rtol=1e-4, atol=1e-4)
         causes = (
             "cannot be cut",
             "must be 'column'",
@@ -49,6 +52,10 @@ def test_two_ranks_agree_with_one_process(tmp_path):
             "DeviceMesh",
             "sharded already",
             "this rank's part",
+            "load a state before sharding",
+            "several projections",
+            "has a hook",
+            "no weight to read",
         )
         for message, cause in zip(own["refusals"], causes, strict=True):
             assert cause in message

@@ -178,7 +178,8 @@ def test_dense_weights_are_freed_and_never_come_back(model_type, device):
     storages = {name: weakref.ref(own.untyped_storage()) for name, own in model.named_parameters()}
     paths = tiny.fp4_paths(fp4kit.quantize_model(model))
     gc.collect()
-    assert not [name for name, own in storages.items() if name.rpartition(".")[0] in paths and own()]
+    alive = [name for name, own in storages.items() if name.rpartition(".")[0] in paths and own()]
+    assert all(name.endswith(".bias") for name in alive), alive
     before = held_bytes(model)
     tiny.outputs(model)
     assert held_bytes(model) == before

@@ -16,6 +16,16 @@ COLUMN, GATHERED, ROW, EXPERTS = STYLES = "column", "column-gather", "row", "exp
 # Whole blocks of both formats. NVFP4's 16 would do, but a GPU's fast kernels need K in multiples of 32.
 _UNIT = max(format.block for format in FORMATS.values())
 _ATTENTION = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
+# A model splits their results itself, which a rank cannot do with only some of them.
+_SEVERAL_IN_ONE = (
+    "gate_up_proj",
+    "qkv_proj",
+    "qkv",
+    "query_key_value",
+    "c_attn",
+    "in_proj",
+    "kv_a_proj_with_mqa",
+)
 
 
 class Cut(NamedTuple):
@@ -44,12 +54,17 @@ class Cutter(NamedTuple):
                 if (cut := self._cut(layers[path], style)) is None:
                     raise ValueError(f"{path} cannot be cut among {self.ranks} ranks in the style {style!r}")
                 cuts[path] = cut
+        for path, cut in cuts.items():
+            if cut.style == COLUMN and path.rpartition(".")[2] in _SEVERAL_IN_ONE:
+                raise ValueError(f"{path} holds several projections, so its style must be {GATHERED!r}")
         return cuts
 
     def automatic(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, Cut]:
-        """Pairs that need one sum where a module allows it, and else a style that is right for any layer."""
+        """Pairs that need one sum where a module allows it, and else each layer on its own."""
         cuts = {}
         for path, layer in layers.items():
+            if path.endswith(".dt_proj"):  # Mamba reads its weight, rather than calling it
+                continue
             if cut := self._cut(layer, GATHERED if isinstance(layer, LinearLayer) else EXPERTS):
                 cuts[path] = cut
         for path, module in model.named_modules():
@@ -75,6 +90,8 @@ class Cutter(NamedTuple):
         styles = {
             name: style for name in _ATTENTION for key, style in plan.items() if key.endswith(f"attn.{name}")
         }
+        if getattr(getattr(module, "config", None), "num_kv_shared_layers", 0):
+            return  # other layers, which are not cut by heads, use this one's keys and values
         head = getattr(module, "head_dim", None)
         if styles != _ATTENTION or set(linears) != set(_ATTENTION) or not isinstance(head, int):
             return

@@ -3,12 +3,14 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from ..arguments import check_name
 from ..formats import FORMATS
 from ..nn.fusion import fuse
+from ..nn.linear import FP4Linear
 from .describing import dense_layer
 from .layers import Target
 from .recipe import Recipe
@@ -63,9 +65,7 @@ def quantize_model(
         weight = next(old.parameters())
         dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype
         new = layers.pop(path).build(Target(weight.device, dtype, activations)).train(old.training)
-        new.requires_grad_(
-            any(own.requires_grad for name, own in old.named_parameters() if name.endswith("bias"))
-        )
+        _keep_biases(old, new)
         vars(new).update({name: vars(old)[name] for name in _HOOKS})
         if not path:
             return new
@@ -77,3 +77,13 @@ def quantize_model(
 
         quantizer.adopt(model, recipe, activations)
     return model
+
+
+def _keep_biases(old: Any, new: torch.nn.Module) -> None:
+    """A linear layer keeps the very parameter, which may be tied or in an optimizer."""
+    if isinstance(new, FP4Linear) and old.bias is not None and old.bias.dtype == new.bias.dtype:
+        new.bias = old.bias
+        return
+    trained = {"down" in name: own.requires_grad for name, own in old.named_parameters() if "bias" in name}
+    for name, own in new.named_parameters():
+        own.requires_grad_(trained["down" in name])

@@ -13,6 +13,7 @@ from ..tensor import FP4Tensor
 _READ_ONLY = (
     "an FP4Linear's weight is read-only. Keep adapters unmerged, or merge them before quantizing the model"
 )
+_PAST_THE_DISPATCHER = "numpy", "__array__", "tolist", "__reduce_ex__", "__deepcopy__"
 
 
 class DenseView(torch.Tensor):
@@ -46,10 +47,13 @@ class DenseView(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ == "__set__":
             raise RuntimeError(_READ_ONLY)
-        if func.__name__ in ("numpy", "__array__", "tolist", "__reduce_ex__"):  # these bypass the dispatcher
+        if func.__name__ in _PAST_THE_DISPATCHER:
             args = args[0]._expand(), *args[1:]
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
+            result = func(*args, **kwargs or {})
+        if func.__name__ == "numpy":
+            result.flags.writeable = False
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override, unused-ignore]

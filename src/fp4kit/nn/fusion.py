@@ -70,6 +70,8 @@ def _is_watched(module: Any) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or torch.nn.modules.module._global_forward_hooks
+        or torch.nn.modules.module._global_forward_pre_hooks
     )
 
 
@@ -118,6 +120,11 @@ def _is_self_attention(module: torch.nn.Module) -> bool:
     return causal and all(name in module._modules for name in _QKV)
 
 
+def _addresses(weights: Sequence[FP4Tensor]) -> tuple[int, ...]:
+    tensors = (own for w in weights for own in (w.codes, w.scales, w.global_scale))
+    return tuple(own.data_ptr() for own in tensors if type(own) is torch.Tensor)
+
+
 class SharedLaunch:
     """Lasts for one call of an attention. Whichever of its layers is called first computes for all."""
 
@@ -148,10 +155,11 @@ class SharedLaunch:
 
 
 class _JoinedQKV(_Fused):
-    """The three layers' buffers are consecutive rows of one weight, so no copy can go stale."""
+    """The three layers' buffers are consecutive rows of one weight. If one is replaced, they run apart."""
 
     _joined: FP4Tensor | None = None
     _views: tuple[FP4Tensor, ...] = ()  # what each layer was given
+    _addresses: tuple[int, ...] = ()  # of those, as a new `.data` keeps a tensor's identity
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # Gradient checkpointing, when compiled, forbids the scope's side effect.
@@ -183,7 +191,7 @@ class _JoinedQKV(_Fused):
                 return None
             if (layer.bias is None) != (layers[0].bias is None):
                 return None
-        return layers
+        return layers if torch.compiler.is_compiling() or self._addresses == _addresses(self._views) else None
 
     def _join(self, *_: Any) -> None:
         if self._joined_layers() is not None:
@@ -210,6 +218,7 @@ class _JoinedQKV(_Fused):
             joined["codes"], joined["scales"], weights[0].format, joined.get("global_scale")
         )
         self._views = tuple(layer.fp4_weight for layer in layers)
+        self._addresses = _addresses(self._views)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call, unused-ignore]

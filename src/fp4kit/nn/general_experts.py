@@ -36,7 +36,8 @@ class MixedStack(torch.nn.ModuleList):
 
     def forward(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         first: Any = self[0]
-        result = rows.new_zeros((len(rows), first.out_features), dtype=torch.float32)
+        # Zeros that depend on the rows: a rank without tokens must still take part in the backward pass.
+        result = rows[:, :0].sum(1, keepdim=True, dtype=torch.float32).repeat(1, first.out_features)
         for expert, own in reference.groups(offsets, len(rows)) or ():
             result[own] = self[expert](rows[own])
         return result

@@ -1,11 +1,14 @@
 """Recognizes gated MLPs by what their `forward` does. Names would not do: many add a clamp or a factor."""
 
 import copy
+import dis
 import operator
 from typing import NamedTuple
 
 import torch
 from torch import fx
+
+_OTHER_NAMES = "torch", "nn", "functional", "F", "silu", "chunk"
 
 
 class GatedMLP(NamedTuple):
@@ -24,22 +27,16 @@ class _ChildTracer(fx.Tracer):
 
 
 def gated_mlp(module: torch.nn.Module) -> GatedMLP | None:
+    if isinstance(known := vars(module).get("_mlp"), GatedMLP):  # it is fused, so its forward is ours
+        return known
     children = list(module.children())
     if len(children) > 4 or sum(isinstance(child, torch.nn.Linear) for child in children) not in (2, 3):
         return None
-    in_training, in_evaluation = (_match(module, training) for training in (True, False))
-    return in_training if in_training == in_evaluation else None
-
-
-def _match(module: torch.nn.Module, training: bool) -> GatedMLP | None:
-    stand_in = copy.copy(module)  # tracing runs the user's code, which may set attributes
-    stand_in.training = training
-    before = dict(vars(stand_in))
-    try:
-        x, *steps, output = _ChildTracer().trace(stand_in).nodes
-    except Exception:  # whatever cannot be traced is more than this pattern
+    if not _is_fixed_formula(module):
         return None
-    if any(name not in before or before[name] is not value for name, value in vars(stand_in).items()):
+    try:
+        x, *steps, output = _ChildTracer().trace(copy.copy(module)).nodes
+    except Exception:  # whatever cannot be traced is more than this pattern
         return None
     match output.args:
         case [fx.Node(op="call_module", args=[fx.Node(target=operator.mul) as product]) as down] if (
@@ -52,6 +49,16 @@ def _match(module: torch.nn.Module, training: bool) -> GatedMLP | None:
                         if layers is not None and len(steps) == (7 if layers[0] == layers[1] else 5):
                             return _with_activation(module, (*layers, str(down.target)), activated)
     return None
+
+
+def _is_fixed_formula(module: torch.nn.Module) -> bool:
+    """A trace shows only one branch, and neither settings that change later nor side effects."""
+    code = getattr(type(module).forward, "__code__", None)
+    if code is None or code.co_freevars or not set(code.co_names) <= {*module._modules, *_OTHER_NAMES}:
+        return False
+    return not any(
+        "JUMP" in step.opname or "STORE_ATTR" in step.opname for step in dis.get_instructions(code)
+    )
 
 
 def _projections(x: fx.Node, gate: fx.Node, up: fx.Node) -> tuple[str, str] | None:

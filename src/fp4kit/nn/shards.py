@@ -1,11 +1,12 @@
 """Layers that hold one rank's part, and the collectives that make their results whole."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from .base import autocast
+from .dense_view import DenseView
 from .linear import FP4Linear
 
 
@@ -13,6 +14,11 @@ class Shard(torch.nn.Module):
     _mesh: Any  # a DeviceMesh of one dimension
     _run: slice  # this rank's rows, columns or experts
     _total: int  # of all ranks
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if any(key.startswith(prefix) for key in state_dict):  # another rank's would fit just as well
+            raise RuntimeError(f"{prefix or 'this layer'} is one rank's part; load a state before sharding")
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _shared(self, x: torch.Tensor) -> torch.Tensor:
         """Of a tensor that every rank has: its gradient is the sum of theirs."""
@@ -28,7 +34,7 @@ class Shard(torch.nn.Module):
 class _LinearShard(Shard, FP4Linear):
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
-        raise RuntimeError("this layer holds one rank's part, so it has no weight to read or to adapt")
+        _refuse_weight()
 
 
 class ColumnShard(_LinearShard):
@@ -40,6 +46,12 @@ class ColumnShard(_LinearShard):
 
 class GatheredShard(Shard, FP4Linear):
     """Takes the whole input, and gives all outputs."""
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        """Some models read its dtype."""
+        like = torch.empty(self._total, self.in_features, dtype=self._dense_dtype, device="meta")
+        return DenseView(like, self.fp4_weight.device, _refuse_weight)
 
     def forward(self, input: Any) -> torch.Tensor:
         own = self._project("", self._shared(autocast(input)), self.activations)
@@ -73,6 +85,10 @@ class ExpertShard(Shard):
             self._shared(x), ids.masked_fill(elsewhere, -1), self._shared(topk_weights), torch.float32
         )
         return self._summed(own).to(x.dtype)
+
+
+def _refuse_weight() -> NoReturn:
+    raise RuntimeError("this layer holds one rank's part, so it has no weight to read or to adapt")
 
 
 def _all_reduce(tensor: torch.Tensor, group: Any) -> torch.Tensor:
