@@ -81,3 +81,11 @@ def test_quark_keeps_gpt_osss_gate_and_up_in_one_matrix(tmp_path):
     for key, suffix in ("weight", "blocks"), ("weight_scale", "scales"), ("bias", "bias"):
         wanted = theirs[f"{layer}.gate_up_proj_{suffix}"][1]
         assert torch.equal(ours[f"{layer}.1.gate_up_proj.{key}"].flatten(), wanted.flatten())
+
+
+def test_nvfp4_experts_come_with_a_warning(tmp_path):
+    for name, warned in ("modelopt_nvfp4_moe", True), ("modelopt_nvfp4", False), ("gpt_oss_mxfp4", False):
+        result = folders.succeed(
+            "convert", folders.DATA / name, tmp_path / name, "--to", "compressed-tensors"
+        )
+        assert ("ignore the global scales" in result.stderr) == warned

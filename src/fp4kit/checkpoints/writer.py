@@ -4,6 +4,7 @@ import ctypes
 import json
 import shutil
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -57,6 +58,9 @@ def write(
     if writer.stack is None:
         items = matrices
     _check_holds(to, writer, items, model_type)
+
+    if writer.caveat is not None and (caveat := writer.caveat(matrices)) is not None:
+        warnings.warn(caveat, stacklevel=2)
 
     contents = _contents(model, matrices)
     documents = {CONFIG: model.config | {"quantization_config": writer.config(contents)}}

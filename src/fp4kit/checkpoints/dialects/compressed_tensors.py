@@ -1,8 +1,9 @@
 """compressed-tensors: `weight_packed`, `weight_scale`, and two global scales that divide."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...formats import FORMATS, MXFP4, NVFP4
+from .. import experts
 from ..errors import CheckpointError
 from ..matrix import Matrix
 from ..shards import Shards
@@ -103,11 +104,20 @@ def _config(contents: Contents) -> Json:
     }
 
 
+def _caveat(matrices: Sequence[Matrix]) -> str | None:
+    if not any(matrix.format == NVFP4.name and experts.parse(matrix.name) for matrix in matrices):
+        return None
+    return (
+        "without fp4kit, transformers 5.17 to 5.27 ignore the global scales of NVFP4 experts and give wrong "
+        "results; load this checkpoint with fp4kit.load_model"
+    )
+
+
 DIALECT = Dialect(
     "compressed-tensors",
     ("compressed-tensors",),
     _find,
     _obstacle,
     _declares_mxfp4_activations,
-    Writer(_SETTINGS, _matrix_tensors, None, _config),
+    Writer(_SETTINGS, _matrix_tensors, None, _config, caveat=_caveat),
 )

@@ -1,6 +1,6 @@
 """What a dialect provides."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class Writer:
     stack: Callable[[Stack], Tensors | None] | None
     config: Callable[[Contents], Json]  # config.json's quantization_config
     side_files: Callable[[Contents], dict[str, Json]] = lambda contents: {}
+    caveat: Callable[[Sequence[Matrix]], str | None] | None = None  # for those who take the files elsewhere
 
 
 @dataclass(frozen=True)
