@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 
 import folders
 import pytest
@@ -365,3 +366,10 @@ def test_swizzled_scales_as_large_as_plain_ones(metadata, copy):
     if not metadata:
         save_file(stored, folder / FILE, {"format": "pt"})
     assert_gives_logits(load(folder), folder.name)
+
+
+def test_a_name_without_the_hubs_client(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    result = folders.run("inspect", "no/such-folder")
+    assert result.exit_code == 1
+    assert "there is no folder no/such-folder; to download" in result.stderr

@@ -27,7 +27,11 @@ def find(name_or_path: str | os.PathLike[str], **hub_options: Any) -> Path:
     name = os.fspath(name_or_path)
     if name.startswith((".", "~", os.sep)) or len(path.parts) not in (1, 2):
         raise FileNotFoundError(f"there is no folder {path}")
-    import huggingface_hub  # slow to import
+    try:
+        import huggingface_hub
+    except ModuleNotFoundError:
+        advice = 'to download models, run in fp4kit\'s folder: pip install ".[models]"'
+        raise FileNotFoundError(f"there is no folder {path}; {advice}") from None
 
     try:
         return Path(
