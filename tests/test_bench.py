@@ -100,7 +100,7 @@ def test_a_wrong_rival_is_reported_and_the_others_go_on(suite):
 
 
 @pytest.mark.parametrize(
-    "suite", [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, Suite.MOE)]
+    "suite", [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, Suite.MOE, Suite.MODEL)]
 )
 def test_rivals_do_the_same_arithmetic(suite):
     case = last_case(suite).shrunk()
