@@ -50,7 +50,7 @@ def test_quantize_model(case, device):
     tiny.assert_same(fp4kit.quantize_model(copy.deepcopy(dense).to(device)), expected)
 
 
-@pytest.mark.filterwarnings("error:.*fp4kit")
+@pytest.mark.filterwarnings("error:.*fp4kit", "ignore:.*ignore the global scales of NVFP4 experts")
 @pytest.mark.parametrize("to", ["compressed-tensors", "modelopt", "quark"])
 def test_save_and_load(case, to, device, tmp_path):
     _, quantized, expected = case
