@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import NamedTuple
 
 import torch
-from rich import box
 from rich.table import Table
 from rich.text import Text
 
@@ -21,6 +20,7 @@ from .contract import reason
 from .formats import FORMATS
 from .problems import GATINGS, Dequantization, Product, Quantization
 from .runtime.device import gpu_facts, is_gpu
+from .tables import new_grid
 from .tensor import FP4Tensor
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -122,7 +122,7 @@ def run(case: Case, device: torch.device) -> Outcome:
 
 
 def table(outcomes: Sequence[Outcome]) -> Table:
-    grid = Table(box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
+    grid = new_grid()
     grid.add_column("op", no_wrap=True)
     grid.add_column("case", no_wrap=True)
     grid.add_column("M", justify="right", no_wrap=True)

@@ -85,11 +85,9 @@ def shard(
     for path, cut in chosen.items():
         old = modules.pop(path)
         module = layers.pop(path).part(cut.part).build(_target(old)).train(old.training)
-        for (
-            name,
-            own,
-        ) in module.named_parameters():  # mixed experts may have come out alike, under other names
-            own.requires_grad_(getattr(dict(old.named_parameters()).get(name), "requires_grad", False))
+        trained = {name for name, own in old.named_parameters() if own.requires_grad}
+        for name, own in module.named_parameters():
+            own.requires_grad_(name in trained)
         new = _as_shard(module, cut, mesh)
         if not path:
             return new

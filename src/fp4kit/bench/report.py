@@ -8,12 +8,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
 from ..runtime import files
+from ..tables import new_grid
 from . import cliffs
 from .runner import OURS, Result
 from .suites import BY_LAYER_SUITES, CPU_SUITES, LAYER_TOKENS, MAX_TOKENS, QUANTIZE_SUITES, TITLES, Case
@@ -57,7 +57,7 @@ def table(results: Sequence[Result]) -> Table:
     headers["speedup_over_one_thread"] = "over 1 thread"
     keys = [key for key in headers if key in measured]
 
-    grid = _grid()
+    grid = new_grid()
     grid.add_column("shape" if suite in QUANTIZE_SUITES else "MxNxK", no_wrap=True)
     if suite in CPU_SUITES:
         grid.add_column("threads", justify="right")
@@ -100,7 +100,7 @@ def title(case: Case) -> Text:
 
 
 def sweep_summary(summary: cliffs.Summary) -> Group:
-    bands, worst = _grid(), _grid()
+    bands, worst = new_grid(), new_grid()
     bands.add_column("M")
     bands.add_column("cases", justify="right")
     for header in ("layer", "format", "MxNxK", "kernel"):
@@ -145,10 +145,6 @@ def document(results: Sequence[Result], setting: dict[str, Any]) -> dict[str, An
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     files.write_whole(path, (json.dumps(content, indent=2) + "\n").encode())
-
-
-def _grid() -> Table:
-    return Table(box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
 
 
 def _by_m(results: Sequence[Result]) -> dict[int | None, list[Result]]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from rich import box
 from rich.table import Table
 
 from ..formats import FORMATS
 from ..functional import dequantize
 from ..models.describing import fp4_modules
 from ..models.quantizing import quantize_model
+from ..tables import new_grid
 from .graphs import Recorder
 
 DENSE = "bfloat16"
@@ -73,11 +73,10 @@ def measure(
     setup: Setup,
     device: torch.device,
     progress: Callable[[Sequence[str]], Iterable[str]] = iter,
-    kinds: Sequence[str] = (DENSE, *FORMATS),
 ) -> list[Result]:
     # One for all, as cuBLAS keeps a workspace for each stream, which would count against the later models.
     results, recorder = [], Recorder() if device.type == "cuda" else None
-    for weights in progress(kinds):
+    for weights in progress((DENSE, *FORMATS)):
         with torch.no_grad():
             results.append(_measure(setup, weights, device, recorder))
         torch.compiler.reset()
@@ -88,10 +87,7 @@ def measure(
 
 
 def table(results: Sequence[Result]) -> Table:
-    grid, dense = (
-        Table(box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False),
-        results[0],
-    )
+    grid, dense = new_grid(), results[0]
     for header in "weights", "tokens/s", "speed-up", "prefill ms", "speed-up", "memory GB", "share", "error":
         grid.add_column(header, justify="left" if header == "weights" else "right")
     for own in results:

@@ -11,7 +11,6 @@ from typing import Annotated, NoReturn, TypeVar
 
 import torch
 import typer
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
@@ -19,6 +18,7 @@ from rich.table import Table
 from .. import routing
 from ..arguments import check_name
 from ..bench import machine
+from ..tables import new_grid
 
 _Item = TypeVar("_Item")
 DeviceName = Annotated[
@@ -89,10 +89,10 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
-def new_table(*headers: str, text_columns: int = 1) -> Table:
-    table = Table(box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
+def new_table(*headers: str) -> Table:
+    table = new_grid()
     for place, header in enumerate(headers):
-        is_text = place < text_columns
+        is_text = place == 0
         table.add_column(header, justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
     return table
 

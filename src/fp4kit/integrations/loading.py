@@ -4,7 +4,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,10 +16,9 @@ from ..checkpoints.errors import CheckpointError, some_of
 from ..checkpoints.reader import Checkpoint
 from ..formats import FLOAT_DTYPES
 from . import architecture
-from .quantizer import Divider, FP4Config
+from .quantizer import Divider, FP4Config, being_loaded
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
-_being_loaded: ContextVar[Checkpoint | None] = ContextVar("being_loaded", default=None)
 
 
 def load(
@@ -51,7 +49,7 @@ def load(
     config, kind = architecture.config_and_class(checkpoint, trust_remote_code)
     for name in [name for name in options if hasattr(config, name)]:
         setattr(config, name, options.pop(name))
-    token = _being_loaded.set(checkpoint)
+    token = being_loaded.set(checkpoint)
     try:
         model, report = kind.from_pretrained(
             str(checkpoint.folder),
@@ -64,7 +62,7 @@ def load(
             **options,
         )
     finally:
-        _being_loaded.reset(token)
+        being_loaded.reset(token)
     if names := sorted(report["missing_keys"]):
         raise CheckpointError(f"{checkpoint.folder} lacks {some_of(names)}")
     if names := sorted(report["unexpected_keys"]):
@@ -97,7 +95,7 @@ def _preferring_our_shards(list_shards: Callable[..., Any]) -> Callable[..., Any
 
     @functools.wraps(list_shards)
     def choose(*args: Any, **kwargs: Any) -> Any:
-        if (checkpoint := _being_loaded.get()) is None:
+        if (checkpoint := being_loaded.get()) is None:
             return list_shards(*args, **kwargs)
         places = {key: str(own.file.relative_to(checkpoint.folder)) for key, own in checkpoint.shards.items()}
         return list(map(str, checkpoint.shards.files)), {

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from .naming import Hiding
 from .tying import untie
 
 METHOD = "fp4kit"
+# The one that `load_model` has opened already, while it calls `from_pretrained`.
+being_loaded: ContextVar[Checkpoint | None] = ContextVar("being_loaded", default=None)
 
 
 @register_quantization_config(METHOD)
@@ -137,7 +140,8 @@ def _checkpoint(files: list[str] | None, origin: str) -> Checkpoint:
     for file in map(Path, files):
         if ".." in file.relative_to(origin).parts if file.is_relative_to(origin) else Path(origin).is_dir():
             raise CheckpointError(f"{origin}: its index names a shard outside the folder")
-    checkpoint = Checkpoint(folder)
+    opened = being_loaded.get()
+    checkpoint = opened if opened is not None and opened.folder == folder else Checkpoint(folder)
     if strangers := set(map(Path, files)) - set(checkpoint.shards.files):
         raise CheckpointError(
             f"{folder}: {some_of(sorted(map(str, strangers)))} is not one of the model's shards"
