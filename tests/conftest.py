@@ -6,8 +6,8 @@ import pytest
 import simulator
 import torch
 
-from fp4kit import dispatch, routing
 from fp4kit.backends.cpu import variants
+from fp4kit.dispatch import dispatchers, routing
 from fp4kit.runtime.device import BLACKWELL, gpu_facts
 
 pytest.register_assert_rewrite("operands")
@@ -77,7 +77,7 @@ def _cpu_code(request, monkeypatch):
     if name in VARIANTS:
         variant, sanitizers = VARIANTS[name], request.config.getoption("--sanitize")
         monkeypatch.setattr(variants, "chosen", lambda: variant)
-        for dispatcher in dispatch.ALL:
+        for dispatcher in dispatchers.ALL:
             monkeypatch.setattr(dispatcher, "_plans", {})
         if sanitizers or variant not in variants.available():
             bridge.install(monkeypatch, variant, sanitizers)

@@ -12,7 +12,8 @@ import oracle
 import pytest
 import torch
 
-from fp4kit import FP4Tensor, quantize, routing
+from fp4kit import FP4Tensor, quantize
+from fp4kit.dispatch import routing
 from fp4kit.problems import Product, ProductList
 from fp4kit.runtime.device import BLACKWELL, gpu_facts, is_gpu
 

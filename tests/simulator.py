@@ -15,11 +15,11 @@ import oracle
 import pytest
 import torch
 
-from fp4kit import dispatch, routing, selftest
 from fp4kit.backends import abi
 from fp4kit.backends.cuda import driver
 from fp4kit.backends.cuda.config import Capacity
 from fp4kit.backends.triton import arguments, compiler, launch
+from fp4kit.dispatch import dispatchers, routing, selftest
 from fp4kit.runtime import device
 
 CPU = torch.device("cpu")
@@ -36,7 +36,7 @@ def pretend(monkeypatch, gpu, without=(), on=CPU):
         resident = {cluster: gpu.multiprocessors // cluster * cluster for cluster in clusters}
         capacity = Capacity(gpu.multiprocessors, resident, 2e6, gpu.shared_bytes)
         monkeypatch.setattr(driver, "capacity", lambda _: capacity)
-    for dispatcher in dispatch.ALL:
+    for dispatcher in dispatchers.ALL:
         monkeypatch.setattr(dispatcher, "_plans", {})
     monkeypatch.setattr(selftest, "_failures", {})
     monkeypatch.setattr(selftest, "_passes", set())

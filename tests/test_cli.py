@@ -7,8 +7,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from fp4kit import check, cli, functional, routing
+from fp4kit import check, cli, functional
 from fp4kit.bench import floor, humming_rival, machine, runner, suites, timing
+from fp4kit.dispatch import routing
 
 
 def invoke(*arguments):

@@ -6,7 +6,8 @@ import pytest
 import torch
 from operands import BF16, assert_equal, each, random_floats, random_fp4
 
-from fp4kit import dispatch, explain, linear, routing, swiglu, validation
+from fp4kit import explain, linear, swiglu, validation
+from fp4kit.dispatch import dispatchers, routing
 from fp4kit.problems import Product
 
 
@@ -19,7 +20,7 @@ def planned(monkeypatch):
         problems.append(problem)
         return router._by_definition(problem, "a test is watching")
 
-    monkeypatch.setattr(dispatch.products, "_plans", {})
+    monkeypatch.setattr(dispatchers.products, "_plans", {})
     monkeypatch.setattr(routing.Router, "plan", plan)
     return problems
 
@@ -124,8 +125,8 @@ def outcome(find_plan, problem):
 
 def assert_the_signature_decides(problem):
     for _ in range(2):
-        found = outcome(dispatch.products.eager_plan, problem)
-        expected = outcome(dispatch.products._eager_plan_by_signature, problem)
+        found = outcome(dispatchers.products.eager_plan, problem)
+        expected = outcome(dispatchers.products._eager_plan_by_signature, problem)
         assert found == expected if isinstance(expected, str) else found is expected
 
 
@@ -158,12 +159,12 @@ def test_a_guard_sees_every_change_to_a_tensor(planned, mode, change):
 )
 def test_an_outline_sees_every_change_to_an_option(planned, name, value):
     problem = full_product()
-    warm = outcome(dispatch.products.eager_plan, problem)
+    warm = outcome(dispatchers.products.eager_plan, problem)
     if name in problem._fields:
         problem = problem._replace(**{name: value})
     else:
         setattr(problem.w, name, value)
-    assert outcome(dispatch.products.eager_plan, problem) is not warm
+    assert outcome(dispatchers.products.eager_plan, problem) is not warm
     assert_the_signature_decides(problem)
 
 
@@ -178,7 +179,7 @@ def test_a_call_without_autograd_does_not_hide_a_later_gradient():
 @each("op", [linear, gated])
 def test_a_warm_call_needs_no_signature_even_with_one_tensor_twice(planned, monkeypatch, op):
     op(*operands())
-    monkeypatch.setattr(dispatch, "_signature", None)
+    monkeypatch.setattr(dispatchers, "_signature", None)
     op(*operands())
 
 
@@ -191,18 +192,18 @@ def test_a_tensor_that_came_twice_may_be_two_different_ones_next(planned):
 
 
 def test_the_cache_is_bounded(planned, monkeypatch):
-    monkeypatch.setattr(dispatch, "_MAX_ENTRIES", 20)
+    monkeypatch.setattr(dispatchers, "_MAX_ENTRIES", 20)
     _, w = operands()
     for pitch in range(64, 100):
         linear(torch.ones(3, pitch)[:, :64], w)
-        entries = dispatch.products._plans.values()
+        entries = dispatchers.products._plans.values()
         assert len(entries) <= 20
-        assert all(len(entry) <= dispatch._MAX_GUARDS for entry in entries if isinstance(entry, tuple))
+        assert all(len(entry) <= dispatchers._MAX_GUARDS for entry in entries if isinstance(entry, tuple))
 
 
 @each("op", [linear, gated])
 def test_the_cache_holds_no_tensor(monkeypatch, op):
-    monkeypatch.setattr(dispatch.products, "_plans", {})
+    monkeypatch.setattr(dispatchers.products, "_plans", {})
     x, w = operands()
     op(x, w)
     references = [weakref.ref(tensor) for tensor in (x, w.codes, w.scales, w.global_scale)]

@@ -26,7 +26,8 @@ from operands import (
     runs_hopper_kernels,
 )
 
-from fp4kit import dequantize, grouped_linear, linear, moe, quantize, routing, swiglu
+from fp4kit import dequantize, grouped_linear, linear, moe, quantize, swiglu
+from fp4kit.dispatch import routing
 
 K = 512
 BUSY_CYCLES = 50_000_000

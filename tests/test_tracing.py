@@ -20,7 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp4kit import FP4Experts, FP4Tensor, dequantize, grouped_linear, linear, moe, quantize, routing, swiglu
+from fp4kit import FP4Experts, FP4Tensor, dequantize, grouped_linear, linear, moe, quantize, swiglu
+from fp4kit.dispatch import routing
 
 CPU = pytest.param("cpu", "aot_eager")
 CUDA = pytest.param("cuda", "inductor", marks=[pytest.mark.gpu, pytest.mark.heavy])

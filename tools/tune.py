@@ -20,10 +20,10 @@ import torch
 import typer
 
 import fp4kit
-from fp4kit import dispatch
 from fp4kit.backends.cuda import compiler, config, costs, driver
 from fp4kit.backends.cuda.config import Capacity, Decoding, GemmConfig, GemvConfig, Shape, TokenSource
 from fp4kit.bench.precompile import kernels_of
+from fp4kit.dispatch import dispatchers
 from fp4kit.runtime.device import gpu_facts
 
 Config = GemvConfig | GemmConfig
@@ -88,7 +88,7 @@ def _measure_shape(gpu: Capacity, source: TokenSource, m: int, weights: list[fp4
 
 
 def _planned_anew(action: Callable[[], Any]) -> Any:
-    dispatch.products._plans.clear()
+    dispatchers.products._plans.clear()
     return action()
 
 

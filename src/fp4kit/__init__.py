@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from . import gpumode, layouts, parallel
 from . import gradients as _gradients  # noqa: F401  (it registers them)
+from .dispatch.routing import use_backend
 from .functional import dequantize, explain, grouped_linear, linear, moe, quantize, swiglu
 from .models.pretrained import load_model, save_model
 from .models.quantizing import quantize_model
 from .nn.experts import FP4Experts
 from .nn.linear import FP4Linear
 from .problems import Explanation
-from .routing import use_backend
 from .tensor import FP4Tensor
 
 __all__ = [

@@ -10,13 +10,13 @@ import torch
 from rich.table import Table
 from rich.text import Text
 
-from . import routing
 from .bench import experts, tasks, workloads
 from .bench.models import ExpertLayer
 from .bench.operands import Operands
 from .bench.verification import verify
 from .bench.workloads import Workload
 from .contract import reason
+from .dispatch import routing
 from .formats import FORMATS
 from .problems import GATINGS, Dequantization, Product, Quantization
 from .runtime.device import gpu_facts, is_gpu

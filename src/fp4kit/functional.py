@@ -2,8 +2,9 @@
 
 import torch
 
-from . import dispatch, ops, validation
+from . import ops, validation
 from .arguments import check_tensor
+from .dispatch import dispatchers
 from .formats import FLOAT_DTYPES, ID_DTYPES
 from .problems import Dequantization, Explanation, Gating, Mixture, Product, Quantization
 from .tensor import FP4Tensor, is_number, number_to_tensor
@@ -36,7 +37,7 @@ def quantize(
             raise ValueError(f"global_scale must be positive and finite in float32, got {global_scale}")
     problem = Quantization(x, format, rule, number_to_tensor(global_scale, x), scale_layout)
     if not ops.is_traced(problem):
-        plan = dispatch.quantizations.eager_plan(problem, validation.check_quantization)
+        plan = dispatchers.quantizations.eager_plan(problem, validation.check_quantization)
         if plan is not None:
             return plan.run(problem)
     return ops.quantize(problem)
@@ -46,7 +47,7 @@ def dequantize(q: FP4Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor
     """Expand to bfloat16, float16 or float32: `code * block scale * global scale`, computed in float32."""
     problem = Dequantization(q, dtype)
     if not ops.is_traced(problem):
-        plan = dispatch.dequantizations.eager_plan(problem, validation.check_dequantization)
+        plan = dispatchers.dequantizations.eager_plan(problem, validation.check_dequantization)
         if plan is not None:
             return plan.run(problem)
     return ops.dequantize(problem)
@@ -175,7 +176,7 @@ def moe(
         x, gate, up, down, topk_ids, topk_weights, *biases, activation, activations, out_dtype, out
     )
     if not ops.is_traced(problem):
-        plan = dispatch.mixtures.eager_plan(problem, validation.check_mixture)
+        plan = dispatchers.mixtures.eager_plan(problem, validation.check_mixture)
         if plan is not None:
             return plan.run(problem)
     return ops.mixture(problem)
@@ -214,14 +215,14 @@ def explain(
         layer = Mixture._make(
             (x, w, up, down, *routing, bias, up_bias, None, Gating(), activations, out_dtype, out)
         )
-        return dispatch.mixtures.plan(layer, validation.check_mixture).explanation
+        return dispatchers.mixtures.plan(layer, validation.check_mixture).explanation
     problem = Product(x, w, bias, up, up_bias, activations, out_dtype, out, allow_fp8, offsets)
-    return dispatch.products.plan(problem, validation.check_product).explanation
+    return dispatchers.products.plan(problem, validation.check_product).explanation
 
 
 def _product(problem: Product) -> torch.Tensor:
     if not ops.is_traced(problem):
-        plan = dispatch.products.eager_plan(problem, validation.check_product)
+        plan = dispatchers.products.eager_plan(problem, validation.check_product)
         if plan is not None:
             return plan.run(problem)
     return ops.product(problem)

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import dispatch, ops, validation
+from . import ops, validation
 from .arguments import check_tensor
 from .backends import abi, products
+from .dispatch import dispatchers
 from .formats import CODE_DTYPES, FLOAT_DTYPES, MXFP4, NVFP4
 from .functional import linear, swiglu
 from .problems import Product, ProductList
@@ -68,7 +69,7 @@ def nvfp4_group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
     if problem := ProductList(product for _, own in groups for product in own):
         plan = None
         if not any(map(ops.is_traced, problem)):
-            plan = dispatch.product_lists.eager_plan(problem, validation.check_product_list)
+            plan = dispatchers.product_lists.eager_plan(problem, validation.check_product_list)
         if plan is not None and _outputs_lie_apart(problem):
             plan.run(problem)
             torch.autograd.graph.increment_version([c for c, _ in groups])

@@ -10,7 +10,8 @@ import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
-from . import dispatch, layouts, reference, validation
+from . import layouts, reference, validation
+from .dispatch import dispatchers
 from .formats import FORMATS, NVFP4
 from .problems import Dequantization, Gating, Mixture, Product, Quantization
 from .tensor import FP4Tensor
@@ -107,7 +108,7 @@ def as_product(*arguments: Any) -> Product:
 
 def _run_product(*arguments: Any) -> torch.Tensor:
     problem = as_product(*arguments)
-    return dispatch.products.plan(problem, validation.check_product).run(problem)
+    return dispatchers.products.plan(problem, validation.check_product).run(problem)
 
 
 def _fake_product(*arguments: Any) -> torch.Tensor:
@@ -122,7 +123,7 @@ def as_mixture(*arguments: Any) -> Mixture:
 
 def _run_mixture(*arguments: Any) -> torch.Tensor:
     problem = as_mixture(*arguments)
-    return dispatch.mixtures.plan(problem, validation.check_mixture).run(problem)
+    return dispatchers.mixtures.plan(problem, validation.check_mixture).run(problem)
 
 
 def _fake_mixture(*arguments: Any) -> torch.Tensor:
@@ -132,7 +133,7 @@ def _fake_mixture(*arguments: Any) -> torch.Tensor:
 
 def _run_quantize(*arguments: Any) -> list[torch.Tensor]:
     problem = Quantization(*arguments)
-    q = dispatch.quantizations.plan(problem, validation.check_quantization).run(problem)
+    q = dispatchers.quantizations.plan(problem, validation.check_quantization).run(problem)
     automatic = [] if q.global_scale is None or problem.global_scale is not None else [q.global_scale]
     return [q.codes, q.scales.view(torch.uint8), *automatic]
 
@@ -147,7 +148,7 @@ def _fake_quantize(*arguments: Any) -> list[torch.Tensor]:
 
 def _run_dequantize(*arguments: Any) -> torch.Tensor:
     problem = Dequantization(_unflatten(*arguments[:4]), arguments[4])
-    return dispatch.dequantizations.plan(problem, validation.check_dequantization).run(problem)
+    return dispatchers.dequantizations.plan(problem, validation.check_dequantization).run(problem)
 
 
 def _fake_dequantize(*arguments: Any) -> torch.Tensor:

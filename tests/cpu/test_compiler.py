@@ -10,8 +10,9 @@ import pytest
 import torch
 from operands import BF16, assert_linear_contract, assert_same_bytes, each, random_floats, random_fp4
 
-from fp4kit import dequantize, dispatch, explain, linear, quantize, reference, selftest, use_backend
+from fp4kit import dequantize, explain, linear, quantize, reference, use_backend
 from fp4kit.backends.cpu import compiler, variants
+from fp4kit.dispatch import dispatchers, selftest
 
 pytestmark = pytest.mark.skipif("config.getoption('--simulate')", reason="the CPU stands in for a GPU")
 
@@ -22,7 +23,7 @@ def restart(monkeypatch, tmp_path):
 
     def forget():
         monkeypatch.setattr(compiler, "_libraries", {})
-        for dispatcher in dispatch.ALL:
+        for dispatcher in dispatchers.ALL:
             monkeypatch.setattr(dispatcher, "_plans", {})
 
     monkeypatch.setenv("FP4KIT_CACHE_DIR", str(tmp_path / "cache"))

@@ -29,8 +29,9 @@ from operands import (
     random_tokens,
 )
 
-from fp4kit import FP4Tensor, explain, grouped_linear, linear, moe, reference, selftest
+from fp4kit import FP4Tensor, explain, grouped_linear, linear, moe, reference
 from fp4kit.backends.cpu import experts, panels, product, variants
+from fp4kit.dispatch import selftest
 from fp4kit.problems import Combination, Gathering
 
 pytestmark = [pytest.mark.cpu_kernels_only, pytest.mark.usefixtures("poisoned_allocations")]

@@ -28,9 +28,10 @@ from operands import (
     random_tokens,
 )
 
-from fp4kit import FP4Tensor, dequantize, dispatch, explain, linear, quantize, reference, selftest, swiglu
+from fp4kit import FP4Tensor, dequantize, explain, linear, quantize, reference, swiglu
 from fp4kit.backends import abi
 from fp4kit.backends.cpu import panels, product, variants
+from fp4kit.dispatch import dispatchers, selftest
 
 pytestmark = [pytest.mark.cpu_kernels_only, pytest.mark.usefixtures("poisoned_allocations")]
 
@@ -186,7 +187,7 @@ def test_flushing_subnormals_changes_nothing(device, format, m, threads, monkeyp
     expected = quantize(x, format), dequantize(w), linear(tokens, w)
     monkeypatch.setattr(variants, "is_proven", lambda: False)  # the self-test must not mind either
     monkeypatch.setattr(selftest, "_passes", set())
-    monkeypatch.setattr(dispatch.dequantizations, "_plans", {})
+    monkeypatch.setattr(dispatchers.dequantizations, "_plans", {})
     if not torch.set_flush_denormal(True):
         pytest.skip("this CPU cannot flush")
     try:

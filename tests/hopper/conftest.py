@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 from operands import runs_hopper_kernels
 
-from fp4kit import dispatch
 from fp4kit.backends.cuda import config, costs, driver, grouped_config
 from fp4kit.backends.cuda.config import Decoding, GemmConfig, Tiling, ceil_div
+from fp4kit.dispatch import dispatchers
 
 
 @pytest.fixture(params=[tile for tile in config.GEMM_TILES if not tile.fp8], ids=str)
@@ -94,7 +94,7 @@ class Force:
 
     def _replace(self, module, name, replacement):
         self._monkeypatch.setattr(module, name, replacement)
-        for dispatcher in dispatch.ALL:
+        for dispatcher in dispatchers.ALL:
             self._monkeypatch.setattr(dispatcher, "_plans", {})
 
 

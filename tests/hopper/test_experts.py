@@ -26,9 +26,10 @@ from operands import (
     random_tokens,
 )
 
-from fp4kit import dispatch, explain, grouped_linear, moe, routing, validation
+from fp4kit import explain, grouped_linear, moe, validation
 from fp4kit.backends.cuda import grouped_config
 from fp4kit.backends.cuda.config import Decoding, Output
+from fp4kit.dispatch import dispatchers, routing
 from fp4kit.problems import Gathering
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_allocations", "force")]
@@ -245,7 +246,7 @@ def test_lists_of_products(tile, count):
         (1 + at * 37 % (2 * tile.tokens), 2 + at * 86 % 250, 64 * (1 + at * 3 % 7)) for at in range(count)
     ]
     problem = random_list(sizes, "cuda")
-    plan = dispatch.product_lists.plan(problem, validation.check_product_list)
+    plan = dispatchers.product_lists.plan(problem, validation.check_product_list)
     assert plan.explanation.kernel == "grouped_gemm"
     assert len(plan.explanation.launches) == 2 * -(-count // 32)
     for out, (x, w, *_) in zip(plan.run(problem), problem, strict=True):

@@ -4,8 +4,9 @@ import pytest
 import torch
 from operands import ARRANGEMENTS, BF16, FLOAT_DTYPES, SCALE_LAYOUTS, arrange, assert_same_bytes, each
 
-from fp4kit import dispatch, quantize, reference
+from fp4kit import quantize, reference
 from fp4kit.backends.cuda import convert
+from fp4kit.dispatch import dispatchers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("force", "poisoned_allocations")]
 
@@ -14,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("force", "poisoned_alloca
 def grouped_rows(monkeypatch):
     monkeypatch.setattr(convert, "_LARGE_ELEMENTS", 0)
     monkeypatch.setattr(convert, "_LARGE_ROWS", 0)
-    monkeypatch.setattr(dispatch.quantizations, "_plans", {})
+    monkeypatch.setattr(dispatchers.quantizations, "_plans", {})
 
 
 @each("dtype", FLOAT_DTYPES)

@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from operands import BF16, FP16, FP32, SCALE_LAYOUTS, each, random_list
 
-from fp4kit import FP4Tensor, dispatch, explain, layouts, linear, miniatures, selftest, targets, use_backend
+from fp4kit import FP4Tensor, explain, layouts, linear, targets, use_backend
 from fp4kit.backends.triton import config
 from fp4kit.backends.triton.config import Shape
+from fp4kit.dispatch import dispatchers, miniatures, selftest
 from fp4kit.formats import FORMATS
 from fp4kit.problems import Dequantization, Quantization
 from fp4kit.runtime.device import ARCHITECTURES, BLACKWELL, GpuFacts
@@ -207,7 +208,7 @@ def test_plans_use_only_listed_kernels_and_each_has_a_trial_of_the_same_ones(
     def check(call):
         x, w, options = call
         trials.clear()
-        for dispatcher in dispatch.ALL:
+        for dispatcher in dispatchers.ALL:
             dispatcher._plans.clear()
         assert_listed_and_tried(explain(x, w, **options), listed, trials)
 
@@ -226,7 +227,7 @@ def assert_listed_and_tried(explanation, listed, trials):
 
 
 def list_explanation(sizes):
-    return dispatch.product_lists.plan(random_list(sizes, "cpu"), id).explanation
+    return dispatchers.product_lists.plan(random_list(sizes, "cpu"), id).explanation
 
 
 @each("architecture", ARCHITECTURES)
@@ -279,8 +280,8 @@ def test_conversions(monkeypatch, architecture, format):
     trials = []
     plan_for(monkeypatch, architecture, trials)
     plans = (
-        dispatch.quantizations.plan(Quantization(blank(BF16, 8, 64), format, None, None, "aiter"), id),
-        dispatch.dequantizations.plan(Dequantization(blank(format, 8, 64), FP32), id),
+        dispatchers.quantizations.plan(Quantization(blank(BF16, 8, 64), format, None, None, "aiter"), id),
+        dispatchers.dequantizations.plan(Dequantization(blank(format, 8, 64), FP32), id),
     )
     for plan in plans:
         assert plan.explanation.backend == ("triton" if "gfx" in architecture else "cuda")

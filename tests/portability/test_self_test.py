@@ -24,8 +24,9 @@ from operands import (
 from torch._subclasses import FakeTensorMode
 from typer.testing import CliRunner
 
-from fp4kit import check, cli, dequantize, dispatch, explain, linear, moe, quantize, reference, selftest
+from fp4kit import check, cli, dequantize, explain, linear, moe, quantize, reference
 from fp4kit.backends.triton import launch, tiled
+from fp4kit.dispatch import dispatchers, selftest
 from fp4kit.problems import Sizes
 
 
@@ -127,13 +128,13 @@ def test_repairing_negative_scales_does_not_hide_a_broken_grouped_kernel(monkeyp
 
 def test_a_list_whose_kernel_misses_products_goes_one_at_a_time(launched, monkeypatch):
     problem = random_list([(3, 16, 64), (5, 8, 128)], "cpu")
-    assert dispatch.product_lists.plan(problem, id).explanation.kernel == "listed_decoding_gemm"
+    assert dispatchers.product_lists.plan(problem, id).explanation.kernel == "listed_decoding_gemm"
     simulator.simulate(monkeypatch, "gfx950", self_test=True)
     break_function(
         monkeypatch, "listed_gemm", "_own_tile", lambda tile: tile._replace(first_row=tile.first_row * 0)
     )
     with pytest.warns(RuntimeWarning, match="listed_decoding_gemm kernel failed"):
-        results = dispatch.product_lists.plan(problem, id).run(problem)
+        results = dispatchers.product_lists.plan(problem, id).run(problem)
     for out, (x, w, *_) in zip(results, problem, strict=True):
         assert_linear_contract(out, x, w)
 
@@ -144,7 +145,7 @@ def test_a_list_is_tried_up_to_its_last_place(launched, monkeypatch, count):
     find = kernels._own_entry
     monkeypatch.setattr(kernels, "_own_entry", lambda a, s, capacity: find(a, s, capacity - 1))
     with pytest.warns(RuntimeWarning, match=r"(?s)listed_decoding_gemm kernel failed.*(times the bound|NaN)"):
-        plan = dispatch.product_lists.plan(random_list([(3, 16, 64)] * count, "cpu"), id)
+        plan = dispatchers.product_lists.plan(random_list([(3, 16, 64)] * count, "cpu"), id)
     assert plan.explanation.reason == "one product at a time"
 
 

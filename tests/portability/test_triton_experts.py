@@ -28,8 +28,9 @@ from operands import (
 )
 from tiles import PORTABLE, UNSIGNED, each_tile, tiles
 
-from fp4kit import dispatch, explain, grouped_linear, moe, routing, use_backend, validation
+from fp4kit import explain, grouped_linear, moe, use_backend, validation
 from fp4kit.backends.triton import config
+from fp4kit.dispatch import dispatchers, routing
 from fp4kit.problems import Gathering
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
@@ -204,7 +205,7 @@ def test_lists_of_products(device, as_chip, architecture, kernel, small):
     sizes = [(3, 8, 64), (129, 136, 320), (20, 16, 1600), *((1 + at % 3, 8, 64) for at in range(small))]
     problem = random_list(sizes, device)
     problem[2].w.scales.view(torch.uint8)[0, 1] |= 0x80
-    plan = dispatch.product_lists.plan(problem, validation.check_product_list)
+    plan = dispatchers.product_lists.plan(problem, validation.check_product_list)
     assert plan.explanation.kernel == kernel
     assert len(plan.explanation.launches) == 2 * -(-len(sizes) // 32)
     for out, (x, w, *_) in zip(plan.run(problem), problem, strict=True):

@@ -7,8 +7,9 @@ import torch
 from operands import BF16, FP16, FP32, assert_linear_contract, each, random_floats, random_fp4
 from torch.nn.functional import ScalingType, SwizzleType
 
-from fp4kit import FP4Tensor, explain, linear, routing, use_backend
+from fp4kit import FP4Tensor, explain, linear, use_backend
 from fp4kit.backends.triton import VENDOR, vendor
+from fp4kit.dispatch import routing
 from fp4kit.runtime.device import GpuFacts
 
 M, N, K = 130, 32, 1024

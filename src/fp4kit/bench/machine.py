@@ -5,8 +5,8 @@ from importlib import metadata
 
 import torch
 
-from .. import routing
 from ..backends.cpu import variants
+from ..dispatch import routing
 from ..runtime.device import gpu_facts, is_gpu
 
 

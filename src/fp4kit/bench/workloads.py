@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .. import dispatch, functional, validation
+from .. import functional, validation
+from ..dispatch import dispatchers
 from ..problems import Dequantization, Explanation, Mixture, Product, ProductList, Quantization
 from ..tensor import FP4Tensor
 
@@ -27,14 +28,14 @@ class Workload:
     def explain(self) -> Explanation:
         problem = self.problem
         if isinstance(problem, Product):
-            return dispatch.products.plan(problem, validation.check_product).explanation
+            return dispatchers.products.plan(problem, validation.check_product).explanation
         if isinstance(problem, ProductList):
-            return dispatch.product_lists.plan(problem, validation.check_product_list).explanation
+            return dispatchers.product_lists.plan(problem, validation.check_product_list).explanation
         if isinstance(problem, Mixture):
-            return dispatch.mixtures.plan(problem, validation.check_mixture).explanation
+            return dispatchers.mixtures.plan(problem, validation.check_mixture).explanation
         if isinstance(problem, Quantization):
-            return dispatch.quantizations.plan(problem, validation.check_quantization).explanation
-        return dispatch.dequantizations.plan(problem, validation.check_dequantization).explanation
+            return dispatchers.quantizations.plan(problem, validation.check_quantization).explanation
+        return dispatchers.dequantizations.plan(problem, validation.check_dequantization).explanation
 
 
 def kernel_name(explanation: Explanation) -> str:

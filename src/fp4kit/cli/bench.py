@@ -12,7 +12,6 @@ import torch
 import typer
 from rich.console import Console
 
-from .. import routing
 from ..bench import (
     chart,
     cliffs,
@@ -29,6 +28,7 @@ from ..bench import (
     whole_model,
 )
 from ..bench.suites import Case, Suite, TokenDtype
+from ..dispatch import routing
 from ..runtime import files
 from .common import (
     INTERRUPTED,

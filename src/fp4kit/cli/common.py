@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from .. import routing
 from ..arguments import check_name
 from ..bench import machine
+from ..dispatch import routing
 from ..tables import new_grid
 
 _Item = TypeVar("_Item")

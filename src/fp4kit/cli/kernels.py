@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from .. import check, selftest, targets
+from .. import check, targets
 from ..arguments import check_name
 from ..bench import (
     machine,
 )
+from ..dispatch import selftest
 from ..runtime import files
 from ..runtime.device import ARCHITECTURES, GpuFacts
 from .common import (

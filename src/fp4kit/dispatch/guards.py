@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
-from .problems import Gating
-from .tensor import FP4Tensor
+from ..problems import Gating
+from ..tensor import FP4Tensor
 
 Guard = Callable[..., bool]
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from . import layouts
-from .backends import lists
-from .formats import FORMATS
-from .problems import Combination, Dequantization, Gathering, Product, ProductList, Quantization, Sizes
-from .tensor import FP4Tensor
+from .. import layouts
+from ..backends import lists
+from ..formats import FORMATS
+from ..problems import Combination, Dequantization, Gathering, Product, ProductList, Quantization, Sizes
+from ..tensor import FP4Tensor
 
 _BATCH = 2
 _EXPERTS = 5

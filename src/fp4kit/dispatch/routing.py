@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from . import adapters, reference, selftest
-from .arguments import check_name
-from .backends import composites, cpu, cuda, triton
-from .backends.interface import Backend, Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens, Planner
-from .problems import (
+from .. import reference
+from ..arguments import check_name
+from ..backends import composites, cpu, cuda, triton
+from ..backends.interface import Backend, Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens, Planner
+from ..problems import (
     Combination,
     Dequantization,
     Explanation,
@@ -25,8 +25,9 @@ from .problems import (
     ProductList,
     Quantization,
 )
-from .runtime.device import is_gpu
-from .tensor import FP4Tensor
+from ..runtime.device import is_gpu
+from ..tensor import FP4Tensor
+from . import adapters, selftest
 
 _BY_PREFERENCE = cuda.BACKEND, triton.VENDOR, triton.NATIVE, triton.PORTABLE, cpu.BACKEND
 _BACKENDS = {backend.name: backend for backend in _BY_PREFERENCE}

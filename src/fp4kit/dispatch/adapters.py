@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from .backends import abi, conversions, products
-from .backends.interface import Planner
-from .backends.products import ProductPlan
-from .problems import Combination, Dequantization, Explanation, Mixture, Plan, Problem, Product, Quantization
-from .tensor import FP4Tensor
+from ..backends import abi, conversions, products
+from ..backends.interface import Planner
+from ..backends.products import ProductPlan
+from ..problems import Combination, Dequantization, Explanation, Mixture, Plan, Problem, Product, Quantization
+from ..tensor import FP4Tensor
 
 _HasOut = TypeVar("_HasOut", Product, Mixture, Combination)
 

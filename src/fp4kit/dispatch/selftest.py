@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import contract, miniatures
-from .backends.interface import Declined
-from .problems import Explanation, Trial
-from .runtime.device import device_name, flushes_subnormals
+from .. import contract
+from ..backends.interface import Declined
+from ..problems import Explanation, Trial
+from ..runtime.device import device_name, flushes_subnormals
+from . import miniatures
 
 
 class Postponed(Declined):

@@ -5,10 +5,10 @@ from typing import Any, Generic
 
 import torch
 
+from ..problems import Dequantization, Mixture, Plan, Problem, Product, ProductList, Quantization, Result
+from ..tensor import FP4Tensor
 from . import guards, routing
 from .guards import OPTION_TYPES, ORDINARY_TYPES
-from .problems import Dequantization, Mixture, Plan, Problem, Product, ProductList, Quantization, Result
-from .tensor import FP4Tensor
 
 # A server meets a new signature with every new token count, so the cache must not grow for ever.
 _MAX_ENTRIES = 32768
