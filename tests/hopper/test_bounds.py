@@ -33,7 +33,6 @@ from operands import (
 from fp4kit import (
     FP4Tensor,
     dequantize,
-    dispatch,
     explain,
     grouped_linear,
     linear,
@@ -43,6 +42,7 @@ from fp4kit import (
     validation,
 )
 from fp4kit.backends.cuda import config, grouped_config
+from fp4kit.dispatch import dispatchers
 
 pytestmark = pytest.mark.gpu
 
@@ -172,7 +172,7 @@ def test_layers_with_an_empty_slot_and_a_bad_id(force, format, slots, m, k, inne
 @pytest.mark.usefixtures("force")
 def test_lists_of_products():
     problem = random_list([(3, 10, 64), (131, 136, 320), (20, 2, 128)], "cuda")
-    plan = dispatch.product_lists.plan(problem, validation.check_product_list)
+    plan = dispatchers.product_lists.plan(problem, validation.check_product_list)
     assert plan.explanation.kernel == "grouped_gemm"
     for out, (x, w, *_) in zip(plan.run(problem), problem, strict=True):
         assert_linear_contract(out.cpu(), x.to("cpu"), w.to("cpu"))
