@@ -11,10 +11,9 @@ from . import gpumode, layouts, parallel
 from . import gradients as _gradients  # noqa: F401  (it registers them)
 from .dispatch.routing import use_backend
 from .functional import dequantize, explain, grouped_linear, linear, moe, quantize, swiglu
-from .models.pretrained import load_model, save_model
-from .models.quantizing import quantize_model
 from .nn.experts import FP4Experts
 from .nn.linear import FP4Linear
+from .pretrained import load_model, quantize_model, save_model
 from .problems import Explanation
 from .tensor import FP4Tensor
 

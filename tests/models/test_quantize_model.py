@@ -1,5 +1,6 @@
 import copy
 import gc
+import sys
 import weakref
 
 import folders
@@ -42,6 +43,16 @@ def test_plain_modules(make, paths, format, device):
     model = fp4kit.quantize_model(copy.deepcopy(dense).to(device), format)
     assert tiny.fp4_paths(model) == paths
     assert_same_function(model, tiny.twin(dense, paths, format), device)
+
+
+def test_a_plain_module_needs_nothing_of_transformers(monkeypatch):
+    """Not even when some version of it is imported, which may be too old for us."""
+    monkeypatch.setitem(sys.modules, "fp4kit.integrations", None)
+    assert tiny.fp4_paths(fp4kit.quantize_model(mlp())) == {"0", "2"}
+    model = tiny.build("llama")
+    with pytest.raises(ImportError):
+        fp4kit.quantize_model(model)
+    assert not tiny.fp4_paths(model)
 
 
 def test_a_shared_module_stays_shared():

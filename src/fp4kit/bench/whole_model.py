@@ -13,7 +13,7 @@ from rich.table import Table
 from ..formats import FORMATS
 from ..functional import dequantize
 from ..models.describing import fp4_modules
-from ..models.quantizing import quantize_model
+from ..pretrained import quantize_model
 from ..tables import new_grid
 from .graphs import Recorder
 

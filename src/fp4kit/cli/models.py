@@ -15,8 +15,8 @@ from ..checkpoints import dialects, folder, output, rewriting, writer
 from ..checkpoints.reader import Checkpoint
 from ..formats import FORMATS
 from ..models.errors import ErrorLog
-from ..models.pretrained import load_model
 from ..models.recipe import Recipe
+from ..pretrained import load_model
 from .common import (
     DeviceName,
     blaming,
