@@ -9,6 +9,7 @@ import torch
 from operands import (
     BF16,
     FP16,
+    assert_equal,
     assert_linear_contract,
     assert_same_bytes,
     assert_swiglu_contract,
@@ -21,6 +22,7 @@ from fp4kit import FP4Tensor, gpumode
 
 F4 = torch.float4_e2m1fn_x2
 ZERO, ONE, TWO, THREE = 0x00, 0x38, 0x40, 0x44
+ALL_CODES = torch.arange(16, dtype=torch.uint8).repeat(4)
 UNIFORM_SCALES = torch.linspace(0, 1, 1000).to(torch.float8_e4m3fn).view(torch.uint8).tolist()
 TASK_DATA = {
     "gemv": {"code_bytes": range(4), "scale_bytes": [ZERO, ONE, TWO]},
@@ -138,6 +140,36 @@ GROUP_SIZES = {
 @pytest.mark.parametrize("sizes", GROUP_SIZES.values(), ids=GROUP_SIZES)
 def test_nvfp4_group_gemm(device, sizes, data):
     check_group_gemm(sizes, device, data)
+
+
+def test_group_gemm_decodes_every_finite_scale(device):
+    a, b = operand("group", "task", (1, 64, 64), device), operand("group", "task", (1, 128, 64), device)
+    a.codes[:], b.codes[:] = oracle.pack(2 * torch.eye(64, dtype=torch.uint8)), oracle.pack(ALL_CODES)
+    a.scales.view(torch.uint8).fill_(ONE)
+    b.scales.view(torch.uint8)[:] = torch.arange(128)[:, None].clamp(max=0x7E)
+    with task_output(1, 64, 128, device) as c:
+        group_gemm([(a, b)], [c])
+    assert_equal(c[..., 0].double(), oracle.decode(b)[0].T)
+
+
+@pytest.mark.gpu
+def test_group_gemm_on_a_side_stream():
+    sizes = GROUP_SIZES["only_m_differs"]
+    pairs, late = (group_operands(sizes, "cuda") for _ in range(2))
+    outputs = [torch.zeros(m, n, 1, dtype=FP16, device="cuda") for m, n, _, _ in sizes]
+    inputs = [task_inputs(*pair) for pair in late]
+    tensors = [(*own[:2], c) for own, c in zip(inputs, outputs, strict=True)]
+    task = tensors, [own[2:4] for own in inputs], [own[4:] for own in inputs], sizes
+    gpumode.nvfp4_group_gemm(task)  # compiling later would give the stream time to catch up
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        for (a, _), (source, _) in zip(late, pairs, strict=True):
+            a.codes.copy_(source.codes)
+        gpumode.nvfp4_group_gemm(task)
+    torch.cuda.synchronize()
+    for c, pair in zip(outputs, late, strict=True):
+        assert_linear_contract(c.permute(2, 0, 1), *pair)
 
 
 def test_group_gemm_of_other_tensors_with_the_same_sizes(device):

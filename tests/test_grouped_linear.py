@@ -59,10 +59,18 @@ def check(x, w, offsets, bias=None, arrangement="contiguous"):
         (63, 1, 64, 65),
         (129, 0, 128, 2),
         (1, 300, 1),
+        (255, 257, 1025),
     ],
 )
 def test_every_group_size(device, format, sizes):
     check(*operands(format, sizes, device, n=72, k=256))
+
+
+@pytest.mark.heavy
+@each("kind", [BF16, "fp4"])
+def test_no_group_size_between_the_tiles_is_wrong(device, format, kind):
+    sizes = torch.randperm(137).tolist()
+    check(*operands(format, sizes, device, format if kind == "fp4" else kind))
 
 
 @small_and_large_groups
@@ -72,13 +80,24 @@ def test_shapes_off_the_tile_grid(device, format, n, k, sizes):
 
 
 @small_and_large_groups
-@each("kind k", [(BF16, 16), (FP32, 80), ("nvfp4", 80)])
-def test_odd_number_of_nvfp4_blocks(device, kind, k, sizes):
-    check(*operands("nvfp4", sizes, device, kind, k=k))
+@each("kind", [BF16, FP32, "nvfp4"])
+@each("n k", [(1, 16), (130, 464), (4304, 48), (40, 80)])
+def test_odd_number_of_nvfp4_blocks(device, kind, n, k, sizes):
+    check(*operands("nvfp4", sizes, device, kind, n, k))
 
 
-@each("experts used", [(300, 7), (1030, 40)])
-def test_hundreds_of_groups(device, experts, used):
+@each("scale_layout", ["cublas", "aiter"])
+@each("k", [80, 96])
+def test_padding_never_reaches_the_result(device, scale_layout, k):
+    x, w, offsets = operands("nvfp4", (1, 33, 129), device, n=130, k=k, scale_layout=scale_layout)
+    check(x, w, offsets)
+    check(random_fp4("nvfp4", x.shape, device, scale_layout=scale_layout), w, offsets)
+    result = grouped_linear(x, w, offsets, activations="nvfp4")
+    assert_grouped_contract(result, quantize_on_cpu(x).to(device), w, offsets)
+
+
+@each("experts used", [(300, 7), (1030, 40), (65539, 40)])
+def test_many_groups(device, experts, used):
     sizes = torch.zeros(experts, dtype=torch.int64)
     sizes[torch.randperm(experts)[:used]] = torch.randint(1, 5, (used,))
     sizes[-1] = 2
@@ -108,8 +127,10 @@ def test_activations_of_all_groups_are_quantized_together(device, format, activa
 
 @small_and_large_groups
 @each("scale_shape bias_shape", [((3, 1), (3, 40)), ((3, 40), (40,)), ((40,), (1, 40))])
-def test_global_scales_and_biases(device, format, scale_shape, bias_shape, sizes):
-    x, w, offsets = operands(format, sizes, device, global_scale=random_global_scale(scale_shape, device))
+@each("kind", [BF16, FP32, "fp4"])
+def test_global_scales_and_biases(device, format, kind, scale_shape, bias_shape, sizes):
+    x, w, offsets = operands(format, sizes, device, format if kind == "fp4" else kind)
+    w.global_scale = random_global_scale(scale_shape, device)
     w.global_scale[0] *= 10
     for dtype in FLOAT_DTYPES:
         check(x, w, offsets, random_floats(bias_shape, dtype, device))
@@ -142,6 +163,8 @@ def test_each_operand_has_its_own_strides(device, arrangement, sizes):
     bias = arrange(random_floats((3, 40), BF16, device), arrangement)
     check(arrange(x, arrangement), w, arrange(offsets, arrangement), bias, arrangement)
     check(x, arrange_fp4(w, arrangement, arrangement), offsets)
+    result = grouped_linear(arrange(x, arrangement), w, offsets, activations="nvfp4")
+    assert_grouped_contract(result, quantize_on_cpu(x).to(device), w, offsets)
     check(arrange_fp4(random_fp4("nvfp4", x.shape, device), arrangement, arrangement), w, offsets)
 
 

@@ -42,6 +42,15 @@ def test_every_token_count(device, format, kind, m):
         check(x, random_fp4(format, (n, k), device))
 
 
+@pytest.mark.heavy
+@each("kind", [BF16, "fp4"])
+def test_no_token_count_between_the_tiles_is_wrong(device, format, kind):
+    x = random_tokens(format if kind == "fp4" else kind, (1025, 576), device)
+    w = random_fp4(format, (200, 576), device)
+    for m in *range(1, 137), 191, 192, 193, 255, 511, 512, 513, 1023, 1024, 1025:
+        check(x[-m:], w)
+
+
 @each_route
 @each("n k", [(1, 16), (130, 464), (4304, 48), (7, 80)])
 def test_odd_number_of_nvfp4_blocks(device, n, k, m, dtype):
@@ -162,6 +171,11 @@ def test_batch_above_65535(device, kind):
     batch = 65539
     w = random_fp4("nvfp4", (batch, 3, 32), device, global_scale=random_global_scale((batch, 1), device))
     check(random_tokens(kind, (batch, 1, 32), device), w)
+
+
+def test_batch_above_65535_is_quantized_on_the_way(device, format):
+    x, w = random_floats((65539, 1, 32), BF16, device), random_fp4(format, (65539, 3, 32), device)
+    assert_linear_contract(linear(x, w, activations=format), quantize(x, format), w)
 
 
 @each("kind", [BF16, FP32, "mxfp4"])

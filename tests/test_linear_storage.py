@@ -13,6 +13,7 @@ from operands import (
     arrange_fp4,
     assert_linear_contract,
     assert_same_bytes,
+    assert_swiglu_contract,
     each,
     each_route,
     few_and_many_tokens,
@@ -21,7 +22,7 @@ from operands import (
     random_fp4,
 )
 
-from fp4kit import FP4Tensor, linear, quantize
+from fp4kit import FP4Tensor, linear, quantize, swiglu
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
@@ -47,13 +48,21 @@ def test_shuffled_tokens(device, format, scale_layout, code_layout, tokens, batc
 @each("k", [80, 96])
 @each("scale_layout", SCALE_LAYOUTS)
 def test_padding_never_reaches_the_result(device, scale_layout, k, m):
+    def products():
+        return linear(x, w), linear(floats, w), linear(floats, w, activations="nvfp4"), swiglu(x, w, w)
+
     x, w = (random_fp4("nvfp4", (rows, k), device, scale_layout=scale_layout) for rows in (m, 130))
-    result = linear(x, w)
-    assert_linear_contract(result, x, w)
+    floats = random_floats((m, k), BF16, device)
+    *results, gated = products()
+    for result, tokens in zip(results, (x, floats, quantize(floats)), strict=True):
+        assert_linear_contract(result, tokens, w)
+    assert_swiglu_contract(gated, x, w, w)
     for q in x, w:
         scales = q.scales.view(torch.uint8)
         scales.masked_fill_(scales == 0xFF, 0)
-    assert_same_bytes(linear(x, w), result)
+    torch.set_deterministic_debug_mode("default")  # scratch is no longer poisoned either
+    for again, result in zip(products(), (*results, gated), strict=True):
+        assert_same_bytes(again, result)
 
 
 @each_route

@@ -55,7 +55,7 @@ def check(x, stacks, ids, weights, arrangement="contiguous", **options):
     return out
 
 
-@each("m", [1, 2, 3, 4, 8, 16, 17, 33, 90])
+@each("m", [*range(1, 10), 16, 17, 33, 85, 86, 90, 133, 333, 334])
 def test_every_token_count(device, format, m):
     check(*operands(format, m, device))
 
@@ -67,6 +67,17 @@ def test_many_experts_and_slots(device, m, experts, top_k):
     check(x, stacks, ids, weights)
 
 
+@pytest.mark.heavy
+@each("m experts top_k", [(65539, 3, 1), (1, 65539, 2), (9, 65539, 2)])
+def test_tokens_or_experts_above_65535(device, m, experts, top_k):
+    x, stacks, ids, weights = operands("nvfp4", m, device, BF16, experts, top_k, k=32, inner=16, n=8)
+    ids[-1, 0] = experts - 1
+    # All experts at once would take the oracle too much memory.
+    used, renumbered = ids.unique(return_inverse=True)
+    result = moe(x, *stacks, ids, weights)
+    assert_moe_contract(result, x, *(w[used] for w in stacks), renumbered, weights)
+
+
 @one_and_many_tokens
 @each("k inner n", [(32, 32, 1), (96, 160, 67), (64, 288, 131), (2880, 32, 9), (64, 2880, 8)])
 def test_shapes_off_the_tile_grid(device, format, k, inner, n, m):
@@ -76,8 +87,16 @@ def test_shapes_off_the_tile_grid(device, format, k, inner, n, m):
 
 @one_and_many_tokens
 @each("kind", [BF16, "nvfp4"])
-def test_odd_number_of_nvfp4_blocks(device, kind, m):
-    check(*operands("nvfp4", m, device, kind, k=80, inner=48, n=33))
+@each("k inner n", [(80, 48, 33), (16, 16, 1), (464, 48, 4304), (48, 464, 130)])
+def test_odd_number_of_nvfp4_blocks(device, kind, k, inner, n, m):
+    check(*operands("nvfp4", m, device, kind, k=k, inner=inner, n=n))
+
+
+@each("m", [1, 33, 129])
+@each("activations", [None, "nvfp4"])
+def test_padding_never_reaches_the_result(device, activations, m):
+    sizes = {"k": 80, "inner": 80, "n": 130}
+    check(*operands("nvfp4", m, device, **sizes, scale_layout="cublas"), activations=activations)
 
 
 @each_moe_route
@@ -145,8 +164,9 @@ def test_shuffled_weights(device, format, scale_layout, code_layout, m):
 
 @each_moe_route
 @each("each_row", [False, True])
-def test_global_scale_for_each_expert_and_projection(device, format, each_row, m):
-    x, stacks, ids, weights = operands(format, m, device)
+@each("kind", [BF16, FP32, "fp4"])
+def test_global_scale_for_each_expert_and_projection(device, format, kind, each_row, m):
+    x, stacks, ids, weights = operands(format, m, device, format if kind == "fp4" else kind)
     for projection, w in enumerate(stacks):
         tenfold = 10.0 ** ((torch.arange(5, device=device)[:, None] + projection) % 3 - 1)
         w.global_scale = tenfold * random_global_scale((5, w.shape[1] if each_row else 1), device)
@@ -210,6 +230,29 @@ def test_hidden_values_are_rounded_to_the_tokens_dtype(device, kind, hidden, m):
 
 
 @one_and_many_tokens
+def test_ties_of_hidden_values_round_to_even(device, format, m):
+    x, stacks = random_floats((m, 64), BF16, device), bias_only_experts(device)
+    unit = 448 if format == "nvfp4" else 1  # so that the global scale is 1
+    ties = unit * torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6])
+    biases = {"gate_bias": torch.full((32,), 64.0), "up_bias": torch.cat((ties, -ties)).repeat(2) / 64}
+    ids, weights = torch.zeros(m, 1, dtype=torch.int32, device=device), torch.ones(m, 1, device=device)
+    result = moe(x, *stacks, ids, weights, activations=format, **{n: b.to(device) for n, b in biases.items()})
+    rounded = unit * torch.tensor([0, 1, 1, 2, 2, 4, 4, 6], dtype=BF16)
+    assert_equal(result, torch.cat((rounded, -rounded)).repeat(m, 2))
+
+
+@one_and_many_tokens
+@each("kind", [FP16, FP32, "fp4"])
+def test_sums_beyond_float16_are_not_rounded_to_it(device, format, kind, m):
+    x = constant_fp4(format, (m, 256), device, 6, 8)
+    if kind != "fp4":
+        x = torch.full((m, 256), 48.0, dtype=kind, device=device)
+    gate, up = (constant_fp4(format, (5, 64, 256), device, code, 8) for code in (-6, 6))
+    down, routing = random_fp4(format, (5, 72, 64), device), random_routing((m,), device)
+    assert_equal(moe(x, gate, up, down, *routing, out_dtype=FP16), torch.zeros(m, 72, dtype=FP16))
+
+
+@one_and_many_tokens
 def test_experts_results_and_their_sum_are_float32(device, m):
     x, stacks = random_floats((m, 64), FP16, device), bias_only_experts(device, 2)
     down_bias = torch.tensor([[2.0**20 + 3], [-(2.0**20)]], device=device).repeat(1, 32)
@@ -246,11 +289,12 @@ def test_concatenated_and_interleaved_views(device, format, gate_rows, up_rows, 
     check(x, (fused[:, gate_rows], fused[:, up_rows], down), ids, weights, gating="gpt-oss", **biases)
 
 
-@each("m", [2, 19])
+@each_moe_route
 @each("arrangement", ARRANGEMENTS)
 def test_each_operand_has_its_own_strides(device, arrangement, m):
     x, (gate, up, down), ids, weights = operands("nvfp4", m, device)
     check(arrange(x, arrangement), (gate, up, down), ids, weights, arrangement)
+    check(arrange(x, arrangement), (gate, up, down), ids, weights, activations="nvfp4")
     check(x, (gate, up, down), arrange(ids, arrangement), arrange(weights, arrangement))
     check(arrange_fp4(random_fp4("nvfp4", x.shape, device), arrangement), (gate, up, down), ids, weights)
     check(x, (gate, arrange_fp4(up, scales=arrangement), arrange_fp4(down, codes=arrangement)), ids, weights)

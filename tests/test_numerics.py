@@ -11,20 +11,24 @@ from operands import (
     FP16,
     FP32,
     assert_equal,
+    assert_grouped_contract,
     assert_linear_contract,
+    assert_moe_contract,
     assert_swiglu_contract,
     constant_fp4,
     each,
     each_route,
     few_and_many_tokens,
     lowest_e8m0,
+    offsets_of,
     random_floats,
     random_fp4,
 )
 
-from fp4kit import FP4Tensor, linear, quantize, swiglu
+from fp4kit import FP4Linear, FP4Tensor, grouped_linear, linear, moe, quantize, swiglu
 
 POSITIVE_CODE_PAIRS = [low | high << 4 for low in range(1, 8) for high in range(1, 8)]
+SILU_GIVES_ONE = 1.2784645
 
 
 def every_code_and_scale(format, device):
@@ -47,6 +51,70 @@ def in_groups(m, x, w, **options):
     return torch.cat([linear(x[start : start + m], w, **options) for start in range(0, x.shape[0], m)])
 
 
+def quantized(x, format, global_scale=None):
+    """By the oracle. Without a format, `x` itself."""
+    if format is None:
+        return x
+    if format == "nvfp4" and global_scale is None:
+        global_scale = float(oracle.automatic_global_scale(x))
+    return FP4Tensor(*oracle.quantize(x, format, None, global_scale), format, global_scale).to(x.device)
+
+
+def open_gate(up):
+    """Weights and a bias that let the values of `up` pass."""
+    zeros = constant_fp4(up.format, up.shape, up.device, 0, 1)
+    return zeros, torch.full(up.shape[:-1], SILU_GIVES_ONE, device=up.device)
+
+
+def one_expert(x):
+    ids = torch.zeros(len(x), 1, dtype=torch.int64, device=x.device)
+    return ids, torch.ones_like(ids, dtype=FP32)
+
+
+# Each computes about x w^T with its own op's kernels, checks the contract and returns the result.
+def by_linear(x, w, activations=None, out_dtype=FP32):
+    result = linear(x, w, activations=activations, out_dtype=out_dtype)
+    assert_linear_contract(result, quantized(x, activations), w)
+    return result
+
+
+def by_swiglu(x, w, activations=None, out_dtype=FP32):
+    gate, bias = open_gate(w)
+    result = swiglu(x, gate, w, gate_bias=bias, activations=activations, out_dtype=out_dtype)
+    assert_swiglu_contract(result, quantized(x, activations), gate, w, bias)
+    return result
+
+
+def by_groups(x, w, activations=None, out_dtype=FP32):
+    offsets = offsets_of([len(x)], x.device)
+    result = grouped_linear(x, w[None], offsets, activations=activations, out_dtype=out_dtype)
+    assert_grouped_contract(result, quantized(x, activations), w[None], offsets)
+    return result
+
+
+def by_up(x, w, activations=None, out_dtype=FP32):
+    return _by_expert(x, w, fp4_identity(w.format, len(w), w.device), activations, out_dtype)
+
+
+def by_down(x, w, activations=None, out_dtype=FP32):
+    return _by_expert(x, fp4_identity(w.format, x.shape[-1], w.device), w, activations, out_dtype)
+
+
+def _by_expert(x, up, down, activations, out_dtype):
+    gate, bias = open_gate(up)
+    operands = x, gate[None], up[None], down[None], *one_expert(x)
+    result = moe(*operands, gate_bias=bias, activations=activations, out_dtype=out_dtype)
+    assert_moe_contract(result, *operands, gate_bias=bias, activations=activations)
+    return result
+
+
+def each_product(*ops):
+    """With a token count for each of the op's kernels. float32 tokens reach the general ones."""
+    counts = {by_linear: (3, 70, 600), by_swiglu: (3, 70, 600), by_groups: (3, 70), by_up: (1, 19)}
+    cases = [(op, m) for op in ops or counts for m in counts.get(op, counts[by_up])]
+    return pytest.mark.parametrize(("product", "m"), cases, ids=[f"{op.__name__}-{m}" for op, m in cases])
+
+
 @each("m", [4, 64])
 @each("kind", [*FLOAT_DTYPES, "fp4"])
 def test_every_scale_byte_of_the_weights_is_exact(device, format, kind, m):
@@ -54,6 +122,32 @@ def test_every_scale_byte_of_the_weights_is_exact(device, format, kind, m):
     x = fp4_identity(format, 64, device) if kind == "fp4" else torch.eye(64, dtype=kind).to(device)
     result = in_groups(m, x, w, out_dtype=None if format == "nvfp4" else FP32)
     assert_equal(result.double(), oracle.decode(w).T)
+
+
+def unit_tokens(kind, format, m, device):
+    """Batches of m tokens that each pick one of 64 columns, and together all 16 codes."""
+    identity = fp4_identity(format, 64, device) if kind == "fp4" else torch.eye(64, dtype=kind).to(device)
+    return [identity[(start + torch.arange(m)) % 64] for start in range(0, 16, m)]
+
+
+@each_product(by_linear, by_swiglu, by_groups, by_down)
+@each("kind", [*FLOAT_DTYPES, "fp4"])
+def test_every_scale_byte_counts_in_every_product(device, format, kind, product, m):
+    # Each output has one term, so no larger one widens its bound.
+    for x in unit_tokens(kind, format, m, device):
+        product(x, every_code_and_scale(format, device))
+
+
+@each_product(by_up)
+@each("kind", [BF16, FP16, "fp4"])
+def test_every_scale_byte_counts_before_an_experts_gating(device, format, kind, product, m):
+    w = every_code_and_scale(format, device)
+    w.scales[oracle.SCALE_VALUES[format].isnan()] = 0x38  # a NaN would reach all outputs through down
+    if format == "mxfp4":  # brings the hidden values into float16's range
+        w.global_scale = (1 / oracle.SCALE_VALUES[format][w.scales[:, 0].int().cpu()]).float()
+        w.global_scale = w.global_scale.clamp(2.0**-116, 2.0**116).to(device)
+    for x in unit_tokens(kind, format, m, device):
+        assert product(x, w).isfinite().all()
 
 
 @each("m", [8, 256])
@@ -145,10 +239,15 @@ def test_long_sums_without_cancellation(device, format, kind, k, m):
     assert_linear_contract(linear(x, w, out_dtype=FP32), x, w)
 
 
-@few_and_many_tokens
-def test_no_float16_overflow_before_the_global_scale(device, m):
-    w = constant_fp4("nvfp4", (40, 64), device, 6, 448, 2.0**-12)
-    assert_equal(linear(torch.ones(m, 64, dtype=FP16, device=device), w), torch.full((m, 40), 42, dtype=FP16))
+@each_product(by_linear, by_swiglu, by_groups, by_up, by_down)
+@each("kind", [FP16, "fp4"])
+@each("k", [64, 80])
+def test_no_float16_overflow_before_the_global_scale(device, k, kind, product, m):
+    # The unscaled sum is 2688 k.
+    x = torch.ones(m, k, dtype=FP16, device=device)
+    x = constant_fp4("nvfp4", (m, k), device, 1, 1) if kind == "fp4" else x
+    result = product(x, constant_fp4("nvfp4", (64, k), device, 6, 448, 2.0**-12), out_dtype=FP16)
+    assert_equal(result, torch.full((m, 64), {64: 42, 80: 52.5}[k], dtype=FP16))
 
 
 @each_route
@@ -223,11 +322,55 @@ def test_infinite_float16_token_stays_infinite(device, format, m):
     assert_equal(linear(x, constant_fp4(format, (40, 64), device, 1, 1)), expected)
 
 
+@each_product()
+@each("dtype", [BF16, FP32])
+def test_zero_activations_give_zeros(device, format, dtype, product, m):
+    x, w = random_floats((m, 64), dtype, device), random_fp4(format, (64, 64), device)
+    x[:, :32], x[1::2] = 0, -0.0
+    result = product(x, w, format)
+    assert result.isfinite().all()
+    assert not result[1::2].any()
+    assert not product(x * 0, w, format).any()
+
+
+@each_product()
+@each("dtype", FLOAT_DTYPES)
+def test_ties_round_to_even_on_the_way(device, format, dtype, product, m):
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]).repeat(4, 1)
+    ties = (ties * (448 if format == "nvfp4" else 1)).to(dtype)  # so that the global scale is 1
+    ties.view(torch.int32 if dtype == FP32 else torch.int16)[:, :-1] += torch.tensor([[0], [-1], [1], [0]])
+    x = torch.cat((ties, -ties), 1).view(64) * 2.0 ** -(torch.arange(m)[:, None] % 5)
+    product(x.to(dtype).to(device), fp4_identity(format, 64, device), format)
+
+
+@each_product(by_linear, by_swiglu, by_groups)
+@each("dtype amax", [(FP16, 65504), (BF16, 3e38), (BF16, 2.0**-133), (FP32, 4000 * 2.0**-149)])
+def test_block_scales_saturate_on_the_way(device, dtype, amax, product, m):
+    # The last two have subnormal global scales, whose rounding leaves block scales of 455 and 667.
+    x = ((2 * torch.rand(m, 64) - 1).double() * amax).to(dtype)
+    x[:, 5] = amax
+    w = fp4_identity("nvfp4", 64, device)
+    w.global_scale = torch.tensor(2.0**-20 if amax > 1 else 2.0**60, device=device)
+    assert product(x.to(device), w, "nvfp4").isfinite().all()
+
+
 @each_route
-def test_zero_activations_give_zeros(device, format, m, dtype):
-    x = torch.zeros(m, 64, dtype=dtype, device=device)
-    result = linear(x, random_fp4(format, (40, 64), device), activations=format)
-    assert_equal(result, torch.zeros(m, 40, dtype=dtype))
+def test_tokens_far_above_their_calibrated_scale_saturate(device, m, dtype):
+    x, w = 1000 * random_floats((m, 256), dtype, device), random_fp4("nvfp4", (136, 256), device)
+    scale = torch.tensor(2.0**-10, device=device)
+    result = FP4Linear(w, activations="nvfp4", activation_scale=scale)(x)
+    assert result.isfinite().all()
+    assert_linear_contract(result, quantized(x, "nvfp4", scale.item()), w)
+
+
+@each_product()
+@each("value", [math.nan, math.inf])
+@each("dtype", [BF16, FP32])
+def test_nonfinite_token_quantized_on_the_way_spoils_only_its_row(device, format, dtype, value, product, m):
+    x = random_floats((m, 64), dtype, device)
+    x[m // 2, 37] = value
+    spoilt = product(x, random_fp4(format, (64, 64), device), format).isnan()
+    assert_equal(spoilt, (torch.arange(m) == m // 2)[:, None].expand(m, 64))
 
 
 @each("factor", [1 + 2.0**-9, -1, math.inf, math.nan])

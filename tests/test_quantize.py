@@ -195,6 +195,13 @@ def test_zeros_stay_zeros(device, format, rule):
     assert_equal(dequantize(quantize(x, format, rule=rule)), x)
 
 
+@each("dtype", FLOAT_DTYPES)
+def test_zero_and_vanishing_blocks_beside_large_ones(device, format, dtype):
+    x, info = random_floats((4, 96), dtype, device), torch.finfo(dtype)
+    x[0], x[1, :32], x[2, :32], x[3, 0] = 0, -0.0, info.smallest_normal * info.eps, info.max / 2
+    assert oracle.decode(check(x, format)).isfinite().all()
+
+
 @each("rule", [None, "mse"])
 @each("dtype", FLOAT_DTYPES)
 @each("value", [math.nan, math.inf, -math.inf])

@@ -6,6 +6,7 @@ from operands import (
     FLOAT_DTYPES,
     FP16,
     FP32,
+    ROUTES,
     SHUFFLED_LAYOUTS,
     TOKEN_KINDS,
     arrange,
@@ -39,9 +40,11 @@ def check(x, gate, up, gate_bias=None, up_bias=None, arrangement="contiguous"):
 
 
 @each("m", [1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257, 600])
-def test_every_token_count(device, format, m):
+@each("kind", [BF16, "fp4"])
+def test_every_token_count(device, format, kind, m):
     for n, k in (200, 576), (67, 2880):
-        check(random_floats((m, k), BF16, device), *random_pair(format, (n, k), device))
+        x = random_tokens(format if kind == "fp4" else kind, (m, k), device)
+        check(x, *random_pair(format, (n, k), device))
 
 
 @each("m n k", [(1, 1, 32), (1, 40, 16384), (40, 72, 8224), (2, 20001, 64), (600, 4104, 96)])
@@ -50,7 +53,7 @@ def test_extreme_shapes(device, format, m, n, k):
 
 
 @few_and_many_tokens
-@each("n k", [(1, 16), (130, 464), (33, 80)])
+@each("n k", [(1, 16), (130, 464), (4304, 48), (33, 80)])
 def test_odd_number_of_nvfp4_blocks(device, n, k, m):
     check(random_floats((m, k), BF16, device), *random_pair("nvfp4", (n, k), device))
 
@@ -82,12 +85,13 @@ def test_biases(device, gate_dtype, up_dtype, m, dtype):
     )
 
 
-@each_route
+@each("m kind", [*ROUTES.values(), (600, BF16), (3, "fp4"), (70, "fp4")])
 @each("gate_scale up_scale", [(1.0, 10.0), (None, 10.0), (0.3, None)])
-def test_gate_and_up_keep_their_own_global_scales(device, gate_scale, up_scale, m, dtype):
-    w = random_fp4("nvfp4", (32, 64), device, scale_bytes=range(0x20, 0x38))
-    gate, up = (FP4Tensor(w.codes, w.scales, "nvfp4", scale) for scale in (gate_scale, up_scale))
-    check(random_floats((m, 64), dtype, device), gate, up)
+def test_gate_and_up_keep_their_own_global_scales(device, format, gate_scale, up_scale, m, kind):
+    scale_bytes = {"nvfp4": range(0x20, 0x38), "mxfp4": range(124, 127)}[format]
+    w = random_fp4(format, (32, 64), device, scale_bytes=scale_bytes)
+    gate, up = (FP4Tensor(w.codes, w.scales, format, scale) for scale in (gate_scale, up_scale))
+    check(random_tokens(format if kind == "fp4" else kind, (m, 64), device), gate, up)
 
 
 @few_and_many_tokens
@@ -136,9 +140,9 @@ def test_leading_axes_of_x(device, tokens):
     check(random_floats((*tokens, 256), BF16, device), *random_pair("nvfp4", (136, 256), device))
 
 
-@each("dtype", [BF16, FP32])
-def test_batch_above_65535(device, dtype):
-    check(random_floats((65539, 1, 32), dtype, device), *random_pair("nvfp4", (65539, 2, 32), device))
+@each("kind", [BF16, FP32, "nvfp4"])
+def test_batch_above_65535(device, kind):
+    check(random_tokens(kind, (65539, 1, 32), device), *random_pair("nvfp4", (65539, 2, 32), device))
 
 
 @each_route
@@ -165,12 +169,12 @@ def test_activation_is_float32_over_the_whole_range(device, m, dtype):
     assert_swiglu_contract(result, x, zeros, zeros, gate_bias, up_bias)
 
 
-@few_and_many_tokens
-@each("kind", [FP16, "fp4"])
+@each("m", [3, 70, 600])
+@each("kind", [FP16, FP32, "fp4"])
 def test_sums_beyond_float16_are_not_rounded_to_it(device, format, kind, m):
     x = constant_fp4(format, (m, 256), device, 6, 8)
-    if kind == FP16:
-        x = torch.full((m, 256), 48.0, dtype=FP16, device=device)
+    if kind != "fp4":
+        x = torch.full((m, 256), 48.0, dtype=kind, device=device)
     gate, up = (constant_fp4(format, (40, 256), device, code, 8) for code in (-6, 6))
     assert_equal(swiglu(x, gate, up, out_dtype=FP16), torch.zeros(m, 40, dtype=FP16))
 

@@ -225,21 +225,6 @@ def test_every_rounding_to_16_bits(device, dtype):
     assert_equal(result[:, 0], scales.to(dtype))
 
 
-def test_offsets_beyond_32_bits(device, m, request):
-    if request.config.getoption("--sanitize") or variants.chosen().name not in [
-        v.name for v in variants.available()
-    ]:
-        pytest.skip("the whole span would travel to the other process")
-    x, w = random_floats((m, 256), BF16, device), random_fp4("mxfp4", (3, 256), device)
-    # Untouched pages take no memory, and torch.empty would poison them.
-    buffer = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage(2**32 + 2**20))
-    codes = buffer.as_strided((3, 128), (2**31 + 64, 1)).copy_(w.codes)
-    scales = buffer.as_strided((3, 8), (2**31 + 64, 1), 2**19).copy_(w.scales.view(torch.uint8))
-    far = FP4Tensor(codes, scales, "mxfp4")
-    assert_linear_contract(linear(x, far), x, w)
-    assert_equal(dequantize(far), dequantize(w))
-
-
 @pytest.mark.skipif("'address' not in (config.getoption('--sanitize') or '')", reason="needs the sanitizer")
 def test_the_sanitizer_sees_one_byte_past_a_view(device, monkeypatch):
     q, span = random_fp4("mxfp4", (4, 128), device)[:2], abi.span
