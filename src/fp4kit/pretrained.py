@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 
-from .arguments import check_name
 from .checkpoints.writer import MAX_SHARD_BYTES
-from .formats import FORMATS
-from .models.quantizing import quantize_layers
 from .models.recipe import Recipe
+from .models.replacing import replace_layers
 
 
 def load_model(
@@ -68,16 +66,14 @@ def quantize_model(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if activations is not None:
-        check_name("activations", activations, FORMATS)
-    recipe = Recipe.of(format, rule, include, exclude, share_global_scales)
-    forms = recipe.select(model, activations)
+    recipe = Recipe.of(format, rule, include, exclude, activations, share_global_scales)
+    forms = recipe.select(model)
     if not any(map(_is_transformers_model, model.modules())):
-        return quantize_layers(model, forms, recipe, activations)
+        return replace_layers(model, forms, recipe)
     from .integrations import quantizer
 
-    quantize_layers(model, forms, recipe, activations)
-    quantizer.adopt(model, recipe, activations)
+    replace_layers(model, forms, recipe)
+    quantizer.adopt(model, recipe)
     return model
 
 

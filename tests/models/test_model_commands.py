@@ -116,7 +116,7 @@ def test_quantize_names_a_bad_tensor(key, new, dense, tmp_path):
     folders.change(source, {key: new})
     result = run("quantize", source, tmp_path / "out")
     assert result.exit_code == 1
-    assert str(source / "model.safetensors") in result.stderr or "NaN" in result.stderr
+    assert str(source / "model.safetensors") in result.stderr
     assert Q in result.stderr
     assert not (tmp_path / "out").exists()
 

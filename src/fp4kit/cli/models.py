@@ -14,7 +14,7 @@ from ..arguments import check_name
 from ..checkpoints import dialects, folder, output, rewriting, writer
 from ..checkpoints.reader import Checkpoint
 from ..formats import FORMATS
-from ..models.errors import ErrorLog
+from ..models.error_log import ErrorLog
 from ..models.recipe import Recipe
 from ..pretrained import load_model
 from .common import (
@@ -108,7 +108,7 @@ def quantize_command(
     """Quantize a checkpoint to FP4, a shard at a time, and report each layer's error."""
     device, console, errors = choose_device(context, device_name, None), new_console(), ErrorLog()
     with blaming("--format or --rule"):
-        recipe = Recipe.of(format, rule, include or None, exclude, share_global_scales)
+        recipe = Recipe.of(format, rule, include or None, exclude, share_global_scales=share_global_scales)
     _check_dialect(to)
     with reporting_errors():
         from ..integrations import loading, perplexity, streaming
@@ -118,7 +118,7 @@ def quantize_command(
         if perplexity_file is not None:
             tokenizer = loading.tokenizer(checkpoint.folder, trust_remote_code)
             tokens = perplexity.tokens_of(perplexity_file, tokenizer, windows)
-        model = streaming.quantized(checkpoint, recipe, device, errors.record, trust_remote_code)
+        model = streaming.quantized_checkpoint(checkpoint, recipe, device, errors.record, trust_remote_code)
         written = _write("quantizing", checkpoint, model, destination, to, shard_mb, overwrite)
         _print_errors(console, errors)
         console.print(written, soft_wrap=True)

@@ -16,12 +16,11 @@ from ..checkpoints.dialects.interface import objects
 from ..checkpoints.errors import CheckpointError
 from ..checkpoints.folder import CONFIG, inside, read_json
 from ..checkpoints.reader import Checkpoint
-from .naming import ModelNames
 
 MAX_LAYERS = 4096
 
 
-def is_known(checkpoint: Checkpoint) -> bool:
+def _is_known(checkpoint: Checkpoint) -> bool:
     return (
         isinstance(name := checkpoint.config.get("model_type"), str) and name in transformers.CONFIG_MAPPING
     )
@@ -33,7 +32,7 @@ def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[A
         if isinstance(layers := own.get("num_hidden_layers"), int) and layers > MAX_LAYERS:
             raise CheckpointError(f"{path}: num_hidden_layers is {layers}, over the limit of {MAX_LAYERS}")
     remote = trust_remote_code and "auto_map" in settings
-    if not remote and not is_known(checkpoint):
+    if not remote and not _is_known(checkpoint):
         advice = "; the folder's own code runs only with trust_remote_code" * ("auto_map" in settings)
         version, name = transformers.__version__, settings.get("model_type")
         raise CheckpointError(f"{path}: transformers {version} has no model_type {name!r}{advice}")
@@ -69,15 +68,6 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
     except Exception as error:
         reason = f"the value {error} is unknown" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{checkpoint.folder / CONFIG} describes no model: {reason}") from error
-
-
-def check_shapes(checkpoint: Checkpoint, model: Any) -> None:
-    """Of the tensors that are not quantized."""
-    names, state = ModelNames(model), model.state_dict()
-    for key in checkpoint.tensors:
-        if (name := names.parameter(key)) is not None and state[name].shape != checkpoint.shards[key].shape:
-            found, wanted = list(checkpoint.shards[key].shape), list(state[name].shape)
-            raise checkpoint.shards.fault(key, f"has shape {found}, but {CONFIG} needs {wanted}")
 
 
 def stored_keys(checkpoint: Checkpoint, model: Any, names: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.errors import CheckpointError, some_of
+from ..checkpoints.errors import some_of
 from ..checkpoints.matrix import Matrix
 from ..checkpoints.reader import Checkpoint
 from ..formats import FLOAT_DTYPES, NVFP4
@@ -41,10 +41,10 @@ class Filling:
         divider: Divider | None,
     ) -> None:
         self._checkpoint, self._blank = checkpoint, blank
-        placement = Placement(checkpoint, model)
+        placement = self._placement = Placement(checkpoint, model)
         layers, self._expanded = placement.quantized_layers(), placement.expanded
         if recipe is not None and not checkpoint.matrices:
-            layers = quantizing_layers(placement, model, recipe, blank.activations)
+            layers = quantizing_layers(placement, model, recipe)
         matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
         self._warn(model, matrices, placement.left_out())
         self.hidden = {key for matrix in (*matrices, *checkpoint.matrices.values()) for key in matrix.keys}
@@ -107,10 +107,7 @@ class Filling:
         """transformers does not, when there is a quantizer."""
         for name, tensor in model.state_dict().items():
             if name not in self.ours and tensor.shape != self._shapes.get(name, tensor.shape):
-                found, wanted = list(tensor.shape), list(self._shapes[name])
-                raise CheckpointError(
-                    f"{self._checkpoint.folder}: {name} has shape {found}, but config.json needs {wanted}"
-                )
+                raise self._placement.wrong_shape(name, tensor.shape, self._shapes[name])
 
     def _warn(self, model: Any, matrices: Collection[Matrix], left_out: Collection[str]) -> None:
         checkpoint = self._checkpoint

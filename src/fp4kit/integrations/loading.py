@@ -16,7 +16,8 @@ from ..checkpoints.errors import CheckpointError, some_of
 from ..checkpoints.reader import Checkpoint
 from ..formats import FLOAT_DTYPES
 from . import architecture
-from .quantizer import Divider, FP4Config, being_loaded
+from .filling import Divider
+from .quantizer import FP4Config, being_loaded
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
 
@@ -43,8 +44,6 @@ def load(
     checkpoint = Checkpoint(folder.find(name_or_path, **hub_options))
     if (checkpoint.folder / "adapter_config.json").exists():
         raise CheckpointError(f"{checkpoint.folder} also holds an adapter; keep that in a folder of its own")
-    # A bad config is named here, not in the middle of loading.
-    architecture.check_shapes(checkpoint, architecture.skeleton(checkpoint, trust_remote_code))
     generation_config = None if "generation_config" in options else architecture.generation_config(checkpoint)
     config, kind = architecture.config_and_class(checkpoint, trust_remote_code)
     for name in [name for name in options if hasattr(config, name)]:
@@ -61,6 +60,11 @@ def load(
             output_loading_info=True,
             **options,
         )
+    except CheckpointError:
+        raise
+    except Exception:
+        architecture.skeleton(checkpoint, trust_remote_code)  # names the config, if that is to blame
+        raise
     finally:
         being_loaded.reset(token)
     if names := sorted(report["missing_keys"]):

@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..checkpoints import experts
 from ..checkpoints.errors import CheckpointError
+from ..checkpoints.folder import CONFIG
 from ..checkpoints.matrix import Matrix
 from ..checkpoints.reader import Checkpoint
 from ..checkpoints.shards import FLOATS
@@ -79,6 +81,16 @@ class Placement:
     def left_out(self) -> list[str]:
         shards = self._checkpoint.shards
         return [key for key in shards if self._is_ignored(key) and self._names.parameter(key) is None]
+
+    def file_of(self, matrix: Matrix) -> Path:
+        """The folder, for a layer that is tied to another and has no tensor of its own."""
+        return self._checkpoint.shards[matrix.keys[0]].file if matrix.keys else self._checkpoint.folder
+
+    def wrong_shape(self, parameter: str, found: Sequence[int], wanted: Sequence[int]) -> CheckpointError:
+        problem = f"has shape {list(found)}, but {CONFIG} needs {list(wanted)}"
+        if parameter in self._key_of:
+            return self._checkpoint.shards.fault(self._key_of[parameter], problem)
+        return CheckpointError(f"{self._checkpoint.folder}: {parameter} {problem}")  # made of several tensors
 
     def _is_ignored(self, key: str) -> bool:
         """Whether the architecture leaves it out on purpose, as it does layers for speculative decoding."""

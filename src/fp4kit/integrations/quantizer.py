@@ -12,15 +12,14 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..arguments import check_dtype, check_name
+from ..arguments import check_dtype
 from ..checkpoints.errors import CheckpointError, some_of
 from ..checkpoints.reader import Checkpoint
-from ..formats import FLOAT_DTYPES, FORMATS
+from ..formats import FLOAT_DTYPES
 from ..models.describing import fp4_modules
 from ..models.layers import Target
 from ..models.recipe import Recipe
-from .filling import Divider as Divider
-from .filling import Filling
+from .filling import Divider, Filling
 from .naming import Hiding
 from .tying import untie
 
@@ -50,10 +49,8 @@ class FP4Config(QuantizationConfigMixin):
         activations: str | None = None,
         share_global_scales: bool = False,
     ) -> None:
-        if activations is not None:
-            check_name("activations", activations, FORMATS)
-        recipe = Recipe.of(format, rule, include, exclude, share_global_scales)
-        self.__dict__.update(vars(recipe), activations=activations, quant_method=METHOD)
+        recipe = Recipe.of(format, rule, include, exclude, activations, share_global_scales)
+        self.__dict__.update(vars(recipe), quant_method=METHOD)
 
     def _recipe(self) -> Recipe:
         return Recipe.of(**{name: getattr(self, name) for name in Recipe.__annotations__})
@@ -125,12 +122,12 @@ class _Quantizer(HfQuantizer):
         return True
 
 
-def adopt(model: Any, recipe: Recipe, activations: str | None) -> None:
+def adopt(model: Any, recipe: Recipe) -> None:
     """After `quantize_model`, so that transformers treats a model as one that we loaded."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and (paths := fp4_modules(module)):
             untie(module, paths)
-            vars(module)["hf_quantizer"] = _Quantizer(FP4Config(**vars(recipe), activations=activations))
+            vars(module)["hf_quantizer"] = _Quantizer(FP4Config(**vars(recipe)))
 
 
 def _checkpoint(files: list[str] | None, origin: str) -> Checkpoint:

@@ -1,16 +1,16 @@
 """Quantizes a checkpoint without loading it. The architecture says which tensors are linear layers."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..checkpoints import rewriting, writer
-from ..checkpoints.errors import CheckpointError, some_of
+from ..checkpoints.errors import CheckpointError
 from ..checkpoints.reader import Checkpoint
 from ..models.layers import Layer
-from ..models.recipe import Observer, Recipe
+from ..models.quantizing import Magnitudes, Observer, quantized
+from ..models.recipe import Recipe, warn_unquantized
 from . import architecture
 from .naming import ModelNames
 from .placement import Placement
@@ -18,7 +18,7 @@ from .saving import dense_linears
 from .tying import untie
 
 
-def quantized(
+def quantized_checkpoint(
     checkpoint: Checkpoint, recipe: Recipe, device: torch.device, observer: Observer, trust_remote_code: bool
 ) -> writer.Model:
     """Each matrix is quantized when it is written."""
@@ -28,7 +28,7 @@ def quantized(
             first.keys[0], f"is already {first.format}; `fp4kit convert` rewrites FP4"
         )
     model = architecture.skeleton(checkpoint, trust_remote_code)
-    layers = quantizing_layers(Placement(checkpoint, model), model, recipe, None, device, observer)
+    layers = quantizing_layers(Placement(checkpoint, model), model, recipe, device, observer)
     matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
     result = rewriting.with_matrices(checkpoint, matrices, dense_linears(model) - set(layers))
     config = rewriting.untied(checkpoint.config) if untie(model, layers) else checkpoint.config
@@ -39,17 +39,20 @@ def quantizing_layers(
     placement: Placement,
     model: Any,
     recipe: Recipe,
-    activations: str | None,
     device: torch.device | None = None,
     observer: Observer | None = None,
 ) -> dict[str, Layer]:
     """Those of a dense checkpoint that the recipe selects, which are quantized when read."""
-    forms = recipe.select(model, activations)
-    layers = placement.dense_layers(forms)
-    if absent := [path for path in forms if path not in layers]:
-        reason = "the checkpoint lacks their weights, or stores them fused with others"
-        warnings.warn(f"fp4kit leaves layers unquantized, as {reason}: {some_of(absent)}", stacklevel=2)
-    return recipe.apply({path: layers[path] for path in forms if path in layers}, forms, device, observer)[0]
+    forms = recipe.select(model)
+    stored = placement.dense_layers(forms)
+    reason = "the checkpoint lacks their weights, or stores them fused with others"
+    warn_unquantized([path for path in forms if path not in stored], reason)
+    magnitudes = Magnitudes(stored, forms, recipe.share_global_scales, placement.file_of)
+    return {
+        path: quantized(stored[path], recipe, magnitudes, device, observer)
+        for path in forms
+        if path in stored
+    }
 
 
 def unquantized_linears(checkpoint: Checkpoint) -> set[str]:

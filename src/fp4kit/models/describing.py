@@ -11,11 +11,11 @@ from ..nn.experts import FP4Experts
 from ..nn.general_experts import FP4Stack, GeneralExperts, UnroutedExperts
 from ..nn.linear import FP4Linear
 from ..tensor import FP4Tensor
-from .forms import ExpertsForm, LinearForm
+from .forms import Form, LinearForm
 from .layers import ExpertsLayer, Layer, LinearLayer
 
 
-def dense_layer(name: str, module: Any, form: LinearForm | ExpertsForm) -> Layer:
+def dense_layer(name: str, module: Any, form: Form) -> Layer:
     if isinstance(form, LinearForm):
         return LinearLayer(_dense(name, module.weight.T if form.transposed else module.weight, module.bias))
 
@@ -40,12 +40,11 @@ def dense_layer(name: str, module: Any, form: LinearForm | ExpertsForm) -> Layer
 def fp4_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """The outermost ones, as general experts may hold linear layers."""
     found: dict[str, torch.nn.Module] = {}
-    within = None
+    inner: set[torch.nn.Module] = set()
     for path, module in model.named_modules():
-        if isinstance(module, FP4Linear | FP4Experts | GeneralExperts) and not (
-            within and path.startswith(within)
-        ):
-            found[path], within = module, f"{path}."
+        if isinstance(module, FP4Linear | FP4Experts | GeneralExperts) and module not in inner:
+            found[path] = module
+            inner.update(module.modules())
     return found
 
 
@@ -62,7 +61,7 @@ def fp4_layer(name: str, module: Any) -> Layer:
         else [_linear(f"{name}.{expert}.{role}_proj", layer) for expert, layer in enumerate(stack)]
         for role, stack in module.stacks.items()
     }
-    return ExpertsLayer(stacks, None, module.activation, not isinstance(module, UnroutedExperts))
+    return ExpertsLayer(stacks, None, module._activation, not isinstance(module, UnroutedExperts))
 
 
 def _dense(name: str, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:

@@ -36,7 +36,10 @@ class ExpertsForm:
     gating: dict[str, Any] | None  # the arguments with which `moe` has that activation, if it can
 
 
-def form_of(module: torch.nn.Module) -> LinearForm | ExpertsForm | None:
+Form = LinearForm | ExpertsForm
+
+
+def form_of(module: torch.nn.Module) -> Form | None:
     kind = type(module)
     if isinstance(module, FP4Linear):
         return None
@@ -85,16 +88,16 @@ class _Activation(torch.nn.Module):
         bare._parameters = {}
         vars(bare).pop("forward", None)  # accelerate's would keep the weights alive
         vars(bare).pop("_old_forward", None)
-        vars(self)["bare"] = bare  # not as a child, which has no place in the model
-        self.interleaved = interleaved
+        vars(self)["_bare"] = bare  # not as a child, which has no place in the model
+        self._interleaved = interleaved
 
     def forward(self, *projections: torch.Tensor) -> Any:
-        bare: Any = self.bare
+        bare: Any = self._bare
         if len(projections) == 1:
             return bare.act_fn(*projections)
         if not hasattr(bare, "_apply_gate"):
             return bare.act_fn(projections[0]) * projections[1]
-        return bare._apply_gate(torch.stack(projections, -1 if self.interleaved else -2).flatten(-2))
+        return bare._apply_gate(torch.stack(projections, -1 if self._interleaved else -2).flatten(-2))
 
 
 def _gating(module: torch.nn.Module, activation: torch.nn.Module) -> dict[str, Any] | None:

@@ -1,55 +1,101 @@
-"""Replaces the dense layers of a model in memory with FP4 ones."""
+"""Turns dense matrices into ones that are quantized when they are read."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from ..nn.fusion import fuse
-from ..nn.linear import FP4Linear
-from .describing import dense_layer
-from .layers import Target
-from .recipe import Form, Recipe
+from .. import reference
+from ..checkpoints.matrix import Matrix
+from ..formats import NVFP4
+from ..functional import quantize
+from ..tensor import FP4Tensor
+from .forms import ExpertsForm, Form
+from .layers import Layer
+from .recipe import Recipe
 
-_HOOKS = [name for name in vars(torch.nn.Module()) if name.startswith("_forward_") or "backward_" in name]
+Observer = Callable[[str, torch.Tensor, FP4Tensor], None]  # takes a name, the weights and what they became
 
-
-def quantize_layers(
-    model: torch.nn.Module, forms: Mapping[str, Form], recipe: Recipe, activations: str | None
-) -> torch.nn.Module:
-    """Returns the model, or its replacement if it is itself one of those layers."""
-    for path in forms:
-        if getattr(getattr(model.get_submodule(path), "_hf_hook", None), "offload", False):
-            raise ValueError(f"{path} is offloaded, so its weights cannot be read; use `fp4kit quantize`")
-    layers, check = recipe.apply(
-        {path: dense_layer(path, model.get_submodule(path), form) for path, form in forms.items()}, forms
-    )
-    check()
-
-    aliases = defaultdict(list)
-    for path, module in model.named_modules(remove_duplicate=False):
-        aliases[id(module)].append(path)
-    for path in forms:
-        old = model.get_submodule(path)
-        weight = next(old.parameters())
-        dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype
-        new = layers.pop(path).build(Target(weight.device, dtype, activations)).train(old.training)
-        _keep_biases(old, new)
-        vars(new).update({name: vars(old)[name] for name in _HOOKS})
-        if not path:
-            return new
-        for alias in aliases[id(old)]:
-            model.set_submodule(alias, new)
-    fuse(model)
-    return model
+# Layers that servers run as one, with one global scale.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+_FUSED_WITH = {name: names[0] for names in _FUSED for name in names}
 
 
-def _keep_biases(old: Any, new: torch.nn.Module) -> None:
-    """A linear layer keeps the very parameter, which may be tied or in an optimizer."""
-    if isinstance(new, FP4Linear) and old.bias is not None and old.bias.dtype == new.bias.dtype:
-        new.bias = old.bias
-        return
-    trained = {"down" in name: own.requires_grad for name, own in old.named_parameters() if "bias" in name}
-    for name, own in new.named_parameters():
-        own.requires_grad_(trained["down" in name])
+class Magnitudes:
+    """The largest weight of each group of matrices that share a global scale, found when first asked for."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, Layer],
+        forms: Mapping[str, Form],
+        share_global_scales: bool,
+        file_of: Callable[[Matrix], Path] | None = None,
+    ) -> None:
+        self._file_of = file_of
+        self._group_of: dict[str, str] = {}
+        self._unmeasured: dict[str, list[Matrix]] = defaultdict(list)
+        self._largest: dict[str, float] = {}
+        for path, layer in layers.items():
+            for matrix in layer.matrices():
+                self._group_of[matrix.name] = _group(path, matrix.name, forms[path], share_global_scales)
+                self._unmeasured[self._group_of[matrix.name]].append(matrix)
+
+    def largest(self, name: str) -> float:
+        """Raises if a weight of that matrix's group is not finite."""
+        if (group := self._group_of[name]) not in self._largest:
+            # Popped, so that the dense weights can be freed.
+            self._largest[group] = max(map(self._measure, self._unmeasured.pop(group)))
+        return self._largest[group]
+
+    def measure_all(self) -> None:
+        for name in self._group_of:
+            self.largest(name)
+
+    def _measure(self, matrix: Matrix) -> float:
+        dense = matrix.whole()
+        if dense.is_meta:
+            return 1.0
+        largest = float(torch.stack(torch.aminmax(dense)).float().abs().max())
+        if not math.isfinite(largest):
+            origin = "" if self._file_of is None else f"{self._file_of(matrix)}: "
+            raise ValueError(f"{origin}the weights of {matrix.name} hold NaN or Inf")
+        return largest
+
+
+def quantized(
+    layer: Layer,
+    recipe: Recipe,
+    magnitudes: Magnitudes,
+    device: torch.device | None = None,
+    observer: Observer | None = None,
+) -> Layer:
+    def lazily(matrix: Matrix) -> Matrix:
+        def read(rows: slice, columns: slice) -> FP4Tensor:
+            largest, dense = magnitudes.largest(matrix.name), matrix.read(rows, columns)
+            dense = dense.to(device, torch.float32 if dense.dtype == torch.float64 else None)
+            scale = None
+            if recipe.format == NVFP4.name:
+                scale = reference.automatic_global_scale(dense.new_tensor([largest], dtype=torch.float32))
+            q = quantize(dense, recipe.format, rule=recipe.rule, global_scale=scale)
+            if observer is not None:
+                observer(matrix.name, dense, q)
+            return q
+
+        return replace(matrix, format=recipe.format, read=read)
+
+    return layer.map(lazily)
+
+
+def _group(path: str, name: str, form: Form, share_global_scales: bool) -> str:
+    parent, _, last = name.rpartition(".")
+    if isinstance(form, ExpertsForm) and form.transposed:  # their checkpoints have one for a whole stack
+        return f"{path}.{_FUSED_WITH.get(last, last)}"
+    return f"{parent}.{_FUSED_WITH.get(last, last)}" if share_global_scales else name

@@ -35,11 +35,6 @@ class DenseView(torch.Tensor):
         view._expand = expand
         return view
 
-    @classmethod
-    def of(cls, source: FP4Tensor, dtype: torch.dtype) -> "DenseView":
-        like = torch.empty(source.shape, dtype=dtype, device="meta")
-        return cls(like, source.device, lambda: dequantize(source, dtype))
-
     def __repr__(self) -> str:  # type: ignore[override]
         return f"DenseView(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
@@ -77,6 +72,11 @@ class DenseView(torch.Tensor):
         return tree.unflatten(
             [cls(own, base.device, partial(_leaf, run, place)) for place, own in enumerate(views)]
         )
+
+
+def dense_view(source: FP4Tensor, dtype: torch.dtype) -> DenseView:
+    like = torch.empty(source.shape, dtype=dtype, device="meta")
+    return DenseView(like, source.device, lambda: dequantize(source, dtype))
 
 
 def _leaf(run: Callable[[], Any], place: int) -> Any:

@@ -50,8 +50,8 @@ class GeneralExperts(torch.nn.Module):
 
     def __init__(self, stacks: Mapping[str, FP4Stack | MixedStack], activation: torch.nn.Module) -> None:
         super().__init__()
-        self.stacks, self.activation = torch.nn.ModuleDict(stacks), activation
-        self.count = len(stacks["down"])
+        self.stacks, self._activation = torch.nn.ModuleDict(stacks), activation
+        self._count = len(stacks["down"])
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         return self._mix(autocast(x), topk_ids, topk_weights, None)
@@ -59,11 +59,11 @@ class GeneralExperts(torch.nn.Module):
     def _mix(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out_dtype: torch.dtype | None
     ) -> torch.Tensor:
-        return unfused.mixture(x, ids, weights, self.count, self._mlp).to(out_dtype or x.dtype)
+        return unfused.mixture(x, ids, weights, self._count, self._mlp).to(out_dtype or x.dtype)
 
     def _mlp(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         inputs = [self.stacks[role](rows, offsets) for role in ("gate", "up") if role in self.stacks]
-        result: torch.Tensor = self.stacks["down"](self.activation(*inputs).to(rows.dtype), offsets)
+        result: torch.Tensor = self.stacks["down"](self._activation(*inputs).to(rows.dtype), offsets)
         return result
 
 
@@ -72,5 +72,5 @@ class UnroutedExperts(GeneralExperts):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         rows = autocast(x).flatten(0, -2)
-        ends = torch.arange(1, self.count + 1, dtype=torch.int32, device=x.device)
-        return self._mlp(rows, ends * (rows.shape[0] // self.count)).to(rows.dtype)
+        ends = torch.arange(1, self._count + 1, dtype=torch.int32, device=x.device)
+        return self._mlp(rows, ends * (rows.shape[0] // self._count)).to(rows.dtype)

@@ -11,7 +11,7 @@ from ..formats import FLOAT_DTYPES
 from ..functional import dequantize, quantize
 from ..tensor import FP4Tensor
 from .base import FP4Module, autocast
-from .dense_view import DenseView
+from .dense_view import dense_view
 
 
 class _Scope(threading.local):
@@ -76,7 +76,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         """A read-only stand-in for nn.Linear's, which is dequantized whenever its values are used."""
         if torch.compiler.is_compiling():
             return dequantize(self.fp4_weight, self._dense_dtype)
-        return DenseView.of(self.fp4_weight, self._dense_dtype)
+        return dense_view(self.fp4_weight, self._dense_dtype)
 
     def forward(self, input: torch.Tensor | FP4Tensor) -> torch.Tensor:
         if scope.launch is not None and (shared := scope.launch.result(self, input)) is not None:

@@ -75,13 +75,13 @@ class ExpertShard(Shard):
 
     def __init__(self, experts: torch.nn.Module) -> None:
         super().__init__()
-        self.own: Any = experts
+        self._experts: Any = experts
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         x, ids = autocast(x), topk_ids - self._run.start
         # An id past the last expert stays one on every rank.
         elsewhere = (topk_ids >= self._run.stop) & (topk_ids < self._total)
-        own = self.own._mix(
+        own = self._experts._mix(
             self._shared(x), ids.masked_fill(elsewhere, -1), self._shared(topk_weights), torch.float32
         )
         return self._summed(own).to(x.dtype)
