@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from fp4kit import cli
 from fp4kit.bench import whole_model
-from fp4kit.nn import fusion
+from fp4kit.nn import fused_mlp as fusion
 
 pytest.importorskip("transformers")
 pytestmark = [pytest.mark.once_on_cpu, pytest.mark.heavy]

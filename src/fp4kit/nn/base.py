@@ -120,6 +120,10 @@ def autocast(x: Any) -> Any:
     return x
 
 
+def is_plain(w: FP4Tensor) -> bool:
+    return w.scale_layout == w.code_layout == "plain"
+
+
 def _multiply(
     x: torch.Tensor | FP4Tensor,
     w: FP4Tensor,

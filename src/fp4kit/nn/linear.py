@@ -1,7 +1,7 @@
 """FP4Linear."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -112,3 +112,16 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         dtype = fn(self.fp4_weight.codes.new_empty(0, dtype=self._dense_dtype)).dtype
         self._dense_dtype = dtype if dtype in FLOAT_DTYPES else torch.float32
         return super()._apply(fn, recurse)
+
+
+def are_alike(layers: Sequence[Any]) -> bool:
+    """Whether one op can stand for them all. Calibrated ones each quantize the input in their own way."""
+    first = layers[0]
+    if not isinstance(first, FP4Linear) or type(first).forward is not FP4Linear.forward:
+        return False
+    for layer in layers:
+        if type(layer) is not type(first) or layer._packings != first._packings:
+            return False
+        if layer.activations != first.activations or layer._is_calibrated():
+            return False
+    return True
