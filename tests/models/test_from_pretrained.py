@@ -49,6 +49,29 @@ def test_offloading_is_refused_only_for_fp4_layers(tmp_path):
         load(DATA / "ct_nvfp4", offload_folder=tmp_path, device_map={"model": "disk", "lm_head": "cpu"})
 
 
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("torch_dtype", "float16"), ("subfolder", "other"), ("variant", "other"), ("tp_plan", "auto")],
+)
+def test_load_model_refuses_options_that_it_would_not_follow(option, value):
+    with pytest.raises(TypeError, match=f"load_model takes no {option};"):
+        fp4kit.load_model(DATA / "ct_mixed", **{option: value})
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "said"),
+    [
+        ("model.norm.weight", lambda weight: weight[1:].clone(), r"has shape \[63\]"),
+        ("model.layers.1.mlp.up_proj.weight", lambda weight: weight / 0, "hold NaN or Inf"),
+    ],
+)
+def test_a_bad_dense_tensor_is_named_with_its_file(key, change, said, tmp_path):
+    tiny.build("llama").save_pretrained(tmp_path)
+    tiny.rewrite(tmp_path, lambda tensors: tensors | {key: change(tensors[key])})
+    with pytest.raises(ValueError, match=f"model.safetensors: .*{key.removesuffix('.weight')}.* {said}"):
+        load(tmp_path)
+
+
 def test_a_loaded_model_can_be_copied():
     model = load(DATA / "modelopt_nvfp4_moe")
     for own in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):

@@ -111,13 +111,13 @@ def quantize_command(
         recipe = Recipe.of(format, rule, include or None, exclude, share_global_scales=share_global_scales)
     _check_dialect(to)
     with reporting_errors():
-        from ..integrations import loading, perplexity, streaming
+        from ..integrations import loading, perplexity, streaming, tokenizing
 
         loading.keep_bars_out_of_logs()
         checkpoint = Checkpoint(folder.find(source))
         if perplexity_file is not None:
-            tokenizer = loading.tokenizer(checkpoint.folder, trust_remote_code)
-            tokens = perplexity.tokens_of(perplexity_file, tokenizer, windows)
+            tokenizer = tokenizing.load_tokenizer(checkpoint.folder, trust_remote_code)
+            tokens = tokenizing.tokens_of_file(tokenizer, perplexity_file, windows * perplexity.WINDOW)
         model = streaming.quantized_checkpoint(checkpoint, recipe, device, errors.record, trust_remote_code)
         written = _write("quantizing", checkpoint, model, destination, to, shard_mb, overwrite)
         _print_errors(console, errors)
@@ -197,12 +197,12 @@ def generate_command(
     if not math.isfinite(temperature):
         raise typer.BadParameter("it must be finite", param_hint="--temperature")
     with reporting_errors():
-        from ..integrations import generation, loading
+        from ..integrations import generation, loading, tokenizing
 
         loading.keep_bars_out_of_logs()
         path = folder.find(source)
-        tokenizer = loading.tokenizer(tokenizer_source or path, trust_remote_code)
-        tokens = generation.encode(tokenizer, prompt, chat)
+        tokenizer = tokenizing.load_tokenizer(tokenizer_source or path, trust_remote_code)
+        tokens = tokenizing.tokens_of_prompt(tokenizer, prompt, chat)
         options: dict[str, Any] = {"activations": activations, "trust_remote_code": trust_remote_code}
         model = load_model(path, device=device, dtype=_DTYPES.get(str(dtype)), **options)
         if compiled:

@@ -22,18 +22,6 @@ class _Streamer(TextStreamer):
         self.show(text)
 
 
-def encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
-    prompt.encode()  # bytes that were not UTF-8 on the command line raise here, rather than in the tokenizer
-    if chat and tokenizer.chat_template:
-        conversation = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, return_dict=False)
-    else:
-        ids = tokenizer(prompt).input_ids
-    if not ids:
-        raise ValueError("the prompt is empty")
-    return torch.tensor([ids])
-
-
 def stream(
     model: Any,
     tokenizer: Any,

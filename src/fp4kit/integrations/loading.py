@@ -20,6 +20,15 @@ from .filling import Divider
 from .quantizer import FP4Config, being_loaded
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
+# Options of `from_pretrained` that would be ignored, or go round our checks; and what to do instead.
+_REFUSED_OPTIONS = {
+    "torch_dtype": "use dtype",
+    "config": "give its settings as options",
+    "subfolder": "give the path of that folder",
+    **dict.fromkeys(("tp_plan", "distributed_config"), "use fp4kit.parallel.load_model"),
+    **dict.fromkeys(("variant", "gguf_file", "use_safetensors"), f"it reads {folder.WEIGHTS} or its shards"),
+    **dict.fromkeys(("quantization_config", "output_loading_info"), "use from_pretrained with FP4Config"),
+}
 
 
 def load(
@@ -31,6 +40,9 @@ def load(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
+    for name, advice in _REFUSED_OPTIONS.items():
+        if name in options:
+            raise TypeError(f"load_model takes no {name}; {advice}")
     quantization = FP4Config(activations=activations)
     quantization._quantizes, quantization._divider = False, divider
     if dtype is not None:
@@ -82,16 +94,6 @@ def load(
 def keep_bars_out_of_logs() -> None:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-
-
-def tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool) -> Any:
-    try:
-        loaded = transformers.AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=trust_remote_code)
-    except Exception as error:  # its type depends on what is missing
-        raise CheckpointError(f"{name_or_path} has no tokenizer that loads: {error}") from error
-    if len(loaded) <= len(loaded.all_special_ids):  # with no files, some classes make an empty one
-        raise CheckpointError(f"{name_or_path} has no tokenizer")
-    return loaded
 
 
 def _preferring_our_shards(list_shards: Callable[..., Any]) -> Callable[..., Any]:

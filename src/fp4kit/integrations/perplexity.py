@@ -3,7 +3,6 @@
 import math
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,21 +11,6 @@ from ..checkpoints.writer import Progress
 from . import loading
 
 WINDOW = 512
-_MOST_CHARACTERS_A_TOKEN = 32  # bounds what is read of a huge file
-
-
-def tokens_of(file: Path, tokenizer: Any, windows: int) -> torch.Tensor:
-    try:
-        with file.open(encoding="utf-8-sig") as opened:
-            text = opened.read(windows * WINDOW * _MOST_CHARACTERS_A_TOKEN)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text: {error}") from None
-    if "\0" in text:
-        raise ValueError(f"{file} is not UTF-8 text: it holds NUL bytes")
-    ids = tokenizer(text, verbose=False).input_ids[: windows * WINDOW]
-    if len(ids) < 2:
-        raise ValueError(f"{file} must hold at least 2 tokens, got {len(ids)}")
-    return torch.tensor(ids)
 
 
 def of_model(model: Any, tokens: torch.Tensor, progress: Progress = iter) -> float:
