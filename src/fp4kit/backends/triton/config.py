@@ -11,8 +11,8 @@ RUN_K = 1536
 _MOST_SPLITS = 16
 _PARTIAL_SUMS_SHARE = 8  # the most that they may take, over the bytes of 16-bit tokens and outputs
 _BAND_TOKENS = 1024  # so many stay in L2 while all rows pass
-# From so many tokens, decoding each weight only once should repay writing it out. A panel then takes at most
-# eight times the tokens' bytes.
+# From so many tokens, decoding each weight only once should repay writing it out: an estimate for every chip.
+# A panel then takes at most eight times the tokens' bytes.
 PANEL_TOKENS, _PANEL_LINES = 512, 4096
 # These, and `step_us` for the portable tiles on NVIDIA's chips, are fitted on an H100 (docs/tuning.md).
 # For the other tiles it is an estimate from counts of instructions and bytes.
@@ -134,7 +134,7 @@ _MFMA_TILES = (
     Tile(64, 128, 256, warps=4, stages=2, step_us=0.5),
     Tile(128, 256, 256, warps=8, stages=2, step_us=0.95, aligned_out=True),
 )
-MOST_FUSED_TOKENS = 32  # up to which mfma_gemm quantizes them
+MOST_FUSED_TOKENS = 32  # up to which mfma_gemm quantizes them; an estimate for MI355X
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -51,7 +51,7 @@ def _workspace_allocator(problem: Gathering) -> Callable[[], torch.Tensor]:
     x, ids, experts = problem
     if experts > _MOST_SORTED_EXPERTS or x.shape[-1] >= MAX_SIZE:
         raise Declined("the experts are too many, or the rows too long")
-    counts = (experts + 2) * -(-ids.numel() // CHUNK)
+    counts = (experts + 2) * ceil_div(ids.numel(), CHUNK)
     return memory.allocator((ids.numel() + counts,), torch.int32, ids.device)
 
 

@@ -3,11 +3,9 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
-from ...formats import FORMATS
 from ...problems import Explanation, Product, Trial
 from ...runtime.device import GpuFacts, gpu_facts
 from ...tensor import FP4Tensor
@@ -15,14 +13,11 @@ from .. import abi, products
 from ..abi import FP4_KINDS, Kind, Layout
 from ..interface import Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens
 from ..products import ProductPlan
-from . import config, signs, tiled
+from . import config, signs, tiled, tma
 from .compiler import Box, Kernel, constants
 from .config import MOST_FUSED_TOKENS, Tile, ceil_div
 from .tiled import Choice, TiledProduct
 
-_BLOCKS = {abi.KINDS[name]: format.block for name, format in FORMATS.items()}
-# Blackwell's drivers can misencode a descriptor of a smaller tensor that is not dense, which then faults.
-_SMALLEST_SPARSE_TMA_BYTES = 128 * 1024
 _OPERAND_SLOTS = 0, 3, 7  # of the codes of x, gate and up among a runner's tensors; their scales follow
 
 
@@ -62,7 +57,7 @@ def _choose_for_blackwell(problem: Product, gpu: GpuFacts) -> Choice:
         plain_codes = q.code_layout == Layout.PLAIN and q.values.suits_tma(1, batches, rows)
         return (
             plain_codes
-            and _is_safe_for_tma(q.values, batches, rows, p.k // 2)
+            and tma.is_safe(q.values, batches, rows, p.k // 2)
             and (format is Kind.MXFP4 or signs.can_scan(q, p.k))
         )
 
@@ -78,9 +73,9 @@ def _choose_for_blackwell(problem: Product, gpu: GpuFacts) -> Choice:
         raise NeedsOwnResult
     operands = [(w, p.rows) for w in weights] + ([] if grouped else [(p.x, p.tokens)])
     # The padding of a tile's columns may hold NaN.
-    in_tiles = p.k % (4 * _BLOCKS[format]) == 0 and all(
+    in_tiles = p.k % tma.scale_tile_k(format) == 0 and all(
         _starts_aligned(q, Layout.CUBLAS)
-        and _is_safe_for_tma(q.scales, p.batches, 128 * ceil_div(rows, 128), q.scales.row)
+        and tma.is_safe(q.scales, p.batches, 128 * ceil_div(rows, 128), q.scales.row)
         for q, rows in operands
     )
     chosen = config.choose(_tiles(gpu, gated, grouped), shape, gpu)
@@ -107,12 +102,6 @@ def _choose_for_amd(problem: Product, gpu: GpuFacts) -> Choice:
     return Choice(_mfma_kernel(Kind(p.x.kind), gated, grouped, shuffled, chosen.tile), chosen)
 
 
-def _is_safe_for_tma(tensor: abi.Strided, batches: int, rows: int, row_bytes: int) -> bool:
-    dense = (rows == 1 or tensor.row == row_bytes) and (batches == 1 or tensor.batch == rows * row_bytes)
-    span = (batches - 1) * tensor.batch + (rows - 1) * tensor.row + row_bytes
-    return bool(dense or (span >= _SMALLEST_SPARSE_TMA_BYTES and (batches == 1 or tensor.batch != 0)))
-
-
 def _starts_aligned(q: abi.Operand, layout: Layout) -> bool:
     return bool(q.scale_layout == layout and (q.scales.data | q.scales.batch) % 16 == 0)
 
@@ -124,10 +113,8 @@ def _blackwell_kernel(
     in_tiles &= rows % 128 == 0 and (grouped or tile.tokens % 128 == 0)
 
     def boxes(height: int, in_tiles: bool = in_tiles) -> tuple[Box, Box | None]:
-        # Triton copies scales straight to tensor memory only if they need no cast on the way.
-        shape = 1, height // 128, tile.step_k // _BLOCKS[format] // 4, 2, 256
-        scales = Box(shape, "fp8e4nv" if format is Kind.NVFP4 else "u8")
-        return Box((1, height, tile.step_k // 2)), scales if in_tiles else None
+        scales = tma.scale_box(format, height, tile.step_k) if in_tiles else None
+        return tma.code_box(height, tile.step_k), scales
 
     values = constants(
         format=format,
@@ -165,7 +152,7 @@ def _plan(problem: Product, choice: Choice) -> ProductPlan:
     repair = signs.Repair(problem, p) if problem.w.format == "nvfp4" else None
     tokens = p.x, p.batches if problem.batch_axes else 1, p.tokens
     operands = tokens, *((projection.weights, p.batches, p.rows) for projection in p.projections)
-    views = [_tma_view(box, *operands[at // 2], p.k) for at, box in enumerate(kernel.boxes)]
+    views = [tma.view(box, *operands[at // 2], p.k) for at, box in enumerate(kernel.boxes)]
 
     def runner(*tensors: torch.Tensor | None) -> None:
         descriptors = (
@@ -180,21 +167,3 @@ def _plan(problem: Product, choice: Choice) -> ProductPlan:
     sizes = choice.trial_sizes(whole_steps=any(dict(kernel.constants).get(n) for n in ("TILED", "SHUFFLED")))
     trial = Trial(kernel, sizes, partial(_plan, choice=choice.trial), choice.trial)
     return products.plan(problem, runner, Explanation("triton-fp4", kernel.name, reason, launches), trial)
-
-
-def _tma_view(box: Box | None, q: abi.Operand, batches: int, rows: int, k: int) -> Any:
-    """A function from the tensor of codes or of scales, whichever `box` is for, to its descriptor."""
-    if box is None:
-        return None
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    if len(box.shape) == 3:
-        shape, strides = [batches, rows, k // 2], [q.values.batch, q.values.row, 1]
-    else:
-        across = k // _BLOCKS[Kind(q.kind)] // 4
-        shape = [batches, ceil_div(rows, 128), across, 2, 256]
-        strides = [q.scales.batch, 512 * across, 512, 256, 1]
-    # An axis of one entry has no stride of its own, so it gets a dense one.
-    for axis in reversed(range(len(shape) - 1)):
-        strides[axis] = strides[axis] or strides[axis + 1] * shape[axis + 1]
-    return partial(TensorDescriptor, shape=shape, strides=strides, block_shape=[*box.shape])

@@ -12,7 +12,7 @@ from ..interface import Declined, NeedsOwnResult, NeedsQuantizedTokens
 from ..products import ProductPlan
 from . import signs
 
-_FEWEST_TOKENS = 129
+_FEWEST_TOKENS = 129  # an estimate, as we have run no Blackwell
 _TRIAL_TOKENS, _TRIAL_ROWS, _TRIAL_K = 131, 144, 1024
 
 

@@ -1,4 +1,4 @@
-// dequantize. Bound by writing the result.
+// dequantize, from any layout. A task is a span. Bound by writing the result.
 #include "spans.h"
 #include "threads.h"
 

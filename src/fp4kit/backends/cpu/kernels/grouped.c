@@ -1,7 +1,7 @@
 // The grouped product, but for groups large enough for panels.
 //
 // Each group is cut into bands of one tile's tokens. A slab holds the staged bands of many groups, so the threads
-// wake once for all of them. A task is one tile of a band's result.
+// wake once for all of them. A task is one tile of a band's result. gemv.h and gemm.h say what bounds it.
 #include "threads.h"
 #include "tile.h"
 

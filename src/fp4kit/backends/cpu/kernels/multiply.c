@@ -1,4 +1,4 @@
-// linear and swiglu, for up to some dozens of tokens.
+// linear and swiglu, for all that panels.c does not take. gemv.h and gemm.h say what bounds them.
 //
 // A dot product ignores the order of K, so the tokens are staged as float32 in step order, and the weights are read
 // as they are. That is done a slab at a time, which bounds the memory. A task is one tile of a slab's result.

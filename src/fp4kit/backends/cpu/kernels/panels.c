@@ -1,4 +1,5 @@
 // The passes before and after torch's matmul, for many tokens. Both its operands are expanded in step order.
+// A task is one row. The matmul between them bounds the product.
 #include "product.h"
 #include "threads.h"
 

@@ -1,4 +1,4 @@
-// quantize, by every rule and straight into any scale layout. Bound by the vector units.
+// quantize, by every rule and straight into any scale layout. A task is a span. Bound by the vector units.
 #include "encode.h"
 #include "spans.h"
 #include "threads.h"

@@ -1,4 +1,5 @@
 // The steps before and after a layer's grouped products. A slot is one token's choice of an expert.
+// One thread sorts the slots. Then a task copies one slot's token, or sums one token's results, bound by memory.
 #include <math.h>
 
 #include "floats.h"

@@ -1,4 +1,10 @@
-"""Quantizing and dequantizing, a tile of rows and columns to a program. Bound by memory."""
+"""Quantizing and dequantizing, a tile of rows and columns to a program.
+
+Layout. Floats have contiguous, aligned rows. `quantize` writes plain codes, and scales in any layout;
+`dequantize` reads any of both.
+
+Bound by memory.
+"""
 
 import triton
 import triton.language as tl

@@ -4,6 +4,8 @@ The list is in the arguments, so a launch needs no copy from the host. Scales ar
 
 `listed_gemm` is for FP4 tensor cores. It loads through pointers, as TMA would need four descriptors for each
 product, encoded on every call. Other GPUs expand the tokens, and then take decoding_gemm.py's loop.
+
+A program takes one tile through all of K. The bounds are those of blackwell_gemm.py and decoding_gemm.py.
 """
 
 # Strides are plain constants here, as Triton cannot call `Stride`.

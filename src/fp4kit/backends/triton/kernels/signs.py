@@ -4,6 +4,7 @@ covers every byte. So a kernel looks for them after the product, and computes th
 It does the same if the product of two global scales, which cuBLAS forms first, leaves float32's range.
 
 Looking from inside the product's loop would take the scales through registers and make each MMA synchronous.
+With nothing to repair, this kernel is bound by reading the scales once.
 """
 
 import triton

@@ -10,10 +10,8 @@ import triton.language as tl
 from ..arguments import Combining, CombiningAddresses, Gathering, GatheringAddresses, Part, Slots
 from .operands import is_given, load_floats, store_floats
 
-_UNIT, _UNITS = (
-    tl.constexpr(16),
-    tl.constexpr(256),
-)  # bytes that a thread copies at once, and how many of them
+_UNIT = tl.constexpr(16)  # bytes that a thread copies at once
+_UNITS = tl.constexpr(256)  # that a program copies at once
 _SUMMED_CHUNKS = tl.constexpr(128)
 
 
