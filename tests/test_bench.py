@@ -16,14 +16,16 @@ from fp4kit.bench import (
     rivals,
     runner,
     sampling,
+    shapes,
     suites,
     tasks,
     timing,
 )
+from fp4kit.bench.case import Case
 from fp4kit.bench.layer import Layer
 from fp4kit.bench.operands import Operands
 from fp4kit.bench.runner import OURS, Result
-from fp4kit.bench.suites import Case, Suite, TokenDtype
+from fp4kit.bench.suites import Suite, TokenDtype
 from fp4kit.bench.timing import Timing
 from fp4kit.runtime.device import gpu_facts
 
@@ -32,7 +34,7 @@ DENSE = {"dense": rivals.dense}
 
 
 def last_case(suite):
-    return suites.cases([suite], [16])[-1]
+    return shapes.cases([suite], [16])[-1]
 
 
 def measure(case, device, rivals):
@@ -40,7 +42,7 @@ def measure(case, device, rivals):
 
 
 def one_layer(*tokens):
-    return [case.shrunk() for case in suites.cases([Suite.LLAMA], tokens)[: len(tokens)]]
+    return [case.shrunk() for case in shapes.cases([Suite.LLAMA], tokens)[: len(tokens)]]
 
 
 def made_up_result(m, ours, cublas, humming=None, suite=Suite.LLAMA):
@@ -52,9 +54,7 @@ def made_up_result(m, ours, cublas, humming=None, suite=Suite.LLAMA):
 
 @pytest.mark.heavy
 @pytest.mark.once_on_cpu
-@pytest.mark.parametrize(
-    "suite", [suite for suite in Suite if suite not in (Suite.MODEL, *suites.CPU_SUITES)]
-)
+@pytest.mark.parametrize("suite", [suite for suite in Suite if suite not in suites.CPU_SUITES])
 def test_suite_is_checked_and_timed(suite, device):
     device = torch.device(device)
     on_kernels = machine.has_gpu_kernels(device)
@@ -93,14 +93,14 @@ def test_a_wrong_rival_is_reported_and_the_others_go_on(suite):
         matmuls = [gemm.expected.clone for gemm in job[:-1]] + [lambda: job[-1].expected * 1.1]
         return job.time(timer, lambda index: matmuls, 1)
 
-    case = suites.cases([suite], [1])[-1].shrunk()
+    case = shapes.cases([suite], [1])[-1].shrunk()
     result = measure(case, CPU, {"wrong": lambda stacks, dequantize: wrong, **DENSE})
     assert result.failures == {"wrong": "its result is off by 10.0%"}
     assert set(result.timings) == {OURS, "dense"}
 
 
 @pytest.mark.parametrize(
-    "suite", [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, Suite.MOE, Suite.MODEL)]
+    "suite", [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, Suite.MOE)]
 )
 def test_rivals_do_the_same_arithmetic(suite):
     case = last_case(suite).shrunk()
@@ -123,7 +123,7 @@ def test_each_timed_call_has_weights_of_its_own():
 
 @pytest.mark.parametrize("l2_bytes", [40 << 20, 50 << 20, 126 << 20])
 def test_copies_outgrow_l2_in_every_case(l2_bytes):
-    for case in suites.cases(Suite):
+    for case in shapes.cases(Suite):
         weight_bytes = case.weight_rows * case.k // 2
         copies = timing.cold_copies(weight_bytes, l2_bytes)
         assert copies >= 2
@@ -194,7 +194,7 @@ def test_a_layer_is_prepared_once_for_all_its_token_counts(monkeypatch):
     for name in ("quantize", "dequantize"):
         monkeypatch.setattr(reference, name, counted(name, getattr(reference, name)))
     bench = runner.Runner(CPU, {"dense": counted("rival", rivals.dense)})
-    for case in suites.cases([Suite.LLAMA], [1, 3, 8]):
+    for case in shapes.cases([Suite.LLAMA], [1, 3, 8]):
         assert bench.measure(case.shrunk()).failures == {}
     assert counts == {"quantize": 4, "dequantize": 4, "rival": 4}
 
@@ -267,7 +267,7 @@ def test_a_sampled_check_passes_a_right_result(suite, monkeypatch):
 
 def test_tokens_have_the_type_of_their_suite():
     def tokens(suite):
-        return suites.cases([suite], [2], TokenDtype.FLOAT16)[0].shrunk().workload(Operands(CPU)).problem.x
+        return shapes.cases([suite], [2], TokenDtype.FLOAT16)[0].shrunk().workload(Operands(CPU)).problem.x
 
     assert {tokens(suite).dtype for suite in suites.DTYPE_SUITES} == {torch.float16}
     assert tokens(Suite.LLAMA_W4A4).format == "mxfp4"

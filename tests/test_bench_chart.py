@@ -4,13 +4,13 @@ import math
 
 import pytest
 
-from fp4kit.bench import chart, curves, suites
+from fp4kit.bench import chart, curves, shapes, suites
 
 
 def document(*, without=(), tokens=()):
     """Our speed-ups are 2 and 8 in turn from layer to layer, so their geometric mean is 4."""
     cases = []
-    for case in suites.cases(suites.LLAMA_FORMATS, tokens):
+    for case in shapes.cases(suites.LLAMA_FORMATS, tokens):
         ours = 8 if case.n == 4096 else 2
         times = {"fp4kit": ours, "cublas": 16, "humming": ours * 1.01, "floor": 1}
         cases.append(vars(case) | {f"{name}_us": us for name, us in times.items() if name not in without})

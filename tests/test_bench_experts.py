@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fp4kit import reference
-from fp4kit.bench import glue, humming_calls, humming_rival, report, rivals, runner, suites, timing
+from fp4kit.bench import glue, humming_calls, humming_rival, report, rivals, runner, shapes, timing
 from fp4kit.bench.layer import Layer
 from fp4kit.bench.operands import Operands
 from fp4kit.bench.suites import Suite
@@ -20,7 +20,7 @@ GPT_OSS, QWEN = 0, 1
 
 
 def case_of(model, tokens):
-    return suites.cases([Suite.MOE], [tokens])[model].shrunk()
+    return shapes.cases([Suite.MOE], [tokens])[model].shrunk()
 
 
 @pytest.fixture

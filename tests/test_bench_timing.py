@@ -12,7 +12,7 @@ from fp4kit.backends.abi import Kind
 from fp4kit.backends.cuda import driver
 from fp4kit.backends.cuda.compiler import Kernel
 from fp4kit.backends.cuda.driver import Launch
-from fp4kit.bench import floor, precompile, suites, timing
+from fp4kit.bench import floor, precompile, shapes, suites, timing
 from fp4kit.bench.operands import BlankOperands, Operands
 from fp4kit.problems import Explanation
 
@@ -153,7 +153,7 @@ def test_kernels_are_read_back_from_an_explanation(monkeypatch):
 
 @pytest.mark.parametrize("suite", suites.LAYER_TOKENS)
 def test_blank_operands_get_the_plan_of_real_ones(suite):
-    case = suites.cases([suite], [3])[0].shrunk()
+    case = shapes.cases([suite], [3])[0].shrunk()
     blank, real = (case.workload(kind(CPU)).explain() for kind in (BlankOperands, Operands))
     assert blank is real
 
@@ -168,6 +168,6 @@ def test_each_kernel_is_compiled_once_and_errors_wait_for_their_case(monkeypatch
     monkeypatch.setattr(precompile, "kernels_of", lambda explanation: {Kernel.of("generic")})
     monkeypatch.setattr(precompile.compiler, "image", image)
     monkeypatch.setattr(precompile, "gpu_facts", lambda device: None)
-    with precompile.in_background([case.shrunk() for case in suites.cases([suites.Suite.LLAMA], [1])], CPU):
+    with precompile.in_background([case.shrunk() for case in shapes.cases([suites.Suite.LLAMA], [1])], CPU):
         pass
     assert compiled == [Kernel.of("generic")]

@@ -1,14 +1,17 @@
 import json
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import typer
 from typer.testing import CliRunner
 
 from fp4kit import check, cli, functional
-from fp4kit.bench import floor, humming_rival, machine, runner, suites, timing
+from fp4kit.bench import floor, humming_rival, machine, runner, shapes, timing
 from fp4kit.dispatch import routing
 
 
@@ -30,6 +33,22 @@ def test_the_module_runs_as_a_command():
     assert result.returncode == 0
     assert "check" in result.stdout
     assert "bench" in result.stdout
+
+
+def test_the_version_is_the_distributions():
+    result = invoke("--version")
+    assert (result.exit_code, result.output) == (0, f"fp4kit {machine.version('fp4kit')}\n")
+
+
+def test_the_commands_take_the_documented_options():
+    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
+    section = page.partition("## Commands")[2].partition("\n## ")[0]
+    group = typer.main.get_command(cli.app)
+    commands = [group, *(group.commands[name] for name in ("check", "bench", "chart", "compile"))]
+    names = {
+        name for command in commands for own in command.params for name in own.secondary_opts or own.opts
+    }
+    assert set(re.findall(r"--[a-z][a-z-]*", section)) == {name for name in names if name.startswith("--")}
 
 
 def test_check_prints_one_line_a_case():
@@ -95,7 +114,7 @@ def test_the_suites_of_groups_and_experts(tmp_path):
 
 
 def test_the_default_run_on_a_cpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(suites, "_CPU_SIZE", 128)
+    monkeypatch.setattr(shapes, "_CPU_SIZE", 128)
     monkeypatch.setattr(runner, "_CPU_SAMPLING_US", 0)
     time_wall_clock, seen = timing.time_wall_clock, []
 
@@ -150,8 +169,8 @@ def test_the_sweep_with_float16_tokens(tmp_path):
 
 @pytest.mark.parametrize(("fp8_tflops", "w4a4_floor"), [(1e-6, True), (None, False)])
 def test_the_default_run_on_a_mock_gpu(fp8_tflops, w4a4_floor, monkeypatch, tmp_path):
-    cases = suites.cases
-    monkeypatch.setattr(suites, "cases", lambda *args: [case.shrunk() for case in cases(*args)])
+    cases = shapes.cases
+    monkeypatch.setattr(shapes, "cases", lambda *args: [case.shrunk() for case in cases(*args)])
     for module in (machine, runner):
         monkeypatch.setattr(module, "has_gpu_kernels", lambda device: True)
         monkeypatch.setattr(module, "has_floor", lambda device: True)
@@ -206,8 +225,8 @@ def test_a_chart_without_matplotlib_names_the_install_command(monkeypatch, tmp_p
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.setattr(runner.Runner, "measure", fail)
     result = invoke("bench", "--chart", str(tmp_path / "chart.svg"))
-    assert result.exit_code == 2
-    assert 'pip install ".[chart]"' in words(result.output)
+    assert result.exit_code == 1
+    assert result.output == 'Error: a chart needs matplotlib; run: pip install "matplotlib>=3.8"\n'
 
 
 def test_saved_results_give_the_same_chart(tmp_path):
@@ -223,7 +242,8 @@ def test_saved_results_give_the_same_chart(tmp_path):
     [
         (["check", "--device", "[/tpu]"], "no device '[/tpu]'; choose from cpu"),
         (["bench", "--device", "cuda:99"], "no device 'cuda:99'"),
-        (["bench", "--suite", "gemmm"], "'gemmm' is not one of"),
+        (["bench", "--suite", "gemmm"], "got 'gemmm'"),
+        (["bench", "--suite", "model", "--tokens", "1"], "only to the suites llama"),
         (["bench", "--tokens", "0"], "Invalid value for '--tokens'"),
         (["bench", "--suite", "gemv", "--tokens", "1"], "only to the suites llama"),
         (["bench", "--json", "missing/results.json"], "No such file or directory"),

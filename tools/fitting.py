@@ -1,19 +1,29 @@
-"""What the tuning scripts share: timing calls, and fitting a cost model to the times."""
+"""What the tuning scripts share: compiling and timing calls, and fitting a cost model to the times."""
 
 import itertools
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from fp4kit import Explanation
+from fp4kit.backends.cuda import compiler
 from fp4kit.backends.cuda.config import Capacity
+from fp4kit.bench.precompile import kernels_of
+from fp4kit.runtime.device import gpu_facts
 
 Comparison = list[tuple[float, float]]  # of one shape: each config's predicted and measured microseconds
 
-COLD_BYTES = 200e6
+
+def compile_all(explanations: Iterable[Explanation], device: torch.device) -> None:
+    """Side by side, into the disk cache where the timed calls find them."""
+    kernels = set().union(*map(kernels_of, explanations))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(compiler.image, gpu=gpu_facts(device)), kernels))
 
 
 def graph_us(calls: Sequence[Callable[[], Any]], rough_us: float) -> float:

@@ -9,7 +9,6 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +19,12 @@ import torch
 import typer
 
 import fp4kit
-from fp4kit.backends.cuda import compiler, config, costs, driver
-from fp4kit.backends.cuda.config import Capacity, Decoding, GemmConfig, GemvConfig, Shape, TokenSource
-from fp4kit.bench.precompile import kernels_of
+from fp4kit.backends.cuda import costs, driver, gemv_config
+from fp4kit.backends.cuda.config import Capacity, Decoding, Shape, TokenSource
+from fp4kit.backends.cuda.gemm_config import GemmConfig
+from fp4kit.backends.cuda.gemv_config import GemvConfig
+from fp4kit.bench.timing import COLD_BYTES
 from fp4kit.dispatch import dispatchers
-from fp4kit.runtime.device import gpu_facts
 
 Config = GemvConfig | GemmConfig
 Timed = tuple[Shape, Capacity, dict[Config, float]]
@@ -54,9 +54,9 @@ def measure(timings: Path) -> None:
     for format, source, counts, stride in SWEEPS:
         for n, k in LAYERS[::stride]:
             w = fp4kit.quantize(torch.randn(n, k, dtype=torch.bfloat16, device="cuda"), format)
-            copies = min(math.ceil(fitting.COLD_BYTES / (0.55 * n * k)), 48)
+            copies = min(math.ceil(COLD_BYTES / (0.55 * n * k)), 48)
             weights = [fp4kit.FP4Tensor(w.codes.clone(), w.scales.clone(), format) for _ in range(copies)]
-            taken = [m for m in counts if gpu.is_hopper or m <= config.GEMV_MOST_TOKENS]
+            taken = [m for m in counts if gpu.is_hopper or m <= gemv_config.GEMV_MOST_TOKENS]
             records += [_measure_shape(gpu, source, m, weights) for m in taken]
             timings.write_text(json.dumps({"gpu": dataclasses.asdict(gpu), "shapes": records}))
 
@@ -72,7 +72,7 @@ def _measure_shape(gpu: Capacity, source: TokenSource, m: int, weights: list[fp4
     with mock.patch.object(costs, "choose", wraps=costs.choose) as choose:
         _planned_anew(explain)
     shape = choose.call_args.args[0]
-    predictions = {each: costs.predicted_us(shape, each, gpu) for each in config.candidates(shape, gpu)}
+    predictions = {each: costs.predicted_us(shape, each, gpu) for each in costs.candidates(shape, gpu)}
     best = min(predictions.values())
     promising = [each for each, us in predictions.items() if us <= WORTH_TIMING[type(each)] * best]
 
@@ -80,9 +80,7 @@ def _measure_shape(gpu: Capacity, source: TokenSource, m: int, weights: list[fp4
         with mock.patch.object(costs, "choose", return_value=each):
             return _planned_anew(action)
 
-    with ThreadPoolExecutor() as pool:
-        kernels = set().union(*(kernels_of(forced(each, explain)) for each in promising))
-        list(pool.map(partial(compiler.image, gpu=gpu_facts(floats.device)), kernels))
+    fitting.compile_all([forced(each, explain) for each in promising], floats.device)
     times = {repr(each): forced(each, partial(fitting.graph_us, calls, best)) for each in promising}
     return {"shape": dataclasses.asdict(shape), "us": times}
 
@@ -119,7 +117,7 @@ def _timed_configs(saved: Any) -> Iterator[Timed]:
         fields, times = record["shape"], record["us"]
         enums = {"source": TokenSource(fields["source"]), "decodings": (*map(Decoding, fields["decodings"]),)}
         shape = Shape(**fields | enums)
-        timed = (each for each in config.candidates(shape, gpu) if repr(each) in times)
+        timed = (each for each in costs.candidates(shape, gpu) if repr(each) in times)
         yield shape, gpu, {each: times[repr(each)] for each in timed}
 
 

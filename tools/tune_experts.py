@@ -10,7 +10,6 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,13 +19,13 @@ import fitting
 import torch
 import typer
 
-from fp4kit.backends.cuda import compiler, driver, grouped, grouped_config, grouped_costs
-from fp4kit.backends.cuda.config import Decoding, GemmTile, Shape
+from fp4kit.backends.cuda import driver, grouped, grouped_config, grouped_costs
+from fp4kit.backends.cuda.config import Decoding, Shape
+from fp4kit.backends.cuda.gemm_config import GemmTile
 from fp4kit.backends.cuda.grouped_costs import Group
 from fp4kit.bench.operands import Operands, clone
-from fp4kit.bench.precompile import kernels_of
+from fp4kit.bench.timing import COLD_BYTES
 from fp4kit.problems import Plan, Product
-from fp4kit.runtime.device import gpu_facts
 
 app = typer.Typer(help=__doc__, add_completion=False)
 
@@ -53,7 +52,7 @@ def measure(timings: Path) -> None:
         stacks = [Operands(device).quantized(format, experts, rows, k)]
         stacks += [clone(stacks[0]) for _ in range(gated)]
         # So many that the active experts leave L2, even if only a third are.
-        count = math.ceil(3 * fitting.COLD_BYTES / (len(stacks) * stacks[0].codes.numel()))
+        count = math.ceil(3 * COLD_BYTES / (len(stacks) * stacks[0].codes.numel()))
         copies = [[*map(clone, stacks)] for _ in range(count)]
         records += [_measure_shape(round(mean * experts), copies) for mean in MEAN_TOKENS]
         timings.write_text(
@@ -76,9 +75,7 @@ def _measure_shape(tokens: int, copies: list[list[Any]]) -> Any:
     tiles = [tile for tile in grouped_config.TILES if min(mean / 2, 128) <= tile.tokens <= 4 * mean + 64]
     choices = itertools.product((tile for tile in tiles if tile.is_accurate(k, not gated)), PLANNERS)
     plans = {repr(choice): plan(*choice) for choice in choices}
-    with ThreadPoolExecutor() as pool:
-        kernels = set().union(*(kernels_of(each.explanation) for each in plans.values()))
-        list(pool.map(partial(compiler.image, gpu=gpu_facts(device)), kernels))
+    fitting.compile_all([each.explanation for each in plans.values()], device)
     rough_us = experts * rows * k * (1 + gated) * min(mean, max(1, mean / 50)) / 5e6
     times = {
         name: fitting.graph_us([partial(each.run, problem) for problem in problems], rough_us)

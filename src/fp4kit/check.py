@@ -1,14 +1,11 @@
-"""`fp4kit check`: every op on one device, against the reference computed on the CPU."""
+"""The cases of `fp4kit check`: every op on one device, against the reference computed on the CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from typing import NamedTuple
 
 import torch
-from rich.table import Table
-from rich.text import Text
 
 from .bench import experts, tasks, workloads
 from .bench.models import ExpertLayer
@@ -16,11 +13,8 @@ from .bench.operands import Operands
 from .bench.verification import verify
 from .bench.workloads import Workload
 from .contract import reason
-from .dispatch import routing
 from .formats import FORMATS
 from .problems import GATINGS, Dequantization, Product, Quantization
-from .runtime.device import gpu_facts, is_gpu
-from .tables import new_grid
 from .tensor import FP4Tensor
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -119,37 +113,6 @@ def run(case: Case, device: torch.device) -> Outcome:
     except Exception as error:
         outcome.failure = reason(error)
     return outcome
-
-
-def table(outcomes: Sequence[Outcome]) -> Table:
-    grid = new_grid()
-    grid.add_column("op", no_wrap=True)
-    grid.add_column("case", no_wrap=True)
-    grid.add_column("M", justify="right", no_wrap=True)
-    grid.add_column("kernel", overflow="fold")
-    grid.add_column("error", justify="right", no_wrap=True)
-    grid.add_column("", no_wrap=True)
-    for outcome in outcomes:
-        error = "exact" if outcome.error_share is None else f"{outcome.error_share:.1%}"
-        verdict = (error, Text("ok", "green")) if outcome.failure is None else ("-", Text("FAIL", "bold red"))
-        case = outcome.case
-        grid.add_row(case.op, case.variant, str(case.tokens), Text(outcome.kernel), *verdict)
-    return grid
-
-
-def request(device: torch.device) -> str | None:
-    """What we ask of the owner of a GPU that we could not run."""
-    backends = routing.usable(device)
-    if not backends or not is_gpu(device) or (gpu := gpu_facts(device)).is_hopper:
-        return None
-    compiler = f"Triton {import_module('triton').__version__}" if "triton" in backends else "no Triton"
-    lines = (
-        f"We have never run on {gpu.architecture}. Here it has {gpu.multiprocessors} SMs and {compiler}.",
-        "Please send us all of the above, and what these print and write:",
-        *(f"  fp4kit check --backend {name}" for name in backends),
-        "  fp4kit bench --json results.json",
-    )
-    return "\n".join(lines)
 
 
 def _quantize(format: str, dtype: str, tokens: int, rule: str, layout: str) -> Case:

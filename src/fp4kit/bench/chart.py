@@ -1,11 +1,11 @@
 """Draws the curves as an SVG or PNG. matplotlib is an optional extra, so it is imported only to draw."""
 
-import importlib
 import io
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import extras
 from ..runtime import files
 from .curves import Curves, Panel
 from .models import LLAMA_8B
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-INSTALL_COMMAND = 'pip install ".[chart]"'
 SUFFIXES = (".svg", ".png")
 
 # Lengths and font sizes are in points, each of which is a pixel of a page that shows the chart 850 wide.
@@ -39,14 +38,11 @@ _SETTINGS: dict[str, Any] = {"font.size": 13, "text.parse_math": False, "svg.has
 
 
 def check_drawable(path: Path) -> None:
-    """Raise ValueError unless `write` could write there."""
+    """Raise ValueError unless `write` could write there, and ImportError unless it could draw."""
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"{path} must end in {' or '.join(SUFFIXES)}")
     files.check_writable(path)
-    try:
-        importlib.import_module("matplotlib")
-    except ImportError:
-        raise ValueError(f"a chart needs matplotlib; run in fp4kit's folder: {INSTALL_COMMAND}") from None
+    extras.require("chart", "matplotlib", "a chart")
 
 
 def write(path: Path, curves: Curves) -> None:

@@ -4,8 +4,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .case import Case
 from .runner import OURS, Result
-from .suites import MAX_TOKENS, Case, Suite
+from .suites import MAX_TOKENS, Suite
 
 _BANDS = ((1, 16), (17, 64), (65, 256), (257, MAX_TOKENS))
 _WORST_CASES = 10

@@ -14,15 +14,13 @@ import torch
 from ..contract import Dequantize, reason
 from ..problems import Mixture
 from . import humming_calls
+from .case import Case
 from .humming_calls import EXPERT_GEMM_TYPES
 from .operands import BlankOperands, nbytes
 from .precompile import thread_pool
 from .rivals import Experts, Job, Rival, Rivalled, Stack, stacks_of
-from .suites import Case
 from .timing import Timer, Timing
 from .workloads import Call
-
-INSTALL_COMMAND = 'pip install ".[humming]"'
 
 _PDL_SETTINGS = (False, True)
 

@@ -1,4 +1,4 @@
-"""The device that a command runs on, and the versions that its results belong to."""
+"""What a device can measure, and the description of the machine that goes with its results."""
 
 import platform
 from importlib import metadata
@@ -8,20 +8,6 @@ import torch
 from ..backends.cpu import variants
 from ..dispatch import routing
 from ..runtime.device import gpu_facts, is_gpu
-
-
-def choose_device(name: str | None) -> torch.device:
-    """The named device, or the best one. A GPU also becomes the current one, which events and graphs use."""
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    wanted = "cuda:0" if name == "cuda" else name
-    if wanted not in gpus:
-        raise ValueError(f"this machine has no device {name!r}; choose from {', '.join(['cpu', *gpus])}")
-    torch.cuda.set_device(wanted)
-    return torch.device(wanted)
 
 
 def has_gpu_kernels(device: torch.device) -> bool:

@@ -12,8 +12,8 @@ from ..backends.cuda import compiler
 from ..backends.cuda.compiler import Kernel
 from ..problems import Explanation
 from ..runtime.device import gpu_facts
+from .case import Case
 from .operands import BlankOperands
-from .suites import Case
 
 
 @contextlib.contextmanager

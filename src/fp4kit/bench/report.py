@@ -15,8 +15,9 @@ from rich.text import Text
 from ..runtime import files
 from ..tables import new_grid
 from . import cliffs
+from .case import Case
 from .runner import OURS, Result
-from .suites import BY_LAYER_SUITES, CPU_SUITES, LAYER_TOKENS, MAX_TOKENS, QUANTIZE_SUITES, TITLES, Case
+from .suites import BY_LAYER_SUITES, CPU_SUITES, LAYER_TOKENS, MAX_TOKENS, QUANTIZE_SUITES, TITLES
 
 WIDTH = 106
 

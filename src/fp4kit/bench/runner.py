@@ -11,12 +11,13 @@ from ..contract import reason
 from ..formats import FORMATS
 from ..problems import Quantization
 from . import timing
+from .case import Case
 from .floor import floor_us
 from .layer import Layer
 from .machine import has_floor, has_gpu_kernels
 from .operands import Operands
 from .rivals import Rivalled, RivalMaker
-from .suites import Case, Suite
+from .suites import Suite
 from .timing import Timer, Timing
 from .verification import verify
 from .workloads import Workload, kernel_name

@@ -13,7 +13,7 @@ import torch
 from .graphs import Recorder
 from .workloads import Call
 
-_COLD_BYTES = 200e6
+COLD_BYTES = 200e6
 _COLD_L2_SIZES = 4
 _MAX_COPIES = 1024
 # A graph holds this many calls or lasts this long, so that the cost of launching it does not show.
@@ -27,9 +27,8 @@ _HOST_BURSTS, _HOST_BURST_CALLS = 5, 20
 class Timing:
     us: float
     host_us: float | None = None
-    settings: dict[str, float | str] = field(
-        default_factory=dict
-    )  # if it is the best: each one's time or failure
+    # If it is the best of several settings: each one's time or failure.
+    settings: dict[str, float | str] = field(default_factory=dict)
 
 
 # Takes a maker of the call on the weights' copy of a given index, and the bytes of one copy.
@@ -78,7 +77,7 @@ def time_wall_clock(
 
 def cold_copies(weight_bytes: int, l2_bytes: int) -> int:
     """How many copies of the weights it takes for each to have left L2 before its turn comes again."""
-    cold_bytes = max(_COLD_BYTES, _COLD_L2_SIZES * l2_bytes)
+    cold_bytes = max(COLD_BYTES, _COLD_L2_SIZES * l2_bytes)
     return min(max(2, math.ceil(cold_bytes / weight_bytes)), _MAX_COPIES)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from rich.table import Table
 
+from .. import extras
 from ..formats import FORMATS
 from ..functional import dequantize
 from ..models.describing import fp4_modules
@@ -17,6 +18,7 @@ from ..pretrained import quantize_model
 from ..tables import new_grid
 from .graphs import Recorder
 
+SUITE = "model"  # its name on the command line
 DENSE = "bfloat16"
 # Rounding alone moves the logits of the dense Llama-8B by 6%, and a wrong layer moves them by their own size.
 _MOST_ERROR = 0.2
@@ -99,7 +101,8 @@ def table(results: Sequence[Result]) -> Table:
 
 
 def _measure(setup: Setup, weights: str, device: torch.device, recorder: Recorder | None) -> Result:
-    from ..integrations import transformers
+    extras.require("models", "transformers", "timing a whole model")
+    import transformers
 
     torch.manual_seed(0)
     config = transformers.LlamaConfig(

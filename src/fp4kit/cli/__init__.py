@@ -1,8 +1,11 @@
 """The `fp4kit` command."""
 
+from typing import Annotated
+
 import typer
 
-from . import bench, inspection, kernels, models
+from ..bench import machine
+from . import bench, chart, checking, compilation, inspection, models
 
 app = typer.Typer(
     help="Quantize, convert, inspect and run NVFP4 and MXFP4 models, and check and time their kernels.",
@@ -15,10 +18,25 @@ app.command("quantize")(models.quantize_command)
 app.command("convert")(models.convert_command)
 app.command("inspect")(inspection.inspect_command)
 app.command("generate")(models.generate_command)
-app.command("check")(kernels.check_command)
+app.command("check")(checking.check_command)
 app.command("bench")(bench.bench_command)
-app.command("chart")(bench.chart_command)
-app.command("compile")(kernels.compile_command)
+app.command("chart")(chart.chart_command)
+app.command("compile")(compilation.compile_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"fp4kit {machine.version('fp4kit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

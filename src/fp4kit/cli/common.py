@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, NoReturn, TypeVar
 
 import torch
@@ -16,7 +17,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from ..arguments import check_name
-from ..bench import machine
 from ..dispatch import routing
 from ..tables import new_grid
 
@@ -45,13 +45,27 @@ def fail(message: str) -> NoReturn:
 def choose_device(context: typer.Context, name: str | None, backend: str | None) -> torch.device:
     """Also forces the back end, until the command ends."""
     with blaming("--device"):
-        device = machine.choose_device(name)
+        device = _named_device(name)
     with blaming("--backend" if backend else routing.VARIABLE):
         if backend is not None:
             check_name("the back end", backend, routing.NAMES)
             context.with_resource(routing.use_backend(backend))
         routing.usable(device)
     return device
+
+
+def _named_device(name: str | None) -> torch.device:
+    """The named device, or the best one. A GPU also becomes the current one, which events and graphs use."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    wanted = "cuda:0" if name == "cuda" else name
+    if wanted not in gpus:
+        raise ValueError(f"this machine has no device {name!r}; choose from {', '.join(['cpu', *gpus])}")
+    torch.cuda.set_device(wanted)
+    return torch.device(wanted)
 
 
 @contextlib.contextmanager
@@ -107,6 +121,17 @@ def new_console(min_width: int = 0) -> Console:
 def print_header(console: Console, description: dict[str, str]) -> None:
     console.print("fp4kit {fp4kit}, torch {torch}, Python {python}".format_map(description))
     console.print(description["device"], style="bold")
+
+
+def try_writing(console: Console, path: Path, write: Callable[[], None]) -> bool:
+    """Says how it went. A failure does not end the command, which may have other files to write."""
+    try:
+        write()
+    except (OSError, ValueError) as error:
+        typer.echo(f"Error: cannot write {path}: {getattr(error, 'strerror', None) or error}", err=True)
+        return False
+    console.print(f"Wrote {path}", soft_wrap=True)
+    return True
 
 
 def with_progress(label: str, items: Sequence[_Item]) -> Iterator[_Item]:

@@ -1,4 +1,4 @@
-"""`fp4kit check` and `fp4kit compile`."""
+"""`fp4kit compile`."""
 
 from collections import Counter
 from pathlib import Path
@@ -6,46 +6,11 @@ from typing import Annotated
 
 import typer
 
-from .. import check, targets
+from .. import targets
 from ..arguments import check_name
-from ..bench import (
-    machine,
-)
-from ..dispatch import selftest
 from ..runtime import files
 from ..runtime.device import ARCHITECTURES, GpuFacts
-from .common import (
-    BackendName,
-    DeviceName,
-    blaming,
-    choose_device,
-    fail,
-    new_console,
-    print_header,
-    with_progress,
-)
-
-
-def check_command(
-    context: typer.Context, device_name: DeviceName = None, backend: BackendName = None
-) -> None:
-    """Run every op against the reference, and name the kernel that each one uses."""
-    device, console = choose_device(context, device_name, backend), new_console()
-    print_header(console, machine.describe(device))
-    outcomes = [check.run(case, device) for case in with_progress("checking", check.cases())]
-    console.print("", check.table(outcomes), "")
-    console.print("error: the worst element's, as a share of the numerical contract's bound.")
-    failed = [outcome for outcome in outcomes if outcome.failure is not None]
-    for outcome in failed:
-        console.print(f"{outcome.case}: {outcome.failure}", style="red")
-    refused = selftest.failures(device)
-    for failure in refused:
-        console.print(f"Failed its self-test, and was not used: {failure}", style="red")
-    console.print(f"{len(outcomes) - len(failed)} passed, {len(failed) + len(refused)} failed.", style="bold")
-    if request := check.request(device):
-        console.print("", request, sep="\n")
-    if failed or refused:
-        raise typer.Exit(1)
+from .common import blaming, fail, new_console, with_progress
 
 
 def compile_command(
