@@ -5,12 +5,13 @@ import math
 import sys
 
 import folders
+import mutations
 import pytest
 import torch
 from folders import DATA, INDEX, assert_gives_logits, change, decode, edit_json, load
 
 import fp4kit
-from fp4kit.checkpoints import folder as limits
+from fp4kit.checkpoints import limits
 
 pytest.importorskip("transformers")
 Q, K = "model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.k_proj"
@@ -69,7 +70,12 @@ def truncated(tensor):
         ("modelopt_nvfp4", f"{Q}.weight_packed", torch.ones(128, 64, dtype=torch.uint8)),
         *(("modelopt_mixed", f"{Q}.weight_scale", new) for new in (None, filled(math.nan), torch.ones(3))),
         ("modelopt_mixed", f"{Q}.input_scale", filled(math.nan)),
+        ("modelopt_mixed", f"{Q}.input_scale", torch.ones(1, dtype=torch.complex64)),
         ("modelopt_mixed", f"{Q}.bias", truncated),
+        # A conversion would write over these, or make them a part of the stack.
+        ("gpt_oss_mxfp4", f"{EXPERTS}.down_proj", torch.ones(4, 64, 64)),
+        ("gpt_oss_mxfp4", f"{EXPERTS}.0.gate_proj.weight", torch.ones(64, 64)),
+        ("modelopt_nvfp4_moe", f"{EXPERTS}.gate_up_proj_bias", torch.ones(4, 64)),
         ("modelopt_nvfp4_moe", f"{EXPERTS}.3.up_proj.weight_scale_2", None),
         *(
             ("modelopt_nvfp4_gpt_oss", f"{EXPERTS}.down_proj_weight_scale", new)
@@ -121,6 +127,75 @@ def test_tensor_that_does_not_fit_the_architecture(name, key, new, copy):
 def test_missing_layer(name, prefix, said, copy):
     change(folder := copy(name), {key: None for key in folders.tensors(folder) if key.startswith(prefix)})
     assert_refused(folder, said, converting=False)
+
+
+@pytest.mark.parametrize(
+    ("key", "dtype", "shape", "said"),
+    [
+        ("model.norm.weight", "BF16", [2**62, 0], "limit"),
+        ("model.norm.weight", "BF16", [2**63, 0], "limit"),
+        (f"{Q}.weight_shape", "F6_E3M2", [0], "torch cannot hold"),
+        (f"{Q}.weight_shape", "I64", [2**30, 0], "no place"),
+        ("model.norm.bias", "F4", [0, 3], "torch cannot hold"),
+        ("model.norm.bias", "F4", [0, 2], "not implemented"),
+        ("model.experts._down_proj_qdata", "U8", [0], "no FP4 or FP8 weight"),
+        ("", "BF16", [0], "no name"),
+    ],
+)
+def test_tensor_that_only_a_header_can_describe(key, dtype, shape, said, copy):
+    stored, metadata = mutations.read_raw(file := copy() / FILE)
+    mutations.write_raw(file, stored | {key: mutations.Raw(dtype, shape, b"")}, metadata)
+    assert_refused(file.parent, FILE, key, said)
+
+
+def test_codes_of_dtype_f4(copy):
+    change(folder := copy(), {f"{Q}.weight": lambda codes: codes.view(torch.float4_e2m1fn_x2)})
+    assert_gives_logits(load(folder), folder.name)
+
+
+def test_stack_that_is_not_of_experts(copy):
+    change(folder := copy(), {f"{Q}.{key}": lambda own: own[None] for key in ("weight", "weight_scale")})
+    assert_refused(folder, FILE, f"{Q}.weight", "stacks")
+
+
+def with_second_expert(folder, name, rows=slice(None)):
+    stack = {key: folders.tensors(folder)[f"{EXPERTS}.down_proj_{key}"][0] for key in ("blocks", "scales")}
+    new = {"weight": stack["blocks"].flatten(1)[rows], "weight_scale": stack["scales"][rows]}
+    change(folder, {f"{EXPERTS}.{name}.{key}": tensor for key, tensor in new.items()})
+    return folder
+
+
+@pytest.mark.parametrize("name", ["0.w2", "0.gate_proj", "1.w3"])
+def test_expert_under_two_names(name, copy):
+    assert_refused(with_second_expert(copy("gpt_oss_mxfp4"), name), FILE, f"{name}.weight", "both hold")
+
+
+@pytest.mark.parametrize("number", ["00", "\u0660"])
+def test_number_that_only_looks_like_an_experts(number, copy, tmp_path):
+    folder = with_second_expert(copy("gpt_oss_mxfp4"), f"{number}.down_proj")
+    assert_refused(folder, FILE, f"{number}.down_proj", converting=False)
+    folders.succeed("convert", folder, tmp_path / "out", "--to", "modelopt")
+    assert folders.packed(tmp_path / "out") == folders.packed(folder)
+
+
+def test_gate_and_up_with_an_odd_number_of_rows(copy):
+    assert_refused(with_second_expert(copy("gpt_oss_mxfp4"), "9.gate_up_proj", slice(3)), FILE, "odd")
+
+
+@pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json", FILE])
+def test_broken_link(file, copy):
+    ((folder := copy()) / file).unlink()
+    (folder / file).symlink_to("absent")
+    assert_refused(folder, file, "missing")
+
+
+@pytest.mark.parametrize(
+    "name", ["a" * 300, "a" * 10**5, "\ud800", "\0"], ids=["long", "longer", "half", "nul"]
+)
+def test_shard_that_no_file_can_be_named(name, copy):
+    folders.store(folder := copy(), folders.tensors(folder), shards=2)
+    edit_json(folder / INDEX, lambda index: index["weight_map"].update(ghost=f"{name}.safetensors"))
+    assert_refused(folder, ".safetensors")
 
 
 def test_awq(copy):
@@ -179,9 +254,9 @@ def test_bad_json(file, text, copy):
 
 def test_json_at_and_over_the_size_limit(copy, monkeypatch):
     size = ((folder := copy()) / "config.json").stat().st_size
-    monkeypatch.setattr(limits, "MAX_JSON_BYTES", size)
+    monkeypatch.setattr(limits, "JSON_BYTES", size)
     load(folder)
-    monkeypatch.setattr(limits, "MAX_JSON_BYTES", size - 1)
+    monkeypatch.setattr(limits, "JSON_BYTES", size - 1)
     assert_refused(folder, "config.json", "limit")
 
 
@@ -372,4 +447,4 @@ def test_a_name_without_the_hubs_client(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     result = folders.run("inspect", "no/such-folder")
     assert result.exit_code == 1
-    assert "there is no folder no/such-folder; to download" in result.stderr
+    assert "there is no folder no/such-folder, and downloading" in result.stderr

@@ -1,8 +1,12 @@
 """GGUF's blocks and files, against the gguf package."""
 
+import os
 import re
+import struct
+from random import Random
 
 import folders
+import mutations
 import numpy as np
 import pytest
 import torch
@@ -103,6 +107,37 @@ def test_damaged_files(tmp_path):
         file.write_bytes(whole[:length])
         result = folders.run("inspect", file)
         assert (result.exit_code, str(file) in result.stderr) == (1, True), length
-    for place in range(0, 400, 2):
-        file.write_bytes(whole[:place] + b"\xff" + whole[place + 1 :])
-        assert folders.run("inspect", file).exit_code in (0, 1)
+
+
+def test_random_damage(tmp_path):
+    """FP4KIT_FUZZ_CASES=5000 runs more cases."""
+    whole = (file := write(tmp_path / "model.gguf")).read_bytes()
+    for seed in range(int(os.environ.get("FP4KIT_FUZZ_CASES", "200"))):
+        file.write_bytes(mutations.damaged(whole, 400, Random(seed)))
+        result = folders.run("inspect", file)
+        is_named = str(file) in result.stderr or "Invalid: " in result.stdout
+        assert (result.exit_code, is_named) in ((0, False), (1, True)), (seed, result.output)
+
+
+def test_tensors_that_overlap(tmp_path):
+    whole = (file := write(tmp_path / "model.gguf")).read_bytes()
+    place = whole.index(b"row.weight") + len(b"row.weight") + 4 + 8 + 4
+    for offset in 0, 2**64 - 32:
+        file.write_bytes(whole[:place] + struct.pack("<Q", offset) + whole[place + 8 :])
+        result = folders.run("inspect", file)
+        assert (result.exit_code, "overlaps" in result.stderr) == (1, True), result.output
+
+
+def test_blocks_of_any_shape(format):
+    rng, size = Random(0), gguf.GGML_QUANT_SIZES[TYPES[format]][1]
+    for _ in range(300):
+        shape = [rng.choice([0, 1, 3, size, size + 1, 2 * size]) for _ in range(rng.randrange(4))]
+        blocks = torch.randint(250, shape[::-1], dtype=torch.uint8).permute([*reversed(range(len(shape)))])
+        if not shape or shape[-1] % size:
+            with pytest.raises(ValueError, match=f"whole {size}-byte blocks"):
+                layouts.from_gguf(blocks, format)
+        elif blocks.numel():
+            wanted = gguf.quants.dequantize(blocks.contiguous().numpy(), TYPES[format])
+            assert torch.equal(decoded(blocks, format), torch.from_numpy(wanted))
+        else:
+            assert layouts.from_gguf(blocks, format)[0].shape[:-1] == blocks.shape[:-1]

@@ -1,7 +1,9 @@
 """Output appears whole or not at all, and replaces nothing unasked."""
 
 import errno
+import itertools
 import os
+import shutil
 import signal
 import stat
 
@@ -11,7 +13,7 @@ from folders import DATA, contents
 from safetensors import SafetensorError
 
 import fp4kit
-from fp4kit.checkpoints import writer
+from fp4kit.checkpoints import shard_writer
 
 pytest.importorskip("transformers")
 SOURCE = DATA / "ct_nvfp4"
@@ -49,19 +51,81 @@ def test_whole(out, tmp_path_factory):
     "error", [SafetensorError("No space left on device"), OSError(errno.ENOSPC, "No space left on device")]
 )
 def test_full_disk(out, error, monkeypatch):
-    before, save_file, saved = tree(out.parent), writer.save_file, []
+    before, save_file, saved = tree(out.parent), shard_writer.save_file, []
 
     def fill(*arguments):
         saved.append(save_file(*arguments))
         raise error
 
-    monkeypatch.setattr(writer, "save_file", fill)
+    monkeypatch.setattr(shard_writer, "save_file", fill)
     result = convert(out, "--overwrite")
     assert (result.exit_code, "No space left" in result.stderr) == (1, True)
+    assert f"{out} is not written, and nothing is changed" in result.stderr
     with pytest.raises(OSError, match="No space left"):
         fp4kit.save_model(folders.load(SOURCE), out, overwrite=True, shard_bytes=10_000)
     assert len(saved) == 2
     assert tree(out.parent) == before
+
+
+@pytest.mark.parametrize("step", ["shutil.copyfile", "fp4kit.checkpoints.writer.write_json", "os.fsync"])
+def test_disk_that_fills_at_another_step(step, out, monkeypatch):
+    def fill(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = tree(out.parent)
+    monkeypatch.setattr(step, fill)
+    result = convert(out, "--overwrite")
+    assert (result.exit_code, f"{out} is not written" in result.stderr) == (1, True), result.stderr
+    assert tree(out.parent) == before
+
+
+def test_stop_after_each_rename(out, monkeypatch):
+    """Ctrl-C is raised there, and a copy of the folders shows what a kill would have left."""
+    root, rename = out.parent, os.rename
+    kept = root.with_name(f"{root.name}-killed")
+    folders.succeed("convert", SOURCE, fresh := kept / "fresh", "--to", "modelopt")
+    before, old, states = tree(root), contents(out) if out.exists() else {}, []
+
+    def interrupt(origin, destination):
+        rename(origin, destination)
+        if next(renames) == len(states):
+            states.append(shutil.copytree(root, kept / str(len(states))))
+            monkeypatch.setattr(os, "rename", rename)
+            raise KeyboardInterrupt
+
+    while not out.exists() or contents(out) != contents(fresh):
+        assert tree(root) == before
+        renames = itertools.count()
+        monkeypatch.setattr(os, "rename", interrupt)
+        assert convert(out, "--overwrite").exit_code == 128 + signal.SIGINT
+
+    for state in states:
+        for draft in list(state.rglob(".fp4kit-partial-*")):
+            shutil.rmtree(draft)
+        shown = {file.name: file.read_bytes() for file in state.glob("out/*") if file.is_file()}
+        waiting = {
+            file.name: file.read_bytes() for file in state.glob("**/fp4kit-replaced-*/**/*") if file.is_file()
+        }
+        assert shown == contents(fresh) or shown | waiting == old or waiting == old
+        assert "config.json" not in shown or shown in (old, contents(fresh))
+        rerun = convert(state / "out", "--overwrite")
+        assert rerun.exit_code == 0, rerun.stderr
+        assert "the old files" in rerun.stderr or not waiting
+        assert sum(file.is_file() for file in state.rglob("*")) == len(waiting) + len(contents(fresh))
+
+
+def test_old_checkpoint_that_cannot_be_moved_back(tmp_path, monkeypatch):
+    before, rename = contents(out := folders.copy("ct_mixed", tmp_path / "out")), os.rename
+
+    def refuse(origin, destination):
+        if destination == out:
+            raise OSError(errno.EIO, "Input/output error", str(origin))
+        rename(origin, destination)
+
+    monkeypatch.setattr(os, "rename", refuse)
+    result = convert(out, "--overwrite")
+    (kept,) = tmp_path.glob("fp4kit-replaced-*/out")
+    assert (result.exit_code, str(kept) in result.stderr, contents(kept)) == (1, True, before)
 
 
 def test_failure_of_the_last_rename(out, monkeypatch):
@@ -80,7 +144,7 @@ def test_failure_of_the_last_rename(out, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda own: own.name)
 def test_request_to_stop(number, tmp_path, monkeypatch):
     previous = signal.signal(number, signal.default_int_handler)  # so that a fault cannot end pytest
-    monkeypatch.setattr(writer, "save_file", lambda *_: signal.raise_signal(number))
+    monkeypatch.setattr(shard_writer, "save_file", lambda *_: signal.raise_signal(number))
     try:
         assert convert(tmp_path / "out").exit_code == 128 + number
     finally:
@@ -94,15 +158,17 @@ def test_kill_leaves_the_old_checkpoint(tmp_path):
 import signal, sys
 sys.modules["transformers"] = None  # converting needs none
 from fp4kit import cli
-from fp4kit.checkpoints import writer
-save_file = writer.save_file
-writer.save_file = lambda *arguments: (save_file(*arguments), signal.raise_signal(signal.SIGKILL))
+from fp4kit.checkpoints import shard_writer
+save_file = shard_writer.save_file
+shard_writer.save_file = lambda *arguments: (save_file(*arguments), signal.raise_signal(signal.SIGKILL))
 cli.main()
 """
     result = folders.python(code, "convert", SOURCE, out, "--to", "quark", "--overwrite")
     assert result.returncode == -signal.SIGKILL, result.stderr
     assert contents(out) == before
-    assert convert(out, "--overwrite").exit_code == 0
+    rerun = convert(out, "--overwrite")
+    (draft,) = tmp_path.glob(".fp4kit-partial-*")
+    assert (rerun.exit_code, draft.name in rerun.stderr) == (0, True)
 
 
 def test_what_is_never_replaced(tmp_path):

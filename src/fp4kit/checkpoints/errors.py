@@ -3,9 +3,21 @@
 from collections.abc import Collection
 from itertools import islice
 
+_KEPT_AT_EACH_END = 1000
+
 
 class CheckpointError(ValueError):
     """Its message names the file, and the tensor or setting."""
+
+    def __init__(self, message: str) -> None:
+        if len(message) > 3 * _KEPT_AT_EACH_END:  # it quotes the file
+            message = f"{message[:_KEPT_AT_EACH_END]} ... {message[-_KEPT_AT_EACH_END:]}"
+        super().__init__(message)
+
+
+def check_limit(origin: object, count: int, what: str, limit: int) -> None:
+    if count > limit:
+        raise CheckpointError(f"{origin} has {count:,} {what}, over the limit of {limit:,}")
 
 
 def some_of(names: Collection[str]) -> str:

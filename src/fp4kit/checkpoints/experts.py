@@ -17,7 +17,7 @@ ROLES |= {"w1": "gate", "w3": "up", "w2": "down"}
 # The architectures whose experts ModelOpt and OpenAI store as stacks, and whether gate and up interleave.
 STACKED_MODELS = {"gpt_oss": True, "llama4": False, "llama4_text": False}
 
-_EXPERT = re.compile(rf"(.+)\.(\d{{1,6}})\.({'|'.join(ROLES)})")
+_EXPERT = re.compile(rf"(.+)\.(0|[1-9][0-9]*)\.({'|'.join(ROLES)})")
 
 
 class ExpertName(NamedTuple):
@@ -60,6 +60,13 @@ class Stack(NamedTuple):
 def parse(name: str) -> ExpertName | None:
     match = _EXPERT.fullmatch(name)
     return None if match is None else ExpertName(match[1], int(match[2]), ROLES[match[3]])
+
+
+def places(name: str) -> list[str | ExpertName]:
+    """What a matrix of this name holds, however its projection is spelled."""
+    if (parsed := parse(name)) is None:
+        return [name]
+    return [parsed._replace(role=role) for role in parsed.role.split("_")]
 
 
 def expert_name(stack: str, expert: int) -> str:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..formats import FORMATS
+from .errors import CheckpointError
 
 ALL = slice(None)
 
@@ -28,10 +30,16 @@ class Matrix:
     keys: tuple[str, ...] = ()  # of the stored tensors that it is made of, the weights' first
     # Its scales and its global scale as they are stored, unchecked.
     stored_scales: Callable[[], tuple[torch.Tensor, float | None]] | None = None
+    file: Path | None = None  # that holds the weights
+    bias_key: str = ""  # that a stored bias has, or would have
 
     @property
     def is_fp4(self) -> bool:
         return self.format in FORMATS
+
+    def fault(self, problem: str) -> CheckpointError:
+        subject = self.keys[0] if self.keys else self.name
+        return CheckpointError(f"{self.file}: " * (self.file is not None) + f"{subject} {problem}")
 
     def whole(self) -> Any:
         return self.read(ALL, ALL)

@@ -4,12 +4,18 @@ import contextlib
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from .errors import some_of
 from .folder import CONFIG, INDEX, WEIGHTS
 
 _DRAFT_PREFIX = ".fp4kit-partial-"
+# What is being replaced waits apart from the draft, so that deleting a draft never loses anything.
+_REPLACED_PREFIX = "fp4kit-replaced-"
+# Nothing loads without the config, and a folder with either of the others can be overwritten.
+_ORDER_OF_ARRIVAL = {WEIGHTS: -1, INDEX: -1, CONFIG: 1}
 
 
 @contextlib.contextmanager
@@ -20,37 +26,46 @@ def new_folder(path: str | os.PathLike[str], overwrite: bool, source: Path | Non
         raise ValueError(f"the output {target} would replace the source {source}")
     _check_free(target, overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
-    # These folders cannot be replaced by a rename, or a shell would be left in the old one.
-    stays = target.is_dir() and (
-        os.path.ismount(target) or target == Path.cwd() or not os.access(target.parent, os.W_OK)
-    )
-    work = Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=target if stays else target.parent))
-    draft, replaced = work / "new", work / "old"
-    try:
-        draft.mkdir()
-        yield draft
-        for file in filter(Path.is_file, draft.iterdir()):
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
+    home = target if _must_stay(target) else target.parent
+    _warn_of_leftovers(home)
+    with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=home, ignore_cleanup_errors=True) as work:
+        draft = Path(work, "new")
+        try:
+            draft.mkdir()
+            yield draft
+            for file in filter(Path.is_file, draft.rglob("*")):
+                with file.open("rb+") as opened:
+                    os.fsync(opened.fileno())
+        except OSError as error:
+            if error.filename is not None and not str(error.filename).startswith(work):
+                raise
+            raise OSError(f"{target} is not written, and nothing is changed: {error}") from error
         _check_free(target, overwrite)
-        if stays:
-            replaced.mkdir()
-            moves = [(old, replaced / old.name) for old in _contents(target)]
-            # Nothing loads without the config, so it comes last.
-            moves += [
-                (new, target / new.name) for new in sorted(draft.iterdir(), key=lambda f: f.name == CONFIG)
-            ]
-        else:
-            if target.exists():
-                shutil.copymode(target, draft)
-            moves = [(target, replaced)] * target.exists() + [(draft, target)]
-        _move_all(moves)
-    finally:
-        shutil.rmtree(work, ignore_errors=True)
+        _replace(target, draft)
+
+
+def _must_stay(target: Path) -> bool:
+    """It cannot be renamed, or a shell would be left in the old one, or it has an earlier run's files."""
+    return target.is_dir() and (
+        os.path.ismount(target)
+        or target == Path.cwd()
+        or not os.access(target.parent, os.W_OK)
+        or any(target.glob(f"{_REPLACED_PREFIX}*"))
+    )
+
+
+def _warn_of_leftovers(home: Path) -> None:
+    for prefix, meaning in (
+        (_DRAFT_PREFIX, "unfinished output, which can be deleted unless another run is writing it"),
+        (_REPLACED_PREFIX, "the old files that an interrupted run was replacing"),
+    ):
+        if names := sorted(entry.name for entry in home.glob(f"{prefix}*")):
+            warnings.warn(f"{home} holds {meaning}: {some_of(names)}", stacklevel=2)
 
 
 def _contents(folder: Path) -> list[Path]:
-    return [entry for entry in folder.iterdir() if not entry.name.startswith(_DRAFT_PREFIX)]
+    entries = (own for own in folder.iterdir() if not own.name.startswith((_DRAFT_PREFIX, _REPLACED_PREFIX)))
+    return sorted(entries, key=lambda entry: (_ORDER_OF_ARRIVAL.get(entry.name, 0), entry.name))
 
 
 def _check_free(target: Path, overwrite: bool) -> None:
@@ -64,9 +79,35 @@ def _check_free(target: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{target} holds no checkpoint, so it is not overwritten even when asked")
 
 
+def _replace(target: Path, draft: Path) -> None:
+    work = draft.parent
+    replaced = work.with_name(_REPLACED_PREFIX + work.name.removeprefix(_DRAFT_PREFIX))
+    if work.parent == target:
+        moves = [(old, replaced / old.name) for old in reversed(_contents(target))]
+        moves += [(new, target / new.name) for new in _contents(draft)]
+    elif target.exists():
+        shutil.copymode(target, draft)
+        moves = [(target, replaced / target.name), (draft, target)]
+    else:
+        draft.rename(target)
+        return
+    try:
+        replaced.mkdir()
+        _move_all(moves)
+        replaced.rename(work / "old")  # to be deleted with the draft's folder
+    finally:
+        with contextlib.suppress(OSError):
+            replaced.rmdir()
+
+
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    with contextlib.ExitStack() as undo:
+    begun = []
+    try:
         for origin, destination in moves:
+            begun.append((origin, destination))  # first, as a signal can come between these lines
             origin.rename(destination)
-            undo.callback(destination.rename, origin)
-        undo.pop_all()
+    except BaseException:
+        for origin, destination in reversed(begun):
+            if not os.path.lexists(origin):
+                destination.rename(origin)
+        raise

@@ -2,23 +2,24 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
-from . import dialects, stored_fp8
-from .dialects import modelopt
-from .errors import CheckpointError
-from .experts import expert_name
-from .folder import CONFIG, read_json
+import torch
+
+from . import dialects, experts, limits, stored_fp8
+from .companions import bias_reader
+from .configs import read_configs
+from .errors import check_limit
 from .matrix import Matrix
 from .shards import FLOATS, Shards
-from .stored_fp4 import bias_reader, check_bias
 
 # Calibration for what we do not quantize: an FP8 KV cache, or FP8 activations.
 _UNUSED = re.compile(
     r"(attn|attention)\.([kvq]_(scale|zero_point)|prob_output_scale)$"
     r"|(_proj|\.w[123])[._]([kv]_scale|output_scale|input_scale|input_global_scale)$"
 )
-_PART_OF_A_WEIGHT = re.compile(r"weight_(scale|global_scale|per_tensor|zero_point|g_idx)|_proj_scales$")
+_PART_OF_A_WEIGHT = re.compile(
+    r"weight_(scale|global_scale|per_tensor|zero_point|g_idx)|_proj_scales$|_qdata$"
+)
 _OTHER_SCHEME = re.compile(r"pre_quant_scale|svdquant|input_rotation|input_prescale|_quantizer\.")
 _WEIGHT = re.compile(r"(weight|_proj)$")
 
@@ -28,39 +29,39 @@ class Checkpoint:
 
     Attributes:
         config: config.json without its quantization_config; empty if there is none.
+        declared: what the configs say of quantization.
         matrices: the quantized ones, with a stack's experts apart.
         tensors: the keys of all else that belongs to the model.
         unused: the keys of calibration that we have no use for.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.config = read_json(folder, CONFIG) if (folder / CONFIG).exists() else {}
-        self.producer: str | None = None
-        self.declares_mxfp4_activations = False
-        quantization = self._take_quantization_config()
-        self.shards = Shards(folder)
-        found = [m for dialect in dialects.ALL for own in dialect.find(self.shards) for m in own.matrices()]
-        self.matrices: dict[str, Matrix] = {}
-        for matrix in *found, *stored_fp8.find(self.shards, quantization):
-            if (other := self.matrices.setdefault(matrix.name, matrix)) is not matrix:
-                raise self.shards.fault(matrix.keys[0], f"and {other.keys[0]} both hold {matrix.name}")
-        claimed = {key for matrix in self.matrices.values() for key in matrix.keys}
+        self.folder, self.shards = folder, Shards(folder)
+        self.config, self.declared = read_configs(
+            folder, next(filter(_OTHER_SCHEME.search, self.shards), None)
+        )
+        fp4 = [stored for dialect in dialects.ALL for stored in dialect.find(self.shards)]
+        check_limit(folder, sum(stored.count for stored in fp4), "FP4 matrices", limits.MATRICES)
+        matrices = [matrix for stored in fp4 for matrix in stored.matrices()]
+        matrices += stored_fp8.find(self.shards, self.declared.fp8_blocks)
+        self.matrices = {matrix.name: matrix for matrix in matrices}
+        holders = _holders(matrices)
+        claimed = {key for matrix in matrices for key in matrix.keys}
         self.tensors: list[str] = []
         self.unused: list[str] = []
         for key in self.shards:
             if key not in claimed:
-                (self.unused if self._is_unused(key) else self.tensors).append(key)
+                (self.unused if self._is_unused(key, _owner(key, holders)) else self.tensors).append(key)
 
     def dense_matrix(self, key: str, transposed: bool = False, expert: int | None = None) -> Matrix:
         """One of `tensors`, or one expert of it, seen as [N, K]."""
         shards, index, name = self.shards, () if expert is None else (expert,), key.removesuffix(".weight")
         *stack, n, k = shards[key].shape
+        check_limit(f"{shards[key].file}: {key}", max(stack, default=1), "experts", limits.EXPERTS)
         n, k = (k, n) if transposed else (n, k)
         bias = f"{key}_bias" if name == key else f"{name}.bias"
-        check_bias(shards, bias, (*stack, n))
         return Matrix(
-            name if expert is None else expert_name(name, expert),
+            name if expert is None else experts.expert_name(name, expert),
             (n, k),
             None,
             lambda rows, columns: (
@@ -68,49 +69,59 @@ class Checkpoint:
                 if transposed
                 else shards.read(key, *index, rows, columns)
             ),
-            bias_reader(shards, bias, *index),
+            bias_reader(shards, bias, (*stack, n), *index),
             keys=(key, bias) if bias in shards else (key,),
+            file=shards[key].file,
+            bias_key=bias,
         )
 
-    def _take_quantization_config(self) -> dict[str, Any]:
-        """Refuses any scheme that we do not implement, in either file."""
-        holders = [own for own in (self.config, self.config.get("text_config")) if isinstance(own, dict)]
-        configs = [(CONFIG, holder.pop("quantization_config", None)) for holder in holders]
-        if (self.folder / modelopt.CONFIG).exists():
-            configs.append((modelopt.CONFIG, read_json(self.folder, modelopt.CONFIG)))
-        configs = [(name, config) for name, config in configs if config is not None]
-        for name, config in configs:
-            if not isinstance(config, dict):
-                raise CheckpointError(f"{self.folder / name}: quantization_config must be a JSON object")
-            method = config.get("quant_method") or "modelopt"  # whose older releases wrote none
-            if method == "fp8":  # a model that was FP8 before some of it became FP4
-                continue
-            if not isinstance(method, str) or (dialect := dialects.BY_METHOD.get(method)) is None:
-                raise CheckpointError(f"{self.folder / name}: quant_method {method!r} is not implemented")
-            if (obstacle := dialect.obstacle(config)) is not None:
-                raise CheckpointError(f"{self.folder / name}: {obstacle}{self._example_of_other_scheme()}")
-            self.producer = self.producer or dialect.name
-            self.declares_mxfp4_activations |= dialect.declares_mxfp4_activations(config)
-        return {str(number): config for number, (_, config) in enumerate(configs)}
-
-    def _example_of_other_scheme(self) -> str:
-        example = next(filter(_OTHER_SCHEME.search, Shards(self.folder)), None)
-        return "" if example is None else f" (it needs {example})"
-
-    def _is_unused(self, key: str) -> bool:
+    def _is_unused(self, key: str, owner: Matrix | None) -> bool:
         """Raises for a tensor without which the model would be wrong."""
-        shards, (module, _, last) = self.shards, key.rpartition(".")
-        matrix = self.matrices.get(module)
-        if _UNUSED.search(key) or (matrix and last in ("input_scale", "output_scale")):
+        shards, stored, last = self.shards, self.shards[key], key.rpartition(".")[2]
+        if _UNUSED.search(key) or (owner and last in ("input_scale", "output_scale")):
             return True
-        if matrix and last == "weight_shape" and shards.read(key).tolist() == list(matrix.shape):
+        if (
+            owner
+            and last == "weight_shape"
+            and stored.size == 2
+            and shards.read(key).tolist() == [*owner.shape]
+        ):
             return True
-        if matrix and last.endswith("zero_point") and not shards.read(key).float().any():
+        if owner and last.endswith("zero_point") and _is_zero(shards.read(key)):
             return True
-        if matrix or _OTHER_SCHEME.search(key):
+        if _OTHER_SCHEME.search(key):
             raise shards.fault(key, "belongs to a scheme that is not implemented, such as AWQ or rotations")
-        if _WEIGHT.search(key) and shards[key].dtype not in FLOATS:
-            raise shards.fault(key, f"is {shards[key]}, a kind of weight that is not implemented")
+        if owner:
+            raise shards.fault(key, f"has no place beside {owner.keys[0]} in any scheme that is implemented")
+        if stored.dtype == "F4" or (_WEIGHT.search(key) and stored.dtype not in FLOATS):
+            raise shards.fault(key, f"is {stored}, a kind of weight that is not implemented")
         if _PART_OF_A_WEIGHT.search(key):
             raise shards.fault(key, "belongs to no FP4 or FP8 weight: that is missing, or was never packed")
         return False
+
+
+def _is_zero(tensor: torch.Tensor) -> bool:
+    return not (tensor if tensor.is_complex() else tensor.float()).any()
+
+
+def _holders(matrices: list[Matrix]) -> dict[str | experts.ExpertName, Matrix]:
+    """Refuses two matrices for one place, of which a writer would keep only one."""
+    holders: dict[str | experts.ExpertName, Matrix] = {}
+    for matrix in matrices:
+        places = experts.places(matrix.name)
+        if matrix.shape[0] % len(places):
+            raise matrix.fault(f"holds gate and up, but has an odd number of rows, {matrix.shape[0]}")
+        for place in places:
+            if isinstance(place, experts.ExpertName) and place.expert >= limits.EXPERTS:
+                raise matrix.fault(f"is past the limit of {limits.EXPERTS:,} experts")
+            if (other := holders.setdefault(place, matrix)) is not matrix:
+                raise matrix.fault(f"and {other.keys[0]} both hold {matrix.name}")
+    return holders
+
+
+def _owner(key: str, holders: dict[str | experts.ExpertName, Matrix]) -> Matrix | None:
+    """The quantized matrix that a tensor is named after, or the first of such a stack."""
+    module, _, last = key.rpartition(".")
+    projection, suffix, _ = last.partition("_proj")
+    names = [module, f"{module}.0.{projection}{suffix}"] if suffix else [module]
+    return next((holders[own] for name in names for own in experts.places(name) if own in holders), None)

@@ -8,15 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import writer
-from .dialects import modelopt
+from . import dialects, writer
 from .errors import some_of
 from .folder import CONFIG, inside
 from .matrix import Matrix
 from .reader import Checkpoint
 
 _WEIGHT_FILES = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx*", "*.h5", "*.msgpack"
-_REWRITTEN = "*.index.json", CONFIG, modelopt.CONFIG, ".*"
+_REWRITTEN = "*.index.json", CONFIG, *dialects.CONFIG_FILES, ".*"
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -39,7 +38,7 @@ def with_matrices(
     # With an encoder, the setting also ties the two embeddings, and makes T5 scale its logits.
     unties = has_own_head and not checkpoint.config.get("is_encoder_decoder")
     config = untied(checkpoint.config) if unties else checkpoint.config
-    return writer.Model(config, matrices, tensors, unquantized, checkpoint.declares_mxfp4_activations)
+    return writer.Model(config, matrices, tensors, unquantized, checkpoint.declared.mxfp4_activations)
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:
@@ -56,14 +55,10 @@ def shard_bytes(checkpoint: Checkpoint) -> int:
 
 def copy_side_files(checkpoint: Checkpoint, draft: Path) -> None:
     """The tokenizer, chat templates, the licence, and whatever else is neither weights nor their config."""
-    source, left_out = checkpoint.folder, []
+    source, shards, left_out = checkpoint.folder, set(checkpoint.shards.files), []
     for file in sorted((*source.iterdir(), *source.glob(f"{_TEMPLATES}/*"))):
         name = str(file.relative_to(source))
-        if (
-            file in checkpoint.shards.files
-            or name == _TEMPLATES
-            or any(fnmatch(name, own) for own in _REWRITTEN)
-        ):
+        if file in shards or name == _TEMPLATES or any(fnmatch(name, own) for own in _REWRITTEN):
             continue
         if not file.is_file() or any(fnmatch(name, pattern) for pattern in _WEIGHT_FILES):
             left_out.append(name)

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from .errors import CheckpointError
-from .folder import INDEX, WEIGHTS, inside, read_json
+from . import limits
+from .errors import CheckpointError, check_limit
+from .folder import INDEX
+from .shard_list import list_shards
 
 FLOATS = "BF16", "F16", "F32", "F64"
+PACKED = "U8", "F4"  # what holds FP4 codes
 # Pages of a mapped file count as the process's memory until it is closed.
 _MAPPED_BYTES = 16 << 20
 _BYTES_PER_TENSOR = 1 << 14  # more in a file of many tensors, so that opening it again stays cheap
@@ -20,8 +23,8 @@ _BYTES_PER_TENSOR = 1 << 14  # more in a file of many tensors, so that opening i
 
 class Stored(NamedTuple):
     file: Path
-    dtype: str  # in safetensors' spelling, except that packed F4 counts as the U8 that it is read as
-    shape: tuple[int, ...]
+    dtype: str  # in safetensors' spelling
+    shape: tuple[int, ...]  # F4 counts the bytes that it is read as
 
     @property
     def size(self) -> int:
@@ -30,7 +33,7 @@ class Stored(NamedTuple):
     @property
     def bytes(self) -> int:
         bits = re.search(r"\d+", self.dtype)
-        return self.size * (8 if bits is None else int(bits[0])) // 8
+        return self.size * (8 if bits is None or self.dtype == "F4" else int(bits[0])) // 8
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
@@ -45,8 +48,7 @@ class Shards(Mapping[str, Stored]):
         self._tensors: dict[str, Stored] = {}
         self._open: dict[Path, Any] = {}
         self._touched, self._budget = 0, _MAPPED_BYTES
-        listed = _listed(folder)
-        self.files = [inside(folder, name) for name in sorted(set(listed.values()) or {WEIGHTS})]
+        self.files, listed = list_shards(folder)
         for file in self.files:
             self._add(file)
         for key, name in listed.items():
@@ -55,6 +57,9 @@ class Shards(Mapping[str, Stored]):
 
     def __getitem__(self, key: str) -> Stored:
         return self._tensors[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._tensors
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -65,17 +70,17 @@ class Shards(Mapping[str, Stored]):
     def fault(self, key: str, problem: str) -> CheckpointError:
         return CheckpointError(f"{self[key].file}: {key} {problem}")
 
-    def read(self, key: str, *index: int | slice) -> torch.Tensor:
+    def read(self, key: str, *index: int | slice, seen_as: tuple[int, ...] | None = None) -> torch.Tensor:
         """A contiguous copy. Only the part that the index names is read from the disk."""
-        view = self._mapped(key)[index]
+        view = self._mapped(key, seen_as)[index]
         result = torch.empty(view.shape, dtype=view.dtype)
-        if view.dim() == 0:
+        if view.dim() == 0 or view.numel() == 0:
             return result.copy_(view)
         row_bytes = max(view.stride(0) * view.itemsize, 1)
         step = max(self._budget // row_bytes, 1)
         del view
         for start in range(0, len(result), step):
-            rows = result[start : start + step].copy_(self._mapped(key)[index][start : start + step])
+            rows = result[start : start + step].copy_(self._mapped(key, seen_as)[index][start : start + step])
             self._touched += len(rows) * row_bytes
             if self._touched >= self._budget:
                 self.close()
@@ -86,12 +91,13 @@ class Shards(Mapping[str, Stored]):
         self._open.clear()
         self._touched = 0
 
-    def _mapped(self, key: str) -> torch.Tensor:
+    def _mapped(self, key: str, shape: tuple[int, ...] | None) -> torch.Tensor:
         file = self[key].file
         if file not in self._open:
             self._open[file] = _open(file)
         tensor: torch.Tensor = self._open[file].get_tensor(key)
-        return tensor.view(torch.uint8) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor
+        tensor = tensor.view(torch.uint8) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor
+        return tensor if shape is None else tensor.view(shape)
 
     def _add(self, file: Path) -> None:
         handle = _open(file)
@@ -101,30 +107,21 @@ class Shards(Mapping[str, Stored]):
         for key in keys:
             if key in self._tensors:
                 raise self.fault(key, f"is also in {file.name}")
-            header = handle.get_slice(key)
-            dtype, shape = header.get_dtype(), tuple(header.get_shape())
-            if dtype == "F4" and shape and shape[-1] % 2 == 0:
-                dtype, shape = "U8", (*shape[:-1], shape[-1] // 2)
-            self._tensors[key] = Stored(file, dtype, shape)
+            self._tensors[key] = _stored(file, key, handle.get_slice(key))
 
 
-def _listed(folder: Path) -> dict[str, str]:
-    """Each tensor's file, if there are several. As in transformers, a single file comes first."""
-    if (folder / WEIGHTS).exists():
-        return {}
-    if not (folder / INDEX).exists():
-        raise CheckpointError(f"{folder} has neither {WEIGHTS} nor {INDEX}; pickled weights are never read")
-    listed = read_json(folder, INDEX).get("weight_map")
-    if (
-        not isinstance(listed, dict)
-        or not listed
-        or not all(isinstance(name, str) for name in listed.values())
-    ):
-        raise CheckpointError(f"{folder / INDEX}: weight_map must give a file name for each tensor")
-    for key, name in listed.items():
-        if not name.endswith(".safetensors"):
-            raise CheckpointError(f"{folder / INDEX}: {key} must be in a .safetensors file, got {name!r}")
-    return listed
+def _stored(file: Path, key: str, header: Any) -> Stored:
+    dtype, shape, origin = header.get_dtype(), tuple(header.get_shape()), f"{file}: {key}"
+    check_limit(origin, len(key), "characters in its name", limits.NAME_LENGTH)
+    check_limit(origin, len(shape), "dimensions", limits.DIMENSIONS)
+    check_limit(origin, math.prod(filter(None, shape)), "elements", limits.EXTENT)
+    if not key:
+        raise CheckpointError(f"{file} has a tensor with no name")
+    if dtype == "F4" and shape and shape[-1] % 2 == 0:
+        return Stored(file, dtype, (*shape[:-1], shape[-1] // 2))
+    if dtype.startswith(("F4", "F6")):
+        raise CheckpointError(f"{origin} is {dtype} {list(shape)}, which torch cannot hold")
+    return Stored(file, dtype, shape)
 
 
 def _open(file: Path) -> Any:

@@ -1,17 +1,19 @@
 """Makes matrices of the stored tensors that a dialect names, and refuses any that cannot be right."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from .. import layouts
+from .. import layouts, shuffles
 from ..formats import E4M3_NAN_BYTE, E8M0_NAN_BYTE, MXFP4, NVFP4, Format
 from ..tensor import FP4Tensor
-from .experts import expert_name
+from . import experts, limits
+from .companions import activation_scale, bias_reader, check_one_float_each, one_float
+from .errors import check_limit
 from .matrix import Matrix, packed_columns
-from .shards import FLOATS, Shards
+from .shards import PACKED, Shards
 
 
 @dataclass(frozen=True)
@@ -31,35 +33,40 @@ class StoredFP4:
     blocked: bool = False  # codes [E, N, K/32, 16]
     swizzled: bool = False  # the scales are in cuBLAS's layout
 
+    @property
+    def count(self) -> int:
+        """Of its matrices."""
+        return math.prod(self._shape(self._format())[:-2])
+
     def matrices(self) -> Iterator[Matrix]:
-        format = self._format()
+        shards, format = self.shards, self._format()
         *stack, n, k = self._shape(format)
-        keys = [self.codes, self.scales, self.bias]
-        keys += [self.global_scale, self.activation_scale] if format is NVFP4 else []
-        present = tuple(key for key in keys if key in self.shards)
-        check_bias(self.shards, self.bias, (*stack, n))
-        for key in self.global_scale, self.activation_scale:
-            if key in present and (self.shards[key].dtype not in FLOATS or not self._is_one_each(key, stack)):
-                raise self.shards.fault(key, f"must be one float for each matrix, got {self.shards[key]}")
-        for index in [(expert,) for expert in range(stack[0])] if stack else [()]:
+        numbers = [self.global_scale, self.activation_scale] if format is NVFP4 else []
+        present = tuple(key for key in (self.codes, self.scales, self.bias, *numbers) if key in shards)
+        for key in numbers:
+            if key in present:
+                check_one_float_each(shards, key, math.prod(stack))
+        for expert in range(math.prod(stack)):
+            index = (expert,) if stack else ()
             reader = _Reader(self, format, index, n, k)
             yield Matrix(
-                expert_name(self.name, index[0]) if index else self.name,
+                experts.expert_name(self.name, expert) if stack else self.name,
                 (n, k),
                 format.name,
                 reader.read,
-                bias_reader(self.shards, self.bias, *index),
-                reader.activation_scale() if self.activation_scale in present else None,
+                bias_reader(shards, self.bias, (*stack, n), *index),
+                activation_scale(shards, self.activation_scale, expert, divides=self.divides)
+                if self.activation_scale in present
+                else None,
                 present,
                 reader.stored_scales,
+                shards[self.codes].file,
+                self.bias,
             )
-
-    def _is_one_each(self, key: str, stack: list[int]) -> bool:
-        return self.shards[key].size == 1 or (bool(stack) and self.shards[key].size == stack[0])
 
     def _format(self) -> Format:
         shards = self.shards
-        if shards[self.codes].dtype != "U8":
+        if shards[self.codes].dtype not in PACKED:
             raise shards.fault(self.codes, f"is {shards[self.codes]}, so it does not hold FP4 codes")
         if self.scales not in shards:
             raise shards.fault(self.codes, f"has no block scales: {self.scales} is missing")
@@ -82,9 +89,12 @@ class StoredFP4:
                 self.codes, f"is {codes}, which is not rows of whole {format.name} blocks"
             )
         *stack, n, k = *shape[:-1], 2 * shape[-1]
+        if stack and experts.parse(experts.expert_name(self.name, 0)) is None:
+            raise self.shards.fault(self.codes, f"is {codes}, but only experts' projections can be stacks")
+        check_limit(f"{codes.file}: {self.codes}", math.prod(stack), "experts", limits.EXPERTS)
         expected = [*stack, k // format.block, n] if self.transposed else [*stack, n, k // format.block]
         if self.swizzled:
-            padded = layouts._scales_shape((n, k), format.block, "cublas")
+            padded = shuffles.scales_shape((n, k), format.block, "cublas")
             expected = [*stack, padded[0] // 4, padded[1] * 4]
         if list(scales.shape) != expected and not (self.swizzled and scales.size == math.prod(expected)):
             wanted = f"{expected} for {format.name} codes of shape {list(codes.shape)}"
@@ -103,12 +113,11 @@ class _Reader:
     def read(self, rows: slice, columns: slice) -> FP4Tensor:
         stored, shards = self.stored, self.stored.shards
         scales, global_scale = self._scales(rows, columns), self._global_scale()
-        if nans := int(is_nan(scales, self.format).sum()):
+        if nans := int(_is_nan(scales, self.format).sum()):
             raise shards.fault(stored.scales, f"holds NaN, in {nans} of its scales")
         if global_scale is not None and not 0 < global_scale < math.inf:
-            raise shards.fault(
-                stored.global_scale, f"must be positive and finite, got {self._stored_global()}"
-            )
+            found = float(one_float(shards, stored.global_scale, *self.index))
+            raise shards.fault(stored.global_scale, f"must be positive and finite, got {found}")
         if stored.blocked:
             codes = self._part(stored.codes, rows, packed_columns(columns, self.k, 32)).flatten(1)
         else:
@@ -121,23 +130,15 @@ class _Reader:
     def stored_scales(self) -> tuple[torch.Tensor, float | None]:
         return self._scales(slice(None), slice(None)), self._global_scale()
 
-    def activation_scale(self) -> float | None:
-        key = self.stored.activation_scale
-        return activation_scale(self.stored.shards, key, self._number(key), self.stored.divides)
-
     def _scales(self, rows: slice, columns: slice) -> torch.Tensor:
         blocks = packed_columns(columns, self.k, self.format.block)
         if not self.stored.swizzled:
             return self._part(self.stored.scales, rows, blocks)
-        tiles = self.stored.shards.read(self.stored.scales).view(torch.uint8)
-        tiles = (
-            tiles.view(self.stored.shards[self.stored.codes].shape[0], -1)[self.index]
-            if self.index
-            else tiles
-        )
-        return layouts.from_cublas_scales(tiles, self.n, self.k // self.format.block)[
-            rows, blocks
-        ].contiguous()
+        shards = self.stored.shards
+        stack = shards[self.stored.codes].shape[: len(self.index)]
+        tiles = shards.read(self.stored.scales, *self.index, seen_as=(*stack, -1)).view(torch.uint8)
+        scales = layouts.from_cublas_scales(tiles, self.n, self.k // self.format.block)
+        return scales[rows, blocks].contiguous()
 
     def _part(self, key: str, rows: slice, columns: slice) -> torch.Tensor:
         if self.stored.transposed:
@@ -147,36 +148,11 @@ class _Reader:
     def _global_scale(self) -> float | None:
         if self.format is not NVFP4:
             return None
-        key = self.stored.global_scale
-        return self._multiplier(key) if key in self.stored.shards else 1.0
-
-    def _stored_global(self) -> float:
-        return float(self._number(self.stored.global_scale))
-
-    def _multiplier(self, key: str) -> float:
-        return float(self._number(key).reciprocal() if self.stored.divides else self._number(key))
-
-    def _number(self, key: str) -> torch.Tensor:
-        numbers = self.stored.shards.read(key).float().flatten()
-        return numbers[0 if len(numbers) == 1 else self.index]
+        if self.stored.global_scale not in self.stored.shards:
+            return 1.0
+        number = one_float(self.stored.shards, self.stored.global_scale, *self.index)
+        return float(number.reciprocal() if self.stored.divides else number)
 
 
-def activation_scale(shards: Shards, key: str, stored: torch.Tensor, divides: bool = False) -> float | None:
-    """None for an expert that no token reached in calibration, which leaves zero, or its reciprocal."""
-    scale = float(stored.reciprocal() if divides and stored else stored)
-    if not 0 <= scale < math.inf:
-        raise shards.fault(key, f"must be positive and finite, got {float(stored)}")
-    return scale or None
-
-
-def is_nan(scale_bytes: torch.Tensor, format: Format) -> torch.Tensor:
+def _is_nan(scale_bytes: torch.Tensor, format: Format) -> torch.Tensor:
     return scale_bytes & 0x7F == E4M3_NAN_BYTE if format is NVFP4 else scale_bytes == E8M0_NAN_BYTE
-
-
-def check_bias(shards: Shards, key: str, shape: tuple[int, ...]) -> None:
-    if key in shards and (shards[key].dtype not in FLOATS or shards[key].shape != shape):
-        raise shards.fault(key, f"must be floats of shape {list(shape)}, got {shards[key]}")
-
-
-def bias_reader(shards: Shards, key: str, *index: int) -> Callable[[], torch.Tensor] | None:
-    return (lambda: shards.read(key, *index)) if key in shards else None

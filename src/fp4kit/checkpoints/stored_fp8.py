@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
+from .companions import activation_scale, bias_reader, check_one_float_each
 from .matrix import Matrix
 from .shards import FLOATS, Shards
-from .stored_fp4 import activation_scale, bias_reader, check_bias
 
 # By what a scale covers.
 PER_TENSOR, PER_ROW, PER_BLOCK = "fp8", "fp8-row", "fp8-block"
-_BLOCK_SETTINGS = "block_structure", "weight_block_size", "block_size"
 BLOCK = 128, 128  # of PER_BLOCK; others are read, but not written
 
 
@@ -24,8 +23,8 @@ class FP8Matrix(Matrix):
     stored: Any = None
 
 
-def find(shards: Shards, config: dict[str, Any]) -> Iterator[Matrix]:
-    blocks = [*_declared_blocks(config), BLOCK]
+def find(shards: Shards, declared_blocks: list[tuple[int, int]]) -> Iterator[Matrix]:
+    blocks = [*declared_blocks, BLOCK]
     for key, stored in shards.items():
         if key.endswith(".weight") and stored.dtype == "F8_E4M3" and len(stored.shape) == 2 and stored.size:
             yield _matrix(shards, key.removesuffix(".weight"), blocks)
@@ -38,7 +37,6 @@ def _matrix(shards: Shards, name: str, blocks: list[tuple[int, int]]) -> Matrix:
     if scale_key is None:
         raise shards.fault(key, f"is FP8 with no scale: {key}_scale is missing")
     n, k = shards[key].shape
-    check_bias(shards, bias, (n,))
     grid, block = _grid(shards, scale_key, n, k, blocks)
 
     def scales() -> torch.Tensor:
@@ -54,6 +52,8 @@ def _matrix(shards: Shards, name: str, blocks: list[tuple[int, int]]) -> Matrix:
         return shards.read(key, rows, columns).float().mul_(factors if grid[1] == 1 else factors[:, across])
 
     calibrated = input_key in shards and shards[input_key].size == 1
+    if calibrated:
+        check_one_float_each(shards, input_key, 1)
     keys = key, scale_key, *[bias] * (bias in shards), *[input_key] * calibrated
     blocked = PER_BLOCK if block == BLOCK else f"fp8-{block[0]}x{block[1]}"
     return FP8Matrix(
@@ -61,9 +61,11 @@ def _matrix(shards: Shards, name: str, blocks: list[tuple[int, int]]) -> Matrix:
         (n, k),
         {(n, 1): PER_ROW, (1, 1): PER_TENSOR}.get(grid, blocked),
         read,
-        bias_reader(shards, bias),
-        activation_scale(shards, input_key, shards.read(input_key)) if calibrated else None,
+        bias_reader(shards, bias, (n,)),
+        activation_scale(shards, input_key) if calibrated else None,
         keys,
+        file=shards[key].file,
+        bias_key=bias,
         stored=lambda: (shards.read(key), scales()),
     )
 
@@ -83,12 +85,3 @@ def _grid(
             if shape == (grid := (math.ceil(n / block[0]), math.ceil(k / block[1]))):
                 return grid, block
     raise shards.fault(key, f"is {stored}, which is not the scales of FP8 weights of shape {[n, k]}")
-
-
-def _declared_blocks(setting: Any) -> Iterator[tuple[int, int]]:
-    for name, value in setting.items() if isinstance(setting, dict) else ():
-        match value:
-            case [int(rows), int(columns)] if name in _BLOCK_SETTINGS and min(rows, columns) > 0:
-                yield rows, columns
-            case _:
-                yield from _declared_blocks(value)

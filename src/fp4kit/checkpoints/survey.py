@@ -57,13 +57,13 @@ def of_checkpoint(checkpoint: Checkpoint, progress: Progress) -> Survey:
             Finding(m.name, "has no activation scale, though others do", False) for m in uncalibrated
         )
     facts = {
-        "Format": checkpoint.producer or ("not declared" if matrices else "not quantized"),
+        "Format": checkpoint.declared.producer or ("not declared" if matrices else "not quantized"),
         "Architecture": str(checkpoint.config.get("model_type", "unknown")),
         "Files": str(len(shards.files)),
         "Activations": "NVFP4, with calibrated scales"
         if is_calibrated
         else "MXFP4"
-        if checkpoint.declares_mxfp4_activations
+        if checkpoint.declared.mxfp4_activations
         else "not FP4",
     }
     return Survey(facts, entries, findings)

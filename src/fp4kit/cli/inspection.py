@@ -11,7 +11,7 @@ import typer
 from rich.filesize import decimal
 from rich.table import Table
 
-from ..checkpoints import folder, gguf, survey
+from ..checkpoints import folder, gguf_survey, survey
 from ..checkpoints.reader import Checkpoint
 from ..checkpoints.survey import Entry
 from .common import new_console, new_table, printable, reporting_errors, with_progress
@@ -34,7 +34,7 @@ def inspect_command(
     console, progress = new_console(), partial(with_progress, "reading")
     with reporting_errors():
         if Path(source).is_file():
-            facts, entries, findings = gguf.survey(Path(source), progress)
+            facts, entries, findings = gguf_survey.of_file(Path(source), progress)
         else:
             facts, entries, findings = survey.of_checkpoint(Checkpoint(folder.find(source)), progress)
     for fact, value in facts.items():

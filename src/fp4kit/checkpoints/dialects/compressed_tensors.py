@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from ...formats import FORMATS, MXFP4, NVFP4
 from .. import experts
-from ..errors import CheckpointError
+from ..documents import Json, objects
 from ..matrix import Matrix
 from ..shards import Shards
 from ..stored_fp4 import StoredFP4
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR, FP8Matrix
-from .interface import Contents, Dialect, Json, Scheme, Tensors, Writer, named, objects, scalar
-from .modelopt import stored_scales
+from .interface import Contents, Dialect, Scheme, Tensors, Writer, named, scalar, stored_scales
 
 # The name of each format, then its weights' settings, and those in which its activations differ.
 _SETTINGS: dict[str, tuple[str, Json, Json]] = {
@@ -70,7 +69,7 @@ def _matrix_tensors(matrix: Matrix) -> Tensors:
             if scale is not None:
                 tensors[key] = scalar(float(scale)).reciprocal().view(1)
                 if tensors[key].isinf():
-                    raise CheckpointError(f"{matrix.name}.{key} would overflow, as 1 / {float(scale):g}")
+                    raise matrix.fault(f"would get a {key} of 1 / {float(scale):g}, which overflows")
     return {f"{matrix.name}.{key}": tensor for key, tensor in tensors.items()}
 
 

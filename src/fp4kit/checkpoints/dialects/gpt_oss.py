@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 
 from ...formats import MXFP4
+from ..documents import Json
 from ..experts import Stack
 from ..shards import Shards
 from ..stored_fp4 import StoredFP4
-from .interface import Contents, Dialect, Json, Tensors, Writer, named
+from .interface import Contents, Dialect, Tensors, Writer, named
+
+MODEL_TYPE = "gpt_oss"
 
 
 def _find(shards: Shards) -> Iterator[StoredFP4]:
@@ -28,4 +31,9 @@ def _config(contents: Contents) -> Json:
     return {"quant_method": "mxfp4", "modules_to_not_convert": contents.unquantized}
 
 
-DIALECT = Dialect("gpt-oss", ("mxfp4",), _find, writer=Writer((MXFP4.name,), None, _stack_tensors, _config))
+DIALECT = Dialect(
+    "gpt-oss",
+    ("mxfp4",),
+    _find,
+    writer=Writer((MXFP4.name,), None, _stack_tensors, _config, only_experts_of=(MODEL_TYPE,)),
+)

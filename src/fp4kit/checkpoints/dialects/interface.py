@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from ...formats import NVFP4
+from ..documents import Json
+from ..documents import objects as objects
 from ..experts import Stack
 from ..matrix import Matrix
 from ..shards import Shards
 from ..stored_fp4 import StoredFP4
 
 Tensors = dict[str, torch.Tensor]
-Json = dict[str, Any]
 
 
 class Scheme(NamedTuple):
@@ -37,6 +39,7 @@ class Writer:
     config: Callable[[Contents], Json]  # config.json's quantization_config
     side_files: Callable[[Contents], dict[str, Json]] = lambda contents: {}
     caveat: Callable[[Sequence[Matrix]], str | None] | None = None  # for those who take the files elsewhere
+    only_experts_of: Collection[str] = ()  # with no `matrix`: the model types whose stacks it holds
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Dialect:
     obstacle: Callable[[Json], str | None] = lambda config: None
     declares_mxfp4_activations: Callable[[Json], bool] = lambda config: False
     writer: Writer | None = None
+    config_files: tuple[str, ...] = ()  # that it has beside config.json; they are checked, and never copied
 
 
 def named(shards: Shards, suffix: str) -> Iterator[tuple[str, str]]:
@@ -57,13 +61,9 @@ def named(shards: Shards, suffix: str) -> Iterator[tuple[str, str]]:
     return ((key.removesuffix(suffix), key) for key in shards if key.endswith(suffix))
 
 
-def objects(setting: Any) -> Iterator[Json]:
-    """Every JSON object in a setting, at any depth."""
-    if isinstance(setting, dict):
-        yield setting
-        setting = list(setting.values())
-    for child in setting if isinstance(setting, list) else ():
-        yield from objects(child)
+def stored_scales(scales: torch.Tensor, format: str) -> torch.Tensor:
+    """E8M0 is stored as plain bytes."""
+    return scales.view(NVFP4.scale_dtype if format == NVFP4.name else torch.uint8)
 
 
 def scalar(value: float) -> torch.Tensor:

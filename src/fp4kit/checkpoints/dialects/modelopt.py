@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from ...formats import FORMATS, MXFP4, NVFP4
+from ..documents import Json, objects
 from ..experts import Stack
 from ..matrix import Matrix
-from ..shards import Shards
+from ..shards import PACKED, Shards
 from ..stored_fp4 import StoredFP4
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR, FP8Matrix
-from .interface import Contents, Dialect, Json, Scheme, Tensors, Writer, named, objects, scalar
+from .interface import Contents, Dialect, Scheme, Tensors, Writer, named, scalar, stored_scales
 
-CONFIG = "hf_quant_config.json"
+_CONFIG = "hf_quant_config.json"
 # Without and with quantized activations. ModelOpt has no FP8 without.
 _ALGORITHMS = {
     "nvfp4": ("W4A16_NVFP4", "NVFP4"),
@@ -32,14 +31,14 @@ _READABLE += [_MIXED, "W4A8_MXFP4_FP8", "MXFP8"]
 def _find(shards: Shards) -> Iterator[StoredFP4]:
     """Quark's tensors too, which differ in one name."""
     for name, key in named(shards, ".weight"):
-        if shards[key].dtype == "U8":
+        if shards[key].dtype in PACKED:
             quarks = f"{name}.input_scale_2"
             activation_scale = quarks if quarks in shards else f"{name}.input_scale"
             yield StoredFP4(
                 shards, name, key, f"{key}_scale", f"{key}_scale_2", activation_scale, f"{name}.bias"
             )
     for _, key in named(shards, "_proj"):
-        if shards[key].dtype == "U8" and len(shape := shards[key].shape) == 3:
+        if shards[key].dtype in PACKED and len(shape := shards[key].shape) == 3:
             scales = f"{key}_weight_scale"
             transposed = scales in shards and shards[scales].shape[-1:] == shape[-1:]
             keys = scales, f"{scales}_2", f"{key}_input_scale", f"{key}_bias"
@@ -73,11 +72,6 @@ def matrix_tensors(matrix: Matrix, nvfp4_activation_scale: str = "input_scale") 
 def _own_matrix_tensors(matrix: Matrix) -> Tensors:
     tensors, scales = matrix_tensors(matrix), f"{matrix.name}.weight_scale"
     return tensors | {scales: tensors[scales][:, None, :, None]} if matrix.format == PER_BLOCK else tensors
-
-
-def stored_scales(scales: torch.Tensor, format: str) -> torch.Tensor:
-    """All three dialects store E8M0 as plain bytes."""
-    return scales.view(NVFP4.scale_dtype if format == NVFP4.name else torch.uint8)
 
 
 def _stack_tensors(stack: Stack) -> Tensors | None:
@@ -138,7 +132,7 @@ def _config(contents: Contents) -> Json:
 
 def _side_files(contents: Contents) -> dict[str, Json]:
     quantization = _summary(contents) | {"kv_cache_quant_algo": None, "exclude_modules": contents.unquantized}
-    return {CONFIG: {"producer": _PRODUCER, "quantization": quantization}}
+    return {_CONFIG: {"producer": _PRODUCER, "quantization": quantization}}
 
 
 DIALECT = Dialect(
@@ -148,4 +142,5 @@ DIALECT = Dialect(
     _obstacle,
     lambda config: "MXFP4" in _algorithms(config),
     Writer(_ALGORITHMS, _own_matrix_tensors, _stack_tensors, _config, _side_files),
+    (_CONFIG,),
 )

@@ -4,10 +4,11 @@ from functools import partial
 from typing import Any
 
 from ...formats import MXFP4, NVFP4
+from ..documents import Json, objects
 from ..experts import Stack, expert_name
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR
-from .interface import Contents, Dialect, Json, Scheme, Tensors, Writer, objects, scalar
-from .modelopt import matrix_tensors, stored_scales
+from .interface import Contents, Dialect, Scheme, Tensors, Writer, scalar, stored_scales
+from .modelopt import matrix_tensors
 
 _FP4: Json = {
     "dtype": "fp4",

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ..folder import parse_json
+from ..documents import Json, objects, parse_json
 from ..shards import Shards
 from ..stored_fp4 import StoredFP4
-from .interface import Dialect, Json, named, objects
+from .interface import Dialect, named
 
 
 def _find(shards: Shards) -> Iterator[StoredFP4]:
@@ -16,7 +16,7 @@ def _find(shards: Shards) -> Iterator[StoredFP4]:
         if (text := shards.metadata.get(f"{name}.weight")) is None:
             swizzled, optional = _looks_swizzled(shards, key, scales), False
         else:
-            match parse_json(text, f"{shards[key].file}: the metadata of {name}.weight"):
+            match parse_json(text.encode(), f"{shards[key].file}: the metadata of {name}.weight"):
                 case {
                     "_type": "NVFP4Tensor" | "MXTensor",
                     "_data": {"is_swizzled_scales": bool(swizzled)},

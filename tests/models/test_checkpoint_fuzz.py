@@ -1,0 +1,111 @@
+"""A checkpoint that is changed at random is read faithfully, or refused with the name of its file.
+
+FP4KIT_FUZZ_CASES=5000 runs more cases. A case's number is its seed.
+"""
+
+import os
+import random
+import re
+import warnings
+from collections import Counter
+
+import folders
+import mutations
+import pytest
+import torch
+
+from fp4kit.checkpoints.reader import Checkpoint
+
+pytest.importorskip("transformers")
+CASES = int(os.environ.get("FP4KIT_FUZZ_CASES", "120"))
+MAY_BE_LEFT_OUT = re.compile(r"(scale|scale_2|zero_point|weight_shape)$")
+
+
+def mutated(seed, tmp_path):
+    rng = random.Random(seed)
+    folder = folders.copy(name := rng.choice(folders.LOADABLE), tmp_path / name)
+    chosen = [rng.choice(mutations.OF_TENSORS) for _ in range(rng.choice([0, 0, 1, 1, 1, 2]))]
+    chosen += [rng.choice(mutations.OF_FILES)] * (not chosen or rng.random() < 0.1)
+    print(name, *(ascii(mutate(folder, rng)) for mutate in chosen), sep="\n")
+    return folder, set(chosen), rng
+
+
+def raw_tensors(files):
+    return {key: tensor for file in files for key, tensor in mutations.read_raw(file)[0].items()}
+
+
+def assert_refusal(result, path):
+    assert result.exit_code == 1
+    assert str(path) in result.stderr or "Invalid: " in result.stdout, result.output
+    assert len(result.stderr) < 5000
+
+
+def values(matrices):
+    """Every row of weights, whatever matrix it is in. A reciprocal can change a global scale's last bit."""
+    rows = Counter()
+    for matrix in matrices.values():
+        whole = matrix.whole()
+        parts = (whole.codes, whole.scales) if matrix.is_fp4 else (whole,)
+        rows.update(map(bytes, torch.cat([own.view(torch.uint8) for own in parts], 1).numpy()))
+    return rows
+
+
+def assert_nothing_is_lost(folder, out):
+    source, result = Checkpoint(folder), Checkpoint(out)
+    before, after = raw_tensors(source.shards.files), raw_tensors(out.glob("*.safetensors"))
+    in_matrices = {key for matrix in source.matrices.values() for key in matrix.keys}
+    for key in before.keys() - in_matrices:
+        assert after.get(key) == before[key] or (key in source.unused and MAY_BE_LEFT_OUT.search(key)), key
+    assert values(result.matrices) == values(source.matrices)
+    # Apart from our reader: the matrices hold as many bytes as the tensors of their codes.
+    codes = {matrix.keys[0] for matrix in source.matrices.values() if matrix.is_fp4}
+    sizes = (matrix.shape[0] * matrix.shape[1] // 2 for matrix in result.matrices.values() if matrix.is_fp4)
+    assert sum(sizes) == sum(len(before[key].data) for key in codes)
+    assert modules(result) == modules(source)
+
+
+def modules(checkpoint):
+    """With the projections of a stack's experts as one."""
+    stacks = {matrix.name for matrix in checkpoint.matrices.values() if ".experts." in matrix.name}
+    return checkpoint.matrices.keys() - stacks
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_commands(seed, tmp_path):
+    folder, _, rng = mutated(seed, tmp_path)
+    inspected = folders.run("inspect", folder)
+    if inspected.exit_code:
+        assert_refusal(inspected, folder)
+    to = rng.choice(["compressed-tensors", "modelopt", "quark"])
+    converted = folders.run("convert", folder, out := tmp_path / "out", "--to", to)
+    if converted.exit_code:
+        assert_refusal(converted, folder)
+        assert os.listdir(tmp_path) == [folder.name]
+    else:
+        assert inspected.exit_code == 0, inspected.output
+        assert_nothing_is_lost(folder, out)
+
+
+@pytest.mark.parametrize("seed", range(CASES // 2))
+def test_load_model(seed, tmp_path):
+    folder, chosen, _ = mutated(seed, tmp_path)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        try:
+            model, refusal = folders.load(folder), ""
+        except ValueError as error:
+            model, refusal = None, str(error)
+    if model is None:
+        assert str(folder) in refusal
+        assert len(refusal) < 5000
+        return
+    assert not any(tensor.is_meta for tensor in model.state_dict().values())
+    # Other values, and other settings of the architecture, make another model that is just as valid.
+    has_its_values = chosen.isdisjoint({mutations.retype, mutations.overwrite, mutations.add})
+    if has_its_values and architecture(folder) == architecture(folders.DATA / folder.name):
+        print(*(own.message for own in warned))
+        folders.assert_gives_logits(model, folder.name)
+
+
+def architecture(folder):
+    return folders.config(folder) | {"quantization_config": None}
