@@ -12,8 +12,8 @@ from fp4kit.problems import Product
 @each("tokens batch", [((), ()), ((150,), ()), ((2, 3, 5), ()), ((3, 150), (3,)), ((9, 2), (9,))])
 @pytest.mark.usefixtures("poisoned_allocations")
 def test_a_product_across_panels(monkeypatch, elements, layout, tokens, batch):
-    monkeypatch.setattr(reference, "_PANEL_ELEMENTS", elements)
-    monkeypatch.setattr(reference, "_PRODUCT_COLUMNS", 64)
+    monkeypatch.setattr(reference.panels, "_PANEL_ELEMENTS", elements)
+    monkeypatch.setattr(reference.products, "_PRODUCT_COLUMNS", 64)
     shape, n = (*tokens, 96), 7 if batch == (9,) else 131
     x = (
         random_fp4("mxfp4", shape, "cpu", scale_layout=layout)

@@ -6,10 +6,10 @@ axes and keep the dtype. docs/formats.md gives each layout's offset formula.
 
 import math
 import numbers
-from dataclasses import dataclass
 
 import torch
 
+from . import shuffles
 from .arguments import check_name, check_tensor
 from .formats import CODE_DTYPES, E4M3_NAN_BYTE, E8M0_NAN_BYTE, FORMATS, NVFP4
 
@@ -23,122 +23,40 @@ __all__ = [
     "to_cublas_scales",
     "to_gguf",
 ]
-
-
-@dataclass(frozen=True)
-class _Shuffle:
-    """Cuts a padded matrix into tiles, stored row-major, and permutes the digits of the index in a tile."""
-
-    name: str
-    row_digits: tuple[int, ...]  # sizes of the digits of a row index within a tile, most significant first
-    column_digits: tuple[int, ...]
-    order: tuple[int, ...]  # the digits (rows', then columns') from slowest to fastest in memory
-    row_padding: int
-    fill: int = 0
-
-    @property
-    def tile_rows(self) -> int:
-        return math.prod(self.row_digits)
-
-    @property
-    def tile_columns(self) -> int:
-        return math.prod(self.column_digits)
-
-    def padded_shape(self, rows: int, columns: int) -> tuple[int, int]:
-        return rows + -rows % self.row_padding, columns + -columns % self.tile_columns
-
-    def matrices(
-        self, argument: str, buffer: torch.Tensor, batch: tuple[int, ...], rows: int, columns: int
-    ) -> torch.Tensor:
-        """View a vendor's buffer of any shape as bytes [*batch, padded rows, padded columns]."""
-        padded_rows, padded_columns = self.padded_shape(rows, columns)
-        buffer = buffer.view(torch.uint8)
-        if (
-            buffer.dim() == len(batch) + 2
-            and buffer.shape[:-2] == batch
-            and buffer.shape[-1] == padded_columns
-        ):
-            # A slice of whole tiles lacks the padding rows, which nothing reads.
-            whole_tiles = buffer.shape[-2] % self.tile_rows == 0 and rows <= buffer.shape[-2] <= padded_rows
-            if whole_tiles and (buffer.stride()[-2:] == (padded_columns, 1) or buffer.numel() == 0):
-                return buffer
-        shape = (*batch, padded_rows, padded_columns)
-        if buffer.numel() != math.prod(shape):
-            raise ValueError(
-                f"{argument} in the {self.name} layout must hold the {math.prod(shape)} bytes of shape "
-                f"{shape}, got {buffer.numel()} in shape {tuple(buffer.shape)}"
-            )
-        if not buffer.is_contiguous():
-            raise ValueError(
-                f"{argument} in the {self.name} layout must be contiguous, got strides {buffer.stride()} "
-                f"for shape {tuple(buffer.shape)}"
-            )
-        return buffer.view(shape)
-
-    def apply(self, plain: torch.Tensor) -> torch.Tensor:
-        *batch, rows, columns = plain.shape
-        shape = (*batch, *self.padded_shape(rows, columns))
-        padded = torch.full(shape, self.fill, dtype=torch.uint8, device=plain.device)
-        padded[..., :rows, :columns] = plain.view(torch.uint8)
-        digits = padded.view(self._digit_sizes(shape)).permute(self._permutation())
-        return digits.contiguous().view(shape).view(plain.dtype)
-
-    def undo(self, matrices: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-        sizes, permutation = self._digit_sizes(matrices.shape), self._permutation()
-        digits = matrices.reshape([sizes[axis] for axis in permutation])
-        padded = digits.permute([permutation.index(axis) for axis in range(len(sizes))])
-        return padded.reshape(matrices.shape)[..., :rows, :columns].contiguous()
-
-    def _digit_sizes(self, shape: tuple[int, ...]) -> list[int]:
-        tiles_down = math.prod(shape[:-1]) // self.tile_rows
-        return [tiles_down, *self.row_digits, shape[-1] // self.tile_columns, *self.column_digits]
-
-    def _permutation(self) -> list[int]:
-        tiles_across = len(self.row_digits) + 1
-        return [0, tiles_across, *(digit + (1 if digit + 1 < tiles_across else 2) for digit in self.order)]
-
-
-_CUBLAS_SCALES = _Shuffle("cublas", (4, 32), (4,), order=(1, 0, 2), row_padding=128)
-_AITER_SCALES = _Shuffle("aiter", (2, 16), (2, 4), order=(3, 1, 2, 0), row_padding=256, fill=0x7F)
-_AITER_CODES = _Shuffle("aiter", (16,), (16,), order=(0, 1), row_padding=16)
-
-_SCALE_SHUFFLES = {"cublas": _CUBLAS_SCALES, "aiter": _AITER_SCALES}
 _GGUF_RUNS = {"nvfp4": 4, "mxfp4": 1}  # a GGUF block has this many scales, then as many runs of codes
-_SCALE_LAYOUTS = ("plain", *_SCALE_SHUFFLES)
-_CODE_LAYOUTS = ("plain", "aiter")
 _SCALE_DTYPES = (torch.uint8, *(format.scale_dtype for format in FORMATS.values()))
 
 
 def to_cublas_scales(scales: torch.Tensor) -> torch.Tensor:
     """Tile scales [..., rows, columns] 128x4 for cuBLAS and CUTLASS, padded with zeros to whole tiles."""
-    return _to_scales(_CUBLAS_SCALES, scales)
+    return _to_scales(shuffles.CUBLAS_SCALES, scales)
 
 
 def from_cublas_scales(scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     """Undo `to_cublas_scales`. One matrix may come in any contiguous shape, a flat one too."""
-    return _from_scales(_CUBLAS_SCALES, scales, rows, columns)
+    return _from_scales(shuffles.CUBLAS_SCALES, scales, rows, columns)
 
 
 def to_aiter_scales(scales: torch.Tensor) -> torch.Tensor:
     """Shuffle scales [..., rows, columns] like aiter's `e8m0_shuffle`, padded with 0x7F to 256x8."""
-    return _to_scales(_AITER_SCALES, scales)
+    return _to_scales(shuffles.AITER_SCALES, scales)
 
 
 def from_aiter_scales(scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     """Undo `to_aiter_scales`. One matrix may come in any contiguous shape, a flat one too."""
-    return _from_scales(_AITER_SCALES, scales, rows, columns)
+    return _from_scales(shuffles.AITER_SCALES, scales, rows, columns)
 
 
 def to_aiter_codes(codes: torch.Tensor) -> torch.Tensor:
     """Shuffle packed codes [..., N, K/2] like aiter's `shuffle_weight(layout=(16, 16))`."""
-    _check_aiter_codes(codes)
-    return _AITER_CODES.apply(codes)
+    shuffles.check_aiter_codes(codes)
+    return shuffles.AITER_CODES.apply(codes)
 
 
 def from_aiter_codes(codes: torch.Tensor) -> torch.Tensor:
     """Undo `to_aiter_codes`."""
-    _check_aiter_codes(codes)
-    return _AITER_CODES.undo(codes.view(torch.uint8), *codes.shape[-2:]).view(codes.dtype)
+    shuffles.check_aiter_codes(codes)
+    return shuffles.AITER_CODES.undo(codes.view(torch.uint8), *codes.shape[-2:]).view(codes.dtype)
 
 
 def from_gguf(blocks: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -185,22 +103,14 @@ def to_gguf(codes: torch.Tensor, scales: torch.Tensor, format: str) -> torch.Ten
     return torch.cat((scales.unflatten(-1, (count, runs)), pairs.flatten(-2)), -1).flatten(-2)
 
 
-def _scales_shape(shape: tuple[int, ...], block: int, scale_layout: str) -> tuple[int, ...]:
-    """The shape of the scales that `quantize` gives a tensor of logical `shape`."""
-    if scale_layout == "plain":
-        return (*shape[:-1], shape[-1] // block)
-    rows = shape[-2] if len(shape) > 1 else 1
-    return (*shape[:-2], *_SCALE_SHUFFLES[scale_layout].padded_shape(rows, shape[-1] // block))
-
-
-def _to_scales(shuffle: _Shuffle, scales: torch.Tensor) -> torch.Tensor:
+def _to_scales(shuffle: shuffles.Shuffle, scales: torch.Tensor) -> torch.Tensor:
     check_tensor("scales", scales, _SCALE_DTYPES)
     if scales.dim() < 2:
         raise ValueError(f"scales must have shape [..., rows, columns], got {tuple(scales.shape)}")
     return shuffle.apply(scales)
 
 
-def _from_scales(shuffle: _Shuffle, scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+def _from_scales(shuffle: shuffles.Shuffle, scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     check_tensor("scales", scales, _SCALE_DTYPES)
     for argument, size in (("rows", rows), ("columns", columns)):
         if not isinstance(size, numbers.Integral):
@@ -212,12 +122,3 @@ def _from_scales(shuffle: _Shuffle, scales: torch.Tensor, rows: int, columns: in
     batch = () if one_matrix else tuple(scales.shape[:-2])
     matrices = shuffle.matrices("scales", scales, batch, rows, columns)
     return shuffle.undo(matrices, rows, columns).view(scales.dtype)
-
-
-def _check_aiter_codes(codes: torch.Tensor) -> None:
-    check_tensor("codes", codes, CODE_DTYPES)
-    if codes.dim() < 2 or codes.shape[-2] % 16 or codes.shape[-1] % 16:
-        raise ValueError(
-            "codes in the aiter layout must have shape [..., N, K/2] with N and K/2 multiples of 16, "
-            f"got {tuple(codes.shape)}"
-        )

@@ -10,7 +10,7 @@ import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
-from . import layouts, reference, validation
+from . import reference, shuffles, validation
 from .dispatch import dispatchers
 from .formats import FORMATS, NVFP4
 from .problems import Dequantization, Gating, Mixture, Product, Quantization
@@ -141,7 +141,7 @@ def _run_quantize(*arguments: Any) -> list[torch.Tensor]:
 def _fake_quantize(*arguments: Any) -> list[torch.Tensor]:
     x, format, _, global_scale, scale_layout = Quantization(*arguments)
     spec = FORMATS[format]
-    shapes = (*x.shape[:-1], x.shape[-1] // 2), layouts._scales_shape(x.shape, spec.block, scale_layout)
+    shapes = (*x.shape[:-1], x.shape[-1] // 2), shuffles.scales_shape(x.shape, spec.block, scale_layout)
     automatic = [x.new_empty((), dtype=torch.float32)] if spec is NVFP4 and global_scale is None else []
     return [x.new_empty(shape, dtype=torch.uint8) for shape in shapes] + automatic
 

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch.utils import _pytree as pytree
 
-from . import layouts
+from . import layouts, shuffles
 from .arguments import check_blocks, check_broadcasts, check_device, check_name, check_tensor
 from .formats import CODE_DTYPES, FORMATS
 
@@ -116,14 +116,14 @@ class FP4Tensor:
 
     def _check(self) -> None:
         check_name("format", self.format, FORMATS)
-        check_name("scale_layout", self.scale_layout, layouts._SCALE_LAYOUTS)
-        check_name("code_layout", self.code_layout, layouts._CODE_LAYOUTS)
+        check_name("scale_layout", self.scale_layout, shuffles.SCALE_LAYOUTS)
+        check_name("code_layout", self.code_layout, shuffles.CODE_LAYOUTS)
         format, codes = FORMATS[self.format], self.codes
         check_tensor("codes", codes, CODE_DTYPES)
         check_blocks("codes, unpacked,", self.shape if self.ndim else (), format.name, format.block)
         if self.code_layout == "aiter":
-            layouts._check_aiter_codes(codes)
-            layouts._AITER_CODES.matrices("codes", codes, codes.shape[:-2], *codes.shape[-2:])
+            shuffles.check_aiter_codes(codes)
+            shuffles.AITER_CODES.matrices("codes", codes, codes.shape[:-2], *codes.shape[-2:])
 
         check_tensor("scales", self.scales, (format.scale_dtype, torch.uint8))
         check_device("scales", self.scales.device, "codes", codes.device)
@@ -145,7 +145,7 @@ class FP4Tensor:
             return self.scales.view(torch.uint8)
         rows = self.codes.shape[-2] if self.ndim > 1 else 1
         columns = self.shape[-1] // FORMATS[self.format].block
-        shuffle = layouts._SCALE_SHUFFLES[self.scale_layout]
+        shuffle = shuffles.SCALE_SHUFFLES[self.scale_layout]
         return shuffle.matrices("scales", self.scales, self.codes.shape[:-2], rows, columns)
 
     def _plain(self) -> "FP4Tensor":
@@ -155,7 +155,7 @@ class FP4Tensor:
             codes = layouts.from_aiter_codes(codes)
         if self.scale_layout != "plain":
             shape = (*codes.shape[:-1], self.shape[-1] // FORMATS[self.format].block)
-            shuffle = layouts._SCALE_SHUFFLES[self.scale_layout]
+            shuffle = shuffles.SCALE_SHUFFLES[self.scale_layout]
             scales = shuffle.undo(self._scale_bytes(), math.prod(shape[-2:-1]), shape[-1]).view(shape)
         return FP4Tensor(codes, scales, self.format, self.global_scale)
 
@@ -190,8 +190,8 @@ class FP4Tensor:
         """Shuffled rows are interleaved, so a view takes them in whole tiles."""
         if self.ndim == 1 and not index:
             return index
-        scale_shuffle = layouts._SCALE_SHUFFLES.get(self.scale_layout)
-        tile_rows = (scale_shuffle or layouts._AITER_CODES).tile_rows
+        scale_shuffle = shuffles.SCALE_SHUFFLES.get(self.scale_layout)
+        tile_rows = (scale_shuffle or shuffles.AITER_CODES).tile_rows
         if isinstance(index[-1], slice):
             start, stop, step = index[-1].indices(self.codes.shape[-2])
             if step == 1 and start % tile_rows == 0:

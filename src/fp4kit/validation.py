@@ -2,7 +2,7 @@
 
 import torch
 
-from . import layouts
+from . import shuffles
 from .arguments import check_blocks, check_broadcasts, check_device, check_dtype, check_name, check_tensor
 from .formats import FLOAT_DTYPES, FORMATS, ID_DTYPES, NVFP4
 from .problems import GATINGS, Dequantization, Gating, Mixture, Product, ProductList, Quantization
@@ -13,7 +13,7 @@ def check_quantization(problem: Quantization) -> None:
     x, format, rule, global_scale, scale_layout = problem
     check_tensor("x", x, FLOAT_DTYPES)
     check_name("format", format, FORMATS)
-    check_name("scale_layout", scale_layout, layouts._SCALE_LAYOUTS)
+    check_name("scale_layout", scale_layout, shuffles.SCALE_LAYOUTS)
     spec = FORMATS[format]
     check_blocks("x", x.shape, format, spec.block)
     if rule is not None:

@@ -5,17 +5,19 @@ import dataclasses
 import pytest
 from operands import runs_hopper_kernels
 
-from fp4kit.backends.cuda import config, costs, driver, grouped_config
-from fp4kit.backends.cuda.config import Decoding, GemmConfig, Tiling, ceil_div
+from fp4kit.backends.counting import ceil_div
+from fp4kit.backends.cuda import costs, driver, gemm_config, gemv_config, grouped_config
+from fp4kit.backends.cuda.config import Decoding
+from fp4kit.backends.cuda.gemm_config import GemmConfig, Tiling
 from fp4kit.dispatch import dispatchers
 
 
-@pytest.fixture(params=[tile for tile in config.GEMM_TILES if not tile.fp8], ids=str)
+@pytest.fixture(params=[tile for tile in gemm_config.GEMM_TILES if not tile.fp8], ids=str)
 def gemm_tile(request):
     return request.param
 
 
-@pytest.fixture(params=[tile for tile in config.GEMM_TILES if tile.pairs and not tile.fp8], ids=str)
+@pytest.fixture(params=[tile for tile in gemm_config.GEMM_TILES if tile.pairs and not tile.fp8], ids=str)
 def paired_tile(request):
     return request.param
 
@@ -29,8 +31,8 @@ class Force:
 
         def choose(shape, gpu):
             groups = ceil_div(shape.tokens, most_tokens)
-            gemv = config.configure_gemv(shape, gpu, groups, split, streams and shape.streamable_tokens)
-            return gemv or next(config.candidates(shape, gpu))
+            gemv = gemv_config.configure_gemv(shape, gpu, groups, split, streams and shape.streamable_tokens)
+            return gemv or next(costs.candidates(shape, gpu))
 
         self._install(choose)
 
@@ -43,9 +45,9 @@ class Force:
             assert decoding in shape.decodings
             tiling = Tiling.of(shape, tile, paired=paired and shape.plain_output)
             if cluster > 1:
-                return config.in_clusters(tiling, decoding, cluster)
+                return gemm_config.in_clusters(tiling, decoding, cluster)
             if sharing is None:
-                return config.whole_tiles(shape, gpu, tiling, decoding)
+                return gemm_config.whole_tiles(shape, gpu, tiling, decoding)
             tiles = tiling.count
             if tile.k_groups > 1:
                 return GemmConfig(tiling, decoding, tiles * sharing, tiles, tiles * sharing)
@@ -57,8 +59,11 @@ class Force:
 
     def route(self, name):
         """Each way in which sums reach an output."""
-        short, tall = config.GEMM_TILES[0], next(tile for tile in config.GEMM_TILES if tile.lines == 128)
-        pairing = next(tile for tile in config.GEMM_TILES if tile.pairs)
+        short, tall = (
+            gemm_config.GEMM_TILES[0],
+            next(tile for tile in gemm_config.GEMM_TILES if tile.lines == 128),
+        )
+        pairing = next(tile for tile in gemm_config.GEMM_TILES if tile.pairs)
         {
             "gemv": lambda: self.gemv(),
             "gemv-split": lambda: self.gemv(split=2, most_tokens=4),
@@ -80,7 +85,7 @@ class Force:
 
     def slot_gemv(self, wanted, split=1):
         def choose(shape, gpu):
-            return config.configure_gemv(shape, gpu, 1, split, False)
+            return gemv_config.configure_gemv(shape, gpu, 1, split, False)
 
         self._replace(grouped_config, "suits_slot_gemv", lambda *_: wanted)
         self._replace(grouped_config, "choose_for_slots", choose)

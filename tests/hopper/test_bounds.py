@@ -41,7 +41,7 @@ from fp4kit import (
     swiglu,
     validation,
 )
-from fp4kit.backends.cuda import config, grouped_config
+from fp4kit.backends.cuda import gemm_config, grouped_config
 from fp4kit.dispatch import dispatchers
 
 pytestmark = pytest.mark.gpu
@@ -87,7 +87,7 @@ def test_streamed_tokens(force, format, m, split, n):
     )
 
 
-@each("tile", [tile for tile in config.GEMM_TILES if tile.fp8])
+@each("tile", [tile for tile in gemm_config.GEMM_TILES if tile.fp8])
 @each("kind activations", [("mxfp4", None), (BF16, "mxfp4")])
 def test_fp8_tiles(force, tile, kind, activations):
     force.gemm(tile)
@@ -96,7 +96,7 @@ def test_fp8_tiles(force, tile, kind, activations):
     check("gemm", floats.to(kind) if activations else quantize(floats, kind), w, activations)
 
 
-@each("tile", [tile for tile in config.GEMM_TILES if tile.fp8])
+@each("tile", [tile for tile in gemm_config.GEMM_TILES if tile.fp8])
 def test_fp8_blocks_with_several_tiles(force, tile):
     force.gemm(tile, paired=True)
     x, w = (quantize(torch.randn(rows, 256), "mxfp4") for rows in (259, 8600))

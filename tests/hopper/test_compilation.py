@@ -8,7 +8,16 @@ import pytest
 
 from fp4kit.backends import abi
 from fp4kit.backends.abi import FLOAT_KINDS, Kind, Layout
-from fp4kit.backends.cuda import catalog, compiler, config, convert, folding, grouped_config, structs
+from fp4kit.backends.cuda import (
+    catalog,
+    compiler,
+    config,
+    convert,
+    folding,
+    gemm_config,
+    grouped_config,
+    structs,
+)
 from fp4kit.backends.cuda.compiler import Kernel
 from fp4kit.backends.cuda.config import TokenSource
 from fp4kit.backends.cuda.variants import LISTED, Variant
@@ -66,7 +75,7 @@ def test_python_and_cuda_agree_on_the_structures(monkeypatch):
     listed = LISTED.grouped_kernel(grouped_config.TILES[0], config.Decoding.PERMUTED, config.Output(0), 8)
     checks = {
         variant.gemv_kernel(1, 2, False): {**shared, structs.GemvSchedule: "Schedule"},
-        variant.gemm_kernel(config.GEMM_TILES[0], config.Decoding.IN_ORDER): {
+        variant.gemm_kernel(gemm_config.GEMM_TILES[0], config.Decoding.IN_ORDER): {
             structs.GemmSchedule: "Schedule"
         },
         convert.quantize_kernel(Kind.FLOAT32, Kind.NVFP4): {structs.Quantization: "Quantization"},

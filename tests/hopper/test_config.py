@@ -6,16 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4kit.backends.cuda import config, costs, structs
-from fp4kit.backends.cuda.config import (
-    Capacity,
-    Decoding,
-    GemmConfig,
-    GemvConfig,
-    Shape,
-    TokenSource,
-    ceil_div,
-)
+from fp4kit.backends.counting import ceil_div
+from fp4kit.backends.cuda import costs, gemm_config, structs
+from fp4kit.backends.cuda.config import Capacity, Decoding, Shape, TokenSource
+from fp4kit.backends.cuda.gemm_config import GemmConfig
+from fp4kit.backends.cuda.gemv_config import GemvConfig
 
 H100 = Capacity(132, dict(enumerate((132, 132, 117, 120, 110, 102, 105, 120), 1)), 3.35e6)
 
@@ -83,7 +78,7 @@ def check_gemm(shape, gemm):
 def test_every_candidate_can_be_launched(shape, multiprocessors):
     resident = {cluster: blocks * multiprocessors // 132 for cluster, blocks in H100.resident_blocks.items()}
     gpu = Capacity(multiprocessors, resident, 3e6)
-    candidates = list(config.candidates(shape, gpu))
+    candidates = list(costs.candidates(shape, gpu))
     assert costs.choose(shape, gpu) in candidates
     for candidate in candidates:
         (check_gemv if isinstance(candidate, GemvConfig) else check_gemm)(shape, candidate)
@@ -97,7 +92,7 @@ def test_a_divisor_divides_exactly(divisor, near):
         assert n * d.multiplier >> d.shift == n // divisor
 
 
-@pytest.mark.parametrize("tile", config.GEMM_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.GEMM_TILES, ids=str)
 def test_tiles_fit_an_sm_and_have_a_cost(tile):
     assert tile.shared_bytes <= 227 * 1024
     assert 128 * (tile.warpgroups + 1) * tile.registers <= 65536

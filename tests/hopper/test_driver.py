@@ -104,6 +104,16 @@ def test_the_thread_keeps_its_context_even_after_an_error(fake, launch, context)
     assert (fake.contexts, len(fake.launches)) == ([context], 2)
 
 
+def test_a_driver_without_memory_raises_torchs_error(fake, launch):
+    tensors = torch.ones(16), None, torch.ones(1)
+    fake.cuLaunchKernelEx = lambda *_: (bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY,)
+    with pytest.raises(torch.OutOfMemoryError, match="launching read_only"):
+        launch(*tensors)
+    del fake.cuLaunchKernelEx
+    launch(*tensors)
+    assert fake.launches == [[tensors[0].data_ptr(), 0, tensors[2].data_ptr()]]
+
+
 def test_a_mirror_takes_the_tensor_of_its_slot(fake):
     arguments = first, second, mirror = abi.Strided(), abi.Strided(), abi.Strided()
     launch = launch_of(arguments, (first, second), mirrors=[(1, mirror)])

@@ -19,12 +19,12 @@ from operands import (
 )
 
 from fp4kit import FP4Tensor, explain, linear, quantize, swiglu
-from fp4kit.backends.cuda import config
+from fp4kit.backends.cuda import gemm_config
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_allocations")]
 
 
-@pytest.fixture(params=[tile for tile in config.GEMM_TILES if tile.fp8], ids=str)
+@pytest.fixture(params=[tile for tile in gemm_config.GEMM_TILES if tile.fp8], ids=str)
 def tile(request):
     return request.param
 

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp4kit.backends.counting import ceil_div
 from fp4kit.backends.cuda import grouped_config
-from fp4kit.backends.cuda.config import ACCURATE_RUN_K, Capacity, Decoding, Output, Shape, ceil_div
+from fp4kit.backends.cuda.config import Capacity, Decoding, Output, Shape
+from fp4kit.backends.cuda.gemm_config import ACCURATE_RUN_K
 
 H100 = Capacity(132, dict(enumerate((132, 132, 117, 120, 110, 102, 105, 120), 1)), 3.35e6)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)

@@ -22,7 +22,7 @@ from operands import (
 )
 
 from fp4kit import FP4Tensor, explain, linear, quantize, swiglu
-from fp4kit.backends.cuda import config
+from fp4kit.backends.cuda import config, gemm_config
 
 pytestmark = pytest.mark.gpu
 
@@ -197,7 +197,7 @@ def truncating_operands(m, k, dtype):
 @each("dtype", [BF16, FP16])
 def test_the_worst_data_for_gemms_truncating_accumulators(force, gemm_tile, dtype):
     force.gemm(gemm_tile)
-    x, w = truncating_operands(6, 65536 if gemm_tile.run_k else config.ACCURATE_RUN_K, dtype)
+    x, w = truncating_operands(6, 65536 if gemm_tile.run_k else gemm_config.ACCURATE_RUN_K, dtype)
     assert_linear_contract(linear(x, w, out_dtype=FP32), x, w)
 
 

@@ -20,7 +20,7 @@ from operands import (
 )
 
 from fp4kit import FP4Tensor, dequantize, explain, linear, quantize, swiglu
-from fp4kit.backends.cuda import config, costs
+from fp4kit.backends.cuda import costs, gemv_config
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_allocations")]
 
@@ -35,7 +35,9 @@ def force(monkeypatch):
     def install(split, groups=1, streams=False):
         def choose(shape, gpu):
             # The smallest chips have no room to stream 16 tokens at once.
-            fitting = (config.configure_gemv(shape, gpu, n, split, streams) for n in (groups, groups + 1))
+            fitting = (
+                gemv_config.configure_gemv(shape, gpu, n, split, streams) for n in (groups, groups + 1)
+            )
             return next(filter(None, fitting))
 
         monkeypatch.setattr(costs, "choose", choose)

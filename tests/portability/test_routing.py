@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from operands import BF16, FP16, FP32, SCALE_LAYOUTS, each, random_list
 
-from fp4kit import FP4Tensor, explain, layouts, linear, targets, use_backend
+from fp4kit import FP4Tensor, explain, linear, shuffles, targets, use_backend
 from fp4kit.backends.triton import config
 from fp4kit.backends.triton.config import Shape
 from fp4kit.dispatch import dispatchers, miniatures, selftest
@@ -38,7 +38,7 @@ def blank(kind, *shape, scale_layout="plain", code_layout="plain"):
     if not isinstance(kind, str):
         return torch.empty(shape, dtype=kind)
     codes = torch.empty(*shape[:-1], shape[-1] // 2, dtype=torch.uint8)
-    scales = torch.empty(layouts._scales_shape(shape, FORMATS[kind].block, scale_layout), dtype=torch.uint8)
+    scales = torch.empty(shuffles.scales_shape(shape, FORMATS[kind].block, scale_layout), dtype=torch.uint8)
     return FP4Tensor(codes, scales, kind, scale_layout=scale_layout, code_layout=code_layout)
 
 

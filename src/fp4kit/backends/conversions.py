@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from .. import layouts
+from .. import shuffles
 from ..formats import FORMATS, NVFP4
 from ..problems import Quantization, Sizes
 from ..runtime import memory
@@ -25,7 +25,7 @@ def quantization_allocator(problem: Quantization) -> Callable[[torch.Tensor | No
     """A function from the given global scale, if any, to an unfilled result."""
     x, format, _, _, scale_layout = problem
     spec, device = FORMATS[format], x.device
-    scales_shape = layouts._scales_shape(x.shape, spec.block, scale_layout)
+    scales_shape = shuffles.scales_shape(x.shape, spec.block, scale_layout)
     new_codes = memory.allocator((*x.shape[:-1], x.shape[-1] // 2), torch.uint8, device)
     new_scales = memory.allocator(scales_shape, spec.scale_dtype, device)
     new_global_scale = memory.allocator((), torch.float32, device)
@@ -39,7 +39,7 @@ def quantization_allocator(problem: Quantization) -> Callable[[torch.Tensor | No
 
 
 def padding_byte(scale_layout: str) -> int:
-    return 0 if scale_layout == "plain" else layouts._SCALE_SHUFFLES[scale_layout].fill
+    return 0 if scale_layout == "plain" else shuffles.SCALE_SHUFFLES[scale_layout].fill
 
 
 def matrices(x: torch.Tensor | FP4Tensor) -> abi.Operand:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .. import layouts
+from .. import layouts, shuffles
 from ..backends import lists
 from ..formats import FORMATS
 from ..problems import Combination, Dequantization, Gathering, Product, ProductList, Quantization, Sizes
@@ -170,6 +170,6 @@ class _Random:
         if model.code_layout == "aiter":
             codes = layouts.to_aiter_codes(codes)
         if model.scale_layout != "plain":
-            scales = layouts._SCALE_SHUFFLES[model.scale_layout].apply(scales)
+            scales = shuffles.SCALE_SHUFFLES[model.scale_layout].apply(scales)
         global_scale = None if has_axes is None else self.global_scale(tuple(rows) if has_axes else ())
         return model._like(codes, scales, global_scale)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from ...runtime.device import GpuFacts
 from .. import lists
 from ..abi import FLOAT_KINDS, FP4_KINDS, Kind, Layout
-from . import config, convert, folding, grouped_config, slots, variants
+from . import convert, folding, gemm_config, grouped_config, slots, variants
 from .compiler import Kernel
-from .config import GEMV_DEPTHS, GEMV_WARPS, Decoding, Output, TokenSource
+from .config import Decoding, Output, TokenSource
+from .gemv_config import GEMV_DEPTHS, GEMV_WARPS
 
 
 def kernels(gpu: GpuFacts, every_variant: bool = True) -> Iterator[Kernel]:
@@ -37,7 +38,7 @@ def _hopper_kernels(chosen: list[variants.Variant]) -> Iterator[Kernel]:
     yield Kernel.of("generic")
     yield from (Kernel.of("stage_tokens", source=source) for source in TokenSource)
     yield from folding.kernels()
-    for variant, tile in itertools.product(chosen, config.GEMM_TILES):
+    for variant, tile in itertools.product(chosen, gemm_config.GEMM_TILES):
         if not tile.fp8 or variant.format is Kind.MXFP4:
             yield from (variant.gemm_kernel(tile, decoding) for decoding in tile.decodings)
 

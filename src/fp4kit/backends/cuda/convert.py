@@ -13,9 +13,9 @@ from ...runtime.device import gpu_facts
 from ...tensor import FP4Tensor
 from .. import abi, conversions
 from ..conversions import extent, matrices
+from ..counting import ceil_div
 from . import structs
 from .compiler import Kernel
-from .config import ceil_div
 from .driver import Launch
 
 _THREADS = 256

@@ -4,10 +4,13 @@ The constants are a least-squares fit to timings on an H100 80GB HBM3, made by t
 kernels and of those built for Ampere. Other chips borrow them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from . import config
-from .config import Capacity, Decoding, GemmConfig, GemmTile, GemvConfig, Shape, TokenSource, ceil_div
+from ..counting import ceil_div
+from . import gemm_config, gemv_config
+from .config import Capacity, Decoding, Shape, TokenSource
+from .gemm_config import GemmConfig, GemmTile
+from .gemv_config import GemvConfig
 
 # Microseconds, for a count of what the name says.
 CONSTANTS: Mapping[str, float] = {
@@ -61,6 +64,14 @@ LAUNCH_HANDICAP = 1.03
 _QUANTIZING_HANDICAPS = {range(1, 17): 1.4, range(17, 33): 1.1}
 
 
+def candidates(shape: Shape, gpu: Capacity) -> Iterator[GemvConfig | GemmConfig]:
+    """There is always one on Hopper."""
+    if shape.tokens <= gemv_config.GEMV_MOST_TOKENS:
+        yield from gemv_config.gemv_candidates(shape, gpu)
+    if gpu.is_hopper:
+        yield from gemm_config.gemm_candidates(shape, gpu)
+
+
 def choose(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
     handicaps = _QUANTIZING_HANDICAPS if shape.source is TokenSource.QUANTIZE_MXFP4 else {}
     handicap = next((each for tokens, each in handicaps.items() if shape.tokens in tokens), LAUNCH_HANDICAP)
@@ -70,7 +81,7 @@ def choose(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
         further = stages + (candidate.partial_bytes > 0)
         return predicted_us(shape, candidate, gpu) * handicap**further
 
-    return min(config.candidates(shape, gpu), key=cost, default=None)
+    return min(candidates(shape, gpu), key=cost, default=None)
 
 
 def predicted_us(shape: Shape, candidate: GemvConfig | GemmConfig, gpu: Capacity) -> float:
@@ -98,7 +109,7 @@ def _gemv_us(shape: Shape, gemv: GemvConfig, gpu: Capacity) -> float:
     fills_sm = gemv.shared_bytes > gpu.shared_budget(2) or (gemv.streams_tokens and gemv.token_tiles > 1)
     starts_late = fills_sm or not gemv.brief
     starting = c["gemv"] + c["gemv_late_start"] * starts_late + c["gemv_split"] * (gemv.split > 1)
-    values = gemv.group_tokens * gemv.steps * config.GEMV_STEP_K / 1000
+    values = gemv.group_tokens * gemv.steps * gemv_config.GEMV_STEP_K / 1000
     staging = values * c["gemv_1000_copied_values" if shape.source.copies else "gemv_1000_converted_values"]
     if gemv.streams_tokens:
         staging = c["gemv_streaming"] + values * c["gemv_1000_streamed_values"]

@@ -95,7 +95,7 @@ class Launch:
             if switching:
                 cuda.cuCtxPopCurrent()
         if status:
-            raise RuntimeError(f"launching {self} failed with {status.name}")
+            raise _error(f"launching {self}", status)
 
     def resident_clusters(self) -> int:
         """How many of its clusters the GPU can hold at once."""
@@ -275,5 +275,11 @@ def _load(kernel: Kernel, name: str, device_index: int, gpu: GpuFacts) -> Any:
 
 def _succeeded(result: tuple[Any, ...]) -> tuple[Any, ...]:
     if result[0]:
-        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
+        raise _error("the CUDA driver", result[0])
     return result[1:]
+
+
+def _error(action: str, status: Any) -> RuntimeError:
+    """Loading a kernel takes memory too, and callers catch torch's error to free some and try again."""
+    kind = torch.OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+    return kind(f"{action} failed with {status.name}")

@@ -8,8 +8,8 @@ import torch
 
 from .. import abi
 from ..abi import Kind, Layout
+from ..counting import ceil_div
 from .compiler import Kernel
-from .config import ceil_div
 from .driver import Launch
 
 _TOKEN_KINDS = Kind.MXFP4, Kind.BFLOAT16, Kind.FLOAT16, Kind.FLOAT32

@@ -9,11 +9,13 @@ import torch
 from ...runtime import memory
 from .. import abi
 from ..abi import Layout
+from ..counting import ceil_div
 from ..products import Runner
 from . import folding
 from .compiler import Kernel
-from .config import Decoding, GemmConfig, GemmTile, Shape, TokenSource, ceil_div
+from .config import Decoding, Shape, TokenSource
 from .driver import Launch, Slot, TensorMap
+from .gemm_config import GemmConfig, GemmTile
 from .structs import Divisor, GemmSchedule
 from .variants import Variant
 

@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean
 
-from . import config, costs
-from .config import Capacity, Decoding, GemmTile, GemvConfig, Output, Shape, ceil_div
+from ..counting import ceil_div
+from . import costs, gemv_config
+from .config import Capacity, Decoding, Output, Shape
+from .gemm_config import GemmTile
+from .gemv_config import GemvConfig
 from .grouped_costs import Group, predicted_us
 
 # Each width is a multiple of the first.
@@ -109,7 +112,7 @@ def suits_slot_gemv(tokens: int, top_k: int, experts: int, gpu: Capacity) -> boo
 
 def choose_for_slots(shape: Shape, gpu: Capacity) -> GemvConfig | None:
     """Each slot is a batch entry of one token."""
-    candidates = config.gemv_candidates(shape, gpu)
+    candidates = gemv_config.gemv_candidates(shape, gpu)
     return min(candidates, key=lambda each: costs.predicted_us(shape, each, gpu), default=None)
 
 

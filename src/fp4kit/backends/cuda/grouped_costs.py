@@ -6,8 +6,10 @@ The constants are a least-squares fit to timings on an H100 80GB HBM3, made by t
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .config import Capacity, Decoding, GemmTile, ceil_div
+from ..counting import ceil_div
+from .config import Capacity, Decoding
 from .costs import WEIGHT_BYTES, slower
+from .gemm_config import GemmTile
 
 # Microseconds, for a count of what the name says.
 CONSTANTS: Mapping[str, float] = {

@@ -9,12 +9,14 @@ import torch
 
 from ...runtime import memory
 from .. import abi, lists
+from ..counting import ceil_div
 from ..interface import Declined
 from ..products import Runner
 from . import driver, grouped_config, structs
 from .compiler import Kernel
-from .config import Decoding, GemmTile, Output, ceil_div
+from .config import Decoding, Output
 from .driver import Launch, Slot, TensorMap
+from .gemm_config import GemmTile
 from .gemm_launches import STAGING_THREADS, UP, W, X, code_map, staged_columns, staging_first, token_map
 from .launches import GENERIC_TILE
 from .variants import LISTED, Variant

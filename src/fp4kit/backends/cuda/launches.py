@@ -8,10 +8,12 @@ import torch
 from ...runtime import memory
 from .. import abi
 from ..abi import Kind, Layout
+from ..counting import ceil_div
 from ..products import Runner
 from .compiler import Kernel
-from .config import GEMV_WARPS, GemvConfig, TokenSource, ceil_div
+from .config import TokenSource
 from .driver import Launch
+from .gemv_config import GEMV_WARPS, GemvConfig
 from .structs import Divisor, GemvSchedule
 from .variants import Variant
 

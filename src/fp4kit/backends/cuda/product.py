@@ -8,10 +8,11 @@ from ...problems import Explanation, Product, Sizes, Trial
 from ...runtime.device import BLACKWELL, GpuFacts, gpu_facts
 from .. import abi, products
 from ..abi import Layout
+from ..counting import ceil_div
 from ..interface import Declined, NeedsCopy, NeedsQuantizedTokens
 from ..products import ProductPlan
-from . import config, costs, driver, gemm_launches, grouped, launches
-from .config import GEMV_MOST_TOKENS, GEMV_WARPS, GemvConfig, ceil_div
+from . import costs, driver, gemm_launches, gemv_config, grouped, launches
+from .gemv_config import GEMV_MOST_TOKENS, GEMV_WARPS, GemvConfig
 from .traits import shape_of, tensor_core_obstacle, variant_of
 from .variants import Variant
 
@@ -84,7 +85,7 @@ def _plan_small_gemv(problem: Product, variant: Variant, real: GemvConfig, in_pl
     if real.streams_tokens:  # a block with one tile waits differently, so some get one and some two
         few = 8 * real.split * (1 + variant.gated)
     gpu = replace(driver.capacity(problem.w.device), multiprocessors=few, resident_blocks={1: few})
-    small = config.configure_gemv(shape_of(problem, p, variant), gpu, 1, real.split, real.streams_tokens)
+    small = gemv_config.configure_gemv(shape_of(problem, p, variant), gpu, 1, real.split, real.streams_tokens)
     assert small is not None
     shared_bytes = small.shared_bytes + (depth - small.depth) * GEMV_WARPS * variant.gemv_slot_bytes
     return _plan_gemv(problem, p, variant, replace(small, depth=depth, shared_bytes=shared_bytes), in_place)

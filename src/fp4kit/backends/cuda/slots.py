@@ -6,10 +6,10 @@ import torch
 
 from ...problems import Combination, Explanation, Gathered, Gathering, Plan
 from .. import abi, products, slots
+from ..counting import ceil_div
 from ..interface import Declined, NeedsCopy
 from . import driver, structs
 from .compiler import Kernel
-from .config import ceil_div
 from .driver import Launch
 from .grouped import require_hopper
 

@@ -10,7 +10,7 @@ from ...runtime.device import GpuFacts
 from ...tensor import FP4Tensor
 from .. import abi
 from ..abi import Kind, Layout
-from . import config, launches
+from . import gemm_config, launches
 from .config import Decoding, Output, Shape, TokenSource
 from .variants import GEMV_SCALE_WIDTHS, SCALE_WIDTHS, Variant
 
@@ -29,7 +29,7 @@ def shape_of(problem: Product, p: abi.Product, variant: Variant) -> Shape:
     if variant.source.copies and p.x.values.suits_tma(2, p.batches if problem.batch_axes else 1, p.tokens):
         decodings.append(Decoding.IN_ORDER)
     mxfp4_tokens = variant.source is TokenSource.QUANTIZE_MXFP4 or p.x.kind == Kind.MXFP4
-    may_fold = problem.allow_fp8 and not float32_out and p.tokens >= config.FP8_FEWEST_TOKENS
+    may_fold = problem.allow_fp8 and not float32_out and p.tokens >= gemm_config.FP8_FEWEST_TOKENS
     if may_fold and mxfp4_tokens and variant.format is Kind.MXFP4:
         decodings.append(Decoding.FOLDED)
     return Shape(

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from ..abi import FP4_KINDS, Kind, Layout
 from .compiler import Kernel
-from .config import GEMV_WARPS, Decoding, GemmTile, Output, TokenSource
+from .config import Decoding, Output, TokenSource
+from .gemm_config import GemmTile
+from .gemv_config import GEMV_WARPS
 from .grouped_config import MOST_ROUNDS
 
 SCALE_WIDTHS = {Layout.PLAIN: (16, 4, 2, 1), Layout.CUBLAS: (4, 2, 1), Layout.AITER: (1,)}
