@@ -1,10 +1,16 @@
 """The disk cache of compiled code."""
 
 import multiprocessing
+import os
+import resource
+import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
+from fp4kit.backends.triton import convert
+from fp4kit.backends.triton.compiler import compile_kernel
 from fp4kit.runtime import cache
 
 CONTENT = bytes(range(256)) * 4096
@@ -14,6 +20,18 @@ CONTENT = bytes(range(256)) * 4096
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FP4KIT_CACHE_DIR", str(tmp_path / "new" / "folder"))
     return cache.directory()
+
+
+@contextmanager
+def read_only(folder):
+    """Permissions do not bind root, who therefore becomes another user."""
+    user = os.geteuid()
+    os.chmod(folder, 0o555)
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
 
 
 def never_built():
@@ -33,6 +51,39 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert cache.load_or_build("kernel", "inputs", lambda: CONTENT) == CONTENT
     assert cache.load_or_build("kernel", "inputs", never_built) == CONTENT
+
+
+def test_an_entry_under_another_name_is_rebuilt(folder):
+    for inputs in "one", "two":
+        cache.load_or_build("kernel", inputs, inputs.encode)
+    first, second = folder.iterdir()
+    first.write_bytes(second.read_bytes())
+    assert [cache.load_or_build("kernel", inputs, inputs.encode) for inputs in ("one", "two")] == [
+        b"one",
+        b"two",
+    ]
+
+
+def test_a_read_only_folder_serves_what_it_has_and_warns_of_the_rest(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users
+        monkeypatch.setenv("FP4KIT_CACHE_DIR", folder)
+        cache.load_or_build("kernel", "old", lambda: CONTENT)
+        with read_only(folder):
+            assert cache.load_or_build("kernel", "old", never_built) == CONTENT
+            with pytest.warns(RuntimeWarning, match="Permission denied.*FP4KIT_CACHE_DIR"):
+                assert cache.load_or_build("kernel", "new", lambda: b"new") == b"new"
+        assert len(os.listdir(folder)) == 1
+
+
+def test_a_folder_that_fills_up_midway_keeps_no_part_of_the_entry(folder):
+    cache.load_or_build("kernel", "old", lambda: b"old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(RuntimeWarning, match="cannot write to its kernel cache"), ExitStack() as restore:  # noqa: PT031
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(CONTENT) // 2, limits[1]))
+        restore.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+        assert cache.load_or_build("kernel", "new", lambda: CONTENT) == CONTENT
+    assert len(list(folder.iterdir())) == 1
+    assert cache.load_or_build("kernel", "old", never_built) == b"old"
 
 
 def test_an_unusable_folder_warns_and_still_builds(tmp_path, monkeypatch):
@@ -56,6 +107,21 @@ def all_entries_are_whole(_):
 
 @pytest.mark.filterwarnings("ignore:.*fork")  # the children use no thread of their parent
 def test_processes_racing_on_an_empty_cache(folder):
-    with multiprocessing.get_context("fork").Pool(4) as pool:
-        assert all(pool.map(all_entries_are_whole, range(4), chunksize=1))
+    with multiprocessing.get_context("fork").Pool(8) as pool:
+        assert all(pool.map(all_entries_are_whole, range(8), chunksize=1))
     assert [entry.suffix for entry in folder.iterdir()] == [".bin"] * 20
+
+
+@pytest.mark.parametrize("trouble", ["damaged", "unwritable"])
+def test_trouble_with_tritons_own_cache_names_it(tmp_path, monkeypatch, trouble):
+    pytest.importorskip("triton")
+    kernel = next(iter(convert.kernels()))
+    if trouble == "unwritable":
+        (tmp_path / "cache").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    if trouble == "damaged":
+        compile_kernel(kernel, "sm_80")
+        for path in tmp_path.rglob("*.json"):
+            path.write_bytes(path.read_bytes()[:20])
+    with pytest.raises(RuntimeError, match=f"{tmp_path}/cache is damaged.*TRITON_CACHE_DIR"):
+        compile_kernel(kernel, "sm_80")

@@ -1,7 +1,8 @@
 """Compiled code on disk, shared safely between processes.
 
 An entry is written under a private name and renamed, so readers see all of it or none. Processes that miss
-together each compile, and write the same bytes. An entry starts with its digest; a damaged one is rebuilt.
+together each compile, and write the same bytes. An entry starts with a digest of its name and content, so one
+that is damaged or misplaced is rebuilt.
 """
 
 import hashlib
@@ -30,11 +31,15 @@ def load_or_build(name: str, inputs: str, build: Callable[[], bytes]) -> bytes:
     path = folder / f"{name}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.bin"
     with suppress(OSError):
         entry = path.read_bytes()
-        if entry[:_DIGEST_BYTES] == hashlib.sha256(entry[_DIGEST_BYTES:]).digest():
+        if entry[:_DIGEST_BYTES] == _digest(path, entry[_DIGEST_BYTES:]):
             return entry[_DIGEST_BYTES:]
     content = build()
-    _store(path, hashlib.sha256(content).digest() + content)
+    _store(path, _digest(path, content) + content)
     return content
+
+
+def _digest(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
 
 
 def _store(path: Path, entry: bytes) -> None:

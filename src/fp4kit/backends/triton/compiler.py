@@ -4,12 +4,16 @@ Triton's own launcher would specialize kernels on their arguments' values. This 
 and those that the tests compile are the very ones that run.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, get_args, get_origin
+
+import torch
 
 from .arguments import TRITON_TYPES
 
@@ -90,7 +94,24 @@ def compile_kernel(kernel: Kernel, architecture: str) -> Any:
         options |= {"maxnreg": kernel.registers} if kernel.registers else {}
     types, values = signature(kernel), kernel.constant_values
     source = ASTSource(kernel.function, types, {n: values.get(n) for n in types if types[n] == "constexpr"})
-    return triton.compile(source, target, options)
+    with naming_the_cache():
+        return triton.compile(source, target, options)
+
+
+@contextlib.contextmanager
+def naming_the_cache() -> Iterator[None]:
+    """Triton has no way round a cache that is damaged, full or read-only, and its errors do not name it."""
+    from triton import knobs
+
+    try:
+        yield
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        if "out of memory" in str(error):  # from loading a kernel
+            raise torch.OutOfMemoryError(str(error)) from error
+        raise RuntimeError(
+            f"Triton could not build or load a kernel ({type(error).__name__}: {error}). If its cache "
+            f"{knobs.cache.dir} is damaged, full or read-only, delete it or set TRITON_CACHE_DIR."
+        ) from error
 
 
 def _triton_type(annotation: Any) -> Any:

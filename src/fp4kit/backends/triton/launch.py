@@ -8,7 +8,7 @@ import torch
 
 from ...runtime.device import gpu_facts
 from ..interface import Declined
-from .compiler import Kernel, compile_kernel
+from .compiler import Kernel, compile_kernel, naming_the_cache
 
 
 class Launch:
@@ -28,7 +28,9 @@ class Launch:
         with torch.cuda.device(self._device):
             if self._run is None:
                 self._constants = tuple(self.kernel.constant_values.values())
-                self._run = _load(self.kernel, self._device)[self._programs, 1, 1]
+                compiled = _load(self.kernel, self._device)
+                with naming_the_cache():
+                    self._run = compiled[self._programs, 1, 1]
             if descriptors:  # Triton encodes them before it gives a new thread a context
                 torch.cuda.set_device(self._device)
             self._run(addresses, *self._fixed, *descriptors, *self._constants)
