@@ -1,0 +1,38 @@
+"""What each release stored still opens, whole. storing.py wrote the files."""
+
+import pytest
+import storing
+import torch
+from safetensors.torch import load_file
+
+import fp4kit
+
+
+def stored(pattern):
+    paths = sorted(own for own in storing.STORED.glob(f"*/{pattern}") if own.stem != "sample")
+    assert paths
+    return [pytest.param(path, id=f"{path.parent.name}-{path.stem}") for path in paths]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("file", stored("*.safetensors"))
+def test_a_state_loads(file, assign):
+    sample = load_file(file.with_stem("sample"))
+    with torch.device("meta" if assign else "cpu"):
+        module = storing.MODULES[file.stem]()
+    module.load_state_dict(load_file(file), strict=True, assign=assign)
+    torch.testing.assert_close(storing.result(module, sample), sample[file.stem], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error:.*fp4kit")
+@pytest.mark.parametrize("folder", stored("*/"))
+def test_a_checkpoint_loads(folder):
+    pytest.importorskip("transformers")
+    sample = load_file(folder.with_name("sample.safetensors"))
+    model = fp4kit.load_model(folder, dtype=torch.float32)
+    assert any(isinstance(module, fp4kit.FP4Linear | fp4kit.FP4Experts) for module in model.modules())
+    with torch.no_grad():
+        logits = model(sample["input_ids"], use_cache=False).logits
+    torch.testing.assert_close(logits, sample[f"{folder.name}.logits"], rtol=1e-4, atol=1e-4)
+    scales = sample[f"{folder.name}.activation_scales"]
+    torch.testing.assert_close(storing.activation_scales(model), scales, rtol=1e-6, atol=0)
