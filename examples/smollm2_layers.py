@@ -1,7 +1,7 @@
 """Send a real model's weights and activations through quantize, linear and swiglu.
 
 Records what a few layers of SmolLM2 see on a short text, runs their projections in NVFP4 and MXFP4, and
-holds every result against float64. Needs the `models` extra: pip install ".[models]"
+holds every result against float64. Recording needs transformers, which is in the `models` extra.
 
     python examples/smollm2_layers.py
     python examples/smollm2_layers.py --save layers.safetensors    # record only
@@ -54,7 +54,10 @@ class Outcome(NamedTuple):
 
 def record(name: str) -> Recording:
     """The weights and inputs of the first, middle and last layers, in bfloat16."""
-    from transformers import AutoModel, AutoTokenizer  # slow to import, and --load does without
+    try:
+        from transformers import AutoModel, AutoTokenizer  # slow to import, and --load does without
+    except ModuleNotFoundError:
+        raise SystemExit("Recording needs transformers; run: pip install transformers") from None
 
     # Most CPUs run float32 much faster than bfloat16.
     model = AutoModel.from_pretrained(name, dtype=torch.float32)

@@ -3,6 +3,7 @@
     torchrun --nproc-per-node 2 examples/tensor_parallel.py smollm2-nvfp4 "What is the capital of France?"
 
 It uses NCCL with a GPU for each process, which has not been run, and gloo on the CPU otherwise.
+It needs the `models` extra: in a clone, run `pip install ".[models]"`.
 """
 
 import os

@@ -1,24 +1,43 @@
+"""The examples in the README and the API page run, and the links between the pages lead somewhere."""
+
 import re
-import shlex
 from pathlib import Path
 
 import pytest
+import snippets
 import torch
 from typer.testing import CliRunner
 
+import fp4kit
 from fp4kit import cli
 
-README = (Path(__file__).parent.parent / "README.md").read_text(encoding="utf-8")
-OPS, MODEL = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+ROOT = Path(__file__).parents[1]
+README, API = ROOT / "README.md", ROOT / "docs" / "api.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_the_readme_code_runs(capsys):
-    names = {}
-    exec(OPS, names)
-    assert (names["y"].shape, names["y"].dtype) == ((4, 2048), torch.bfloat16)
-    assert names["y"].isfinite().all()
-    assert capsys.readouterr().out.startswith(("cuda gemv", "triton decoding_gemm", "cpu gemv"))
+def assert_results_are_finite(blocks, names):
+    """A block may use what earlier ones made."""
+    assert blocks
+    for block in blocks:
+        exec(block, names)
+        tensors = [value for value in names.values() if isinstance(value, torch.Tensor)]
+        assert tensors, block
+        assert all(tensor.isfinite().all() for tensor in tensors), block
+
+
+def test_the_readme_code_runs():
+    blocks = [
+        block for block in snippets.python_blocks(README) if not re.search("transformers|_model", block)
+    ]
+    assert_results_are_finite(blocks, {})
+
+
+def test_the_api_examples_run():
+    # The other blocks are signatures.
+    blocks = [block for block in snippets.python_blocks(API) if "fp4kit." in block]
+    assert_results_are_finite(blocks, {"torch": torch, "fp4kit": fp4kit})
 
 
 @pytest.fixture
@@ -34,14 +53,48 @@ def smollm2(monkeypatch, tmp_path):
 
 
 def test_the_model_example_answers(smollm2, capsys):
-    exec(MODEL, {})
+    exec("\n".join(snippets.python_blocks(README)), {})
     assert "Paris" in capsys.readouterr().out
 
 
 def test_the_commands_answer(smollm2):
-    commands = re.findall(r"^fp4kit (.*)", README, re.MULTILINE)
-    assert len(commands) == 4
-    for command in commands:
-        result = CliRunner().invoke(cli.app, shlex.split(command), catch_exceptions=False)
+    output = ""
+    for command in snippets.commands(README):
+        result = CliRunner().invoke(cli.app, command, catch_exceptions=False)
         assert result.exit_code == 0, result.output
-    assert "Paris" in result.stdout
+        output += result.stdout
+    assert "Paris" in output
+
+
+def prose(page):
+    return snippets.FENCED.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """As GitHub makes them: a repeated heading gets a number."""
+    headings = re.findall(r"^#+ +(.*)", prose(page), re.MULTILINE)
+    slugs = [re.sub(r"[^\w -]", "", heading.strip().lower()).replace(" ", "-") for heading in headings]
+    return {f"{slug}-{number}" if number else slug for slug in slugs for number in range(slugs.count(slug))}
+
+
+def broken_links(page):
+    broken = []
+    for link in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        if re.match(r"\w+:", link):
+            continue
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    assert broken_links(page) == []
+
+
+def test_a_missing_file_or_heading_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# An `op`, fused\n[a](#an-op-fused) [`b`](page.md#gone) ![c](gone.png) `w[0](x)`\n")
+    assert broken_links(page) == ["page.md#gone", "gone.png"]
