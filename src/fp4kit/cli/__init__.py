@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ..bench import machine
-from . import bench, chart, checking, compilation, inspection, models
+from . import bench, chart, checking, compilation, conversion, generation, inspection, quantization
 
 app = typer.Typer(
     help="Quantize, convert, inspect and run NVFP4 and MXFP4 models, and check and time their kernels.",
@@ -14,10 +14,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-app.command("quantize")(models.quantize_command)
-app.command("convert")(models.convert_command)
+app.command("quantize")(quantization.quantize_command)
+app.command("convert")(conversion.convert_command)
 app.command("inspect")(inspection.inspect_command)
-app.command("generate")(models.generate_command)
+app.command("generate")(generation.generate_command)
 app.command("check")(checking.check_command)
 app.command("bench")(bench.bench_command)
 app.command("chart")(chart.chart_command)
