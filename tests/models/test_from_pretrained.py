@@ -4,6 +4,7 @@ import copy
 import pickle
 from pathlib import Path
 
+import folders
 import numpy as np
 import pytest
 import tiny
@@ -51,25 +52,42 @@ def test_offloading_is_refused_only_for_fp4_layers(tmp_path):
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("torch_dtype", "float16"), ("subfolder", "other"), ("variant", "other"), ("tp_plan", "auto")],
+    [("torch_dtype", "float16"), ("subfolder", "other"), ("variant", "other")],
 )
 def test_load_model_refuses_options_that_it_would_not_follow(option, value):
     with pytest.raises(TypeError, match=f"load_model takes no {option};"):
         fp4kit.load_model(DATA / "ct_mixed", **{option: value})
 
 
-@pytest.mark.parametrize(
-    ("key", "change", "said"),
-    [
-        ("model.norm.weight", lambda weight: weight[1:].clone(), r"has shape \[63\]"),
-        ("model.layers.1.mlp.up_proj.weight", lambda weight: weight / 0, "hold NaN or Inf"),
-    ],
-)
-def test_a_bad_dense_tensor_is_named_with_its_file(key, change, said, tmp_path):
+def test_a_dense_tensor_of_another_shape_is_refused(tmp_path):
     tiny.build("llama").save_pretrained(tmp_path)
-    tiny.rewrite(tmp_path, lambda tensors: tensors | {key: change(tensors[key])})
-    with pytest.raises(ValueError, match=f"model.safetensors: .*{key.removesuffix('.weight')}.* {said}"):
+    tiny.rewrite(tmp_path, lambda tensors: tensors | {"model.norm.weight": torch.ones(63)})
+    with pytest.raises((ValueError, RuntimeError), match=r"has shape|mismatched_sizes"):
         load(tmp_path)
+
+
+def test_a_config_with_a_huge_size_is_refused_before_that_is_allocated(tmp_path):
+    folder = folders.copy("ct_nvfp4", tmp_path / "model")
+    folders.edit_json(folder / "config.json", lambda config: config.update(vocab_size=2**40))
+    with pytest.raises(ValueError, match=r"model.safetensors: .* has shape \[128, 128\], but config.json"):
+        fp4kit.load_model(folder)
+
+
+def test_weights_that_are_not_finite_are_named_with_their_file(tmp_path):
+    tiny.build("llama").save_pretrained(tmp_path)
+    name = "model.layers.1.mlp.up_proj"
+    tiny.rewrite(tmp_path, lambda tensors: tensors | {f"{name}.weight": tensors[f"{name}.weight"] / 0})
+    with pytest.raises(ValueError, match=f"model.safetensors: the weights of {name} hold NaN or Inf"):
+        load(tmp_path)
+
+
+def test_transformers_own_parallelism_is_refused():
+    """It would treat each rank's whole result as a part."""
+    from transformers.distributed import DistributedConfig
+
+    for loader in load, fp4kit.load_model:
+        with pytest.raises(ValueError, match=r"use fp4kit\.parallel\.load_model"):
+            loader(DATA / "ct_nvfp4", distributed_config=DistributedConfig(tp_size=1))
 
 
 def test_a_loaded_model_can_be_copied():

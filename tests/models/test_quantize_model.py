@@ -170,6 +170,19 @@ def test_bad_weights_leave_the_model_as_it_was(value, format):
     assert not tiny.fp4_paths(model)
 
 
+def test_weights_that_are_quantized_otherwise_are_named():
+    model = mlp()
+    model[2].to(torch.float8_e4m3fn)
+    with pytest.raises(TypeError, match=r"the weights of 2 must be .*, got torch\.float8_e4m3fn"):
+        fp4kit.quantize_model(model)
+    assert not tiny.fp4_paths(model)
+
+
+def test_save_model_takes_no_name_for_a_tokenizer(tmp_path):
+    with pytest.raises(TypeError, match="tokenizer must be a tokenizer or a processor, got str"):
+        fp4kit.save_model(fp4kit.quantize_model(tiny.build("llama")), tmp_path, tokenizer="gpt2")
+
+
 def test_a_second_call_quantizes_only_what_is_left(device, tmp_path):
     dense = tiny.build("llama")
     model = fp4kit.quantize_model(copy.deepcopy(dense), "mxfp4", include=["k_proj", "up_proj"])

@@ -6,7 +6,7 @@ their tensors from it, and afterwards we read those ourselves, one matrix at a t
 
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,8 @@ class Filling:
                 model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
         self.ours = self._names_of_ours(model)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        if recipe is None:  # `load_model` refuses a wrong config before its sizes are allocated
+            self._check_shapes(placement.stored_shapes())
         missing, unexpected = self._ignored = (
             model._keys_to_ignore_on_load_missing,
             model._keys_to_ignore_on_load_unexpected,
@@ -68,7 +70,8 @@ class Filling:
 
     def finish(self, model: Any) -> None:
         model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected = self._ignored
-        self._check_shapes(model)
+        # With a quantizer, transformers 5.17 checks none.
+        self._check_shapes({name: tensor.shape for name, tensor in model.state_dict().items()})
         for parameter, matrix in self._expanded.items():
             _expand(model, parameter, matrix, self._blank.dtype)
         if any(source in self._expanded for source in model.all_tied_weights_keys.values()):
@@ -103,11 +106,10 @@ class Filling:
             *(model.get_submodule(path).state_dict(prefix=f"{path}.") for path in self._layers)
         )
 
-    def _check_shapes(self, model: Any) -> None:
-        """transformers does not, when there is a quantizer."""
-        for name, tensor in model.state_dict().items():
-            if name not in self.ours and tensor.shape != self._shapes.get(name, tensor.shape):
-                raise self._placement.wrong_shape(name, tensor.shape, self._shapes[name])
+    def _check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        for name, found in shapes.items():
+            if name not in self.ours and list(found) != list(wanted := self._shapes.get(name, found)):
+                raise self._placement.wrong_shape(name, found, wanted)
 
     def _warn(self, model: Any, matrices: Collection[Matrix], left_out: Collection[str]) -> None:
         checkpoint = self._checkpoint

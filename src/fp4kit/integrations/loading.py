@@ -25,9 +25,11 @@ _REFUSED_OPTIONS = {
     "torch_dtype": "use dtype",
     "config": "give its settings as options",
     "subfolder": "give the path of that folder",
-    **dict.fromkeys(("tp_plan", "distributed_config"), "use fp4kit.parallel.load_model"),
     **dict.fromkeys(("variant", "gguf_file", "use_safetensors"), f"it reads {folder.WEIGHTS} or its shards"),
-    **dict.fromkeys(("quantization_config", "output_loading_info"), "use from_pretrained with FP4Config"),
+    **dict.fromkeys(
+        ("quantization_config", "output_loading_info", "ignore_mismatched_sizes"),
+        "use from_pretrained with FP4Config",
+    ),
 }
 
 

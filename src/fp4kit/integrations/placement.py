@@ -86,6 +86,10 @@ class Placement:
         """The folder, for a layer that is tied to another and has no tensor of its own."""
         return self._checkpoint.shards[matrix.keys[0]].file if matrix.keys else self._checkpoint.folder
 
+    def stored_shapes(self) -> dict[str, Sequence[int]]:
+        """Of the parameters that are loaded as they are."""
+        return {name: self._checkpoint.shards[key].shape for name, key in self._key_of.items() if name}
+
     def wrong_shape(self, parameter: str, found: Sequence[int], wanted: Sequence[int]) -> CheckpointError:
         problem = f"has shape {list(found)}, but {CONFIG} needs {list(wanted)}"
         if parameter in self._key_of:

@@ -74,6 +74,8 @@ class _Quantizer(HfQuantizer):
         return dtype
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:  # it would give wrong results
+            raise ValueError("transformers cannot share out FP4 layers; use fp4kit.parallel.load_model")
         config = self.quantization_config
         blank = Target(torch.device("meta"), self._dtype, config.activations)
         recipe = config._recipe() if config._quantizes else None

@@ -29,6 +29,8 @@ def save(
     shard_bytes: int,
 ) -> None:
     _check_savable(model)
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must be a tokenizer or a processor, got {type(tokenizer).__name__}")
     modules = fp4_modules(model)
     names = StoredNames(model, [path for path, module in modules.items() if isinstance(module, FP4Linear)])
     matrices: list[Matrix] = []
