@@ -37,6 +37,7 @@ def pytest_addoption(parser):
         choices=(*VARIANTS, "reference"),
         help="run the CPU's cases on these, not on all that it has; neon is emulated if need be",
     )
+    parser.addoption("--fuzz", type=int, default=160, metavar="N", help="run N random calls on each device")
     parser.addoption(
         "--sanitize", metavar="KINDS", help="run the CPU's cases under -fsanitize=KINDS, such as address"
     )

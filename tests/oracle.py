@@ -161,7 +161,7 @@ def moe(
     alpha, limit, shift = GATINGS[gating]
     activation = swiglu_alpha or alpha, swiglu_limit or limit, shift
     is_float = isinstance(x, torch.Tensor)
-    tokens = _quantized(x, activations) if activations and is_float else decode(x)
+    tokens = quantized(x, activations) if activations and is_float else decode(x)
     gate, up, down = decode(gate), decode(up), decode(down)
     tokens = tokens.unsqueeze(-2).expand(*topk_ids.shape, tokens.shape[-1])
     choosers = {e: topk_ids == e for e in topk_ids.unique().tolist() if 0 <= e < len(gate)}
@@ -186,7 +186,7 @@ def moe(
     return (weights * values).sum(-2), (weights.abs() * (errors + roundings)).sum(-2)
 
 
-def _quantized(x, format):
+def quantized(x, format):
     """The float64 values that a float tensor has after `quantize`."""
     codes, scales = quantize(x, format)
     values = CODE_VALUES[unpack(codes).int()]

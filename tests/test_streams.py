@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from chains import EXPERTS, K, dense_chain, dense_operands, routed_chain, routed_inputs, routed_weights
 from operands import (
     BF16,
+    ROUTES,
     assert_grouped_contract,
     assert_linear_contract,
     assert_moe_contract,
@@ -17,61 +19,33 @@ from operands import (
     each,
     each_route,
     few_and_many_tokens,
-    offsets_of,
     quantize_on_cpu,
-    random_experts,
     random_floats,
     random_fp4,
-    random_routing,
     runs_hopper_kernels,
 )
 
-from fp4kit import dequantize, grouped_linear, linear, moe, quantize, swiglu
+from fp4kit import grouped_linear, linear, moe, quantize
 from fp4kit.dispatch import routing
 
-K = 512
 BUSY_CYCLES = 50_000_000
-
-
-def chain(x, dense, w, between=lambda: None):
-    """Each op reads what the op just before it wrote, or overwrites what that one read."""
-    results = []
-
-    def step(result):
-        between()
-        results.append(result)
-        return result
-
-    fresh = step(quantize(dense, w.format, global_scale=0.01 if w.format == "nvfp4" else None))
-    y = step(linear(x, fresh))
-    y = step(swiglu(y, w, fresh))
-    y = step(linear(y, w, y[0], activations=w.format, out_dtype=x.dtype))
-    tokens = step(quantize(y, w.format))
-    y = step(linear(tokens, w, out_dtype=x.dtype))
-    step(linear(y, fresh))
-    step(linear(x, w, out=y))
-    step(dequantize(step(quantize(y, w.format))))
-    return results
-
-
-def chain_operands(format, m, dtype, device="cuda"):
-    x, dense = random_floats((m, K), dtype, device), random_floats((K, K), BF16, device) / 8
-    return x, dense, random_fp4(format, (K, K), device)
+# So many tokens can take FP8 tensor cores, or decoded panels.
+each_route_and_many = each("m dtype", [*ROUTES.values(), (600, BF16)])
 
 
 def assert_same_as_synchronized(results, *operands):
-    for result, expected in zip(results, chain(*operands, between=torch.cuda.synchronize), strict=True):
+    for result, expected in zip(results, dense_chain(*operands, between=torch.cuda.synchronize), strict=True):
         assert_same_bytes(result, expected)
 
 
 def capture_and_replay(format, m, dtype):
-    x, dense, w = chain_operands(format, m, dtype)
+    x, dense, w = dense_operands(format, m, dtype)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = chain(x, dense, w)
+        results = dense_chain(x, dense, w)
     # Replay launches back to back, so a kernel that starts early reads the previous round's values.
     for size in 4, 1, 0.25:
-        new_x, new_dense, new_w = chain_operands(format, m, dtype)
+        new_x, new_dense, new_w = dense_operands(format, m, dtype)
         x.copy_(new_x * size)
         dense.copy_(new_dense)
         w.codes.copy_(new_w.codes)
@@ -83,8 +57,8 @@ def capture_and_replay(format, m, dtype):
 
 @each_route
 def test_results_feed_later_ops(device, format, m, dtype):
-    x, dense, w = chain_operands(format, m, dtype, device)
-    fresh, first, hidden, third, tokens, *_ = chain(x, dense, w)
+    x, dense, w = dense_operands(format, m, dtype, device)
+    fresh, first, hidden, third, tokens, *_ = dense_chain(x, dense, w)
     assert_linear_contract(first, x, fresh)
     assert_swiglu_contract(hidden, first, w, fresh)
     assert_linear_contract(third, quantize(hidden, format), w, hidden[0])
@@ -111,15 +85,15 @@ def test_fresh_thread_plans_a_new_shape(device):
 
 
 @pytest.mark.gpu
-@each_route
+@each_route_and_many
 def test_side_stream(format, m, dtype):
-    x, dense, w = chain_operands(format, m, dtype)
+    x, dense, w = dense_operands(format, m, dtype)
     late_x, late_dense = torch.zeros_like(x), torch.zeros_like(dense)
-    chain(late_x, late_dense, w)  # compiling later would give the stream time to catch up
+    dense_chain(late_x, late_dense, w)  # compiling later would give the stream time to catch up
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(BUSY_CYCLES)
-        results = chain(late_x.copy_(x), late_dense.copy_(dense), w)
+        results = dense_chain(late_x.copy_(x), late_dense.copy_(dense), w)
     torch.cuda.synchronize()
     assert_same_as_synchronized(results, x, dense, w)
 
@@ -127,8 +101,8 @@ def test_side_stream(format, m, dtype):
 @pytest.mark.gpu
 @each_route
 def test_concurrent_streams_share_no_scratch(format, m, dtype):
-    problems = [chain_operands(format, m, dtype) for _ in range(3)]
-    chain(*problems[0])
+    problems = [dense_operands(format, m, dtype) for _ in range(3)]
+    dense_chain(*problems[0])
     torch.cuda.synchronize()
     results = []
     torch.cuda._sleep(BUSY_CYCLES)
@@ -136,16 +110,16 @@ def test_concurrent_streams_share_no_scratch(format, m, dtype):
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())  # so that all start together
         with torch.cuda.stream(stream):
-            results.append(chain(*problem))
+            results.append(dense_chain(*problem))
     torch.cuda.synchronize()
     for result, problem in zip(results, problems, strict=True):
         assert_same_as_synchronized(result, *problem)
 
 
 @pytest.mark.gpu
-@each_route
+@each_route_and_many
 def test_graph_replay_on_new_inputs(format, m, dtype):
-    chain(*chain_operands(format, m, dtype))
+    dense_chain(*dense_operands(format, m, dtype))
     capture_and_replay(format, m, dtype)
 
 
@@ -162,27 +136,7 @@ def test_first_call_of_a_process_inside_a_capture():
     assert child.returncode == 0, child.stderr
 
 
-EXPERTS = 8
 each_layer = each("m activations", [(1, None), (2, "mxfp4"), (16, None), (150, None), (16, "nvfp4")])
-
-
-def routed_inputs(m, device="cuda"):
-    """Tokens, ids, weights and offsets. Some slots are empty, and some rows may be in no group."""
-    ids, weights = random_routing((m,), device, EXPERTS)
-    ids[1::3, 1] = -1
-    sizes = torch.randint(EXPERTS + 1, (m,)).bincount(minlength=EXPERTS)[:EXPERTS]
-    return random_floats((m, K), BF16, device) / 4, ids, weights, offsets_of(sizes.tolist(), device)
-
-
-def routed_weights(format, device="cuda"):
-    return random_experts(format, device, EXPERTS, K, 128, K)
-
-
-def routed_chain(stacks, activations, x, ids, weights, offsets):
-    """Each op reads the result of the one before, and may be given the scratch that it freed."""
-    first = moe(x, *stacks, ids, weights, activations=activations)
-    second = moe(first, *stacks, ids, weights)
-    return first, second, grouped_linear(second, stacks[0], offsets)
 
 
 def assert_routed_contract(results, stacks, activations, x, ids, weights, offsets):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4kit.backends.counting import ceil_div
+from fp4kit.backends.counting import ceil_div, most_token_tiles
 from fp4kit.backends.cuda import grouped_config
 from fp4kit.backends.cuda.config import Capacity, Decoding, Output, Shape
 from fp4kit.backends.cuda.gemm_config import ACCURATE_RUN_K
@@ -29,7 +29,7 @@ def test_tiles_fit_shared_memory(tile):
 def test_no_offsets_overfill_a_blocks_list(sizes, spare_tokens, row_tiles):
     tokens = sum(sizes) + spare_tokens or 1
     for tile in grouped_config.TILES:
-        most = row_tiles * grouped_config.most_token_tiles(tokens, len(sizes), tile.tokens)
+        most = row_tiles * most_token_tiles(tokens, len(sizes), tile.tokens)
         tiles = row_tiles * sum(ceil_div(size, tile.tokens) for size in sizes)
         assert tiles <= most <= grouped_config.blocks(most, H100) * grouped_config.MOST_ROUNDS
 

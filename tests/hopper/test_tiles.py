@@ -3,6 +3,7 @@
 import oracle
 import pytest
 import torch
+from chains import MANY_ROUNDS, Rounds, dense_chain, dense_operands
 from operands import (
     BF16,
     FP16,
@@ -208,3 +209,11 @@ def test_the_worst_data_for_gemvs_truncating_accumulators(force, dtype, streams)
     x, w = truncating_operands(6, 12288, dtype)
     assert explain(x, w).kernel == "gemv"
     assert_linear_contract(linear(x, w, out_dtype=FP32), x, w)
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("route")
+def test_ten_thousand_rounds_of_a_chain():
+    rounds = Rounds(dense_chain, lambda: dense_operands("nvfp4", 7, BF16))
+    rounds.run_in_a_graph(MANY_ROUNDS)
+    assert rounds.right == MANY_ROUNDS

@@ -91,12 +91,6 @@ def gains_by_permuted_outputs(slots: int, experts: int) -> bool:
     return slots <= _MOST_PERMUTED_OUTPUTS * experts
 
 
-def most_token_tiles(tokens: int, groups: int, tile_tokens: int) -> int:
-    """Whatever the offsets are."""
-    occupied = min(groups, tokens)
-    return occupied + (tokens - occupied) // tile_tokens
-
-
 def blocks(most_tiles: int, gpu: Capacity) -> int:
     waves = ceil_div(most_tiles, MOST_ROUNDS * gpu.multiprocessors)
     return min(most_tiles, waves * gpu.multiprocessors)

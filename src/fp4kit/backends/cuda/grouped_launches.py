@@ -9,7 +9,7 @@ import torch
 
 from ...runtime import memory
 from .. import abi, lists
-from ..counting import ceil_div
+from ..counting import ceil_div, most_token_tiles
 from ..interface import Declined
 from ..products import Runner
 from . import driver, grouped_config, structs
@@ -112,7 +112,7 @@ def listed(
 
 
 def _most_tiles(p: abi.Product, tile_tokens: int, tile_rows: int) -> int:
-    tiles = grouped_config.most_token_tiles(p.tokens, p.batches, tile_tokens) * ceil_div(p.rows, tile_rows)
+    tiles = most_token_tiles(p.tokens, p.batches, tile_tokens) * ceil_div(p.rows, tile_rows)
     if tiles >= 2**31:
         raise Declined(f"{tiles} tiles are too many for one launch")
     return tiles

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...runtime.device import GpuFacts
+from ..counting import ceil_div, most_token_tiles
 
 # Ampere's tensor cores lose up to 1.25 * 2^-24 of the running sum for each column, twice what Hopper's do.
 RUN_K = 1536
@@ -62,7 +63,7 @@ class Config(NamedTuple):
         return _BAND_TOKENS // self.tile.tokens
 
     def programs(self, shape: Shape) -> int:
-        token_tiles = most_token_tiles(shape.groups, shape.tokens, self.tile.tokens)
+        token_tiles = most_token_tiles(shape.tokens, shape.groups + 1, self.tile.tokens)
         return shape.batches * token_tiles * self._row_tiles(shape) * self.splits
 
     def busy_programs(self, shape: Shape) -> int:
@@ -135,16 +136,6 @@ _MFMA_TILES = (
     Tile(128, 256, 256, warps=8, stages=2, step_us=0.95, aligned_out=True),
 )
 MOST_FUSED_TOKENS = 32  # up to which mfma_gemm quantizes them; an estimate for MI355X
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def most_token_tiles(groups: int, tokens: int, tile_tokens: int) -> int:
-    """Any one token may start a tile for its group, or for the rows past the last group."""
-    started = min(groups + 1, tokens)
-    return started + (tokens - started) // tile_tokens
 
 
 def decoding_tiles(gpu: GpuFacts, split_tokens: bool) -> tuple[Tile, ...]:

@@ -12,11 +12,11 @@ from ...tensor import FP4Tensor
 from .. import abi, conversions
 from ..abi import FLOAT_KINDS, FP4_KINDS, Kind
 from ..conversions import extent, matrices
+from ..counting import ceil_div
 from ..interface import Declined, NeedsCopy
 from . import arguments
 from .arguments import Conversion, operand_layout
 from .compiler import Kernel, constants
-from .config import ceil_div
 from .launch import Launch
 
 _ROWS, _COLUMNS = 8, 256

@@ -8,11 +8,11 @@ import torch
 from ...problems import Combination, Explanation, Gathered, Gathering, Plan, Sizes, Trial
 from ...runtime import memory
 from .. import abi, products, slots
+from ..counting import ceil_div
 from ..interface import Declined, NeedsOwnResult
 from ..products import MAX_SIZE
 from . import arguments
 from .compiler import Kernel, constants
-from .config import ceil_div
 from .launch import Launch
 
 CHUNK = 256  # slots that are sorted together

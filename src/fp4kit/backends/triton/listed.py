@@ -12,13 +12,14 @@ from ...runtime import memory
 from ...runtime.device import GpuFacts, gpu_facts
 from .. import abi, lists
 from ..abi import Layout
+from ..counting import ceil_div
 from ..interface import Declined
 from ..lists import ListPlan
 from ..products import Runner
 from . import arguments, config, signs, tiled
 from .arguments import ListedAddresses, ListedSizes, Stride
 from .compiler import Kernel, constants
-from .config import RUN_K, ceil_div
+from .config import RUN_K
 from .launch import Launch
 
 _EXPANDED_TOKENS, _EXPANDED_K = 16, 256

@@ -11,11 +11,12 @@ from ...runtime.device import GpuFacts, gpu_facts
 from ...tensor import FP4Tensor
 from .. import abi, products
 from ..abi import FP4_KINDS, Kind, Layout
+from ..counting import ceil_div
 from ..interface import Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens
 from ..products import ProductPlan
 from . import config, signs, tiled, tma
 from .compiler import Box, Kernel, constants
-from .config import MOST_FUSED_TOKENS, Tile, ceil_div
+from .config import MOST_FUSED_TOKENS, Tile
 from .tiled import Choice, TiledProduct
 
 _OPERAND_SLOTS = 0, 3, 7  # of the codes of x, gate and up among a runner's tensors; their scales follow

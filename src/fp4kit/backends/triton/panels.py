@@ -8,10 +8,11 @@ from ...problems import Product
 from ...runtime import memory
 from .. import abi
 from ..abi import Kind
+from ..counting import ceil_div
 from . import arguments
 from .arguments import Schedule
 from .compiler import Kernel, constants
-from .config import RUN_K, Tile, ceil_div
+from .config import RUN_K, Tile
 from .launch import Launch
 from .tiled import Choice, shape
 

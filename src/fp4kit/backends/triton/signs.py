@@ -7,9 +7,9 @@ import torch
 from ...problems import Product
 from .. import abi
 from ..abi import Layout
+from ..counting import ceil_div, most_token_tiles
 from . import arguments
 from .compiler import Kernel, constants
-from .config import ceil_div, most_token_tiles
 from .launch import Launch
 
 STRIP, REGISTERS = 16, 255
@@ -20,7 +20,7 @@ class Repair:
     def __init__(self, problem: Product, p: abi.Product) -> None:
         if grouped := problem.offsets is not None:
             row_strips = min(p.batches, p.tokens) * ceil_div(p.rows, _GROUPED_ROWS)
-            programs = most_token_tiles(p.batches, p.tokens, STRIP) + row_strips
+            programs = most_token_tiles(p.tokens, p.batches + 1, STRIP) + row_strips
         else:
             programs = p.batches * strips(p)
         self._launch = Launch(

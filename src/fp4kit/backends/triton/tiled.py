@@ -8,11 +8,12 @@ import torch
 from ...problems import Product, Sizes
 from ...runtime import memory
 from .. import abi
+from ..counting import ceil_div
 from ..interface import NeedsOwnResult
 from . import arguments
 from .arguments import Schedule
 from .compiler import Kernel, constants
-from .config import RUN_K, Config, Shape, ceil_div
+from .config import RUN_K, Config, Shape
 from .launch import Launch
 
 _SUMMED_TOKENS, _SUMMED_ROWS = 4, 128

@@ -7,8 +7,8 @@ from typing import Any
 from ...formats import FORMATS
 from .. import abi
 from ..abi import Kind
+from ..counting import ceil_div
 from .compiler import Box
-from .config import ceil_div
 
 _BLOCKS = {abi.KINDS[name]: format.block for name, format in FORMATS.items()}
 # Blackwell's drivers can misencode a descriptor of a smaller tensor that is not dense, which then faults.

@@ -26,7 +26,7 @@ class Run(NamedTuple):
 
 @triton.jit
 def most_token_tiles(g: Geometry, TOKENS: tl.constexpr) -> tl.tensor:
-    """As in config.py."""
+    """As in backends/counting.py. The rows past the last offset count as a group."""
     groups = tl.minimum(g.batches + 1, g.tokens)
     return groups + (g.tokens - groups) // TOKENS
 
