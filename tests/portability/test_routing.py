@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from operands import BF16, FP16, FP32, SCALE_LAYOUTS, each, random_list
 
 from fp4kit import FP4Tensor, explain, linear, shuffles, targets, use_backend
+from fp4kit.backends.counting import ceil_div
 from fp4kit.backends.triton import config
 from fp4kit.backends.triton.config import Shape
 from fp4kit.dispatch import dispatchers, miniatures, selftest
@@ -103,7 +104,7 @@ def test_blackwell_multiplies_fp4_on_its_tensor_cores(monkeypatch, architecture,
 def test_128_tokens_keep_most_of_148_sms_busy(architecture, n, k):
     gpu, shape = GpuFacts.typical(architecture), Shape(1, 128, n, k)
     programs = config.choose(config.native_tiles(gpu), shape, gpu).programs(shape)
-    assert programs / (148 * config.ceil_div(programs, 148)) >= 0.75
+    assert programs / (148 * ceil_div(programs, 148)) >= 0.75
 
 
 @each("n backend", [(64, "triton"), (1024, "triton-fp4")])
