@@ -112,6 +112,8 @@ def _other_module(module, rng):
 
 def _resized(tensor, dtype, shape):
     size = math.prod(shape) * BITS[dtype] // 8
+    if dtype == "BOOL":  # whose other bytes torch reads as this one
+        return Raw(dtype, shape, b"\1" * size)
     return Raw(dtype, shape, (tensor.data * (size // max(len(tensor.data), 1) + 1))[:size].ljust(size, b"8"))
 
 
