@@ -106,8 +106,8 @@ def refusal(action):
 def main(folder):
     mesh, results, read, bytes_read = init_device_mesh("cpu", (2,)), {}, Shards.read, Counter()
 
-    def counting(self, key, *index):
-        tensor = read(self, key, *index)
+    def counting(self, key, *index, **options):
+        tensor = read(self, key, *index, **options)
         bytes_read[self.folder.name] += tensor.nbytes * (tensor.dtype == torch.uint8 and "scale" not in key)
         return tensor
 
