@@ -106,6 +106,9 @@ def test_bad_tensor(name, key, new, copy):
         ("modelopt_nvfp4", "model.rotation", torch.eye(4)),
         ("modelopt_nvfp4", f"{Q}.bias", torch.ones(128)),
         ("ct_mxfp4", f"{Q}.bias", None),
+        ("gpt_oss_mxfp4", f"{Q}.bias", torch.Tensor.char),
+        ("modelopt_nvfp4", "norm.weight", torch.ones(128)),
+        ("modelopt_nvfp4", "model.layers.\u00b2.bias", torch.ones(1)),
         ("modelopt_mixtral", "model.layers.0.block_sparse_moe.extra", torch.eye(4)),
     ],
 )
@@ -121,7 +124,7 @@ def test_tensor_that_does_not_fit_the_architecture(name, key, new, copy):
         ("modelopt_nvfp4_moe", f"{EXPERTS}.2.up_proj", "expert 2"),
         ("modelopt_nvfp4_moe", EXPERTS, EXPERTS),
         ("gpt_oss_mxfp4", f"{EXPERTS}.down_proj", "down"),
-        ("gpt_oss_mxfp4", f"{EXPERTS}.down_proj_bias", "bias is missing"),
+        ("gpt_oss_mxfp4", f"{EXPERTS}.down_proj_bias", "experts.down_proj_bias is missing"),
     ],
 )
 def test_missing_layer(name, prefix, said, copy):
@@ -182,11 +185,11 @@ def test_gate_and_up_with_an_odd_number_of_rows(copy):
     assert_refused(with_second_expert(copy("gpt_oss_mxfp4"), "9.gate_up_proj", slice(3)), FILE, "odd")
 
 
-@pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json", FILE])
+@pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json", "generation_config.json", FILE])
 def test_broken_link(file, copy):
     ((folder := copy()) / file).unlink()
     (folder / file).symlink_to("absent")
-    assert_refused(folder, file, "missing")
+    assert_refused(folder, file, "missing", converting=file != "generation_config.json")
 
 
 @pytest.mark.parametrize(
@@ -196,6 +199,16 @@ def test_shard_that_no_file_can_be_named(name, copy):
     folders.store(folder := copy(), folders.tensors(folder), shards=2)
     edit_json(folder / INDEX, lambda index: index["weight_map"].update(ghost=f"{name}.safetensors"))
     assert_refused(folder, ".safetensors")
+
+
+def test_missing_bias_of_the_one_dense_layer(copy):
+    change(folder := copy("modelopt_w4a16"), expanded(folder, Q))
+    assert_refused(folder, f"{Q}.bias", converting=False)
+
+
+def test_setting_that_would_patch_the_model(copy):
+    edit_json((folder := copy()) / "config.json", lambda config: config.update(fusion_config="all"))
+    assert_gives_logits(load(folder), folder.name)
 
 
 def test_awq(copy):

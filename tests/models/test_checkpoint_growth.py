@@ -11,7 +11,7 @@ import pytest
 import fp4kit
 from fp4kit.checkpoints import shards
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_experts_per_tok": 1}
 # A model of each size, and the number of its shards.
 MODELS = {
@@ -26,7 +26,7 @@ MODELS = {
 
 
 def work(folder, kind, settings, files, counts):
-    """For each step: the calls of any function, the entries of headers parsed, and the bytes read."""
+    """For each step: the calls of any function, and what `counts` has."""
     source = folders.dense(folder / "dense", kind, **SIZES | settings)
     folders.store(source, folders.tensors(source), files)
     steps = {
@@ -48,6 +48,7 @@ def work(folder, kind, settings, files, counts):
 
 @pytest.fixture
 def counts(monkeypatch):
+    """The entries of headers that are parsed, the bytes that are read, and the tries of patterns."""
     counted, safe_open, read = Counter(), shards.safe_open, shards.Shards.read
 
     def counting_open(*arguments):
@@ -58,6 +59,12 @@ def counts(monkeypatch):
         counted["bytes"] += (tensor := read(*arguments, **options)).nbytes
         return tensor
 
+    def counting_adjust(model, report):
+        counted["patterns"] += len(model._keys_to_ignore_on_load_missing) * len(report.missing_keys)
+        return adjust(model, report)
+
+    adjust = transformers.PreTrainedModel._adjust_missing_and_unexpected_keys
+    monkeypatch.setattr(transformers.PreTrainedModel, "_adjust_missing_and_unexpected_keys", counting_adjust)
     monkeypatch.setattr(shards, "safe_open", counting_open)
     monkeypatch.setattr(shards.Shards, "read", counting_read)
     return counted
@@ -69,3 +76,9 @@ def test_ten_times_the_growth_is_ten_times_the_work(model, counts, tmp_path):
     _, least, small, large = (work(tmp_path / "run", *MODELS[model](size), counts) for size in (2, 2, 6, 42))
     for measure, base in least.items():
         assert large[measure] - base <= 11 * (small[measure] - base), measure
+
+
+def test_quantizing_reads_each_weight_once(counts, tmp_path):
+    source = folders.dense(tmp_path / "dense")
+    folders.succeed("quantize", source, tmp_path / "fp4", "--device", "cpu")
+    assert counts["bytes"] == sum(tensor.nbytes for tensor in folders.tensors(source).values())

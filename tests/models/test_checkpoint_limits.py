@@ -20,15 +20,25 @@ CAPPED = """
 import json, pathlib, re, resource, sys, time
 import torch
 from typer.testing import CliRunner
+import fp4kit
 from fp4kit.cli import app
 
 torch.set_num_threads(1)
 used = 1024 * int(re.search(r"VmData:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 resource.setrlimit(resource.RLIMIT_DATA, (used + (3 << 30),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 120,) * 2)
+"""
+INSPECT = """
 for path in sys.argv[1:]:
     result = CliRunner().invoke(app, ["inspect", path], catch_exceptions=False)
     print(json.dumps([result.exit_code, result.stderr]), flush=True)
+"""
+LOAD = """
+for path in sys.argv[1:]:
+    try:
+        fp4kit.load_model(path)
+    except ValueError as error:
+        print(json.dumps(str(error)))
 """
 
 
@@ -140,7 +150,7 @@ def outcomes(tmp_path_factory):
         write_raw(folder / FILE, matrix("layer"))
         make(folder)
         paths[case] = next(folder.glob("*.gguf"), folder)
-    result = folders.python(CAPPED, *paths.values())
+    result = folders.python(CAPPED + INSPECT, *paths.values())
     lines = result.stdout.splitlines()
     assert result.returncode == 0, (list(paths)[len(lines) :][:1], result.stderr)
     return {case: (paths[case], *json.loads(line)) for case, line in zip(paths, lines, strict=True)}
@@ -156,6 +166,29 @@ def test_past_a_limit(case, outcomes):
 @pytest.mark.parametrize("case", WITHIN)
 def test_within_the_limits(case, outcomes):
     assert outcomes[case][1:] == (0, "")
+
+
+def test_sizes_that_no_tensor_has(tmp_path):
+    """transformers would allocate and initialize each of these models before it names what is missing."""
+    pytest.importorskip("transformers")
+    cases = [
+        ({"vocab_size": 10**9}, (), "config.json needs"),
+        ({"vocab_size": 10**9}, ("model.embed_tokens", "lm_head"), "lacks model.embed_tokens.weight"),
+        ({"num_experts": limits.EXPERTS, "num_local_experts": limits.EXPERTS}, (), "is missing"),
+        (
+            {"moe_intermediate_size": 10**8},
+            ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"),
+            "lacks",
+        ),
+    ]
+    paths = [folders.copy("modelopt_nvfp4_moe", tmp_path / str(number)) for number in range(len(cases))]
+    for folder, (settings, deleted, _) in zip(paths, cases, strict=True):
+        (folder / "config.json").write_text(json.dumps(folders.config(folder) | settings))
+        folders.change(folder, {key: None for key in folders.tensors(folder) if key.startswith(deleted)})
+    result = folders.python(CAPPED + LOAD, *paths)
+    assert result.returncode == 0, result.stderr
+    for folder, (_, _, said), message in zip(paths, cases, result.stdout.splitlines(), strict=True):
+        assert (str(folder) in message, said in message) == (True, True), message
 
 
 def test_we_write_no_more_shards_than_we_read(tmp_path, monkeypatch):

@@ -12,8 +12,8 @@ from .. import extras, layouts
 from ..formats import FORMATS, NVFP4
 from . import limits
 from .errors import check_limit
+from .progress import Progress
 from .survey import Entry, Finding, Survey, scale_findings
-from .writer import Progress
 
 
 def of_file(file: Path, progress: Progress) -> Survey:

@@ -37,9 +37,9 @@ def new_folder(path: str | os.PathLike[str], overwrite: bool, source: Path | Non
                 with file.open("rb+") as opened:
                     os.fsync(opened.fileno())
         except OSError as error:
-            if error.filename is not None and not str(error.filename).startswith(work):
-                raise
-            raise OSError(f"{target} is not written, and nothing is changed: {error}") from error
+            failure = OSError(f"{target} is not written, and nothing is changed: {error}")
+            failure.errno = error.errno
+            raise failure from error
         _check_free(target, overwrite)
         _replace(target, draft)
 

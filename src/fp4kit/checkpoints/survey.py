@@ -10,8 +10,8 @@ import torch
 from ..formats import E2M1_MAX, FORMATS, NVFP4
 from .errors import CheckpointError
 from .matrix import Matrix
+from .progress import Progress
 from .reader import Checkpoint
-from .writer import Progress
 
 # Trained weights lie far inside these. A global scale that is stored inverted lands far outside.
 _PLAUSIBLE_LARGEST_WEIGHT = 1e-6, 1e4

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,10 @@ from .errors import CheckpointError
 from .experts import STACKED_MODELS, Stack
 from .folder import CONFIG
 from .matrix import Matrix
+from .progress import Progress
 from .shard_writer import ShardWriter
 
 MAX_SHARD_BYTES = 5 * 10**9
-Progress = Callable[[Sequence[Any]], Iterable[Any]]
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,10 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from ..checkpoints.dialects.interface import objects
+from ..checkpoints.documents import objects
 from ..checkpoints.errors import CheckpointError
-from ..checkpoints.folder import CONFIG, inside, read_json
+from ..checkpoints.folder import CONFIG, has, inside, read_json
 from ..checkpoints.reader import Checkpoint
-
-MAX_LAYERS = 4096
 
 
 def _is_known(checkpoint: Checkpoint) -> bool:
@@ -28,9 +26,6 @@ def _is_known(checkpoint: Checkpoint) -> bool:
 
 def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     path, settings = inside(checkpoint.folder, CONFIG), checkpoint.config
-    for own in objects(settings):
-        if isinstance(layers := own.get("num_hidden_layers"), int) and layers > MAX_LAYERS:
-            raise CheckpointError(f"{path}: num_hidden_layers is {layers}, over the limit of {MAX_LAYERS}")
     remote = trust_remote_code and "auto_map" in settings
     if not remote and not _is_known(checkpoint):
         advice = "; the folder's own code runs only with trust_remote_code" * ("auto_map" in settings)
@@ -79,7 +74,8 @@ def stored_keys(checkpoint: Checkpoint, model: Any, names: Collection[str]) -> l
 
 def generation_config(checkpoint: Checkpoint) -> Any:
     """transformers passes over one that it cannot parse, and with it the tokens that end an answer."""
-    if not (path := checkpoint.folder / "generation_config.json").exists():
+    path = checkpoint.folder / "generation_config.json"
+    if not has(checkpoint.folder, path.name):
         return None
     settings = read_json(checkpoint.folder, path.name)
     try:
@@ -93,4 +89,5 @@ def _chooses_code(setting: str) -> bool:
         "transformers_weights",
         "auto_map",
         "configuration_files",
+        "fusion_config",
     )

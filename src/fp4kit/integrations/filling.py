@@ -6,6 +6,7 @@ their tensors from it, and afterwards we read those ourselves, one matrix at a t
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -61,11 +62,12 @@ class Filling:
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         if recipe is None:  # `load_model` refuses a wrong config before its sizes are allocated
             self._check_shapes(placement.stored_shapes())
+            placement.check_parameters(self._dense_parameters(model))
         missing, unexpected = self._ignored = (
             model._keys_to_ignore_on_load_missing,
             model._keys_to_ignore_on_load_unexpected,
         )
-        model._keys_to_ignore_on_load_missing = {*(missing or ()), *map(_pattern, self.ours)}
+        model._keys_to_ignore_on_load_missing = {*(missing or ()), *_patterns(self.ours, self._shapes)}
         model._keys_to_ignore_on_load_unexpected = {*(unexpected or ()), Hiding.NAME}
 
     def finish(self, model: Any) -> None:
@@ -106,6 +108,10 @@ class Filling:
             *(model.get_submodule(path).state_dict(prefix=f"{path}.") for path in self._layers)
         )
 
+    def _dense_parameters(self, model: Any) -> dict[str, torch.Tensor]:
+        skipped = self.ours | model.all_tied_weights_keys.keys()
+        return {name: own for name, own in model.named_parameters() if name not in skipped}
+
     def _check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
         for name, found in shapes.items():
             if name not in self.ours and list(found) != list(wanted := self._shapes.get(name, found)):
@@ -140,10 +146,17 @@ def _is_offloaded(model: Any, path: str) -> bool:
     return any(not name or f"{path}.".startswith(f"{name}.") for name in places if places[name] in stores)
 
 
-def _pattern(name: str) -> str:
-    """Names that no dense layer has share one, or transformers' time would grow with the model's square."""
-    exact = f"^{re.escape(name)}$"
-    return exact if name.endswith((".weight", "bias")) else re.sub(r"\d+", r"\\d+", exact)
+def _patterns(ours: Collection[str], names: Collection[str]) -> set[str]:
+    """They match only ours. With one for each name, the time of loading would grow with their square."""
+
+    def in_any_layer(name: str) -> str:
+        return re.sub(r"\d+", r"\\d+", re.escape(name))
+
+    exceptions = defaultdict(list)
+    for name in names:
+        if name not in ours:
+            exceptions[in_any_layer(name)].append(re.escape(name))
+    return {f"^(?!(?:{'|'.join(exceptions[own])})$){own}$" for own in set(map(in_any_layer, ours))}
 
 
 def _expand(model: Any, parameter: str, matrix: Matrix, dtype: torch.dtype) -> None:

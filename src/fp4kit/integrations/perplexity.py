@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.writer import Progress
+from ..checkpoints.progress import Progress
 from . import loading
 
 WINDOW = 512

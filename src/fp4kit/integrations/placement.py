@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..checkpoints import experts
-from ..checkpoints.errors import CheckpointError
+from ..checkpoints.errors import CheckpointError, some_of
 from ..checkpoints.folder import CONFIG
 from ..checkpoints.matrix import Matrix
 from ..checkpoints.reader import Checkpoint
@@ -19,6 +20,8 @@ from ..models.layers import ExpertsLayer, Layer, LinearLayer
 from . import regrouping
 from .naming import ModelNames, StoredNames
 
+_CHEAP_TO_MAKE_UP = 1 << 24  # weights; transformers' report of the missing ones is then exact
+
 
 class Placement:
     """The model may be on the meta device."""
@@ -26,7 +29,7 @@ class Placement:
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._checkpoint, self._model, self._names = checkpoint, model, ModelNames(model)
         self._forms = {path: form for path, module in model.named_modules() if (form := form_of(module))}
-        self._key_of = {self._names.parameter(key): key for key in checkpoint.tensors}
+        self._key_of = self._keys_by_parameter()
         self.expanded: dict[str, Matrix] = {}  # by parameter: what must become dense
 
     def quantized_layers(self) -> dict[str, Layer]:
@@ -38,7 +41,7 @@ class Placement:
             key = f"{matrix.name}.weight"
             if (parameter := self._names.parameter(key)) is not None:
                 if (other := by_parameter.setdefault(parameter, matrix)) is not matrix:
-                    raise self._fault(matrix, f"and {other.keys[0]} both hold {parameter}")
+                    raise matrix.fault(f"and {other.keys[0]} both hold {parameter}")
             elif (path := self._experts_of(matrix.name)) is not None:
                 members[path].append(matrix)
             elif (group := self._names.regrouping(key)) is not None:
@@ -51,7 +54,7 @@ class Placement:
         layers: dict[str, Layer] = {}
         for parameter, matrix in by_parameter.items():
             if parameter in self._key_of:
-                raise self._fault(matrix, f"and {self._key_of[parameter]} both hold {parameter}")
+                raise matrix.fault(f"and {self._key_of[parameter]} both hold {parameter}")
             path = parameter.rpartition(".")[0]
             if isinstance(form := self._forms.get(path), LinearForm) and matrix.is_fp4:
                 layers[path] = LinearLayer(self._fitting(matrix, form.shape, form.biased))
@@ -82,19 +85,37 @@ class Placement:
         shards = self._checkpoint.shards
         return [key for key in shards if self._is_ignored(key) and self._names.parameter(key) is None]
 
-    def file_of(self, matrix: Matrix) -> Path:
-        """The folder, for a layer that is tied to another and has no tensor of its own."""
-        return self._checkpoint.shards[matrix.keys[0]].file if matrix.keys else self._checkpoint.folder
-
     def stored_shapes(self) -> dict[str, Sequence[int]]:
         """Of the parameters that are loaded as they are."""
-        return {name: self._checkpoint.shards[key].shape for name, key in self._key_of.items() if name}
+        return {name: self._checkpoint.shards[key].shape for name, key in self._key_of.items()}
+
+    def check_parameters(self, dense: Mapping[str, torch.Tensor]) -> None:
+        """Those that transformers is about to load. It would cast integers, and make up what is missing."""
+        shards = self._checkpoint.shards
+        for name, key in self._key_of.items():
+            if name in dense and dense[name].is_floating_point() and shards[key].dtype not in FLOATS:
+                raise shards.fault(key, f"must be floats, got {shards[key]}")
+        # Its converters join and cut tensors, so before loading, only sizes show that some are missing.
+        absent = {name: own for name, own in dense.items() if name not in self._key_of}
+        needed = sum(own.numel() for own in absent.values())
+        if needed > sum(shards[key].size for key in self._checkpoint.tensors) + _CHEAP_TO_MAKE_UP:
+            raise CheckpointError(f"{self._checkpoint.folder} lacks {some_of(absent)}, by its {CONFIG}")
 
     def wrong_shape(self, parameter: str, found: Sequence[int], wanted: Sequence[int]) -> CheckpointError:
         problem = f"has shape {list(found)}, but {CONFIG} needs {list(wanted)}"
         if parameter in self._key_of:
             return self._checkpoint.shards.fault(self._key_of[parameter], problem)
         return CheckpointError(f"{self._checkpoint.folder}: {parameter} {problem}")  # made of several tensors
+
+    def _keys_by_parameter(self) -> dict[str, str]:
+        shards, key_of = self._checkpoint.shards, dict[str, str]()
+        for key in shards:
+            if any(part.isdigit() and not part.isdecimal() for part in key.split(".")):
+                raise shards.fault(key, "has a number that transformers cannot read")
+        for key in self._checkpoint.tensors:
+            if (name := self._names.parameter(key)) is not None and key_of.setdefault(name, key) != key:
+                raise shards.fault(key, f"and {key_of[name]} both hold {name}")
+        return key_of
 
     def _is_ignored(self, key: str) -> bool:
         """Whether the architecture leaves it out on purpose, as it does layers for speculative decoding."""
@@ -105,7 +126,7 @@ class Placement:
         if len(forms) < len(paths) or any(form.transposed for form in forms):
             raise self._misfit(matrices[0])
         if len(matrices) < total or not regrouping.can_join(matrices):
-            raise self._fault(matrices[0], f"is a part of {paths[0]}, whose other parts are not stored alike")
+            raise matrices[0].fault(f"is a part of {paths[0]}, whose other parts are not stored alike")
         whole = regrouping.joined(matrices) if total > 1 else matrices[0]
         sizes = [form.shape[0] for form in forms]
         parts = regrouping.cut(self._fitting(whole, (sum(sizes), forms[0].shape[1]), forms[0].biased), sizes)
@@ -174,13 +195,13 @@ class Placement:
                 own = dict(zip(("gate", "up"), experts.gate_and_up(member, form.interleaved), strict=True))
             for role, matrix in own.items():
                 if name.expert >= form.count or role not in form.shapes or (name.expert, role) in found:
-                    raise self._fault(member, f"is one too many for the {form.count} experts of {path}")
+                    raise member.fault(f"is one too many for the {form.count} experts of {path}")
                 found[name.expert, role] = matrix
         for expert in range(form.count):
             for role in form.shapes:
                 if (expert, role) not in found:
-                    raise self._fault(
-                        members[0], f"is there, but the {role} projection of expert {expert} is missing"
+                    raise members[0].fault(
+                        f"is there, but the {role} projection of expert {expert} is missing"
                     )
         projections = {role: [found[expert, role] for expert in range(form.count)] for role in form.shapes}
         return ExpertsLayer(projections, form.gating, form.activation, form.routed)
@@ -193,22 +214,17 @@ class Placement:
 
     def _fitting(self, matrix: Matrix, shape: tuple[int, ...], biased: bool) -> Matrix:
         if matrix.shape != shape:
-            raise self._fault(
-                matrix, f"holds weights of shape {list(matrix.shape)}, but config.json needs {list(shape)}"
+            raise matrix.fault(
+                f"holds weights of shape {list(matrix.shape)}, but config.json needs {list(shape)}"
             )
         if biased != (matrix.bias is not None):
             problem = "is missing" if biased else "has no place in the model of config.json"
-            raise self._fault(matrix, f"is there, but {matrix.name}.bias {problem}")
+            raise matrix.fault(f"is there, but {matrix.bias_key} {problem}")
         return matrix
 
     def _misfit(self, matrix: Matrix) -> CheckpointError:
         kind = type(self._model).__name__
-        return self._fault(matrix, f"fits no layer of {kind} that can be loaded from quantized weights")
-
-    def _fault(self, matrix: Matrix, problem: str) -> CheckpointError:
-        if not matrix.keys:
-            return CheckpointError(f"{self._checkpoint.folder}: {matrix.name} {problem}")
-        return self._checkpoint.shards.fault(matrix.keys[0], problem)
+        return matrix.fault(f"fits no layer of {kind} that can be loaded from quantized weights")
 
 
 def _shape(form: ExpertsForm, role: str) -> tuple[int, int]:

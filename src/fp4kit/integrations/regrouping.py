@@ -46,4 +46,6 @@ def joined(matrices: Sequence[Matrix]) -> Matrix:
         (lambda: torch.cat([bias() for bias in biases])) if biases else None,
         max((own.activation_scale for own in matrices if own.activation_scale is not None), default=None),
         tuple(key for matrix in matrices for key in matrix.keys),
+        file=first.file,
+        bias_key=first.bias_key,
     )

@@ -24,9 +24,7 @@ def quantized_checkpoint(
     """Each matrix is quantized when it is written."""
     if checkpoint.matrices:
         first = next(iter(checkpoint.matrices.values()))
-        raise checkpoint.shards.fault(
-            first.keys[0], f"is already {first.format}; `fp4kit convert` rewrites FP4"
-        )
+        raise first.fault(f"is already {first.format}; `fp4kit convert` rewrites FP4")
     model = architecture.skeleton(checkpoint, trust_remote_code)
     layers = quantizing_layers(Placement(checkpoint, model), model, recipe, device, observer)
     matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
@@ -47,7 +45,7 @@ def quantizing_layers(
     stored = placement.dense_layers(forms)
     reason = "the checkpoint lacks their weights, or stores them fused with others"
     warn_unquantized([path for path in forms if path not in stored], reason)
-    magnitudes = Magnitudes(stored, forms, recipe.share_global_scales, placement.file_of)
+    magnitudes = Magnitudes(stored, forms, recipe.share_global_scales)
     return {
         path: quantized(stored[path], recipe, magnitudes, device, observer)
         for path in forms

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -37,9 +36,7 @@ class Magnitudes:
         layers: Mapping[str, Layer],
         forms: Mapping[str, Form],
         share_global_scales: bool,
-        file_of: Callable[[Matrix], Path] | None = None,
     ) -> None:
-        self._file_of = file_of
         self._group_of: dict[str, str] = {}
         self._unmeasured: dict[str, list[Matrix]] = defaultdict(list)
         self._largest: dict[str, float] = {}
@@ -48,26 +45,29 @@ class Magnitudes:
                 self._group_of[matrix.name] = _group(path, matrix.name, forms[path], share_global_scales)
                 self._unmeasured[self._group_of[matrix.name]].append(matrix)
 
-    def largest(self, name: str) -> float:
-        """Raises if a weight of that matrix's group is not finite."""
+    def largest(self, name: str, whole: torch.Tensor | None = None) -> float:
+        """Raises if a weight of its group is not finite. `whole` is that matrix, if it is read already."""
         if (group := self._group_of[name]) not in self._largest:
             # Popped, so that the dense weights can be freed.
-            self._largest[group] = max(map(self._measure, self._unmeasured.pop(group)))
+            self._largest[group] = max(
+                _measure(own, whole if whole is not None and own.name == name else own.whole())
+                for own in self._unmeasured.pop(group)
+            )
         return self._largest[group]
 
     def measure_all(self) -> None:
         for name in self._group_of:
             self.largest(name)
 
-    def _measure(self, matrix: Matrix) -> float:
-        dense = matrix.whole()
-        if dense.is_meta:
-            return 1.0
-        largest = float(torch.stack(torch.aminmax(dense)).float().abs().max())
-        if not math.isfinite(largest):
-            origin = "" if self._file_of is None else f"{self._file_of(matrix)}: "
-            raise ValueError(f"{origin}the weights of {matrix.name} hold NaN or Inf")
-        return largest
+
+def _measure(matrix: Matrix, dense: torch.Tensor) -> float:
+    if dense.is_meta:
+        return 1.0
+    largest = float(torch.stack(torch.aminmax(dense)).float().abs().max())
+    if not math.isfinite(largest):
+        origin = "" if matrix.file is None else f"{matrix.file}: "
+        raise ValueError(f"{origin}the weights of {matrix.name} hold NaN or Inf")
+    return largest
 
 
 def quantized(
@@ -79,7 +79,8 @@ def quantized(
 ) -> Layer:
     def lazily(matrix: Matrix) -> Matrix:
         def read(rows: slice, columns: slice) -> FP4Tensor:
-            largest, dense = magnitudes.largest(matrix.name), matrix.read(rows, columns)
+            dense = matrix.read(rows, columns)
+            largest = magnitudes.largest(matrix.name, dense if dense.shape == matrix.shape else None)
             dense = dense.to(device, torch.float32 if dense.dtype == torch.float64 else None)
             scale = None
             if recipe.format == NVFP4.name:

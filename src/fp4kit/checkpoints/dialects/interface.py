@@ -8,7 +8,6 @@ import torch
 
 from ...formats import NVFP4
 from ..documents import Json
-from ..documents import objects as objects
 from ..experts import Stack
 from ..matrix import Matrix
 from ..shards import Shards
