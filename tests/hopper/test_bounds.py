@@ -1,6 +1,6 @@
 """Operands that fill their allocations exactly, with ragged edges, through every kernel.
 
-These are for compute-sanitizer's memcheck, with torch's caching allocator off (docs/kernels.md). Results are
+These are for compute-sanitizer's tools, with torch's caching allocator off (docs/kernels.md). Results are
 checked on the CPU, since there every allocation on the GPU is slow.
 """
 
@@ -124,7 +124,8 @@ def test_scales_that_start_and_end_anywhere_in_a_word(force, format, offset, n):
     force.gemv()
     w = weights(format, (n, 96))
     size = offset + w.scales.numel()
-    scales = torch.empty(size, dtype=torch.uint8, device="cuda")[offset:].view(w.scales.shape)
+    # gemv fetches the whole word round a scale, so NaN before the first must not reach the result.
+    scales = torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")[offset:].view(w.scales.shape)
     on_gpu = FP4Tensor(
         w.codes.cuda(), scales.copy_(w.scales.view(torch.uint8)), format, w.global_scale.cuda()
     )

@@ -37,10 +37,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   wait_for_previous_kernel();
 
   const i64 id = slots.id_at(id_address);
+  let_next_kernel_start();
+  if (!slots.is_expert(id)) return;  // so does the whole cluster. Its row of x may never have been written.
   tokens.start_copies();
   commit_copies();
-  let_next_kernel_start();
-  if (!slots.is_expert(id)) return wait_for_copies<0>();  // so does the whole cluster
   share.batch = id;
   warp.stream.move_to_matrix(id);
   warp.start_weights();
