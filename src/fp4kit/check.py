@@ -12,8 +12,8 @@ from .bench.models import ExpertLayer
 from .bench.operands import Operands
 from .bench.verification import verify
 from .bench.workloads import Workload
-from .contract import reason
 from .formats import FORMATS
+from .judging import reason
 from .problems import GATINGS, Dequantization, Product, Quantization
 from .tensor import FP4Tensor
 

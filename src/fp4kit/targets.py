@@ -11,7 +11,7 @@ from .backends import cuda, triton
 from .backends.cuda import catalog
 from .backends.cuda import compiler as nvrtc
 from .backends.triton import compiler as triton_compiler
-from .contract import reason
+from .judging import reason
 from .runtime.device import GpuFacts
 
 Kernel = nvrtc.Kernel | triton_compiler.Kernel

@@ -11,7 +11,8 @@ from functools import cache, partial
 
 import torch
 
-from ..contract import Dequantize, reason
+from ..contract import Dequantize
+from ..judging import reason
 from ..problems import Mixture
 from . import humming_calls
 from .case import Case

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from ..contract import reason
 from ..formats import FORMATS
+from ..judging import reason
 from ..problems import Quantization
 from . import timing
 from .case import Case

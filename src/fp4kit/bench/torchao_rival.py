@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from .. import reference
-from ..contract import WrongResult
+from ..judging import WrongResult
 from ..problems import Quantization
 from .timing import Timer, Timing
 

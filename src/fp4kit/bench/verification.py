@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import contract, reference
-from ..contract import Dequantize, WrongResult
+from .. import contract, judging, reference
+from ..contract import Dequantize
+from ..judging import WrongResult
 from ..problems import Mixture, Product, ProductList
 from . import sampling
 from .workloads import Workload
@@ -19,7 +20,7 @@ _MAX_RELATIVE_ERROR = 0.02
 def verify(
     workload: Workload, reference_device: torch.device, dequantize: Dequantize = reference.dequantize
 ) -> float | None:
-    """As `contract.judge`."""
+    """As `judging.judge`."""
     problem, call = workload.problem, workload.call()
     products = problem if isinstance(problem, ProductList) else [problem]
     outs = [product.out for product in products if isinstance(product, Product) and product.out is not None]
@@ -27,10 +28,10 @@ def verify(
         out.fill_(math.nan)
     with _poisoned_allocations():
         result = call()
-    expected = contract.moved(problem, reference_device)
+    expected = judging.moved(problem, reference_device)
     if outs:
         result = outs if isinstance(problem, ProductList) else outs[0]
-    share = contract.judge(expected, result, sampling.parts, dequantize)
+    share = judging.judge(expected, result, sampling.parts, dequantize)
     if isinstance(expected, Mixture):  # its bound adds up the worst case of every hidden value, so it is wide
         require_close(result, contract.expect(expected, dequantize=dequantize).value)
     return share

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import contract
+from .. import judging
 from ..backends.interface import Declined
 from ..problems import Explanation, Trial
 from ..runtime.device import device_name, flushes_subnormals
@@ -81,12 +81,12 @@ def _failure(problem: Any, trial: Trial) -> str | None:
         with _undisturbed(problem[0].device):
             # A new seed each time, or an unwritten result could find the last test's in its memory.
             on_host = miniatures.like(problem, trial.sizes, seed=len(_passes) + len(_failures))
-            small = contract.moved(on_host, problem[0].device)
-            contract.judge(on_host, trial.plan(small).run(small), finite=False)
+            small = judging.moved(on_host, problem[0].device)
+            judging.judge(on_host, trial.plan(small).run(small), finite=False)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        return contract.reason(error)
+        return judging.reason(error)
     return None
 
 
