@@ -5,10 +5,12 @@ import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from typer.testing import CliRunner
 
-from fp4kit import extras
+from fp4kit import cli, extras
 
 ROOT = Path(__file__).parents[1]
 CHECKPOINT = str(ROOT / "tests" / "models" / "data" / "ct_nvfp4")
@@ -39,6 +41,15 @@ def test_a_package_that_is_too_old_is_refused(version, is_refused, monkeypatch):
     with pytest.raises(ImportError, match="; run: pip install") as caught:
         extras.require("chart", "matplotlib", "a chart")
     assert (f"3.8 or newer, not {version}" in str(caught.value)) == is_refused
+
+
+@pytest.mark.parametrize("bindings", [None, mock.Mock(**{"nvrtcVersion.side_effect": RuntimeError})])
+def test_compiling_without_nvrtc_or_its_bindings_names_both(bindings, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", bindings)
+    result = CliRunner().invoke(cli.app, ["compile", "--arch", "sm_90"], catch_exceptions=False)
+    assert result.exit_code == 1
+    assert result.output.endswith(": pip install cuda-bindings nvidia-cuda-nvrtc\n")
 
 
 def test_without_extras_a_command_works_or_says_what_to_install(tmp_path):

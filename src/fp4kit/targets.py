@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 
-from .backends import cuda, triton
+from .backends import triton
 from .backends.cuda import catalog
 from .backends.cuda import compiler as nvrtc
 from .backends.triton import compiler as triton_compiler
@@ -33,10 +34,17 @@ def kernels(gpu: GpuFacts, every_variant: bool = True) -> list[Kernel]:
         raise ImportError(f"{obstacle}: pip install triton")
     found: list[Kernel] = [*triton.catalog(gpu)]
     if not gpu.is_amd:
-        if obstacle := cuda.obstacle(gpu):
-            raise ImportError(obstacle)
+        _require_nvrtc()
         found += catalog.kernels(gpu, every_variant)
     return list(dict.fromkeys(found))
+
+
+def _require_nvrtc() -> None:
+    """A CPU build of torch brings neither the library nor its bindings."""
+    try:
+        import_module("cuda.bindings.nvrtc").nvrtcVersion()
+    except (ImportError, RuntimeError):
+        raise ImportError("NVRTC is not installed: pip install cuda-bindings nvidia-cuda-nvrtc") from None
 
 
 def build_all(kernels: Sequence[Kernel], gpu: GpuFacts) -> Iterator[Build]:
