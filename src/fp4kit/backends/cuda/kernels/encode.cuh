@@ -1,4 +1,4 @@
-// From float32 blocks to FP4 codes and scale bytes, with the bytes of reference.py.
+// From float32 blocks to FP4 codes and scale bytes, with the bytes of the reference.
 #pragma once
 #include "decode.cuh"
 

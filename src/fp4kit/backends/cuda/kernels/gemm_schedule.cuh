@@ -40,7 +40,7 @@ struct Schedule {
             most_tokens - (token_tile < shorter_tiles), own_half(in_band / width) * TILE_ROWS};
   }
 
-  // These two are each other's inverse. config.py keeps their products within 31 bits.
+  // These two are each other's inverse. gemm_config.py keeps their products within 31 bits.
   DEVICE u32 first_shared_step(u32 block) const { return shared_steps.value * block / sharing_blocks; }
   DEVICE u32 block_of_shared_step(u32 step) const { return ((step + 1) * sharing_blocks.value - 1) / shared_steps; }
 };

@@ -41,7 +41,7 @@ constexpr int BARRIERS_OFFSET = STAGES * STAGE_BYTES;
 constexpr int LINE_BYTES_OFFSET = BARRIERS_OFFSET + 32 * STAGES + 8;  // each scale warp has one for each line
 constexpr int FACTORS_OFFSET = LINE_BYTES_OFFSET + SCALE_WARPS * LINES;
 constexpr int WARP_FACTORS = KIND == FLOAT8 ? TILE_TOKENS + 16 : 0;  // see gemm_factors.cuh
-static_assert(FACTORS_OFFSET + 16 * WARPGROUPS * WARP_FACTORS == SHARED_BYTES, "config.py sizes the shared memory");
+static_assert(FACTORS_OFFSET + 16 * WARPGROUPS * WARP_FACTORS == SHARED_BYTES, "gemm_config.py sizes the shared memory");
 
 struct Tile {
   u32 batch, first_token, tokens, first_row;

@@ -1,4 +1,4 @@
-"""From float32 [rows, blocks, block] to FP4 codes and scale bytes, with the bytes of reference.py."""
+"""From float32 [rows, blocks, block] to FP4 codes and scale bytes, with the bytes of the reference."""
 
 import triton
 import triton.language as tl
