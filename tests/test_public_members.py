@@ -38,6 +38,13 @@ FLAGS = {
     "generate": "--max-new-tokens --temperature --seed --chat --no-chat --compile --tokenizer --dtype "
     "--activations --device --trust-remote-code",
 }
+KERNEL_FLAGS = {
+    "check": "--device --backend",
+    "bench": "--suite --tokens --dtype --json --chart --device --backend --rivals --no-rivals --cublas "
+    "--no-cublas --humming --no-humming",
+    "chart": "",
+    "compile": "--arch --dump --all",
+}
 
 
 def public(thing):
@@ -107,11 +114,11 @@ def test_members_are_documented(name):
     assert set(MEMBERS[name].split()) <= set(re.findall(r"\w+", code))
 
 
-@pytest.mark.parametrize("command", FLAGS)
+@pytest.mark.parametrize("command", FLAGS | KERNEL_FLAGS)
 def test_flags(command):
     parameters = typer.main.get_command(cli.app).commands[command].params
     flags = {flag for own in parameters for flag in (*own.opts, *own.secondary_opts) if flag.startswith("-")}
-    assert flags == set(FLAGS[command].split())
+    assert flags == set((FLAGS | KERNEL_FLAGS)[command].split())
 
 
 def test_flags_are_documented():

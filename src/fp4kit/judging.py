@@ -2,26 +2,23 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from . import reference
+from .contract import ALL, Dequantize, Expected, Index, expect, expect_combination
 from .problems import (
     Combination,
     Dequantization,
     Gathering,
-    Gating,
     Mixture,
     Problem,
     Product,
     ProductList,
     Quantization,
-    float_dtype,
 )
 from .tensor import FP4Tensor
-
-from .contract import ALL, Dequantize, Expected, Index, expect, expect_combination
 
 Parts = Callable[[int, int], list[tuple[Index, Index]]]  # the rows and columns to check of an [m, n] result
 

@@ -1,7 +1,7 @@
 """Operands that fill their allocations exactly, with ragged edges, through every kernel.
 
-These are for compute-sanitizer's tools, with torch's caching allocator off (docs/contributing.md). Results are
-checked on the CPU, since there every allocation on the GPU is slow.
+These are for compute-sanitizer's tools, with torch's caching allocator off (docs/contributing.md). Results
+are checked on the CPU, since there every allocation on the GPU is slow.
 """
 
 import pytest

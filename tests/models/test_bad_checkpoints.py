@@ -9,6 +9,7 @@ import mutations
 import pytest
 import torch
 from folders import DATA, INDEX, assert_gives_logits, change, decode, edit_json, load
+from safetensors.torch import save_file
 
 import fp4kit
 from fp4kit.checkpoints import limits
@@ -333,6 +334,26 @@ def test_the_hubs_cache(copy, tmp_path):
     assert_gives_logits(load("some/model", cache_dir=cache.parent, local_files_only=True), folder.name)
     with pytest.raises(FileNotFoundError, match="some/other"):
         load("some/other", cache_dir=cache.parent, local_files_only=True)
+
+
+def test_a_subfolder_in_the_hubs_cache(copy, tmp_path):
+    folder, cache = copy(), tmp_path / "cache" / "models--some--model"
+    (subfolder := cache / "snapshots" / "abc" / "text_encoder").mkdir(parents=True)
+    for file in folder.rename(cache / "blobs").iterdir():
+        (subfolder / file.name).symlink_to(f"../../../blobs/{file.name}")
+    assert_gives_logits(load(subfolder), folder.name)
+    (subfolder / FILE).unlink()
+    (subfolder / FILE).symlink_to((cache / "blobs" / FILE).rename(tmp_path / FILE))
+    assert_refused(subfolder, "outside the folder", converting=False)
+
+
+def test_integers_for_floats_are_refused_by_from_pretrained_too(copy):
+    import transformers
+
+    tensors, name = folders.tensors(folder := copy()), "model.norm.weight"
+    save_file(tensors | {name: tensors[name].to(torch.int8)}, folder / FILE, {"format": "pt"})
+    with pytest.raises(ValueError, match=f"{name}.* must be floats"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=fp4kit.FP4Config())
 
 
 def test_pickles_are_not_read(copy):

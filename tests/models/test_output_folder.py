@@ -146,9 +146,10 @@ def test_request_to_stop(number, tmp_path, monkeypatch):
     previous = signal.signal(number, signal.default_int_handler)  # so that a fault cannot end pytest
     monkeypatch.setattr(shard_writer, "save_file", lambda *_: signal.raise_signal(number))
     try:
-        assert convert(tmp_path / "out").exit_code == 128 + number
+        result = convert(tmp_path / "out")
     finally:
         signal.signal(number, previous)
+    assert (result.exit_code, "Stopped" in result.stderr) == (128 + number, True)
     assert os.listdir(tmp_path) == []
 
 

@@ -56,8 +56,9 @@ def test_processes_fill_an_empty_cache_and_mend_a_damaged_one(children, tmp_path
     assert children(folder, PROCESSES) == [[]] * PROCESSES
     whole = entries(folder)
     assert {name.rpartition(".")[2] for name in whole} == {"bin"}
+    written = {path: path.stat().st_mtime_ns for path in folder.iterdir()}
     assert children(folder, 1) == [[]]
-    assert entries(folder) == whole
+    assert {path: path.stat().st_mtime_ns for path in folder.iterdir()} == written
 
     for name, content in whole.items():
         (folder / name).write_bytes(content[: len(content) // 2])

@@ -58,8 +58,7 @@ def inside(folder: Path, name: str) -> Path:
         raise CheckpointError(f"{folder}: {name!r} is not the name of a file in this folder")
     if not os.path.isfile(path):  # unlike Path's, it takes any string
         raise CheckpointError(f"{path} is {'not a regular file' if os.path.exists(path) else 'missing'}")
-    if root.parent.name == "snapshots" and root.parent.parent.name.startswith("models--"):
-        root = root.parents[2]
+    root = next((above.parents[1] for above in root.parents if above.match("models--*/snapshots")), root)
     if not Path(os.path.realpath(path)).is_relative_to(root):
         raise CheckpointError(f"{path} is a link that leads outside the folder; put the file itself there")
     return path

@@ -92,6 +92,9 @@ def reporting_errors() -> Iterator[None]:
                 stack.callback(signal.signal, request, previous)
         try:
             yield
+        except (KeyboardInterrupt, SystemExit):
+            typer.echo("Stopped before the end.", err=True)
+            raise
         except BrokenPipeError:
             raise
         except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:

@@ -105,7 +105,12 @@ def run_model(console: Console, device: torch.device, json: Path | None) -> None
     with reporting_errors():
         results = whole_model.measure(setup, device, partial(with_progress, "measuring"))
     console.print("", whole_model.table(results), "")
-    document = {**description, "model": setup.name, "results": [vars(result) for result in results]}
+    document = {
+        **description,
+        "model": setup.name,
+        "complete": True,
+        "results": [vars(result) for result in results],
+    }
     if json is not None and not try_writing(console, json, partial(report.write_json, json, document)):
         raise typer.Exit(1)
     if any(result.failed for result in results):

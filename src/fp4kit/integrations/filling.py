@@ -60,9 +60,10 @@ class Filling:
                 model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
         self.ours = self._names_of_ours(model)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        placement.check_floats(dense := self._dense_parameters(model))
         if recipe is None:  # `load_model` refuses a wrong config before its sizes are allocated
             self._check_shapes(placement.stored_shapes())
-            placement.check_parameters(self._dense_parameters(model))
+            placement.check_present(dense)
         missing, unexpected = self._ignored = (
             model._keys_to_ignore_on_load_missing,
             model._keys_to_ignore_on_load_unexpected,

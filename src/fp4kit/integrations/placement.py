@@ -89,12 +89,16 @@ class Placement:
         """Of the parameters that are loaded as they are."""
         return {name: self._checkpoint.shards[key].shape for name, key in self._key_of.items()}
 
-    def check_parameters(self, dense: Mapping[str, torch.Tensor]) -> None:
-        """Those that transformers is about to load. It would cast integers, and make up what is missing."""
+    def check_floats(self, dense: Mapping[str, torch.Tensor]) -> None:
+        """Of the parameters that transformers is about to load. It would cast integers."""
         shards = self._checkpoint.shards
         for name, key in self._key_of.items():
             if name in dense and dense[name].is_floating_point() and shards[key].dtype not in FLOATS:
                 raise shards.fault(key, f"must be floats, got {shards[key]}")
+
+    def check_present(self, dense: Mapping[str, torch.Tensor]) -> None:
+        """transformers would make up what is missing."""
+        shards = self._checkpoint.shards
         # Its converters join and cut tensors, so before loading, only sizes show that some are missing.
         absent = {name: own for name, own in dense.items() if name not in self._key_of}
         needed = sum(own.numel() for own in absent.values())
