@@ -350,7 +350,7 @@ def test_a_subfolder_in_the_hubs_cache(copy, tmp_path):
 def test_integers_for_floats_are_refused_by_from_pretrained_too(copy):
     import transformers
 
-    tensors, name = folders.tensors(folder := copy()), "model.norm.weight"
+    tensors, name = folders.tensors(folder := copy("gpt_oss_mxfp4")), f"{Q}.bias"
     save_file(tensors | {name: tensors[name].to(torch.int8)}, folder / FILE, {"format": "pt"})
     with pytest.raises(ValueError, match=f"{name}.* must be floats"):
         transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=fp4kit.FP4Config())
