@@ -32,7 +32,9 @@ class Environment:
         self.folder, self._programs = folder, folder / "venv" / "bin"
         self._constraints = folder / "constraints.txt"
         self._constraints.write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
-        self._variables = os.environ | {"FP4KIT_CACHE_DIR": str(folder / "cache"), "PYTHONPATH": ""}
+        # PYTHONPATH could lead to the checkout, and without bytecode every command would compile torch again.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+        self._variables = inherited | {"FP4KIT_CACHE_DIR": str(folder / "cache")}
 
     def run(self, program: str, *arguments: str, status: int = 0) -> str:
         """Returns what it printed. Any other status ends the test."""
@@ -85,7 +87,7 @@ def use(environment: Environment) -> None:
 
     readme = ROOT / "README.md"
     (environment.folder / "readme.py").write_text("\n".join(snippets.python_blocks(readme)), encoding="utf-8")
-    print(environment.run("python", "readme.py"))
+    environment.run("python", "readme.py")
     for command in snippets.commands(readme):
         environment.run("fp4kit", *command)
 
