@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from folders import DATA, change, decode, edit_json, load
+from operands import quantize_on_cpu
 
 import fp4kit
 
@@ -21,10 +22,11 @@ def test_the_tensors_decide_what_is_fp4(config, device, tmp_path):
     """A dense q beside FP4 k and v, one dense expert, and a packed head."""
     folder = folders.copy("modelopt_nvfp4_moe", tmp_path / "mixed")
     stored, ids = folders.tensors(folder), folders.expected("modelopt_nvfp4_moe")[0]
-    head = fp4kit.quantize(stored["lm_head.weight"])
+    head = quantize_on_cpu(stored["lm_head.weight"])
     packed_head = head.codes, head.scales, head.global_scale
     change(folder, {"lm_head.weight": decode(*packed_head)})
-    wanted = folders.logits(load(folder), ids)
+    with fp4kit.use_backend(None):  # a GPU's may be forced
+        wanted = folders.logits(load(folder), ids)
 
     change(folder, {f"lm_head.{part}": tensor for part, tensor in zip(PARTS, packed_head, strict=True)})
     for name in Q, EXPERT:
@@ -61,6 +63,7 @@ def test_layers_and_experts_of_zeros_survive_saving(to, device, tmp_path):
         for layer in dense.model.layers:
             layer.self_attn.v_proj.weight.zero_()
             layer.mlp.experts.gate_up_proj[::2] = layer.mlp.experts.down_proj[1] = 0
-    twin = tiny.twin(dense, tiny.fp4_paths(model := fp4kit.quantize_model(copy.deepcopy(dense))), "nvfp4")
+    model = fp4kit.quantize_model(copy.deepcopy(dense).to(device))
+    twin = tiny.twin(dense, tiny.fp4_paths(model), "nvfp4")
     fp4kit.save_model(model, tmp_path, to=to)
     tiny.assert_same(fp4kit.load_model(tmp_path, device=device), twin)

@@ -211,7 +211,7 @@ def test_dense_weights_are_freed_and_never_come_back(model_type, device):
 
 @pytest.mark.parametrize("cast", [lambda model: model.half(), lambda model: model.to(torch.bfloat16)])
 def test_casts_leave_the_scales_alone(cast, device, tmp_path):
-    fp4kit.save_model(fp4kit.quantize_model(tiny.build("gpt_oss")), tmp_path)
+    fp4kit.save_model(fp4kit.quantize_model(tiny.build("gpt_oss").to(device)), tmp_path)
     model = fp4kit.load_model(tmp_path, device=device)
     before = {name: own.clone() for name, own in model.named_buffers() if "scale" in name or "codes" in name}
     assert tiny.outputs(cast(model)).isfinite().all()
