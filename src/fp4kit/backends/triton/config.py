@@ -182,7 +182,8 @@ def listed_tile(gpu: GpuFacts, native: bool) -> Tile:
     if native:  # 128 by 128, as both operands' scales come in tiles of 128 rows
         return _SM_120_TILES[2] if gpu.architecture == "sm_120" else _TCGEN05_TILES[1]
     tile = grouped_decoding_tiles(gpu, split_tokens=False)[1]
-    return replace(tile, resident=2) if gpu.is_hopper else tile  # with three, a long list spills
+    # With three programs to an SM, a long list spills registers, and on sm_80 from Triton 3.8 any list does.
+    return replace(tile, resident=2) if gpu.architecture in ("sm_80", "sm_90") else tile
 
 
 def choose(tiles: Iterable[Tile], shape: Shape, gpu: GpuFacts, most_splits: int = _MOST_SPLITS) -> Config:
