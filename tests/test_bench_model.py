@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -11,6 +12,7 @@ from fp4kit.nn import fused_mlp as fusion
 pytest.importorskip("transformers")
 pytestmark = [pytest.mark.once_on_cpu, pytest.mark.heavy]
 
+STORED = Path(__file__).parent / "stored" / "0.1.0" / "bench-model.json"
 TINY = whole_model.Setup(
     "Tiny", 256, 512, 2, 4, 2, 128, False, prefill=32, prompt=8, decoded=4, compiled=False
 )
@@ -25,7 +27,10 @@ def bench(monkeypatch, device, *arguments, setup=TINY):
 def test_every_kind_of_weights_is_checked_and_saved(device, monkeypatch, tmp_path):
     setup = dataclasses.replace(TINY, compiled=device == "cuda")
     assert bench(monkeypatch, device, "--json", tmp_path / "model.json", setup=setup).exit_code == 0
-    results = json.loads((tmp_path / "model.json").read_text())["results"]
+    document, stored = (json.loads(path.read_text()) for path in (tmp_path / "model.json", STORED))
+    results = document["results"]
+    assert set(document) >= set(stored)
+    assert set(results[0]) >= set(stored["results"][0])
     assert [own["weights"] for own in results] == ["bfloat16", "nvfp4", "mxfp4"]
     assert all(own["error"] < 0.03 for own in results)
     assert results[1]["memory_bytes"] < results[0]["memory_bytes"]

@@ -11,8 +11,10 @@ import typer
 from typer.testing import CliRunner
 
 from fp4kit import check, cli, functional
-from fp4kit.bench import floor, humming_rival, machine, runner, shapes, timing
+from fp4kit.bench import curves, floor, humming_rival, machine, runner, shapes, timing
 from fp4kit.dispatch import routing
+
+STORED = Path(__file__).parent / "stored"  # results that users of each release may have kept
 
 
 def invoke(*arguments):
@@ -86,6 +88,13 @@ def test_a_back_end_that_cannot_run_is_refused(command, name, said):
     assert said in words(result.output)
 
 
+@pytest.mark.parametrize("path", STORED.glob("*/bench.json"), ids=lambda path: path.parent.name)
+def test_results_of_every_release_are_read_and_drawn(path, tmp_path):
+    means = [mean["speedup_over_cublas"] for mean in json.loads(path.read_text())["geometric_means"]]
+    assert curves.load(path).panels[0].speedups["fp4kit"] == pytest.approx(means)
+    assert invoke("chart", str(path), str(tmp_path / "chart.svg")).exit_code == 0
+
+
 def test_bench_writes_what_was_asked_for(tmp_path):
     path = tmp_path / "[bold]results.json"
     options = ["--suite", "llama", "--suite", "quantize", "--tokens", "3", "--json", str(path)]
@@ -99,6 +108,8 @@ def test_bench_writes_what_was_asked_for(tmp_path):
         ("quantize", 0)
     ] * 2
     first = document["cases"][0]
+    stored = json.loads((STORED / "0.1.0" / "bench.json").read_text())["cases"][0]
+    assert set(first) >= {key for key in stored if not re.search("cublas|humming|floor|host", key)}
     assert first["speedup_over_torch"] == first["torch_us"] / first["fp4kit_us"]
 
 
