@@ -100,7 +100,7 @@ def table(results: Sequence[Result]) -> Table:
     return grid
 
 
-def _measure(setup: Setup, weights: str, device: torch.device, recorder: Recorder | None) -> Result:
+def random_model(setup: Setup, weights: str, device: torch.device) -> Any:
     extras.require("models", "transformers", "timing a whole model")
     import transformers
 
@@ -116,12 +116,17 @@ def _measure(setup: Setup, weights: str, device: torch.device, recorder: Recorde
     )
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    if weights != DENSE:
-        quantize_model(model, weights)
+    return model if weights == DENSE else quantize_model(model, weights)
+
+
+def _measure(setup: Setup, weights: str, device: torch.device, recorder: Recorder | None) -> Result:
+    model = random_model(setup, weights, device)
+    from transformers import StaticCache
+
     tokens = torch.randint(setup.vocabulary, (1, max(setup.prefill, setup.prompt + 1)), device=device)
     expected = _dense_logits(model, tokens[:, : setup.prompt + 1])
     cache, token = (
-        transformers.StaticCache(config, max_cache_len=setup.prompt + setup.decoded),
+        StaticCache(model.config, max_cache_len=setup.prompt + setup.decoded),
         tokens[:, :1].clone(),
     )
     logits = torch.empty_like(expected)
@@ -150,8 +155,8 @@ def _measure(setup: Setup, weights: str, device: torch.device, recorder: Recorde
         for _ in range(setup.decoded):
             step()
 
-    decode_seconds = _seconds(decode, device, start)
-    prefill_seconds = _seconds(lambda: model(tokens[:, : setup.prefill], logits_to_keep=1), device)
+    decode_seconds = median_seconds(decode, device, start)
+    prefill_seconds = median_seconds(lambda: model(tokens[:, : setup.prefill], logits_to_keep=1), device)
     memory = (
         torch.cuda.max_memory_allocated(device) if device.type == "cuda" else model.get_memory_footprint()
     )
@@ -171,7 +176,7 @@ def _dense_logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     return logits
 
 
-def _seconds(
+def median_seconds(
     work: Callable[[], object], device: torch.device, prepare: Callable[[], None] = lambda: None
 ) -> float:
     times = []
