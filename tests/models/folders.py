@@ -108,8 +108,8 @@ def assert_gives_logits(model, name):
     torch.testing.assert_close(logits(model, ids), wanted, atol=1e-4, rtol=0)
 
 
-def decode(codes, scales, global_scale=1.0):
-    values = E2M1[torch.stack((codes & 15, codes >> 4), -1).flatten(-2).long()]
+def decode(codes, scales, global_scale=1.0, dtype=torch.float32):
+    values = E2M1.to(dtype)[torch.stack((codes & 15, codes >> 4), -1).flatten(-2).long()]
     scales = 2.0 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
     return (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2) * global_scale
 

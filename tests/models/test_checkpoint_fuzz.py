@@ -6,6 +6,7 @@ FP4KIT_FUZZ_CASES=5000 runs more cases. A case's number is its seed.
 import os
 import random
 import re
+import shutil
 import warnings
 from collections import Counter
 
@@ -18,12 +19,24 @@ from fp4kit.checkpoints.reader import Checkpoint
 
 pytest.importorskip("transformers")
 CASES = int(os.environ.get("FP4KIT_FUZZ_CASES", "120"))
+LOADABLE = [folders.DATA / name for name in folders.LOADABLE]
 MAY_BE_LEFT_OUT = re.compile(r"(scale|scale_2|zero_point|weight_shape)$")
 
 
-def mutated(seed, tmp_path):
+@pytest.fixture(scope="module")
+def dense_folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("dense")
+    folders.dense(root / "tied", tie_word_embeddings=True)
+    folders.dense(root / "experts", "qwen3_moe", num_experts=8, moe_intermediate_size=32)
+    sharded = folders.dense(root / "sharded", attention_bias=True)
+    folders.store(sharded, folders.tensors(sharded), shards=3)
+    return sorted(root.iterdir())
+
+
+def mutated(seed, tmp_path, sources=LOADABLE):
     rng = random.Random(seed)
-    folder = folders.copy(name := rng.choice(folders.LOADABLE), tmp_path / name)
+    name = (source := rng.choice(sources)).name
+    folder = shutil.copytree(source, tmp_path / name, copy_function=shutil.copyfile)
     chosen = [rng.choice(mutations.OF_TENSORS) for _ in range(rng.choice([0, 0, 1, 1, 1, 2]))]
     chosen += [rng.choice(mutations.OF_FILES)] * (not chosen or rng.random() < 0.1)
     print(name, *(ascii(mutate(folder, rng)) for mutate in chosen), sep="\n")
@@ -84,6 +97,33 @@ def test_commands(seed, tmp_path):
     else:
         assert inspected.exit_code == 0, inspected.output
         assert_nothing_is_lost(folder, out)
+
+
+@pytest.mark.parametrize("seed", range(CASES // 2))
+def test_quantize(seed, tmp_path, dense_folders):
+    folder, _, rng = mutated(seed, tmp_path, dense_folders)
+    format, out = rng.choice(["nvfp4", "mxfp4"]), tmp_path / "out"
+    result = folders.run("quantize", folder, out, "--format", format, "--device", "cpu")
+    if result.exit_code:
+        assert_refusal(result, folder)
+        assert os.listdir(tmp_path) == [folder.name]
+        return
+    before, after = raw_tensors(folder.glob("*.safetensors")), raw_tensors(out.glob("*.safetensors"))
+    quantized = {key for key in before if key not in after and f"{key}_packed" in after}
+    unused = {key for key in Checkpoint(folder).unused if MAY_BE_LEFT_OUT.search(key)}
+    assert ("left out" in result.stderr) == bool(unused)
+    for key in before.keys() - quantized - unused:
+        # A bias is named after its weight, and transformers takes both with or without this prefix.
+        names = key, key.removeprefix("model."), f"model.{key}"
+        assert before[key] in map(after.get, names if key.endswith(".bias") else [key]), key
+    weights, stored = folders.tensors(folder), folders.tensors(out)
+    for key in quantized:
+        codes, scales = stored[f"{key}_packed"], stored[f"{key}_scale"]
+        decoded = folders.decode(codes, scales, dtype=torch.float64) / stored.get(f"{key}_global_scale", 1)
+        # Rounding or clipping loses at most a quarter of the largest value.
+        exact = weights[key].double()
+        assert decoded.shape == exact.shape, key
+        assert (decoded - exact).abs().max() <= exact.abs().max() / 4 + 2.0**-126, key
 
 
 @pytest.mark.parametrize("seed", range(CASES // 2))
