@@ -47,12 +47,10 @@ def main() -> None:
             torch.compiler.reset()
             gc.collect()
         report(f"generate, with a {cache} cache", *rates)
-    results = {
-        own.weights: own for own in whole_model.measure(dataclasses.replace(setup, compiled=False), device)
-    }
-    if wrong := [weights for weights, own in results.items() if own.failed]:
+    results = whole_model.measure(dataclasses.replace(setup, compiled=False), device, kinds=WEIGHTS)
+    if wrong := [own.weights for own in results if own.failed]:
         raise SystemExit(f"The logits are wrong with {' and '.join(wrong)} weights.")
-    report("the bench's step, not compiled", *(results[weights].tokens_per_second for weights in WEIGHTS))
+    report("the bench's step, not compiled", *(own.tokens_per_second for own in results))
 
 
 if __name__ == "__main__":

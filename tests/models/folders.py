@@ -40,6 +40,7 @@ def python(code, *arguments, **environment):
 
 
 def copy(name, destination):
+    """Of a checkpoint in data/, or at an absolute path."""
     return Path(shutil.copytree(DATA / name, destination, copy_function=shutil.copyfile))
 
 

@@ -9,7 +9,6 @@ import mutations
 import pytest
 import torch
 from folders import DATA, INDEX, assert_gives_logits, change, decode, edit_json, load
-from safetensors.torch import save_file
 
 import fp4kit
 from fp4kit.checkpoints import limits
@@ -350,8 +349,7 @@ def test_a_subfolder_in_the_hubs_cache(copy, tmp_path):
 def test_integers_for_floats_are_refused_by_from_pretrained_too(copy):
     import transformers
 
-    tensors, name = folders.tensors(folder := copy("gpt_oss_mxfp4")), f"{Q}.bias"
-    save_file(tensors | {name: tensors[name].to(torch.int8)}, folder / FILE, {"format": "pt"})
+    change(folder := copy("gpt_oss_mxfp4"), {(name := f"{Q}.bias"): lambda bias: bias.to(torch.int8)})
     with pytest.raises(ValueError, match=f"{name}.* must be floats"):
         transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=fp4kit.FP4Config())
 

@@ -6,9 +6,9 @@ FP4KIT_FUZZ_CASES=5000 runs more cases. A case's number is its seed.
 import os
 import random
 import re
-import shutil
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import folders
 import mutations
@@ -19,7 +19,6 @@ from fp4kit.checkpoints.reader import Checkpoint
 
 pytest.importorskip("transformers")
 CASES = int(os.environ.get("FP4KIT_FUZZ_CASES", "120"))
-LOADABLE = [folders.DATA / name for name in folders.LOADABLE]
 MAY_BE_LEFT_OUT = re.compile(r"(scale|scale_2|zero_point|weight_shape)$")
 
 
@@ -33,10 +32,10 @@ def dense_folders(tmp_path_factory):
     return sorted(root.iterdir())
 
 
-def mutated(seed, tmp_path, sources=LOADABLE):
+def mutated(seed, tmp_path, sources=folders.LOADABLE):
     rng = random.Random(seed)
-    name = (source := rng.choice(sources)).name
-    folder = shutil.copytree(source, tmp_path / name, copy_function=shutil.copyfile)
+    name = Path(source := rng.choice(sources)).name
+    folder = folders.copy(source, tmp_path / name)
     chosen = [rng.choice(mutations.OF_TENSORS) for _ in range(rng.choice([0, 0, 1, 1, 1, 2]))]
     chosen += [rng.choice(mutations.OF_FILES)] * (not chosen or rng.random() < 0.1)
     print(name, *(ascii(mutate(folder, rng)) for mutate in chosen), sep="\n")

@@ -75,10 +75,11 @@ def measure(
     setup: Setup,
     device: torch.device,
     progress: Callable[[Sequence[str]], Iterable[str]] = iter,
+    kinds: Sequence[str] = (DENSE, *FORMATS),
 ) -> list[Result]:
     # One for all, as cuBLAS keeps a workspace for each stream, which would count against the later models.
     results, recorder = [], Recorder() if device.type == "cuda" else None
-    for weights in progress((DENSE, *FORMATS)):
+    for weights in progress(kinds):
         with torch.no_grad():
             results.append(_measure(setup, weights, device, recorder))
         torch.compiler.reset()

@@ -12,10 +12,10 @@ from .grouped import plan_list
 from .product import plan_product, reluctance
 from .slots import plan_combination, plan_gathering
 
-__all__ = ["BACKEND", "obstacle", "read_only"]
+__all__ = ["BACKEND", "read_only"]
 
 
-def obstacle(gpu: GpuFacts) -> str | None:
+def _obstacle(gpu: GpuFacts) -> str | None:
     if gpu.capability < 80:
         return f"there are no CUDA kernels for {gpu.architecture}"
     if importlib.util.find_spec("cuda") is None or importlib.util.find_spec("cuda.bindings") is None:
@@ -28,7 +28,7 @@ def obstacle(gpu: GpuFacts) -> str | None:
 
 BACKEND = Backend(
     "cuda",
-    for_gpus(obstacle),
+    for_gpus(_obstacle),
     {
         Product: plan_product,
         Quantization: plan_quantization,
