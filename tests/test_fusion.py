@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp4kit import FP4Linear, quantize_model
+from fp4kit import FP4Linear, quantize_model, use_backend
 
 pytestmark = pytest.mark.once_on_cpu
 
@@ -199,9 +199,10 @@ def _reloaded(model, assign):
 
 @pytest.mark.gpu
 def test_fusion_survives_a_move(device):
-    model = quantized(original := Attention())
-    assert_right(original, model.to(device), products=1)
-    assert_right(original, model.cpu(), products=1)
+    with use_backend(None):  # a GPU's may be forced, and the model starts and ends on the CPU
+        model = quantized(original := Attention())
+        assert_right(original, model.to(device), products=1)
+        assert_right(original, model.cpu(), products=1)
 
 
 def test_joined_layers_follow_later_changes():
