@@ -88,7 +88,7 @@ def test_a_back_end_that_cannot_run_is_refused(command, name, said):
     assert said in words(result.output)
 
 
-@pytest.mark.parametrize("path", STORED.glob("*/bench.json"), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/bench.json")), ids=lambda path: path.parent.name)
 def test_results_of_every_release_are_read_and_drawn(path, tmp_path):
     means = [mean["speedup_over_cublas"] for mean in json.loads(path.read_text())["geometric_means"]]
     assert curves.load(path).panels[0].speedups["fp4kit"] == pytest.approx(means)
