@@ -7,7 +7,6 @@ An FP4Tensor crosses that boundary as three tensors and a string of its format a
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
 from . import reference, shuffles, validation
@@ -15,6 +14,7 @@ from .dispatch import dispatchers
 from .formats import FORMATS, NVFP4
 from .problems import Dequantization, Gating, Mixture, Product, Quantization
 from .tensor import FP4Tensor
+from .torch_internals import has_dispatch_modes, has_functorch_transforms, is_jit_tracing, may_have_tangents
 
 _Flat = tuple[Any, torch.Tensor | None, torch.Tensor | None, str]
 
@@ -25,11 +25,11 @@ def is_traced(problem: tuple[Any, ...]) -> bool:
     """Whether something watches torch's dispatcher, which eager calls skip: it costs as much as a launch."""
     if torch.compiler.is_compiling():
         return True
-    if forward_ad._current_level >= 0 and any(
+    if may_have_tangents() and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in _tensors(problem)
     ):
         raise NotImplementedError("fp4kit's ops have no gradients in forward mode")
-    return _len_torch_dispatch_stack() > 0 or _is_tracing() or _are_functorch_transforms_active()
+    return bool(has_dispatch_modes() or is_jit_tracing() or has_functorch_transforms())
 
 
 def _tensors(problem: tuple[Any, ...]) -> list[torch.Tensor]:

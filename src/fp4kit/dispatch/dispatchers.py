@@ -7,6 +7,7 @@ import torch
 
 from ..problems import Dequantization, Mixture, Plan, Problem, Product, ProductList, Quantization, Result
 from ..tensor import FP4Tensor
+from ..torch_internals import tensor_guards_work
 from . import guards, routing
 from .guards import OPTION_TYPES, ORDINARY_TYPES
 
@@ -41,7 +42,7 @@ class Dispatcher(Generic[Problem, Result]):
             if accepts(*tensors):
                 return known_plan
         plan = self._eager_plan_by_signature(problem, check)
-        if plan is not None and not plan.provisional and len(known) < _MAX_GUARDS:
+        if plan is not None and not plan.provisional and len(known) < _MAX_GUARDS and tensor_guards_work():
             self._remember(outline, (*known, (guards.guard(tensors), plan)))
         return plan
 

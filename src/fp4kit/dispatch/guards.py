@@ -3,14 +3,15 @@
 Two calls have one signature if their outlines are equal and the guard of one accepts the other's tensors.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from ..problems import Gating
 from ..tensor import FP4Tensor
+from ..torch_internals import tensor_guard
 
 Guard = Callable[..., bool]
 
@@ -56,13 +57,7 @@ def guard(tensors: Sequence[torch.Tensor]) -> Guard:
     The keys tell a lazy negation. A guard holds no tensor.
     """
     if len(set(map(id, tensors))) == len(tensors):
-        return _distinct_guard(tensors).check
-    singles = [_distinct_guard([tensor]) for tensor in tensors]
-    return lambda *others: all(map(TensorGuards.check, singles, others))
-
-
-def _distinct_guard(tensors: Sequence[torch.Tensor]) -> TensorGuards:
-    """Refuses any call that has one tensor twice."""
-    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
-    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
-    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        return tensor_guard(tensors)
+    # torch's guard refuses any call that has one tensor twice, so here each tensor gets its own.
+    singles = [tensor_guard([tensor]) for tensor in tensors]
+    return lambda *others: all(map(operator.call, singles, others))

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import judging
 from ..backends.interface import Declined
 from ..problems import Explanation, Trial
 from ..runtime.device import device_name, flushes_subnormals
+from ..torch_internals import disable_current_modes
 from . import miniatures
 
 
 class Postponed(Declined):
-    """The test must wait, as it copies to the host and a graph is being captured."""
+    """The test must wait, as it copies real tensors to the host, and a graph is being captured or traced."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ def require_pass(problem: Any, explanation: Explanation, trial: Trial) -> None:
                     "back end. Make the same call once before capturing it."
                 )
                 raise Postponed("it is untested, and a graph is being captured")
+            if _makes_fake_tensors():
+                raise Postponed("it is untested, and new tensors are fake")
             if failure := _failure(problem, trial):
                 _failures[subject] = failure
                 _warn(
@@ -93,7 +95,7 @@ def _failure(problem: Any, trial: Trial) -> str | None:
 @contextlib.contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
     """Fake tensors, a ban on synchronizing, or flushed subnormals would fail a good kernel."""
-    with _disable_current_modes(), contextlib.ExitStack() as restore:
+    with disable_current_modes(), contextlib.ExitStack() as restore:
         if device.type == "cuda" and (mode := torch.cuda.get_sync_debug_mode()):
             torch.cuda.set_sync_debug_mode(0)
             restore.callback(torch.cuda.set_sync_debug_mode, mode)
@@ -108,6 +110,12 @@ def _is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def _makes_fake_tensors() -> bool:
+    """True only under a mode that this release of torch gives us no way to leave."""
+    with disable_current_modes():
+        return type(torch.empty(0)) is not torch.Tensor
 
 
 def _warn(message: str) -> None:

@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
+
+from ..torch_internals import current_device
+from ..torch_internals import empty_strided_cpu as _empty_strided_cpu
+from ..torch_internals import empty_strided_cuda as _empty_strided_cuda
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
@@ -17,13 +20,13 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
     def allocate_on_cpu() -> torch.Tensor:
         if torch.are_deterministic_algorithms_enabled():
             return allocate()
-        return _empty_strided_cpu(sizes, strides, dtype)  # type: ignore[no-any-return]
+        return _empty_strided_cpu(sizes, strides, dtype)
 
     def allocate() -> torch.Tensor:
         # The fast way knows only the current device, and skips deterministic mode's fill.
-        is_current = only_gpu or (on_gpu and torch._C._cuda_getDevice() == index)
+        is_current = only_gpu or (on_gpu and current_device() == index)
         if is_current and not torch.are_deterministic_algorithms_enabled():
-            return _empty_strided_cuda(sizes, strides, dtype)  # type: ignore[no-any-return]
+            return _empty_strided_cuda(sizes, strides, dtype)
         # torch parses a shape that comes by keyword faster than a positional one.
         return torch.empty(size=sizes, dtype=dtype, device=device)
 

@@ -1,13 +1,12 @@
 """Calls a C kernel, which runs on torch's threads and without the GIL."""
 
 import ctypes
-import functools
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from ...torch_internals import parallel_for_address
 from .. import abi
 from . import compiler, variants
 
@@ -27,14 +26,14 @@ class Call:
         elements: int,
     ) -> None:
         """`slots` are the parts of `arguments` that take a tensor. `elements` measures the work."""
-        self._name, self._most_threads = function, max(1, elements // _THREAD_ELEMENTS)
+        self._name, self._parallel_for = function, parallel_for_address()
+        self._most_threads = max(1, elements // _THREAD_ELEMENTS) if self._parallel_for else 1
         self._variant = variants.chosen()
         self._function = getattr(compiler.library(source, self._variant), f"fp4kit_{function}")
         self._function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
         self._function.restype = None
         self._words = array("Q", bytes(arguments))
         self._places = [(ctypes.addressof(slot) - ctypes.addressof(arguments)) // _WORD for slot in slots]
-        self._parallel_for = _parallel_for()
 
     def __str__(self) -> str:
         threads = "1 thread" if self._most_threads == 1 else f"up to {self._most_threads} of torch's threads"
@@ -52,9 +51,3 @@ class Call:
         self._function(
             words.buffer_info()[0], self._parallel_for, min(torch.get_num_threads(), self._most_threads)
         )
-
-
-@functools.cache
-def _parallel_for() -> Any:
-    """A look-up in torch's extension module also searches the libraries that it needs."""
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
