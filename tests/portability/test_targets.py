@@ -9,16 +9,15 @@ import pytest
 from fp4kit import targets
 from fp4kit.backends.cuda import compiler as nvrtc
 from fp4kit.backends.triton import compiler, listed, native
-from fp4kit.runtime.device import ARCHITECTURES, GpuFacts
+from fp4kit.runtime.device import ARCHITECTURES, SM_100_FAMILY, SM_120_FAMILY, GpuFacts
 
 pytest.importorskip("triton")
 
 H100 = GpuFacts.typical("sm_90")
 TCGEN05 = r"tcgen05\.mma\S*\.kind::mxf4\S*\.block_scale"
 BLOCK_SCALED = {
-    "sm_100": TCGEN05,
-    "sm_103": TCGEN05,
-    "sm_120": r"mma\.sync\S*\.kind::mxf4\S*\.block_scale",
+    **dict.fromkeys(SM_100_FAMILY, TCGEN05),
+    **dict.fromkeys(SM_120_FAMILY, r"mma\.sync\S*\.kind::mxf4\S*\.block_scale"),
     "gfx950": r"v_mfma_scale_f32\S*f8f6f4.* cbsz:4 blgp:4",  # both operands are E2M1
 }
 ANY_MMA = r"^\s*(?:@%\w+ )?((?:tcgen05\.mma|wgmma\.mma_async|mma\.sync|v_mfma).*)"
@@ -102,7 +101,8 @@ def test_triton_kernel(gpu, kernel, monkeypatch, capsys, tmp_path):
         assert "cp.async.bulk.tensor" in assembly
     if kernel.name in ("blackwell_gemm", "listed_gemm"):
         # Tiled scales reach tensor memory without passing through registers.
-        assert ("tcgen05.cp" in assembly) == (parameters.get("TILED") != "0" and gpu.architecture != "sm_120")
+        has_tensor_memory = gpu.architecture in SM_100_FAMILY
+        assert ("tcgen05.cp" in assembly) == (parameters.get("TILED") != "0" and has_tensor_memory)
     if kernel.name.endswith("gemm") and parameters.get("KIND") != "FLOAT32":
         assert multiplications
     if gpu.is_amd:

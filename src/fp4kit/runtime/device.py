@@ -18,11 +18,14 @@ _CHIPS = {
     "sm_100": ("B200", 148, 227),
     "sm_103": ("B300", 148, 227),
     "sm_120": ("RTX 5090", 170, 99),
+    "sm_121": ("GB10", 48, 99),
     "gfx942": ("MI300X", 304, 64),
     "gfx950": ("MI355X", 256, 160),
 }
 ARCHITECTURES = tuple(_CHIPS)
-BLACKWELL = ("sm_100", "sm_103", "sm_120")
+# Blackwell's two families have different instructions for their FP4 tensor cores.
+SM_100_FAMILY, SM_120_FAMILY = ("sm_100", "sm_103"), ("sm_120", "sm_121")
+BLACKWELL = (*SM_100_FAMILY, *SM_120_FAMILY)
 _OTHER_SHARED_KIB = 64  # on AMD; NVIDIA's chips are asked
 # For developers: runs another architecture's choices and code on this GPU (docs/hardware.md).
 _REHEARSAL_VARIABLE = "FP4KIT_REHEARSE"

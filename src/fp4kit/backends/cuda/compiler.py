@@ -9,6 +9,10 @@ from typing import Any
 from ...runtime import cache
 from ...runtime.device import GpuFacts
 
+# The driver can assemble PTX for any later chip, unless it uses one architecture's own instructions. From
+# sm_100 on our kernels do, as they convert E2M1 in hardware.
+_NEWEST_PORTABLE_PTX = 90
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -43,7 +47,10 @@ def image(kernel: Kernel, gpu: GpuFacts, compiled: Compiled | None = None) -> by
         result = compiled or compile_kernel(kernel, gpu)
         return result.cubin or result.ptx + b"\0"
 
-    inputs = repr((_options(kernel, gpu), _succeeded(nvrtc.nvrtcVersion()), _sources()))
+    version = _succeeded(nvrtc.nvrtcVersion())
+    if _is_virtual(gpu):
+        _require_driver(version, gpu)
+    inputs = repr((_options(kernel, gpu), version, _sources()))
     return cache.load_or_build(kernel.name, inputs, build)
 
 
@@ -68,8 +75,46 @@ def compile_kernel(kernel: Kernel, gpu: GpuFacts) -> Compiled:
 
 
 def instruction_set(gpu: GpuFacts) -> int:
-    """In a rehearsal, that of the older of the two chips."""
-    return min(gpu.capability, int(gpu.real_architecture.removeprefix("sm_")))
+    """The compute capability whose instructions the kernels use, as 90 for sm_90.
+
+    That is the chip's own, and in a rehearsal that of the older of the two chips. If NVRTC does not know it,
+    it is an earlier one, whose PTX the driver assembles for the chip.
+    """
+    wanted, known = min(gpu.capability, int(gpu.real_architecture.removeprefix("sm_"))), _known_capabilities()
+    if wanted in known:
+        return wanted
+    earlier = [capability for capability in known if 80 <= capability <= min(wanted, _NEWEST_PORTABLE_PTX)]
+    if not earlier:
+        raise RuntimeError(
+            f"the installed NVRTC cannot compile for {gpu.real_architecture}: install a build of torch whose "
+            "version of CUDA supports this GPU"
+        )
+    return max(earlier)
+
+
+@functools.cache
+def _known_capabilities() -> tuple[int, ...]:
+    from cuda.bindings import nvrtc
+
+    return tuple(_succeeded(nvrtc.nvrtcGetSupportedArchs())[0])
+
+
+def _require_driver(nvrtc_version: tuple[int, ...], gpu: GpuFacts) -> None:
+    """A driver loads a cubin from any NVRTC of its major version, but no PTX that is newer than itself."""
+    from cuda.bindings import driver
+
+    try:
+        status, number = driver.cuDriverGetVersion()
+    except RuntimeError:  # there is no driver, so the kernel is only being compiled into the cache
+        return
+    driver_version = number // 1000, number % 1000 // 10
+    if not status and driver_version < nvrtc_version:
+        has, needs = (f"{major}.{minor}" for major, minor in (driver_version, nvrtc_version))
+        raise RuntimeError(
+            f"NVRTC {needs} builds this kernel for {gpu.real_architecture} as PTX, which a driver for "
+            f"CUDA {has} cannot assemble: update the NVIDIA driver to one for CUDA {needs} or newer, or "
+            f"install a build of torch for CUDA {has}"
+        )
 
 
 def _is_virtual(gpu: GpuFacts) -> bool:

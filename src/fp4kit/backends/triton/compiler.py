@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
@@ -15,7 +16,20 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 import torch
 
+from ...runtime.device import ARCHITECTURES
 from .arguments import TRITON_TYPES
+
+
+class CompileError(RuntimeError):
+    """Triton's compiler or its assembler has refused a kernel."""
+
+
+class _ThroughPtx(NamedTuple):
+    """Triton builds for another chip, and the driver assembles that PTX for the real one."""
+
+    capability: int  # of the chip that Triton builds for
+    target: str  # as the PTX declares it
+    version: int  # of PTX, as 81 for 8.1: the oldest that will do, as a driver refuses any newer than itself
 
 
 class Box(NamedTuple):
@@ -85,17 +99,48 @@ def compile_kernel(kernel: Kernel, architecture: str) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.runtime.errors import PTXASError
 
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
+    ptx = _through_ptx(architecture)
     if architecture.startswith("gfx"):
         target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
     else:
-        target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
+        target = GPUTarget("cuda", ptx.capability if ptx else int(architecture.removeprefix("sm_")), 32)
+        options |= {"ptx_version": ptx.version} if ptx else {}
         options |= {"maxnreg": kernel.registers} if kernel.registers else {}
     types, values = signature(kernel), kernel.constant_values
     source = ASTSource(kernel.function, types, {n: values.get(n) for n in types if types[n] == "constexpr"})
     with naming_the_cache():
-        return triton.compile(source, target, options)
+        try:
+            compiled = triton.compile(source, target, options)
+        except (PTXASError, RuntimeError) as error:
+            # The second is all that Triton's passes raise, whatever they could not do.
+            if not (isinstance(error, PTXASError) or "PassManager::run failed" in str(error)):
+                raise
+            raise CompileError(
+                f"Triton {triton.__version__} cannot build {kernel.name} for {architecture}. If it does not "
+                "know this chip, install a newer torch, which brings a newer Triton, and unset any "
+                f"TRITON_PTXAS_PATH or TRITON_PTXAS_BLACKWELL_PATH that names an older ptxas.\n{error}"
+            ) from error
+    if ptx:
+        text = re.sub(r"(?m)^\.target \w+", f".target {ptx.target}", compiled.asm["ptx"])
+        compiled.asm["ptx"] = text
+        # Triton hands these bytes to cuModuleLoadData, which takes PTX as well as a cubin.
+        compiled.kernel = text.encode() + b"\0"
+    return compiled
+
+
+def _through_ptx(architecture: str) -> _ThroughPtx | None:
+    if architecture == "sm_121":
+        # It has sm_120's instructions, but Triton 3.6 uses those for FP4 only when it builds for sm_120.
+        return _ThroughPtx(120, "sm_121a", 88)
+    if architecture in ARCHITECTURES or architecture.startswith("gfx"):
+        return None
+    # Triton cannot be asked whether it knows a chip, and fails in its passes or in ptxas if it does not. Such
+    # a chip gets the tiles of Ampere and Ada anyway, whose PTX is the newest that runs on every later chip.
+    capability = 89 if int(architecture.removeprefix("sm_")) > 89 else 86
+    return _ThroughPtx(capability, f"sm_{capability}", 81)
 
 
 @contextlib.contextmanager
@@ -105,6 +150,8 @@ def naming_the_cache() -> Iterator[None]:
 
     try:
         yield
+    except CompileError:
+        raise
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         if "out of memory" in str(error):  # from loading a kernel
             raise torch.OutOfMemoryError(str(error)) from error

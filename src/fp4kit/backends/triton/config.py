@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ...runtime.device import GpuFacts
+from ...runtime.device import SM_100_FAMILY, SM_120_FAMILY, GpuFacts
 from ..counting import ceil_div, most_token_tiles
 
 # Ampere's tensor cores lose up to 1.25 * 2^-24 of the running sum for each column, twice what Hopper's do.
@@ -90,7 +90,7 @@ class Config(NamedTuple):
 # For float32 tokens and misaligned codes.
 GENERAL_TILE = Tile(16, 64, 32, warps=4, stages=1, step_us=0.4, resident=3)
 # Their tensor cores read operands from shared memory, which leaves registers for other tiles.
-_ROOMY = "sm_90", "sm_100", "sm_103"
+_ROOMY = "sm_90", *SM_100_FAMILY
 _NARROW_TILES = (
     Tile(8, 64, 128, warps=4, stages=3, step_us=0.285, resident=4),
     Tile(16, 64, 128, warps=4, stages=3, step_us=0.327, resident=4),
@@ -147,7 +147,7 @@ def decoding_tiles(gpu: GpuFacts, split_tokens: bool) -> tuple[Tile, ...]:
     # With Triton 3.9, these would spill registers.
     if gpu.architecture == "sm_80":
         return tiles[:-1]
-    if gpu.architecture in ("sm_100", "sm_103"):
+    if gpu.architecture in SM_100_FAMILY:
         return tuple(replace(tile, resident=2) if tile.tokens == 64 else tile for tile in tiles)
     return tiles
 
@@ -156,7 +156,7 @@ def grouped_decoding_tiles(gpu: GpuFacts, split_tokens: bool) -> tuple[Tile, ...
     """With mma.sync, a tile of 128 tokens is no quicker than two of 64."""
     sizes = (16, 64, 128) if gpu.is_amd or gpu.architecture in _ROOMY else (16, 64)
     narrow, *wider = (tile for tile in decoding_tiles(gpu, split_tokens) if tile.tokens in sizes)
-    if gpu.architecture in ("sm_100", "sm_103"):
+    if gpu.architecture in SM_100_FAMILY:
         narrow = replace(narrow, resident=3)  # or it would spill registers
     return narrow, *wider
 
@@ -168,19 +168,21 @@ def panel_tiles(gpu: GpuFacts) -> tuple[Tile, ...]:
 
 
 def native_tiles(gpu: GpuFacts) -> tuple[Tile, ...]:
-    return _MFMA_TILES if gpu.is_amd else _SM_120_TILES if gpu.architecture == "sm_120" else _TCGEN05_TILES
+    if gpu.is_amd:
+        return _MFMA_TILES
+    return _SM_120_TILES if gpu.architecture in SM_120_FAMILY else _TCGEN05_TILES
 
 
 def grouped_native_tiles(gpu: GpuFacts, gated: bool) -> tuple[Tile, ...]:
     if gpu.is_amd:
         return _MFMA_TILES[1::2]
     # TMA fetches scales in tiles of 128 rows.
-    return _SM_120_TILES[::2] if gpu.architecture == "sm_120" else (_TCGEN05_TILES[1 + gated],)
+    return _SM_120_TILES[::2] if gpu.architecture in SM_120_FAMILY else (_TCGEN05_TILES[1 + gated],)
 
 
 def listed_tile(gpu: GpuFacts, native: bool) -> Tile:
     if native:  # 128 by 128, as both operands' scales come in tiles of 128 rows
-        return _SM_120_TILES[2] if gpu.architecture == "sm_120" else _TCGEN05_TILES[1]
+        return _SM_120_TILES[2] if gpu.architecture in SM_120_FAMILY else _TCGEN05_TILES[1]
     tile = grouped_decoding_tiles(gpu, split_tokens=False)[1]
     # With three programs to an SM, a long list spills registers, and on sm_80 from Triton 3.8 any list does.
     return replace(tile, resident=2) if gpu.architecture in ("sm_80", "sm_90") else tile

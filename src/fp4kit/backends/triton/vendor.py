@@ -5,7 +5,7 @@ from torch.nn.functional import ScalingType, SwizzleType, scaled_mm
 
 from ...formats import FORMATS
 from ...problems import Explanation, Plan, Product, Sizes, Trial
-from ...runtime.device import gpu_facts
+from ...runtime.device import SM_100_FAMILY, gpu_facts
 from ...tensor import FP4Tensor
 from .. import products
 from ..interface import Declined, NeedsOwnResult, NeedsQuantizedTokens
@@ -26,7 +26,7 @@ def plan_product(problem: Product) -> ProductPlan:
     products.require_one_format(problem)
     if problem.up is not None or problem.w.ndim != 2:
         raise Declined("it has no gated, batched or grouped product")
-    if problem.w.format == "mxfp4" and gpu_facts(problem.w.device).architecture not in ("sm_100", "sm_103"):
+    if problem.w.format == "mxfp4" and gpu_facts(problem.w.device).architecture not in SM_100_FAMILY:
         raise Declined("torch has MXFP4 only on sm_100 and sm_103")
     if problem.w.shape[0] % 16:
         raise Declined("N must be a multiple of 16")

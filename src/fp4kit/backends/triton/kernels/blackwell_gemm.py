@@ -1,4 +1,4 @@
-"""FP4 x FP4 on Blackwell's block-scaled tensor cores: tcgen05.mma on sm_100 and sm_103, mma.sync on sm_120.
+"""FP4 x FP4 on Blackwell's block-scaled tensor cores: tcgen05.mma on sm_100 and sm_103, else mma.sync.
 
 Layout. TMA fetches codes, and scales too if they are TILED in cuBLAS's 128x4 layout, whose tiles of 512 bytes
 are what tensor memory takes. Other scales are read where they lie, a step ahead. So are those of GROUPED
