@@ -112,16 +112,38 @@ def test_processes_racing_on_an_empty_cache(folder):
     assert [entry.suffix for entry in folder.iterdir()] == [".bin"] * 20
 
 
-@pytest.mark.parametrize("trouble", ["damaged", "unwritable"])
-def test_trouble_with_tritons_own_cache_names_it(tmp_path, monkeypatch, trouble):
+@pytest.fixture
+def compile_with_triton(tmp_path, monkeypatch):
+    """Gives the code of a small kernel, by way of a cache in `tmp_path / "cache"`."""
     pytest.importorskip("triton")
-    kernel = next(iter(convert.kernels()))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    return lambda: compile_kernel(next(iter(convert.kernels())), "sm_80").asm["ptx"]
+
+
+def truncate(paths):
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:20])
+
+
+@pytest.mark.parametrize("trouble", ["damaged", "unwritable"])
+def test_trouble_with_tritons_own_cache_names_it(tmp_path, compile_with_triton, trouble):
     if trouble == "unwritable":
         (tmp_path / "cache").touch()
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
-    if trouble == "damaged":
-        compile_kernel(kernel, "sm_80")
-        for path in tmp_path.rglob("*.json"):
-            path.write_bytes(path.read_bytes()[:20])
+    else:
+        compile_with_triton()
+        # No version of Triton recovers from damaged metadata that a whole index leads to.
+        truncate(path for path in tmp_path.rglob("*.json") if not path.name.startswith("__grp__"))
     with pytest.raises(RuntimeError, match=f"{tmp_path}/cache is damaged.*TRITON_CACHE_DIR"):
-        compile_kernel(kernel, "sm_80")
+        compile_with_triton()
+
+
+def test_a_damaged_index_in_tritons_cache_is_rebuilt_or_named(tmp_path, compile_with_triton):
+    """Triton 3.6 raises, while 3.8 and later count it as a miss and compile again."""
+    expected = compile_with_triton()
+    (index,) = tmp_path.rglob("__grp__*.json")
+    truncate([index])
+    try:
+        outcome = compile_with_triton()
+    except RuntimeError as error:
+        outcome = str(error)
+    assert outcome == expected or f"{tmp_path}/cache is damaged" in outcome
