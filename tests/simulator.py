@@ -104,7 +104,12 @@ def _interpreting():
         return handle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
 
     def binary_op(a, b, op):
-        return of_type(op(numbers(a), numbers(b)), a.dtype) if a.dtype.scalar.is_bf16() else binary(a, b, op)
+        if a.dtype.scalar.is_bf16():
+            return of_type(op(numbers(a), numbers(b)), a.dtype)
+        result = binary(a, b, op)
+        # The interpreter gives a comparison its operands' type. Broadcasting then turns a mask into integers,
+        # which the loads and stores of Triton 3.9 refuse.
+        return handle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def dot(a, b, sums, *_):
         return of_type(numbers(a).astype(np.float64) @ numbers(b) + sums.data, tl.float32)
