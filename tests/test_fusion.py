@@ -1,6 +1,7 @@
 """Gated MLPs and q, k and v run fused, and only where that is right."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp4kit import FP4Linear, quantize_model, use_backend
+from fp4kit.nn import overrides
 
 pytestmark = pytest.mark.once_on_cpu
 
@@ -32,7 +34,9 @@ class MLP(nn.Module):
 
 
 def mlp_with(formula):
-    return type("Other", (MLP,), {"forward": formula})()
+    """The formula is named as a method of the class, since one that was put there later is never fused."""
+    formula.__code__ = formula.__code__.replace(co_qualname="Other.forward")
+    return type("Other", (MLP,), {"forward": formula, "__module__": __name__})()
 
 
 class OneProjection(nn.Module):
@@ -163,9 +167,79 @@ def test_q_k_and_v_share_a_launch(device, format, bias):
     assert_right(original, model, products=3, inputs=2)
 
 
+class Scales(Attention):
+    def forward(self, x):
+        q = self.q_proj(x)
+        x *= 2
+        return torch.cat((q, self.k_proj(x), self.v_proj(x)), -1)
+
+
+class WritesToAView(Attention):
+    def forward(self, x):
+        half = x[..., :32]
+        q, k = self.q_proj(x), self.k_proj(x)
+        half.data.zero_()
+        return torch.cat((q, k, self.v_proj(x)), -1)
+
+
+class AssignsToASlice(Attention):
+    def forward(self, x):
+        q = self.q_proj(x)
+        if x.dim() > 1:
+            x[..., :8] = 0
+        return torch.cat((q, self.k_proj(x), self.v_proj(x)), -1)
+
+
+class CallsAFunction(Attention):
+    def forward(self, x):
+        return torch.cat((self.q_proj(x), self.k_proj(x), self.v_proj(F.relu(x, True))), -1)
+
+
+class GivesOut(Attention):
+    def forward(self, x):
+        return torch.cat((self.q_proj(x), self.k_proj(torch.neg(x, out=x)), self.v_proj(x)), -1)
+
+
+@each("make", [Scales, WritesToAView, AssignsToASlice, CallsAFunction, GivesOut])
+@each("mode", [torch.no_grad, torch.inference_mode])
+def test_an_attention_may_change_its_input_between_projections(make, mode):
+    model = quantized(original := make())
+    dense = in_float64(original, model)
+    with mode():
+        x = torch.randn(3, 64)
+        torch.testing.assert_close(model(x.clone()).double(), dense(x.double()), rtol=1e-4, atol=1e-4)
+
+
+@each("make products", [(Attention, 1), (MLP, 2)])
+def test_fusion_returns_when_a_forward_is_restored(make, products, monkeypatch):
+    model, forward = quantized(original := make()), make.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(make, "forward", functools.wraps(forward)(lambda self, x: 2 * forward(self, x)))
+        model = pickle.loads(pickle.dumps(model))
+        assert_right(original, model, products=3)
+    assert_right(original, model, products)
+
+
+@each("make products", [(Attention, 1), (MLP, 2)])
+def test_fusion_is_traced_whole(make, products):
+    torch.compiler.reset()
+    model, x, graphs = quantized(make()), torch.randn(3, 64), []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.no_grad():
+        assert_equal(compiled(x), model(x))
+    assert sum("_product" in str(node.target) for node in graphs[0].graph.nodes) == products
+
+
+def test_global_hooks_that_cannot_be_seen_switch_fusion_off(monkeypatch):
+    model = quantized(MLP())
+    monkeypatch.delattr(nn.modules.module, "_global_forward_hooks")
+    assert overrides.is_watched(model.gate)
+
+
 def test_nothing_outlives_the_call_of_an_attention():
     model, x = quantized(Attention()), torch.randn(3, 64)
-    model(x)
+    with torch.no_grad():
+        model(x)
     x.zero_()
     assert_equal(model.k_proj(x), model.k_proj.bias.expand(3, -1))
 
@@ -228,7 +302,8 @@ def test_calibrated_layers_keep_their_own_scales():
         for number, layer in enumerate(own for own in model.children() if isinstance(own, FP4Linear)):
             layer.activation_scale = torch.tensor(0.002 + 0.001 * number)
         x = torch.randn(3, 64)
-        assert_equal(model(x), type(original).forward(model, x))
+        with torch.no_grad():
+            assert_equal(model(x), type(original).forward(model, x))
 
 
 @each("make", [Attention, MLP])
@@ -245,9 +320,10 @@ def test_gradients_pass_through(device, make):
 def test_threads_share_a_model(device):
     model = quantized(Attention(), device).bfloat16()
     xs = [torch.randn(3, 64, device=device, dtype=BF16) for _ in range(200)]
-    expected = list(map(model, xs))
+    run = torch.no_grad()(lambda x: model(x))  # q, k and v share a launch only without gradients
+    expected = list(map(run, xs))
     with ThreadPoolExecutor(4) as pool:
-        assert_equal(torch.stack(list(pool.map(model, xs))), torch.stack(expected))
+        assert_equal(torch.stack(list(pool.map(run, xs))), torch.stack(expected))
 
 
 @each("make", [Attention, MLP])
@@ -256,7 +332,8 @@ def test_a_dropped_model_is_freed_at_once(make):
     gc.collect()
     gc.disable()
     try:
-        model(torch.randn(3, 64))
+        with torch.no_grad():
+            model(torch.randn(3, 64))
         codes = weakref.ref(next(model.buffers()))
         del model
         assert codes() is None

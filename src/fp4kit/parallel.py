@@ -15,17 +15,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .models import cuts
+from .models import cuts, inheriting
 from .models.describing import fp4_layer, fp4_modules
 from .models.layers import Layer, Part, Target
 from .nn import shards
+from .nn.experts import FP4Experts
 from .nn.fusion import fuse
+from .nn.gathering import gather_when_needed
+from .nn.overrides import has_hooks
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 __all__ = ["load_model", "shard"]
 
+_Cuts = Mapping[str, cuts.Cut]
+_Groups = Mapping[str, _Cuts]  # by the path of an MLP or an attention
 _LINEAR_SHARDS = {
     cuts.COLUMN: shards.ColumnShard,
     cuts.GATHERED: shards.GatheredShard,
@@ -49,15 +54,18 @@ def load_model(
     from .integrations import loading
 
     cutter, chosen = _cutter(mesh), {}
+    groups: dict[str, _Cuts] = {}
 
     def divide(model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, Part]:
         chosen.update(cutter.automatic(model, layers) if plan is None else cutter.by_plan(layers, plan))
+        groups.update(_chosen_groups(cutter.groups(model, layers), chosen))
         return {path: cut.part for path, cut in chosen.items()}
 
     options.setdefault("device", mesh.device_type)
     model = loading.load(name_or_path, divide, **options)
     for path, cut in chosen.items():
-        model.set_submodule(path, _as_shard(model.get_submodule(path), cut, mesh))
+        _make_shard(path, model.get_submodule(path), cut, mesh)
+    _connect(model, chosen, groups)
     return model
 
 
@@ -78,21 +86,24 @@ def shard(
     if not modules or any(isinstance(module, shards.Shard) for module in model.modules()):
         raise ValueError("model must have FP4 layers, and none that is sharded already")
     layers = {path: fp4_layer(path, module) for path, module in modules.items()}
+    obstacles = inheriting.obstacles_to_cutting(model, modules)
+    if plan is None:
+        layers = {path: layer for path, layer in layers.items() if path not in obstacles}
     chosen = cutter.automatic(model, layers) if plan is None else cutter.by_plan(layers, plan)
-    for path in chosen:
-        if modules[path]._forward_hooks or modules[path]._forward_pre_hooks:
-            raise ValueError(f"{path} has a hook, which would be lost; add hooks after sharding")
+    groups = _chosen_groups(cutter.groups(model, layers), chosen)
+    _check_cuts(modules, chosen, groups, obstacles)
+    aliases = inheriting.paths_by_id(model)
     for path, cut in chosen.items():
         old = modules.pop(path)
-        module = layers.pop(path).part(cut.part).build(_target(old)).train(old.training)
-        trained = {name for name, own in old.named_parameters() if own.requires_grad}
-        for name, own in module.named_parameters():
-            own.requires_grad_(name in trained)
-        new = _as_shard(module, cut, mesh)
+        new = layers.pop(path).part(cut.part).build(_target(old))
+        inheriting.inherit(path, old, new)
+        _make_shard(path, new, cut, mesh)
         if not path:
             return new
-        model.set_submodule(path, new)
+        for alias in aliases[id(old)]:
+            model.set_submodule(alias, new)
     fuse(model)
+    _connect(model, chosen, groups)
     return model
 
 
@@ -110,10 +121,63 @@ def _target(module: torch.nn.Module) -> Target:
     return Target(next(module.buffers()).device, dtypes[0], activations)
 
 
-def _as_shard(module: torch.nn.Module, cut: cuts.Cut, mesh: "DeviceMesh") -> torch.nn.Module:
+def _chosen_groups(groups: _Groups, chosen: _Cuts) -> _Groups:
+    """Those whose layers have the styles that the default plan would give them."""
+    return {
+        owner: group
+        for owner, group in groups.items()
+        if all(path in chosen and chosen[path].style == cut.style for path, cut in group.items())
+    }
+
+
+def _check_cuts(
+    modules: Mapping[str, torch.nn.Module], chosen: _Cuts, groups: _Groups, obstacles: Mapping[str, str]
+) -> None:
+    grouped = {path for group in groups.values() for path in group}
+    has_column = any(cut.style == cuts.COLUMN and path not in grouped for path, cut in chosen.items())
+    for path, cut in chosen.items():
+        if path in obstacles:
+            raise ValueError(f"{path or 'model'} cannot be sharded, as it has {obstacles[path]}")
+        sees_part = has_column and cut.style in (cuts.COLUMN, cuts.ROW) and path not in grouped
+        if sees_part and (has_hooks(modules[path]) or path.endswith(".base_layer")):
+            raise ValueError(
+                f"{path or 'model'} has a hook or an adapter, which would see only one rank's part in the "
+                f"style {cut.style!r}; use {cuts.GATHERED!r}"
+            )
+
+
+def _make_shard(path: str, module: torch.nn.Module, cut: cuts.Cut, mesh: "DeviceMesh") -> None:
     if cut.style == cuts.EXPERTS:
-        module = shards.ExpertShard(module).train(module.training)
+        module.__class__ = shards.ExpertShard if isinstance(module, FP4Experts) else shards.GeneralExpertShard
     else:
         module.__class__ = _LINEAR_SHARDS[cut.style]
-    vars(module).update(_mesh=mesh, _run=cut.run, _total=cut.total)
-    return module
+    vars(module).update(_mesh=mesh, _run=cut.run, _total=cut.total, _path=path or "this layer")
+    if cut.style != cuts.ROW:
+        for bias in module.parameters():
+            shards.mark_as_part(bias)
+
+
+def _connect(model: torch.nn.Module, chosen: _Cuts, groups: _Groups) -> None:
+    """Makes sure that what lies between a column and its row is either right or refused."""
+    for owner in groups:
+        gather_when_needed(model.get_submodule(owner))
+    grouped = {path for group in groups.values() for path in group}
+    columns = [path for path, cut in chosen.items() if cut.style == cuts.COLUMN]
+    for path, cut in chosen.items():
+        if cut.style == cuts.ROW and columns:
+            doubtful = path not in grouped and _has_dense_parameters(_module_around(model, path, columns))
+            vars(model.get_submodule(path)).update(_follows_column=True, _has_parameters_before=doubtful)
+
+
+def _module_around(model: torch.nn.Module, row: str, columns: list[str]) -> torch.nn.Module:
+    """The smallest one that holds the row and a column."""
+    path = row
+    while path and not any(column.startswith(f"{path}.") for column in columns):
+        path = path.rpartition(".")[0]
+    return model.get_submodule(path)
+
+
+def _has_dense_parameters(module: torch.nn.Module) -> bool:
+    return any(
+        list(own.parameters(recurse=False)) for own in module.modules() if not isinstance(own, shards.Shard)
+    )

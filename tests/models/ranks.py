@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import fp4kit
 from fp4kit.checkpoints.shards import Shards
 from fp4kit.nn.general_experts import GeneralExperts, MixedStack
+from fp4kit.nn.shards import Shard
 
 DATA = Path(__file__).parent / "data"
 CHECKPOINTS = (
@@ -96,6 +97,10 @@ def _distinct_codes(model):
     return {own.untyped_storage().data_ptr(): own for own in codes}.values()
 
 
+def shard_kinds(model):
+    return {path: type(own).__name__ for path, own in model.named_modules() if isinstance(own, Shard)}
+
+
 def refusal(action):
     try:
         action()
@@ -118,8 +123,8 @@ def main(folder):
         results[name, "loaded"] = run(name, model)
         whole = fp4kit.load_model(DATA / name, dtype=torch.float32)
         results[name, "sharded"] = run(name, fp4kit.parallel.shard(whole, mesh))
-        results[name, "kinds"] = {path: type(own).__name__ for path, own in model.named_modules()}
-        assert results[name, "kinds"] == {path: type(own).__name__ for path, own in whole.named_modules()}
+        results[name, "kinds"] = shard_kinds(model)
+        assert shard_kinds(model) == shard_kinds(whole)
     for name in ARCHITECTURES:
         results[name] = tiny.outputs(fp4kit.parallel.shard(architecture(name), mesh))
     calibrated = fp4kit.parallel.load_model(
@@ -144,7 +149,7 @@ def main(folder):
         refusal(lambda: fp4kit.save_model(model, folder / "saved")),
         refusal(lambda: model.load_state_dict(model.state_dict())),
         refusal(lambda: fp4kit.parallel.shard(architecture("phi3"), mesh, {"gate_up_proj": "column"})),
-        refusal(lambda: fp4kit.parallel.shard(hooked, mesh)),
+        refusal(lambda: fp4kit.parallel.shard(hooked, mesh, PLANS["pair"])),
         refusal(lambda: fp4kit.parallel.shard(network("nvfp4"), mesh)[0].weight.sum()),
     ]
     torch.save(results, folder / f"{mesh.get_local_rank()}.pt")

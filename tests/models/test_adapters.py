@@ -5,8 +5,10 @@ from pathlib import Path
 
 import oracle
 import pytest
+import tiny
 import torch
 from operands import assert_equal, each
+from twins import twins
 
 import fp4kit
 
@@ -45,7 +47,7 @@ def test_lora_gets_the_gradients_of_a_dense_base(device, checkpointing):
     assert len(trained(model)) == 2 * len(layers)
     for name, expected in trained(dense).items():
         torch.testing.assert_close(trained(model)[name].grad, expected.grad, rtol=1e-3, atol=1e-5)
-    with torch.no_grad():  # q, k and v share their launch again, beneath the adapters
+    with torch.no_grad():
         torch.testing.assert_close(model.eval()(ids).logits, dense.eval()(ids).logits, rtol=1e-4, atol=1e-4)
 
 
@@ -100,3 +102,86 @@ def test_the_trainer_saves_an_adapter_that_loads_again(tmp_path):
     restored = peft.PeftModel.from_pretrained(load("ct_mxfp4", "cpu"), tmp_path / "checkpoint-2")
     assert_equal(restored(ids).logits, model.eval()(ids).logits)
     assert not torch.allclose(restored(ids).logits, untrained, atol=1e-3)
+
+
+def lora(**options):
+    return peft.LoraConfig(r=4, init_lora_weights=False, **options)
+
+
+DROPPED = [
+    ("qwen3_moe", {"target_modules": "all-linear"}),
+    ("qwen3_moe", {"target_modules": r".*\.(q|gate|up|down)_proj"}),
+    ("qwen2_moe", {"target_modules": ["q_proj", "down_proj"]}),
+    ("mixtral", {"target_modules": ["q_proj", "w2"]}),
+    ("gpt_oss", {"target_modules": ["q_proj"], "target_parameters": ["1.mlp.experts.gate_up_proj"]}),
+    ("llama4_text", {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}),
+    ("llama", {"target_modules": ["q_proj"], "target_parameters": ["v_proj.weight"]}),
+]
+
+
+@each("model_type options", DROPPED)
+def test_an_adapter_that_would_lose_tensors_is_refused(model_type, options, tmp_path):
+    model, dense = twins(model_type)
+    adapted = peft.get_peft_model(copy.deepcopy(dense), lora(**options))
+    adapted.save_pretrained(tmp_path)
+    names = list(model.state_dict())
+    for attempt in (
+        lambda: peft.get_peft_model(model, lora(**options)),
+        lambda: peft.inject_adapter_in_model(lora(**options), model),
+        lambda: peft.PeftModel.from_pretrained(model, tmp_path),
+        lambda: model.load_adapter(str(tmp_path)),
+        lambda: model.add_adapter(lora(**options)),
+    ):
+        with pytest.raises(ValueError, match=r"would be dropped.*target_modules"):
+            attempt()
+        assert list(model.state_dict()) == names
+    with pytest.raises(ValueError, match="has an adapter on its weights"):
+        fp4kit.quantize_model(adapted)
+    assert not tiny.fp4_paths(adapted)
+
+    for own in model, dense:  # the way out that the message names
+        torch.manual_seed(0)
+        own.add_adapter(lora(target_modules=["q_proj", "o_proj"]))
+    tiny.assert_same(model, dense)
+    with pytest.raises(ValueError, match="would be dropped"):
+        model.add_adapter(lora(**options), "second")
+    assert list(model.peft_config) == ["default"]
+
+
+@each("quantized_first", [False, True])
+def test_a_second_adapter_is_checked_too(quantized_first):
+    model = tiny.build("qwen3_moe")
+    if quantized_first:
+        model = with_lora(fp4kit.quantize_model(model), ["q_proj"])
+    else:
+        model = fp4kit.quantize_model(with_lora(model, ["q_proj"]))
+    for own in model, copy.deepcopy(model):
+        with pytest.raises(ValueError, match="would be dropped"):
+            own.add_adapter("second", lora(target_modules="all-linear"))
+        own.add_adapter("second", lora(target_modules=["k_proj"]))
+
+
+@each(
+    "model_type options",
+    [
+        ("gpt_oss", {"target_modules": "all-linear"}),  # which leaves its experts alone
+        ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["mlp.gate.weight"]}),
+        ("qwen2_moe", {"target_modules": ["shared_expert.down_proj"]}),
+        ("llama", {"target_modules": ["q_proj"], "use_dora": True, "modules_to_save": ["lm_head"]}),
+    ],
+)
+def test_other_adapters_load_as_on_the_dense_model(model_type, options, tmp_path):
+    model, dense = twins(model_type)
+    dense = peft.get_peft_model(dense, lora(**options))
+    dense.save_pretrained(tmp_path)
+    tiny.assert_same(peft.PeftModel.from_pretrained(model, tmp_path), dense.eval())
+
+
+def test_modules_that_an_adapter_trains_whole_must_be_dense():
+    config = lora(target_modules=["q_proj"], modules_to_save=["mlp"])
+    with pytest.raises(ValueError, match=r"modules_to_save covers model\.layers\.0\.mlp"):
+        peft.get_peft_model(twins("llama")[0], config)
+    model = peft.get_peft_model(tiny.build("llama"), config)
+    names = set(trained(model))
+    with pytest.warns(UserWarning, match="weights that an adapter trains"):
+        assert set(trained(fp4kit.quantize_model(model))) == names

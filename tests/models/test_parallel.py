@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import rank_checks
 import ranks
 import tiny
 import torch
@@ -19,10 +20,10 @@ from fp4kit.models.describing import fp4_layer
 pytest.importorskip("transformers")
 
 
-def test_two_ranks_agree_with_one_process(tmp_path):
+def run_ranks(script, *arguments):
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     child = subprocess.run(
-        [sys.executable, *launch, ranks.__file__, tmp_path],
+        [sys.executable, *launch, script.__file__, *arguments],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
@@ -30,6 +31,15 @@ def test_two_ranks_agree_with_one_process(tmp_path):
         check=False,
     )
     assert child.returncode == 0, child.stderr
+
+
+def test_gradients_and_hooks_are_those_of_one_process():
+    pytest.importorskip("peft")
+    run_ranks(rank_checks)
+
+
+def test_two_ranks_agree_with_one_process(tmp_path):
+    run_ranks(ranks, tmp_path)
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
     for name in ranks.CHECKPOINTS:
         check_model(name, results)

@@ -67,15 +67,22 @@ class Cutter(NamedTuple):
                 continue
             if cut := self._cut(layer, GATHERED if isinstance(layer, LinearLayer) else EXPERTS):
                 cuts[path] = cut
+        for group in self.groups(model, layers).values():
+            cuts |= group
+        return cuts
+
+    def groups(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, dict[str, Cut]]:
+        """The MLPs and attentions that can be columns and a row, each with the cuts of its layers."""
+        groups = {}
         for path, module in model.named_modules():
             prefix = f"{path}." if path else ""
             own = {name: layers.get(prefix + name) for name, _ in module.named_children()}
             linears = {name: layer for name, layer in own.items() if isinstance(layer, LinearLayer)}
             if len(linears) >= 3:
                 group = dict(self._mlp(module, linears)) or dict(self._attention(module, linears))
-                if all(group.values()):
-                    cuts |= {prefix + name: cut for name, cut in group.items() if cut}
-        return cuts
+                if group and all(group.values()):
+                    groups[path] = {prefix + name: cut for name, cut in group.items() if cut}
+        return groups
 
     def _mlp(
         self, module: torch.nn.Module, linears: Mapping[str, LinearLayer]

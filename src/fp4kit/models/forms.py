@@ -1,6 +1,6 @@
 """Tells which modules of a dense model are products that an FP4 module can stand for."""
 
-import copy
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import reference, validation
+from ..nn.experts_base import Activation
 from ..nn.linear import FP4Linear
 from ..problems import GATINGS
 
@@ -72,39 +73,21 @@ def _experts_form(module: Any) -> ExpertsForm | None:
     count, hidden, inner = (module.down_proj.mT if transposed else module.down_proj).shape
     k = getattr(module, names[0]).shape[1 if transposed else 2]
     shapes = dict.fromkeys(("gate", "up") if gated else ("up",), (inner, k)) | {"down": (hidden, inner)}
-    activation = _Activation(module, not concatenated)
-    gating = _gating(module, activation) if gated and routed else None
+    activation, gating = Activation(module), _gating(module) if gated and routed else None
     return ExpertsForm(count, shapes, transposed, not concatenated, biased, routed, activation, gating)
 
 
-class _Activation(torch.nn.Module):
-    """The experts' own, from a copy of them without weights."""
-
-    _is_hf_initialized = True
-
-    def __init__(self, experts: torch.nn.Module, interleaved: bool) -> None:
-        super().__init__()
-        bare = copy.copy(experts)
-        bare._parameters = {}
-        vars(bare).pop("forward", None)  # accelerate's would keep the weights alive
-        vars(bare).pop("_old_forward", None)
-        vars(self)["_bare"] = bare  # not as a child, which has no place in the model
-        self._interleaved = interleaved
-
-    def forward(self, *projections: torch.Tensor) -> Any:
-        bare: Any = self._bare
-        if len(projections) == 1:
-            return bare.act_fn(*projections)
-        if not hasattr(bare, "_apply_gate"):
-            return bare.act_fn(projections[0]) * projections[1]
-        return bare._apply_gate(torch.stack(projections, -1 if self._interleaved else -2).flatten(-2))
-
-
-def _gating(module: torch.nn.Module, activation: torch.nn.Module) -> dict[str, Any] | None:
+def _gating(module: torch.nn.Module) -> dict[str, Any] | None:
     """Found by trying it on inputs from tiny to huge, as each architecture spells it differently."""
+    activation: Any = Activation(module)
+    if any(own.is_replaced() for own in (activation.dense_apply_gate, *activation.child_forwards.values())):
+        return None
+    # Hooks must not see this trial. The FP4 experts look for them on each call.
+    for name, child in module.named_children():
+        vars(activation.bare)[name] = functools.partial(type(child).forward, child)
     sizes = torch.logspace(-3, 5, 49, dtype=torch.float64, device="cpu")
     gate, up = torch.meshgrid([torch.cat((-sizes, sizes))] * 2, indexing="ij")
-    expected = activation(gate, up)
+    expected = activation.forward(gate, up)
 
     def candidates(name: str, usual: float) -> list[float]:
         given = (getattr(module, attribute, None) for attribute in (name, f"swiglu_{name}"))

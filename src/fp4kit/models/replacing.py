@@ -1,47 +1,49 @@
 """Replaces the dense layers of a model in memory with FP4 ones."""
 
-from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from ..arguments import check_dtype
 from ..formats import FLOAT_DTYPES
+from ..nn.adapters import guard_tuners
 from ..nn.fusion import fuse
-from ..nn.linear import FP4Linear
+from . import inheriting
 from .describing import dense_layer
 from .forms import Form
 from .layers import Target
 from .quantizing import Magnitudes, quantized
-from .recipe import Recipe
+from .recipe import Recipe, warn_unquantized
+from .save_guards import guard_saving
 
 _DTYPES = *FLOAT_DTYPES, torch.float64
-_HOOKS = [name for name in vars(torch.nn.Module()) if name.startswith("_forward_") or "backward_" in name]
 
 
 def replace_layers(model: torch.nn.Module, forms: Mapping[str, Form], recipe: Recipe) -> torch.nn.Module:
     """Returns the model, or its replacement if it is itself one of those layers."""
     for path in forms:
         _check_readable(path, model.get_submodule(path))
+        _check_adapter(model, path)
+    forms = _replaceable(model, forms)
     layers = {path: dense_layer(path, model.get_submodule(path), form) for path, form in forms.items()}
     magnitudes = Magnitudes(layers, forms, recipe.share_global_scales)
     magnitudes.measure_all()  # bad weights raise before anything has changed
 
-    aliases = _paths_by_id(model)
+    aliases = inheriting.paths_by_id(model)
     for path in forms:
         old = model.get_submodule(path)
         weight = next(old.parameters())
         dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype
         target = Target(weight.device, dtype, recipe.activations)
-        new = quantized(layers.pop(path), recipe, magnitudes).build(target).train(old.training)
-        _keep_biases(old, new)
-        vars(new).update({name: vars(old)[name] for name in _HOOKS})
+        new = quantized(layers.pop(path), recipe, magnitudes).build(target)
+        inheriting.inherit(path, old, new)
         if not path:
             return new
         for alias in aliases[id(old)]:
             model.set_submodule(alias, new)
     fuse(model)
+    guard_tuners(model)
+    guard_saving(model)
     return model
 
 
@@ -51,19 +53,22 @@ def _check_readable(path: str, module: torch.nn.Module) -> None:
         raise ValueError(f"{path} is offloaded, so its weights cannot be read; use `fp4kit quantize`")
 
 
-def _paths_by_id(model: torch.nn.Module) -> dict[int, list[str]]:
-    """Not by the modules themselves, which would keep the dense ones alive."""
-    paths = defaultdict(list)
-    for path, module in model.named_modules(remove_duplicate=False):
-        paths[id(module)].append(path)
-    return paths
+def _check_adapter(model: torch.nn.Module, path: str) -> None:
+    """PEFT's wrapper for `target_parameters` adds to the dense weight on each call."""
+    parent, _, name = path.rpartition(".")
+    if name == "base_layer" and hasattr(model.get_submodule(parent), "parameter_name"):
+        raise ValueError(
+            f"{path} has an adapter on its weights (target_parameters), which FP4 weights cannot take; "
+            "merge the adapter first with merge_and_unload(), or exclude this layer"
+        )
 
 
-def _keep_biases(old: Any, new: torch.nn.Module) -> None:
-    """A linear layer keeps the very parameter, which may be tied or in an optimizer."""
-    if isinstance(new, FP4Linear) and old.bias is not None and old.bias.dtype == new.bias.dtype:
-        new.bias = old.bias
-        return
-    trained = {"down" in name: own.requires_grad for name, own in old.named_parameters() if "bias" in name}
-    for name, own in new.named_parameters():
-        own.requires_grad_(trained["down" in name])
+def _replaceable(model: torch.nn.Module, forms: Mapping[str, Form]) -> dict[str, Form]:
+    """Leaves out the layers that would behave differently as FP4 layers, and names them."""
+    kept = {path: why for path in forms if (why := inheriting.obstacle_to_quantizing(model, path))}
+    if kept and len(kept) == len(forms):
+        path, why = next(iter(kept.items()))
+        raise ValueError(f"the model has no layer that is left to quantize: {path or 'it'} has {why}")
+    for why in dict.fromkeys(kept.values()):
+        warn_unquantized([path for path in kept if kept[path] == why], f"each has {why}")
+    return {path: form for path, form in forms.items() if path not in kept}

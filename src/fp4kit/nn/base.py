@@ -10,6 +10,7 @@ from ..arguments import check_device, check_tensor
 from ..formats import CODE_DTYPES, FORMATS
 from ..functional import grouped_linear, linear, quantize
 from ..tensor import FP4Tensor
+from ..torch_internals import is_any_autocast_enabled
 
 
 class _Packing(NamedTuple):
@@ -71,14 +72,21 @@ class FP4Module(torch.nn.Module):
         offsets: torch.Tensor | None = None,
         out_dtype: torch.dtype | None = None,
         biased: bool = True,
+        common_scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """`linear`, or with offsets `grouped_linear`. NVFP4 activations take the calibrated scale, if any."""
+        """`linear`, or with offsets `grouped_linear`. NVFP4 activations take the calibrated scale, if any.
+
+        Without one, a rank that has only a part of the input gets the scale of the whole from `common_scale`.
+        """
         w, bias = self._weights(prefix), getattr(self, f"{prefix}bias") if biased else None
         if isinstance(x, FP4Tensor):
             return _multiply(x, w, offsets, bias, None, out_dtype)
-        if activations != "nvfp4" or (scale := self._buffers[f"{prefix}activation_scale"]) is None:
-            return _multiply(x, w, offsets, bias, activations, out_dtype)
-        if offsets is not None:
+        scale = self._buffers[f"{prefix}activation_scale"] if activations == "nvfp4" else None
+        if scale is None:
+            if activations != "nvfp4" or common_scale is None:
+                return _multiply(x, w, offsets, bias, activations, out_dtype)
+            scale = common_scale(x)
+        elif offsets is not None:
             scale = scale[unfused.group_of_each(x.shape[0], offsets).clamp(max=len(w) - 1)]
         y = _multiply(quantize(x, "nvfp4", global_scale=scale), w, offsets, bias, None, out_dtype or x.dtype)
         if x.requires_grad and torch.is_grad_enabled():
@@ -113,7 +121,7 @@ class FP4Module(torch.nn.Module):
 
 def autocast(x: Any) -> Any:
     """As torch's own products treat their input."""
-    if isinstance(x, torch.Tensor) and torch._C._is_any_autocast_enabled() and x.is_floating_point():
+    if isinstance(x, torch.Tensor) and is_any_autocast_enabled() and x.is_floating_point():
         kind = x.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             return x.to(torch.get_autocast_dtype(kind))

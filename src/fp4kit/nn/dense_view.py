@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ..functional import dequantize
 from ..tensor import FP4Tensor
@@ -44,8 +43,9 @@ class DenseView(torch.Tensor):
             raise RuntimeError(_READ_ONLY)
         if func.__name__ in _PAST_THE_DISPATCHER:
             args = args[0]._expand(), *args[1:]
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs or {})
+        # A Parameter's handler just calls the function. A Tensor's would make every result a DenseView.
+        plain_call: Any = torch.nn.Parameter.__torch_function__
+        result = plain_call(func, types, args, kwargs or {})
         if func.__name__ == "numpy":
             result.flags.writeable = False
         return result
@@ -56,22 +56,20 @@ class DenseView(torch.Tensor):
         given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         for parameter in parameters:
             written = parameter.alias_info is not None and parameter.alias_info.is_write
-            if written and pytree.tree_any(lambda leaf: isinstance(leaf, cls), given.get(parameter.name)):
+            if written and any(isinstance(own, cls) for own in _listed(given.get(parameter.name))):
                 raise RuntimeError(_READ_ONLY)
 
         def run() -> Any:
-            dense_args, dense_kwargs = pytree.tree_map_only(cls, lambda view: view._expand(), (args, kwargs))
-            return func(*dense_args, **dense_kwargs)
+            return func(*_expanded(args), **{name: _expanded(value) for name, value in kwargs.items()})
 
         if not (func.is_view and isinstance(base := args[0], cls)):
             return run()
         if func._can_decompose():  # in inference mode, ops that may or may not copy arrive whole
             return func.decompose(*args, **kwargs)
         like = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
-        views, tree = pytree.tree_flatten(func(like, *args[1:], **kwargs))
-        return tree.unflatten(
-            [cls(own, base.device, partial(_leaf, run, place)) for place, own in enumerate(views)]
-        )
+        results = func(like, *args[1:], **kwargs)
+        views = [cls(own, base.device, partial(_nth, run, n)) for n, own in enumerate(_listed(results))]
+        return views[0] if isinstance(results, torch.Tensor) else type(results)(views)
 
 
 def dense_view(source: FP4Tensor, dtype: torch.dtype) -> DenseView:
@@ -79,5 +77,16 @@ def dense_view(source: FP4Tensor, dtype: torch.dtype) -> DenseView:
     return DenseView(like, source.device, lambda: dequantize(source, dtype))
 
 
-def _leaf(run: Callable[[], Any], place: int) -> Any:
-    return pytree.tree_leaves(run())[place]
+def _expanded(argument: Any) -> Any:
+    """An operator's arguments are nested only in lists and tuples."""
+    if isinstance(argument, list | tuple):
+        return [_expanded(own) for own in argument]
+    return argument._expand() if isinstance(argument, DenseView) else argument
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _nth(run: Callable[[], Any], place: int) -> Any:
+    return _listed(run())[place]

@@ -3,15 +3,16 @@
 import torch
 
 from .. import reference, unfused, validation
-from ..functional import moe
+from ..functional import dequantize, moe
 from ..problems import Mixture
 from ..tensor import FP4Tensor
 from .base import FP4Module, autocast
+from .experts_base import CommonScale, Experts, zero_unused_rows
 
 _PREFIXES = "gate_", "up_", "down_"
 
 
-class FP4Experts(FP4Module):
+class FP4Experts(FP4Module, Experts):
     """The experts of a mixture-of-experts layer, without its router. The arguments are those of `moe`.
 
     The weights are frozen, and kept as they come, as buffers: `gate_codes`, `gate_scales`,
@@ -79,9 +80,15 @@ class FP4Experts(FP4Module):
         ids: torch.Tensor,
         weights: torch.Tensor,
         out_dtype: torch.dtype | None,
+        common_scale: CommonScale | None = None,
     ) -> torch.Tensor:
-        if self._has_activation_scales and self.activations == "nvfp4" and isinstance(x, torch.Tensor):
-            return self._mix_calibrated(x, ids, weights).to(out_dtype or x.dtype)
+        self._check_dense_forward()
+        has_own_scales = self.activations == "nvfp4" and (
+            self._has_activation_scales or common_scale is not None
+        )
+        if self._is_activation_changed() or (has_own_scales and isinstance(x, torch.Tensor)):
+            x = dequantize(x, torch.bfloat16) if isinstance(x, FP4Tensor) else x
+            return self._mix_unfused(x, ids, weights, common_scale).to(out_dtype or x.dtype)
         return moe(
             x,
             self.gate,
@@ -99,18 +106,26 @@ class FP4Experts(FP4Module):
             out_dtype=out_dtype,
         )
 
-    def _mix_calibrated(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """Each projection of each expert quantizes its input with a scale of its own, so nothing is fused."""
+    def _mix_unfused(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, common_scale: CommonScale | None
+    ) -> torch.Tensor:
+        """For what `moe` does not take: global scales for the activations, or another activation."""
         validation.check_mixture(Mixture(x, self.gate, self.up, self.down, ids, weights))
         if not torch.compiler.is_compiling():
             reference.check_ids(ids, len(self.gate))
         gating = validation.gating_of(self.gating, self.swiglu_alpha, self.swiglu_limit)
 
         def mlp(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-            def project(prefix: str, tokens: torch.Tensor) -> torch.Tensor:
-                return self._project(prefix, tokens, "nvfp4", offsets, torch.float32)
-
-            hidden = reference.gated(project("gate_", rows), project("up_", rows), gating)
-            return project("down_", hidden.to(x.dtype))
+            gate, up = (
+                self._project(prefix, rows, self.activations, offsets, torch.float32)
+                for prefix in ("gate_", "up_")
+            )
+            changed = self._is_activation_changed()
+            hidden = (self._activate(gate, up) if changed else reference.gated(gate, up, gating)).to(x.dtype)
+            if common_scale is not None:
+                hidden = zero_unused_rows(hidden, offsets)
+            return self._project(
+                "down_", hidden, self.activations, offsets, torch.float32, common_scale=common_scale
+            )
 
         return unfused.mixture(x, ids, weights, len(self.gate), mlp)

@@ -4,15 +4,15 @@ A module keeps its children, attributes and state, and its class becomes a subcl
 checks on each call that fusing is still right, so adapters, hooks and replaced layers simply work.
 """
 
-import functools
-from typing import Any
-
 import torch
 
+from .attention_source import norms_between_projections
 from .fused_mlp import FusedMLP
 from .joined_qkv import JoinedQKV, is_self_attention
 from .linear import FP4Linear
+from .overrides import Method, undecorated
 from .patterns import gated_mlp
+from .subclasses import mix_in
 
 
 def fuse(model: torch.nn.Module) -> None:
@@ -20,28 +20,22 @@ def fuse(model: torch.nn.Module) -> None:
     for module in model.modules():
         if not any(isinstance(child, FP4Linear) for child in module.children()):
             continue
-        kind: type = type(module)
-        if is_self_attention(module):
-            if not isinstance(module, JoinedQKV):
-                module.__class__ = _subclass(JoinedQKV, kind)
-                module.register_load_state_dict_post_hook(JoinedQKV._join)
-            module._join()  # type: ignore[operator]
-        elif not isinstance(module, FusedMLP) and (mlp := gated_mlp(module)) is not None and mlp.is_silu:
-            module.__class__ = _subclass(FusedMLP, kind)
-            activation = None if mlp.activation is None else type(module._modules[mlp.activation])
-            vars(module).update(_mlp=mlp, _activation_type=activation)
+        if not isinstance(module, JoinedQKV | FusedMLP):
+            _fuse(module)
+        if isinstance(module, JoinedQKV):
+            module._join()
 
 
-@functools.cache
-def _subclass(fusion: type, original: type) -> Any:
-    members = {"__module__": original.__module__, "__reduce_ex__": _reduce}
-    return type(original.__name__, (fusion, original), members)
-
-
-def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-    """pickle cannot find the subclass by its name."""
-    return _blank, type(module).__bases__, module.__getstate__()
-
-
-def _blank(fusion: type, original: type) -> Any:
-    return object.__new__(_subclass(fusion, original))
+def _fuse(module: torch.nn.Module) -> None:
+    if (forward := Method(type(module))).is_replaced():
+        return
+    if is_self_attention(module):
+        norms = norms_between_projections(undecorated(type(module).forward))
+        if norms is not None and all(name in module._modules for name in norms):
+            mix_in(JoinedQKV, module)
+            module.register_load_state_dict_post_hook(JoinedQKV._join)
+            vars(module).update(_unfused=forward, _norms=norms)
+    elif (mlp := gated_mlp(module)) is not None and mlp.is_silu:
+        mix_in(FusedMLP, module)
+        activation = None if mlp.activation is None else Method(type(module._modules[mlp.activation]))
+        vars(module).update(_unfused=forward, _mlp=mlp, _silu=activation)

@@ -8,6 +8,8 @@ import torch
 from .. import reference, unfused
 from ..tensor import FP4Tensor
 from .base import FP4Module, autocast
+from .experts_base import CommonScale, Experts, zero_unused_rows
+from .overrides import call_private
 
 
 class FP4Stack(FP4Module):
@@ -27,43 +29,62 @@ class FP4Stack(FP4Module):
     def __len__(self) -> int:
         return len(self._weights(""))
 
-    def forward(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-        return self._project("", rows, self.activations, offsets, torch.float32)
+    def forward(
+        self, rows: torch.Tensor, offsets: torch.Tensor, common_scale: CommonScale | None = None
+    ) -> torch.Tensor:
+        if common_scale is not None:
+            rows = zero_unused_rows(rows, offsets)
+        return self._project("", rows, self.activations, offsets, torch.float32, common_scale=common_scale)
 
 
 class MixedStack(torch.nn.ModuleList):
     """One projection of every expert, each a linear layer of its own. It reads the offsets on the host."""
 
-    def forward(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, rows: torch.Tensor, offsets: torch.Tensor, common_scale: CommonScale | None = None
+    ) -> torch.Tensor:
+        """It needs no common scale, since each expert takes one from its own rows."""
         first: Any = self[0]
         # Zeros that depend on the rows: a rank without tokens must still take part in the backward pass.
         result = rows[:, :0].sum(1, keepdim=True, dtype=torch.float32).repeat(1, first.out_features)
         for expert, own in reference.groups(offsets, len(rows)) or ():
-            result[own] = self[expert](rows[own])
+            result[own] = call_private(self[expert], rows[own])
         return result
 
 
-class GeneralExperts(torch.nn.Module):
+class GeneralExperts(Experts):
     """Called like `FP4Experts`. `activation` takes the results of "gate", if there is one, and of "up"."""
-
-    _is_hf_initialized = True
 
     def __init__(self, stacks: Mapping[str, FP4Stack | MixedStack], activation: torch.nn.Module) -> None:
         super().__init__()
-        self.stacks, self._activation = torch.nn.ModuleDict(stacks), activation
+        self.stacks = torch.nn.ModuleDict(stacks)
+        vars(self)["_activation"] = activation
         self._count = len(stacks["down"])
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         return self._mix(autocast(x), topk_ids, topk_weights, None)
 
     def _mix(
-        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out_dtype: torch.dtype | None
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out_dtype: torch.dtype | None,
+        common_scale: CommonScale | None = None,
     ) -> torch.Tensor:
-        return unfused.mixture(x, ids, weights, self._count, self._mlp).to(out_dtype or x.dtype)
+        def mlp(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+            return self._mlp(rows, offsets, common_scale)
 
-    def _mlp(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-        inputs = [self.stacks[role](rows, offsets) for role in ("gate", "up") if role in self.stacks]
-        result: torch.Tensor = self.stacks["down"](self._activation(*inputs).to(rows.dtype), offsets)
+        return unfused.mixture(x, ids, weights, self._count, mlp).to(out_dtype or x.dtype)
+
+    def _mlp(
+        self, rows: torch.Tensor, offsets: torch.Tensor, common_scale: CommonScale | None = None
+    ) -> torch.Tensor:
+        self._check_dense_forward()
+        stacks = self.stacks
+        inputs = [call_private(stacks[role], rows, offsets) for role in ("gate", "up") if role in stacks]
+        hidden = self._activate(*inputs).to(rows.dtype)
+        result: torch.Tensor = call_private(stacks["down"], hidden, offsets, common_scale)
         return result
 
 

@@ -7,16 +7,16 @@ import torch
 
 from ..functional import linear
 from ..tensor import FP4Tensor
+from .attention_source import QKV
 from .base import is_plain
-from .linear import FP4Linear, are_alike, scope
-
-_QKV = "q_proj", "k_proj", "v_proj"
+from .linear import FP4Linear, are_alike, can_fuse, scope
+from .overrides import Method, is_watched
 
 
 def is_self_attention(module: torch.nn.Module) -> bool:
     """Others may give k and v another input, or none, and their share of the launch would be wasted."""
     causal = getattr(module, "is_causal", None) is True and not getattr(module, "is_kv_shared_layer", False)
-    return causal and all(name in module._modules for name in _QKV)
+    return causal and all(name in module._modules for name in QKV)
 
 
 def _addresses(weights: Sequence[FP4Tensor]) -> tuple[int, ...]:
@@ -56,13 +56,15 @@ class SharedLaunch:
 class JoinedQKV(torch.nn.Module):
     """The three layers' buffers are consecutive rows of one weight. If one is replaced, they run apart."""
 
+    _unfused: Method  # the `forward` that is known to leave its input alone between q, k and v
+    _norms: tuple[str, ...]  # the children that it calls between them
     _joined: FP4Tensor | None = None
     _views: tuple[FP4Tensor, ...] = ()  # what each layer was given
     _addresses: tuple[int, ...] = ()  # of those, as a new `.data` keeps a tensor's identity
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # Gradient checkpointing, when compiled, forbids the scope's side effect.
-        if (self.training and torch.is_grad_enabled()) or (layers := self._joined_layers()) is None:
+        layers: list[Any] = [self._modules.get(name) for name in QKV]
+        if not self._can_share(layers):
             return super().forward(*args, **kwargs)
         assert self._joined is not None
         outer, scope.launch = scope.launch, SharedLaunch(layers, self._joined)
@@ -71,15 +73,21 @@ class JoinedQKV(torch.nn.Module):
         finally:
             scope.launch = outer
 
-    def _layers(self) -> list[Any]:
-        """An adapter of PEFT's calls the layer that it wraps with the same tensor."""
-        children: dict[str, Any] = self._modules
-        return [children[name]._modules.get("base_layer", children[name]) for name in _QKV]
+    def _can_share(self, layers: list[Any]) -> bool:
+        """A hook or an adapter might change the input in place after the product for all three is made.
 
-    def _joined_layers(self) -> list[FP4Linear] | None:
-        layers = self._layers()
-        if self._joined is None or not are_alike(layers):
-            return None
+        With gradients they run apart too, since autograd would take a write to one result as a write to all.
+        """
+        if torch.is_grad_enabled() or self._unfused.is_replaced() or not can_fuse(layers):
+            return False
+        for name in self._norms:
+            if (norm := self._modules.get(name)) is not None and is_watched(norm):
+                return False
+        return self._are_joined(layers)
+
+    def _are_joined(self, layers: list[FP4Linear]) -> bool:
+        if self._joined is None:
+            return False
         for layer, view in zip(layers, self._views, strict=True):
             w = layer.fp4_weight
             if (
@@ -87,16 +95,19 @@ class JoinedQKV(torch.nn.Module):
                 or w.scales is not view.scales
                 or w.global_scale is not view.global_scale
             ):
-                return None
+                return False
             if (layer.bias is None) != (layers[0].bias is None):
-                return None
-        return layers if torch.compiler.is_compiling() or self._addresses == _addresses(self._views) else None
+                return False
+        return torch.compiler.is_compiling() or self._addresses == _addresses(self._views)
 
     def _join(self, *_: Any) -> None:
-        if self._joined_layers() is not None:
+        children = [self._modules.get(name) for name in QKV]
+        # Layers stay joined beneath PEFT's adapters, to share a launch again once those are unloaded.
+        layers: list[Any] = [getattr(child, "base_layer", child) for child in children]
+        if (alike := are_alike(layers)) and self._are_joined(layers):
             return
         self._joined, self._views = None, ()
-        if not are_alike(layers := self._layers()):
+        if not alike:
             return
         weights = [layer.fp4_weight for layer in layers]
         kinds = {

@@ -12,6 +12,7 @@ from ..functional import dequantize, quantize
 from ..tensor import FP4Tensor
 from .base import FP4Module, autocast
 from .dense_view import dense_view
+from .overrides import Method, is_watched
 
 
 class _Scope(threading.local):
@@ -35,6 +36,10 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         activation_scale: a calibrated global scale for NVFP4 activations, as a float32 scalar. Without one,
             each call takes it from its input.
     """
+
+    _dense_forward = Method(torch.nn.Linear)  # of the class that it stands for
+    _is_fusable = True
+    _path = "this layer"
 
     def __init__(
         self,
@@ -81,7 +86,9 @@ class FP4Linear(FP4Module, torch.nn.Linear):
     def forward(self, input: torch.Tensor | FP4Tensor) -> torch.Tensor:
         if scope.launch is not None and (shared := scope.launch.result(self, input)) is not None:
             return shared  # type: ignore[no-any-return]
-        return self._project("", self._tokens(input), self.activations)
+        if self._dense_forward.is_replaced():
+            return self._run_replaced_forward(input)
+        return self._multiply(input)
 
     def reset_parameters(self) -> None:
         if self.bias is not None:
@@ -90,6 +97,19 @@ class FP4Linear(FP4Module, torch.nn.Linear):
     def extra_repr(self) -> str:
         quantized = f", activations={self.activations}" if self.activations else ""
         return f"{super().extra_repr()}, {self.fp4_weight.format}{quantized}"
+
+    def _multiply(self, x: Any) -> torch.Tensor:
+        return self._project("", self._tokens(x), self.activations)
+
+    def _run_replaced_forward(self, x: Any) -> torch.Tensor:
+        """Code that was written for nn.Linear reads `weight`, which dequantizes."""
+        kind = self._dense_forward.kind
+        if self.activations or isinstance(x, FP4Tensor) or not issubclass(kind, torch.nn.Linear):
+            raise RuntimeError(
+                f"{self._dense_forward} was replaced, but {self._path} is an FP4 layer that cannot run code "
+                "for dense operands; use a hook, replace FP4Linear.forward, or keep the layer dense"
+            )
+        return kind.forward(self, x)
 
     def _tokens(self, x: Any) -> Any:
         """The input as it is multiplied, by this layer or by a fused op in its place."""
@@ -114,14 +134,27 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         return super()._apply(fn, recurse)
 
 
+_FORWARD = FP4Linear.forward
+
+
 def are_alike(layers: Sequence[Any]) -> bool:
-    """Whether one op can stand for them all. Calibrated ones each quantize the input in their own way."""
+    """Whether one product can stand for theirs. Calibrated ones each quantize the input in their own way."""
     first = layers[0]
-    if not isinstance(first, FP4Linear) or type(first).forward is not FP4Linear.forward:
+    if not isinstance(first, FP4Linear) or not first._is_fusable:
         return False
     for layer in layers:
         if type(layer) is not type(first) or layer._packings != first._packings:
             return False
         if layer.activations != first.activations or layer._is_calibrated():
+            return False
+    return True
+
+
+def can_fuse(layers: Sequence[Any]) -> bool:
+    """Whether they are alike, and calling them would do nothing but multiply."""
+    if not are_alike(layers) or type(layers[0]).forward is not _FORWARD:
+        return False
+    for layer in layers:  # noqa: SIM110  (a generator takes longer, and this runs in every step of decoding)
+        if is_watched(layer) or layer._dense_forward.is_replaced():
             return False
     return True

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from .overrides import Method
+
 _OTHER_NAMES = "torch", "nn", "functional", "F", "silu", "chunk"
 
 
@@ -28,11 +30,14 @@ class _ChildTracer(fx.Tracer):
 
 def gated_mlp(module: torch.nn.Module) -> GatedMLP | None:
     if isinstance(known := vars(module).get("_mlp"), GatedMLP):  # it is fused, so its forward is ours
-        return known
+        silu = vars(module)["_silu"]
+        return (
+            known if silu is None or type(module._modules.get(str(known.activation))) is silu.kind else None
+        )
     children = list(module.children())
     if len(children) > 4 or sum(isinstance(child, torch.nn.Linear) for child in children) not in (2, 3):
         return None
-    if not _is_fixed_formula(module):
+    if Method(type(module)).is_replaced() or not _is_fixed_formula(module):
         return None
     try:
         x, *steps, output = _ChildTracer().trace(copy.copy(module)).nodes

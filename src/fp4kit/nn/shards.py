@@ -5,15 +5,25 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from .. import reference
 from .base import autocast
 from .dense_view import DenseView
+from .experts import FP4Experts
+from .general_experts import GeneralExperts
 from .linear import FP4Linear
+
+_PARTIAL_GRADIENT = (
+    "{} takes one rank's part of a result, and that part depends on a trainable tensor of which each rank "
+    "would get only its share of the gradient. Freeze that tensor, or shard the layers before it in the "
+    "style 'column-gather'. For experts, leave them out of the plan"
+)
 
 
 class Shard(torch.nn.Module):
     _mesh: Any  # a DeviceMesh of one dimension
     _run: slice  # this rank's rows, columns or experts
     _total: int  # of all ranks
+    _path: str
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if any(key.startswith(prefix) for key in state_dict):  # another rank's would fit just as well
@@ -30,22 +40,56 @@ class Shard(torch.nn.Module):
         result: torch.Tensor = _Sum.apply(partial, self._mesh.get_group())  # type: ignore[no-untyped-call, unused-ignore]
         return result
 
+    def _common_scale(self, part: torch.Tensor) -> torch.Tensor:
+        """The global scale that NVFP4 activations would have if one process held all ranks' parts."""
+        magnitudes = part.detach().abs().nan_to_num(0.0, 0.0).flatten()
+        largest = torch.nn.functional.pad(magnitudes, (0, 1)).amax(0, keepdim=True).float()  # it may be empty
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self._mesh.get_group())
+        return reference.automatic_global_scale(largest)
+
+    def _checked(self, part: torch.Tensor) -> torch.Tensor:
+        """The same values, whose backward pass raises if it would leave a tensor with a partial gradient."""
+        if part.requires_grad and not torch.compiler.is_compiling() and _reaches_unshared_leaf(part):
+            return _Refuse.apply(part, _PARTIAL_GRADIENT.format(self._path))  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
+        return part
+
 
 class _LinearShard(Shard, FP4Linear):
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
         _refuse_weight()
 
+    def _run_replaced_forward(self, x: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{self._dense_forward} was replaced, but {self._path} holds one rank's part, so it cannot run "
+            "code for a whole weight; use a hook, or leave the layer out of the plan"
+        )
+
 
 class ColumnShard(_LinearShard):
-    """Takes the whole input, and gives this rank's outputs."""
+    """Takes the whole input, and gives this rank's outputs, or all of them while `_gathers` is set."""
+
+    _gathers = False
+
+    @property
+    def _is_fusable(self) -> bool:  # type: ignore[override]
+        return not self._gathers
 
     def _tokens(self, x: Any) -> Any:
         return self._shared(autocast(x))
 
+    def _multiply(self, x: Any) -> torch.Tensor:
+        own = super()._multiply(x)
+        if not self._gathers:
+            return own
+        # all_gather needs parts of one size. A sum with zeros is exact.
+        return self._summed(torch.nn.functional.pad(own, (self._run.start, self._total - self._run.stop)))
 
-class GatheredShard(Shard, FP4Linear):
+
+class GatheredShard(ColumnShard):
     """Takes the whole input, and gives all outputs."""
+
+    _gathers = True
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
@@ -53,38 +97,70 @@ class GatheredShard(Shard, FP4Linear):
         like = torch.empty(self._total, self.in_features, dtype=self._dense_dtype, device="meta")
         return DenseView(like, self.fp4_weight.device, _refuse_weight)
 
-    def forward(self, input: Any) -> torch.Tensor:
-        own = self._project("", self._shared(autocast(input)), self.activations)
-        # all_gather needs parts of one size. A sum with zeros is exact.
-        return self._summed(torch.nn.functional.pad(own, (self._run.start, self._total - self._run.stop)))
-
 
 class RowShard(_LinearShard):
     """Takes this rank's inputs, and gives all outputs. The ranks' sums meet in float32."""
 
-    def forward(self, input: Any) -> torch.Tensor:
-        x = autocast(input)
-        if x.shape[-1] == self._total != self.in_features:
+    _is_fusable = False
+    _follows_column = False
+    _has_parameters_before = False  # whether dense parameters may lie between that column and this layer
+
+    def _multiply(self, x: Any) -> torch.Tensor:
+        x = autocast(x)
+        if x.shape[-1] == self._total:
             x = self._shared(x)[..., self._run]
-        y = self._summed(self._project("", x, self.activations, out_dtype=torch.float32, biased=False))
+        elif self._follows_column:
+            if self._has_parameters_before and x.requires_grad and torch.compiler.is_compiling():
+                raise RuntimeError(
+                    f"torch.compile hides whether a tensor between {self._path} and its column would get "
+                    "only one rank's share of its gradient; train without it, or use the style "
+                    "'column-gather'"
+                )
+            x = self._checked(x)
+        own = self._project("", x, self.activations, None, torch.float32, False, self._common_scale)
+        y = self._summed(own)
         return (y if self.bias is None else y + self.bias).to(x.dtype)
 
 
-class ExpertShard(Shard):
+class _ExpertShard(Shard):
     """Takes all tokens, and runs them through this rank's experts."""
 
-    def __init__(self, experts: torch.nn.Module) -> None:
-        super().__init__()
-        self._experts: Any = experts
-
-    def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
-        x, ids = autocast(x), topk_ids - self._run.start
+    def _mix(self, x: Any, ids: torch.Tensor, weights: torch.Tensor, *_: Any) -> torch.Tensor:
         # An id past the last expert stays one on every rank.
-        elsewhere = (topk_ids >= self._run.stop) & (topk_ids < self._total)
-        own = self._experts._mix(
-            self._shared(x), ids.masked_fill(elsewhere, -1), self._shared(topk_weights), torch.float32
+        elsewhere = (ids >= self._run.stop) & (ids < self._total)
+        own_ids = (ids - self._run.start).masked_fill(elsewhere, -1)
+        own = super()._mix(  # type: ignore[misc]
+            self._shared(x), own_ids, self._shared(weights), torch.float32, self._common_scale
         )
-        return self._summed(own).to(x.dtype)
+        return self._summed(self._checked(own)).to(x.dtype)
+
+
+class ExpertShard(_ExpertShard, FP4Experts):  # type: ignore[misc, unused-ignore]
+    pass
+
+
+class GeneralExpertShard(_ExpertShard, GeneralExperts):  # type: ignore[misc, unused-ignore]
+    pass
+
+
+def mark_as_part(parameter: torch.Tensor) -> None:
+    """For a bias that is cut, whose gradient on this rank is all that there is to it."""
+    vars(parameter)["_is_one_ranks_part"] = True
+
+
+def _reaches_unshared_leaf(part: torch.Tensor) -> bool:
+    """Whether a gradient can flow from one rank's part to a replicated tensor without being summed."""
+    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(part).node]
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        if hasattr(node, "variable") and not hasattr(node.variable, "_is_one_ranks_part"):
+            return True
+        if not hasattr(node, "sums_over_ranks"):
+            earlier = {own for own, _ in node.next_functions if own is not None} - seen
+            seen |= earlier
+            nodes += earlier
+    return False
 
 
 def _refuse_weight() -> NoReturn:
@@ -110,9 +186,20 @@ class _Sum(torch.autograd.Function):
 class _SumGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, group: Any) -> torch.Tensor:
-        ctx.group = group
+        ctx.group, ctx.sums_over_ranks = group, True
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return _all_reduce(gradient, ctx.group), None
+
+
+class _Refuse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, message: str) -> torch.Tensor:
+        ctx.message = message
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> NoReturn:
+        raise RuntimeError(ctx.message)

@@ -1,0 +1,134 @@
+"""Gives a new layer the hooks and attributes of the one that it replaces, or says why that cannot be done."""
+
+import functools
+import re
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..nn.experts import FP4Experts
+from ..nn.experts_base import Experts
+from ..nn.general_experts import GeneralExperts, UnroutedExperts
+from ..nn.linear import FP4Linear
+from ..nn.overrides import HOOK_ATTRIBUTES, Method, has_hooks
+
+_FORWARDS = "forward", "_old_forward"  # accelerate keeps the one that it wraps under the second name
+_PEFT_TRAINS = {"modules_to_save", "prompt_encoder"}  # its names for whole modules that belong to an adapter
+_FP4_TENSORS = "codes", "scales", "global_scale", "activation_scale", "bias"
+
+
+def inherit(path: str, old: Any, new: Any) -> None:
+    """The two share their dicts of hooks, so that a handle still removes its hook."""
+    new.train(old.training)
+    _inherit_biases(old, new)
+    own = vars(new)
+    own.update({name: vars(old)[name] for name in HOOK_ATTRIBUTES})
+    for hook in new._load_state_dict_pre_hooks.values():
+        if isinstance(getattr(hook, "module", None), weakref.ref):  # torch passes this one to the hook
+            hook.module = weakref.ref(new)
+    # Hooks may read attributes that were put on the layer.
+    for name, value in vars(old).items():
+        if name not in _FORWARDS and not hasattr(new, name):
+            own[name] = value
+    if _has_accelerate_hook(old):
+        own["_old_forward"] = new.forward
+        own["forward"] = functools.update_wrapper(functools.partial(old.forward.func, new), new.forward)
+    own["_path"] = path or "this layer"
+    if isinstance(new, Experts):
+        new._follow(old)
+    elif type(old) is not torch.nn.Linear:
+        own["_dense_forward"] = old._dense_forward if isinstance(old, FP4Linear) else Method(type(old))
+
+
+def obstacle_to_quantizing(model: torch.nn.Module, path: str) -> str | None:
+    """What the dense layer has that an FP4 layer would lose."""
+    module = model.get_submodule(path)
+    is_linear = "weight" in module._parameters
+    # An FP4Linear runs a replacement of nn.Linear's own forward, but of no other class's.
+    inherits_forward = type(module).forward is torch.nn.Linear.forward
+    if _has_own_forward(module) or (not inherits_forward and Method(type(module)).is_replaced()):
+        return "a replaced forward"
+    if _PEFT_TRAINS.intersection(path.split(".")):
+        return "weights that an adapter trains"
+    if is_linear and (module._modules or not _tensor_names(module) <= {"weight", "bias"}):
+        return "a parametrization, or tensors or modules beside its weight and bias"
+    if not is_linear and any(
+        _has_tensor_hook(own) for name, own in module.named_parameters() if "bias" in name
+    ):
+        return "a hook on a bias"
+    return None
+
+
+def obstacles_to_cutting(model: torch.nn.Module, modules: Mapping[str, torch.nn.Module]) -> dict[str, str]:
+    """For each FP4 layer that has one, what a rank's part of it would lose."""
+    owners = Counter(id(own) for module in model.modules() for own in module.parameters(recurse=False))
+    found = {}
+    for path, module in modules.items():
+        stacks = list(module.stacks.modules()) if isinstance(module, GeneralExperts) else []
+        if type(module) not in (FP4Linear, FP4Experts, GeneralExperts, UnroutedExperts):
+            found[path] = "a class of its own or a parametrization"
+        elif any(map(_has_own_forward, (module, *stacks))):
+            found[path] = "a replaced forward"
+        elif any(map(has_hooks, stacks)):
+            found[path] = "a hook on one of its projections"
+        elif _has_more_than_weights(module):
+            found[path] = "tensors or modules beside its weights and biases"
+        elif any(_has_tensor_hook(bias) or owners[id(bias)] > 1 for bias in module.parameters()):
+            found[path] = "a bias that is tied or has a hook"
+    return found
+
+
+def paths_by_id(model: torch.nn.Module) -> dict[int, list[str]]:
+    """Not by the modules themselves, which would keep the old ones alive."""
+    paths = defaultdict(list)
+    for path, module in model.named_modules(remove_duplicate=False):
+        paths[id(module)].append(path)
+    return paths
+
+
+def _inherit_biases(old: Any, new: torch.nn.Module) -> None:
+    """A linear layer keeps the very parameter if it can, since that may be tied or in an optimizer."""
+    is_linear = isinstance(new, FP4Linear) and old.bias is not None
+    if is_linear and (old.bias.dtype, old.bias.shape) == (new.bias.dtype, new.bias.shape):
+        new.bias = old.bias
+        return
+    # Dense experts have one bias for gate and up, so a parameter that has no namesake goes by its role.
+    namesakes = {name: own.requires_grad for name, own in old.named_parameters()}
+    trained = {_role(name): own.requires_grad for name, own in old.named_parameters()}
+    for name, own in new.named_parameters():
+        own.requires_grad_(namesakes.get(name, trained[_role(name)]))
+
+
+def _role(name: str) -> tuple[bool, bool]:
+    return "down" in name, "bias" in name
+
+
+def _has_own_forward(module: Any) -> bool:
+    """Such a function is bound to the old layer in ways that cannot be seen, except for accelerate's."""
+    forward = module._old_forward if _has_accelerate_hook(module) else vars(module).get("forward")
+    # When accelerate removes its hook, it leaves the class's own method on the instance.
+    return forward is not None and forward != type(module).forward.__get__(module)
+
+
+def _has_accelerate_hook(module: Any) -> bool:
+    forward = vars(module).get("forward")
+    return isinstance(forward, functools.partial) and forward.func.__module__ == "accelerate.hooks"
+
+
+def _has_more_than_weights(module: torch.nn.Module) -> bool:
+    """Experts in several formats may have dense weights too, and all experts may have an activation."""
+    if isinstance(module, FP4Linear) and module._modules:
+        return True
+    names = (re.sub(r"^stacks\.\w+\.\d+\.weight$", "codes", name) for name in _tensor_names(module))
+    return not all(name.endswith(_FP4_TENSORS) for name in names)
+
+
+def _has_tensor_hook(tensor: torch.Tensor) -> bool:
+    return any(getattr(tensor, name, None) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
+def _tensor_names(module: torch.nn.Module) -> set[str]:
+    return {name for name, _ in (*module.named_parameters(), *module.named_buffers())}

@@ -1,0 +1,129 @@
+"""Makes other libraries' `save_pretrained` refuse a model that has FP4 layers, before it writes anything.
+
+They would store our buffers, and on loading give random values to the dense weights that they miss. None of
+them has a hook that runs before its first file is written, and the model that is saved may be a parent of the
+one that was quantized, or a pipeline. So the methods are wrapped on their classes. For a model without FP4
+layers, the wrapper only calls the method.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..nn.base import FP4Module
+
+_guarded: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def guard_saving(model: torch.nn.Module) -> None:
+    guard = _Guard()
+    for module in model.modules():
+        if module is model or hasattr(type(module), "save_pretrained"):
+            vars(module)["_save_guard"] = guard
+
+
+class _Guard:
+    """Making one guards all classes. A model carries it so that this happens again where it is unpickled."""
+
+    def __init__(self) -> None:
+        _watch_new_models()
+        _guard_pipelines()
+        for kind in _with_subclasses(torch.nn.Module):
+            _guard_class(kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Guard, ()
+
+
+@functools.cache
+def _watch_new_models() -> None:
+    """A class that is defined or imported later is guarded when one of its models is given a child."""
+
+    def on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+        if hasattr(type(parent), "save_pretrained") and type(parent) not in _guarded:
+            _guard_class(type(parent))
+            _guard_pipelines()
+
+    torch.nn.modules.module.register_module_module_registration_hook(on_new_child)
+
+
+def _guard_pipelines() -> None:
+    """diffusers' pipelines are not modules. They would save other components before reaching the FP4 one."""
+    if (diffusers := sys.modules.get("diffusers")) is None:
+        return
+    with contextlib.suppress(RuntimeError):  # diffusers cannot import its pipelines, so there are none
+        _guard_class(diffusers.DiffusionPipeline)
+    for kind in _with_subclasses(diffusers.ConfigMixin):
+        if hasattr(kind, "components"):
+            _guard_class(kind)
+
+
+def _with_subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
+        yield from _with_subclasses(subclass)
+
+
+def _guard_class(kind: type) -> None:
+    for owner in kind.__mro__:
+        if owner in _guarded:
+            continue
+        _guarded.add(owner)
+        library = _library(owner)
+        for name in (
+            ("save_pretrained", "save") if library == "sentence_transformers" else ("save_pretrained",)
+        ):
+            if library != "peft" and inspect.isfunction(save := vars(owner).get(name)):
+                setattr(owner, name, _refusing(save, library))
+
+
+def _refusing(save: Callable[..., Any], library: str) -> Callable[..., Any]:
+    @functools.wraps(save)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (path := next(_written_fp4_layers(self, library), None)) is not None:
+            advice = (
+                "use fp4kit.save_model(model, path)"
+                if library == "transformers"
+                else "save the model's state_dict() with safetensors.torch.save_file. To load that, build "
+                "the model, call quantize_model on it in the same way, and then load_state_dict"
+            )
+            raise ValueError(
+                f"{type(self).__name__}.{save.__name__} cannot write FP4 layers such as {path}, since "
+                f"loading would give them random weights; {advice}"
+            )
+        return save(self, *args, **kwargs)
+
+    return checked
+
+
+def _written_fp4_layers(saved: Any, library: str) -> Iterator[str]:
+    if not isinstance(saved, torch.nn.Module):
+        for name, component in getattr(saved, "components", {}).items():
+            if isinstance(component, torch.nn.Module):
+                yield from (f"{name}.{path}" for path in _written_fp4_layers(component, library))
+        return
+    if library == "transformers" and getattr(saved, "hf_quantizer", None) is not None:
+        return  # the quantizer decides
+    # Of a model that has an adapter, these two libraries save only the adapter.
+    saves_adapters = library in ("transformers", "sentence_transformers") or _is_peft_model(saved)
+    skipped: set[torch.nn.Module] = set()
+    for path, module in saved.named_modules():
+        if saves_adapters and (_is_peft_model(module) or vars(module).get("_hf_peft_config_loaded")):
+            skipped.update(module.modules())
+        if isinstance(module, FP4Module) and module not in skipped:
+            yield path
+
+
+def _is_peft_model(module: torch.nn.Module) -> bool:
+    return any(_library(kind) == "peft" and "save_pretrained" in vars(kind) for kind in type(module).__mro__)
+
+
+def _library(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]

@@ -1,0 +1,108 @@
+"""What FP4 experts keep of the dense ones that they replace: their activation, its hooks and its settings."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .overrides import Method, without_hooks
+
+# Takes the hidden values of one rank's experts, and gives the NVFP4 global scale of all ranks' values.
+CommonScale = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Activation(torch.nn.Module):
+    """The activation of transformers' experts, run by a copy of them that has no weights."""
+
+    def __init__(self, experts: torch.nn.Module) -> None:
+        super().__init__()
+        bare = without_hooks(experts)
+        bare._parameters = {}
+        vars(self)["bare"] = bare  # not as a child, as it has no place in the model
+        self.dense_forward = Method(type(experts))
+        self.dense_apply_gate = Method(type(experts), "_apply_gate")
+        self.child_forwards = {name: Method(type(child)) for name, child in experts.named_children()}
+
+    def forward(self, *projections: torch.Tensor, apply_gate: Any = None) -> Any:
+        bare: Any = self.bare
+        if len(projections) == 1:
+            return bare.act_fn(*projections)
+        if not hasattr(bare, "_apply_gate"):
+            return bare.act_fn(projections[0]) * projections[1]
+        gate_up = torch.stack(projections, -2 if getattr(bare, "is_concatenated", True) else -1).flatten(-2)
+        return bare._apply_gate(gate_up) if apply_gate is None else apply_gate(gate_up)
+
+
+class Experts(torch.nn.Module):
+    """Has the dense experts' children, such as `act_fn`, so that they can be hooked and replaced."""
+
+    _is_hf_initialized = True
+    _activation: Any = None  # kept out of `_modules`, since the dense model has no such module
+    _has_new_settings = False
+    _path = "this layer"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The activation reads its settings, such as a limit, from the copy of the dense experts."""
+        super().__setattr__(name, value)
+        if not isinstance(self._activation, Activation) or name in ("training", "config") or name[0] == "_":
+            return
+        settings = vars(self._activation.bare)
+        if name in self._modules:  # the two share their children
+            is_new = settings.pop(name, None) is not None
+        elif is_new := (name in settings or name == "act_fn") and settings.get(name) is not value:
+            settings[name] = value
+        if is_new:
+            self._has_new_settings = True
+
+    def _follow(self, old: torch.nn.Module) -> None:
+        """Takes the activation and the children of dense experts, or of the FP4 ones that it is a part of."""
+        activation = old._activation if isinstance(old, Experts) else Activation(old)
+        if isinstance(activation, Activation):
+            for name, child in (activation.bare._modules | old._modules).items():
+                self._modules.setdefault(name, child)
+            activation = copy.copy(activation)
+            vars(activation)["bare"] = copy.copy(activation.bare)
+            vars(activation.bare)["_modules"] = self._modules
+        vars(self)["_activation"] = activation
+        vars(self).update(
+            {name: vars(old)[name] for name in ("_apply_gate", "_has_new_settings") if name in vars(old)}
+        )
+
+    def _apply_gate(self, gate_up: torch.Tensor) -> Any:
+        """transformers' name for the activation, by which callers wrap or replace it."""
+        return self._activation.bare._apply_gate(gate_up)
+
+    def _activate(self, *projections: torch.Tensor) -> Any:
+        if isinstance(self._activation, Activation):
+            return self._activation.forward(*projections, apply_gate=self._apply_gate)
+        return self._activation(*projections)
+
+    def _is_activation_changed(self) -> bool:
+        """Whether `moe`, which has the activation built in, would skip something."""
+        if (activation := self._activation) is None:
+            return False
+        if self._has_new_settings or "_apply_gate" in self.__dict__:
+            return True
+        dense_class = activation.dense_forward.kind
+        for name, forward in activation.child_forwards.items():
+            # An attribute of the class would hide the child.
+            if not forward.is_all_that_runs(self._modules.get(name)) or hasattr(dense_class, name):
+                return True
+        return activation.dense_apply_gate.is_replaced() or type(self)._apply_gate is not _APPLY_GATE
+
+    def _check_dense_forward(self) -> None:
+        if isinstance(self._activation, Activation) and self._activation.dense_forward.is_replaced():
+            raise RuntimeError(
+                f"{self._activation.dense_forward} was replaced, but {self._path} holds FP4 experts, which "
+                "cannot run code for dense weights; use a hook, or keep them dense with exclude='experts'"
+            )
+
+
+_APPLY_GATE = Experts._apply_gate
+
+
+def zero_unused_rows(hidden: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """The rows of other ranks' slots hold the activation of zero, which must not count towards a scale."""
+    unused = torch.arange(hidden.shape[0], device=hidden.device) >= offsets[-1]
+    return hidden.masked_fill(unused.unsqueeze(-1), 0)
