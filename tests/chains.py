@@ -94,7 +94,7 @@ def dense_chain(x, dense, w, between=lambda: None):
     y = step(swiglu(y, w, fresh))
     y = step(linear(y, w, y[0], activations=w.format, out_dtype=x.dtype))
     tokens = step(quantize(y, w.format))
-    y = step(linear(tokens, w, out_dtype=x.dtype))
+    y = step(linear(tokens, w, out_dtype=x.dtype, allow_fp8=True))  # that route has launches of its own
     step(linear(y, fresh))
     step(linear(x, w, out=y))
     step(dequantize(step(quantize(y, w.format))))

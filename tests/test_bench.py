@@ -274,6 +274,14 @@ def test_tokens_have_the_type_of_their_suite():
     assert tokens(Suite.MXFP4).dtype == torch.bfloat16
 
 
+def test_only_the_suite_that_is_named_for_it_allows_fp8():
+    problems = {
+        suite: shapes.cases([suite], [2])[0].shrunk().workload(Operands(CPU)).problem for suite in Suite
+    }
+    allowing = [suite for suite, problem in problems.items() if getattr(problem, "allow_fp8", False)]
+    assert allowing == [Suite.LLAMA_W4A4_FP8]
+
+
 def test_the_sweep_is_summarized_by_band_with_the_worst_first():
     humming_us = {1: 40, 16: 10, 17: 5, 64: None, 257: 30}
     results = [made_up_result(m, 10, 10, us, Suite.SWEEP) for m, us in humming_us.items()]

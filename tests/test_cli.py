@@ -201,7 +201,7 @@ def test_the_default_run_on_a_mock_gpu(fp8_tflops, w4a4_floor, monkeypatch, tmp_
     assert by_suite["group-gemm"]["floor_us"] == by_suite["moe"]["floor_us"] == 5
     assert (by_suite["llama"]["floor_us"], by_suite["llama"]["speedup_over_humming"]) == (5, 1.5)
     assert "torch_us" not in by_suite["llama"]
-    w4a4 = by_suite["llama-w4a4"]
+    w4a4 = by_suite["llama-w4a4-fp8"]
     assert w4a4.get("floor_us") == (pytest.approx(2 * w4a4["n"] * w4a4["k"]) if w4a4_floor else None)
     assert "Speed-up over Humming" in image.read_text()
 

@@ -63,9 +63,9 @@ def compiled(x, w, **options):
 
 @each("op", [linear, gated, explain, compiled])
 def test_each_value_of_allow_fp8_has_its_own_plan(planned, op):
-    for options in {}, {"allow_fp8": False}, {"allow_fp8": True}, {"allow_fp8": False}:
+    for options in {}, {"allow_fp8": False}, {"allow_fp8": True}, {}:
         op(*operands(), **options)
-    assert [problem.allow_fp8 for problem in planned] == [True, False]
+    assert [problem.allow_fp8 for problem in planned] == [False, True]
 
 
 @each("op", [linear, gated, explain])
@@ -153,8 +153,8 @@ def test_a_guard_sees_every_change_to_a_tensor(planned, mode, change):
         ("code_layout", "aiter"),
         ("activations", "mxfp4"),
         ("out_dtype", torch.float16),
-        ("allow_fp8", False),
-        ("allow_fp8", 1),
+        ("allow_fp8", True),
+        ("allow_fp8", 0),
     ],
 )
 def test_an_outline_sees_every_change_to_an_option(planned, name, value):

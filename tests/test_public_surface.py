@@ -17,7 +17,7 @@ PUBLIC = {
     layouts: "from_aiter_codes from_aiter_scales from_cublas_scales from_gguf "
     "to_aiter_codes to_aiter_scales to_cublas_scales to_gguf",
 }
-PRODUCT_KEYWORDS = "activations=None, out_dtype=None, out=None, allow_fp8=True"
+PRODUCT_KEYWORDS = "activations=None, out_dtype=None, out=None, allow_fp8=False"
 EXPERT_KEYWORDS = (
     "gate_bias=None, up_bias=None, down_bias=None, gating='swiglu', swiglu_alpha=None, swiglu_limit=None, "
     "activations=None"

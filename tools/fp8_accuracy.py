@@ -1,4 +1,4 @@
-"""Measures the error of MXFP4 x MXFP4 on FP8 tensor cores, as a share of the contract's bound.
+"""Measures the error of MXFP4 x MXFP4 with `allow_fp8=True`, as a share of the contract's bound.
 
     python examples/smollm2_layers.py --save layers.safetensors
     python tools/fp8_accuracy.py layers.safetensors
@@ -60,8 +60,9 @@ def report(name: str, data: Iterable[Operands]) -> None:
         x, w = repeated(tokens, TOKENS), repeated(weights, ROWS)
         for dtype in DTYPES:
             expected = expect(Product(x, w, out_dtype=dtype))
-            shares.append(expected.worst_share(linear(x, w, out_dtype=dtype)))
-            in_fp8.append(any("KIND=FLOAT8" in launch for launch in explain(x, w, out_dtype=dtype).launches))
+            shares.append(expected.worst_share(linear(x, w, out_dtype=dtype, allow_fp8=True)))
+            launches = explain(x, w, out_dtype=dtype, allow_fp8=True).launches
+            in_fp8.append(any("KIND=FLOAT8" in launch for launch in launches))
     # Unlike Python's max, torch's keeps a NaN.
     worst = "".join(f"{share:10.2f}" for share in torch.tensor(shares).view(-1, len(DTYPES)).amax(0))
     print(f"{name:10}{worst}{f'{sum(in_fp8)} of {len(in_fp8)}':>12}", flush=True)

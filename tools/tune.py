@@ -66,8 +66,9 @@ def _measure_shape(gpu: Capacity, source: TokenSource, m: int, weights: list[fp4
     floats = torch.randn(m, weights[0].shape[1], dtype=dtype, device="cuda")
     x = fp4kit.quantize(floats, "mxfp4") if source is TokenSource.EXPAND_FP4 else floats
     activations = "mxfp4" if source is TokenSource.QUANTIZE_MXFP4 else None
-    explain = partial(fp4kit.explain, x, weights[0], activations=activations)
-    calls = [partial(fp4kit.linear, x, w, activations=activations) for w in weights]
+    # The FP8 tile has costs to fit too, and is a candidate only if it is allowed.
+    explain = partial(fp4kit.explain, x, weights[0], activations=activations, allow_fp8=True)
+    calls = [partial(fp4kit.linear, x, w, activations=activations, allow_fp8=True) for w in weights]
 
     with mock.patch.object(costs, "choose", wraps=costs.choose) as choose:
         _planned_anew(explain)

@@ -162,9 +162,7 @@ def _grouped(x_type: str, format: str, *, quantized: bool = False, bias: bool = 
         x, w = _tokens(operands, x_type, _MANY, _K), experts.matrices(operands, format, _EXPERTS, _N, _K)
         offsets = torch.tensor(_OFFSETS, dtype=torch.int32, device=operands.device)
         w_bias, activations = operands.gaussian(_EXPERTS, _N) if bias else None, format if quantized else None
-        return workloads.product(
-            Product(x, w, w_bias, activations=activations, allow_fp8=False, offsets=offsets)
-        )
+        return workloads.product(Product(x, w, w_bias, activations=activations, offsets=offsets))
 
     return Case("grouped_linear", _operand_types(x_type, format, quantized) + ", bias" * bias, _MANY, build)
 

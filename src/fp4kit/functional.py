@@ -29,7 +29,7 @@ def quantize(
             NVFP4: "nearest" (default). Both: "mse", which tries nearby scales too.
         global_scale: NVFP4 only. A positive number, or a float32 tensor that broadcasts against
             `x.shape[:-1]`. `None` takes the largest finite magnitude over 2688; pass 1.0 for none.
-        scale_layout: "plain", "cublas" or "aiter".
+        scale_layout: "plain", "cublas" or "aiter", which like aiter takes [E, N, K] as [E * N, K].
     """
     if is_number(global_scale):
         check_tensor("x", x, FLOAT_DTYPES)
@@ -61,7 +61,7 @@ def linear(
     activations: str | None = None,
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
-    allow_fp8: bool = True,
+    allow_fp8: bool = False,
 ) -> torch.Tensor:
     """`x w^T + bias`, like `torch.nn.functional.linear`, with exact products and one final rounding.
 
@@ -72,8 +72,8 @@ def linear(
         activations: "nvfp4" or "mxfp4" quantizes a float x on the way, as `quantize(x, activations)` would.
         out_dtype: the result's dtype. By default x's, or bfloat16 for an FP4Tensor.
         out: a tensor of the result's shape and dtype to fill and return.
-        allow_fp8: lets a large MXFP4 x MXFP4 product with a 16-bit result run on FP8 tensor cores, whose
-            operands are exact but whose accumulator is narrower. False keeps it on the bfloat16 route.
+        allow_fp8: lets a large MXFP4 x MXFP4 product with a 16-bit result run on Hopper's FP8 tensor cores.
+            That is quicker, but their accumulator is narrower, so the numerical contract no longer holds.
     """
     return _product(Product(x, w, bias, None, None, activations, out_dtype, out, allow_fp8))
 
@@ -88,7 +88,7 @@ def swiglu(
     activations: str | None = None,
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
-    allow_fp8: bool = True,
+    allow_fp8: bool = False,
 ) -> torch.Tensor:
     """`silu(x gate^T + gate_bias) * (x up^T + up_bias)`, fused, and float32 until the last rounding.
 
@@ -126,7 +126,7 @@ def grouped_linear(
     """
     if offsets is None:
         raise TypeError("offsets must be a torch.Tensor, got None")
-    return _product(Product(x, w, bias, None, None, activations, out_dtype, out, False, offsets))
+    return _product(Product(x, w, bias, None, None, activations, out_dtype, out, offsets=offsets))
 
 
 def moe(
@@ -192,7 +192,7 @@ def explain(
     activations: str | None = None,
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
-    allow_fp8: bool = True,
+    allow_fp8: bool = False,
     offsets: torch.Tensor | None = None,
     down: FP4Tensor | None = None,
     topk_ids: torch.Tensor | None = None,

@@ -44,7 +44,7 @@ def _product_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | 
     x, w, bias, up, up_bias = problem[:5]
     projections = [(w, bias, _BIAS, gradient)]
     if up is not None:
-        alone = problem._replace(up=None, up_bias=None, out_dtype=torch.float32, allow_fp8=False)
+        alone = problem._replace(up=None, up_bias=None, out_dtype=torch.float32)
         gate_values, up_values = ops.product(alone), ops.product(alone._replace(w=up, bias=up_bias))
         sigmoid = gate_values.sigmoid()
         silu = gate_values * sigmoid

@@ -36,7 +36,7 @@ class Product(NamedTuple):
     activations: str | None = None
     out_dtype: torch.dtype | None = None
     out: torch.Tensor | None = None
-    allow_fp8: bool = True
+    allow_fp8: bool = False
     offsets: torch.Tensor | None = None
     gating: Gating | None = None  # only if grouped; None is plain SwiGLU
 

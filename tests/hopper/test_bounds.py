@@ -51,10 +51,10 @@ def weights(format, shape, **layouts):
     return random_fp4(format, shape, "cpu", global_scale=random_global_scale(shape[:-1], "cpu"), **layouts)
 
 
-def check(kernel, x, w, activations=None, out_dtype=BF16, on_gpu=None, saying=""):
+def check(kernel, x, w, activations=None, out_dtype=BF16, on_gpu=None, saying="", allow_fp8=False):
     bias = random_floats(w.shape[:-1], BF16, "cpu")
     gpu_x, gpu_w, gpu_bias = x.to("cuda"), w.to("cuda") if on_gpu is None else on_gpu, bias.to("cuda")
-    options = {"activations": activations, "out_dtype": out_dtype}
+    options = {"activations": activations, "out_dtype": out_dtype, "allow_fp8": allow_fp8}
     tokens = x if activations is None else quantize(x, activations)
     explanation = explain(gpu_x, gpu_w, **options)
     assert explanation.kernel == kernel
@@ -93,14 +93,14 @@ def test_fp8_tiles(force, tile, kind, activations):
     force.gemm(tile)
     floats, w = torch.randn(259, 608), quantize(torch.randn(130, 608), "mxfp4")
     w.scales.view(torch.uint8)[129, 1] = 60  # for the repair
-    check("gemm", floats.to(kind) if activations else quantize(floats, kind), w, activations)
+    check("gemm", floats.to(kind) if activations else quantize(floats, kind), w, activations, allow_fp8=True)
 
 
 @each("tile", [tile for tile in gemm_config.GEMM_TILES if tile.fp8])
 def test_fp8_blocks_with_several_tiles(force, tile):
     force.gemm(tile, paired=True)
     x, w = (quantize(torch.randn(rows, 256), "mxfp4") for rows in (259, 8600))
-    check("gemm", x, w)
+    check("gemm", x, w, allow_fp8=True)
 
 
 @each(

@@ -46,7 +46,7 @@ def uses_fp8(x, w, **options):
 def check(x, gate, up, activations=None, arrangement="contiguous"):
     exact_x = x if activations is None else quantize(x, activations)
     bias, shape = random_floats(gate.shape[:-1], FP32, "cuda") / 64, (*x.shape[:-1], gate.shape[-2])
-    options = {"activations": activations, "out_dtype": BF16}
+    options = {"activations": activations, "out_dtype": BF16, "allow_fp8": True}
     with guarded_output(shape, BF16, "cuda", arrangement) as out:
         assert_linear_contract(linear(x, gate, bias, out=out, **options), exact_x, gate, bias)
     with guarded_output(shape, BF16, "cuda", arrangement) as out:
@@ -99,8 +99,8 @@ def test_operands_are_exact_at_every_depth(force, tile):
     q = random_fp4("mxfp4", (300, 512), "cuda", scale_bytes=range(100, 127))
     ones = torch.full((512, 16), 127, dtype=torch.uint8)
     identity = FP4Tensor(oracle.pack(2 * torch.eye(512, dtype=torch.uint8)), ones, "mxfp4").to("cuda")
-    assert_equal(linear(q, identity).double(), oracle.decode(q))
-    assert_equal(linear(identity, q).double(), oracle.decode(q).T)
+    assert_equal(linear(q, identity, allow_fp8=True).double(), oracle.decode(q))
+    assert_equal(linear(identity, q, allow_fp8=True).double(), oracle.decode(q).T)
 
 
 @each("byte", [20, 200, 255])
@@ -118,18 +118,29 @@ def test_wide_rows_and_tokens_are_repaired(force, tile, byte, schedule):
 @pytest.mark.heavy
 @pytest.mark.usefixtures("force")
 @each("k", [4096, 14336])
-def test_large_products_take_it_unless_ruled_out(k):
+def test_large_products_take_it_only_if_allowed(k):
     x, w = (quantize(torch.randn(rows, k, device="cuda"), "mxfp4") for rows in (2048, 4096))
-    assert uses_fp8(x, w)
-    assert not uses_fp8(x, w, allow_fp8=False)
-    assert not uses_fp8(x, w, out_dtype=FP32)
-    assert not uses_fp8(x[:255], w)
-    assert_linear_contract(linear(x, w), x, w)
-    assert_equal(linear(x, w), linear(x, w))
+    assert uses_fp8(x, w, allow_fp8=True)
+    assert not uses_fp8(x, w)
+    assert not uses_fp8(x, w, allow_fp8=True, out_dtype=FP32)
+    assert not uses_fp8(x[:255], w, allow_fp8=True)
+    assert_linear_contract(linear(x, w, allow_fp8=True), x, w)
+    assert_equal(linear(x, w, allow_fp8=True), linear(x, w, allow_fp8=True))
 
 
 @pytest.mark.heavy
 @pytest.mark.usefixtures("force")
-def test_ruling_it_out_meets_the_contract_on_any_data():
+def test_the_default_meets_the_contract_on_any_data():
     x, w = (random_fp4("mxfp4", (rows, 2048), "cuda") for rows in (2048, 4096))
-    assert_linear_contract(linear(x, w, allow_fp8=False), x, w)
+    assert_linear_contract(linear(x, w), x, w)
+
+
+@pytest.mark.heavy
+@each("dtype", [BF16, FP16])
+@each("depth", range(5, 11))
+def test_the_default_keeps_the_small_products_that_follow_a_large_one(dtype, depth):
+    """The accumulator of the FP8 tensor cores drops them all."""
+    rows = torch.full((2048, 4096), 1.5 * 2.0**-depth, device="cuda")
+    rows[:, :32], rows[:, 0] = 0, 1
+    q = quantize(rows, "mxfp4")
+    assert_linear_contract(linear(q, q, out_dtype=dtype), q, q)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..formats import FORMATS
 from ..problems import Product, Quantization
 from ..tensor import FP4Tensor
 from . import experts, models, tasks, workloads
@@ -56,6 +57,10 @@ class Case:
     def flops(self) -> int:
         return 2 * self.m * self.weight_rows * self.k
 
+    @property
+    def allows_fp8(self) -> bool:
+        return self.suite is Suite.LLAMA_W4A4_FP8
+
     def shrunk(self) -> "Case":
         n, k = (max(64, size // SHRINK_FACTOR // 64 * 64) for size in (self.n, self.k))
         return replace(self, n=n, k=k)
@@ -68,13 +73,13 @@ class Case:
         operands, shape = operands.reseeded(1), (self.m, self.k)
         x = (
             operands.quantized(self.token_type, *shape)
-            if self.suite is Suite.LLAMA_W4A4
+            if self.token_type in FORMATS
             else operands.gaussian(*shape, dtype=getattr(torch, self.token_type))
         )
         if self.suite is Suite.MOE:
             return experts.workload(operands, self.expert_layer, x, weights)
         assert isinstance(weights[0], FP4Tensor)
-        return workloads.product(Product(x, weights[0]))
+        return workloads.product(Product(x, weights[0], allow_fp8=self.allows_fp8))
 
     def workload(self, operands: Operands) -> Workload:
         m, n, k = self.m, self.n, self.k
@@ -91,7 +96,14 @@ class Case:
                 return self.layer_workload(operands, experts.weights(operands, self.expert_layer))
             case Suite.MXFP4:
                 return tasks.mxfp4_mm(operands, m, n, k)
-            case Suite.LLAMA | Suite.LLAMA_MXFP4 | Suite.LLAMA_W4A4 | Suite.SWEEP | Suite.CPU:
+            case (
+                Suite.LLAMA
+                | Suite.LLAMA_MXFP4
+                | Suite.LLAMA_W4A4
+                | Suite.LLAMA_W4A4_FP8
+                | Suite.SWEEP
+                | Suite.CPU
+            ):
                 return self.layer_workload(operands, (operands.quantized(self.format, n, k),))
             case Suite.QUANTIZE | Suite.CPU_QUANTIZE:
                 # About what a Gaussian's largest value gives.

@@ -83,8 +83,8 @@ class Runner:
             result.weight_bytes = layer.bytes_read(workload)
             if has_floor(self._device):
                 written = _quantized_bytes(case) if isinstance(workload.problem, Quantization) else 0
-                fp8 = case.suite is Suite.LLAMA_W4A4
-                result.floor_us = floor_us(self._device, result.weight_bytes + written, case.flops, fp8=fp8)
+                nbytes = result.weight_bytes + written
+                result.floor_us = floor_us(self._device, nbytes, case.flops, fp8=case.allows_fp8)
         except Exception as error:
             result.failures[OURS] = reason(error)
             return result

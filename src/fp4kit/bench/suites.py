@@ -12,6 +12,7 @@ class Suite(StrEnum):
     LLAMA = "llama"
     LLAMA_MXFP4 = "llama-mxfp4"
     LLAMA_W4A4 = "llama-w4a4"
+    LLAMA_W4A4_FP8 = "llama-w4a4-fp8"
     QUANTIZE = "quantize"
     MOE = "moe"
     SWEEP = "sweep"
@@ -33,6 +34,7 @@ TITLES = {
     Suite.LLAMA: "linear on Llama-8B layers, NVFP4 weights, {token_type} tokens",
     Suite.LLAMA_MXFP4: "linear on Llama-8B layers, MXFP4 weights, {token_type} tokens",
     Suite.LLAMA_W4A4: "linear on Llama-8B layers, MXFP4 weights, MXFP4 tokens",
+    Suite.LLAMA_W4A4_FP8: "linear with allow_fp8=True on Llama-8B layers, MXFP4 weights, MXFP4 tokens",
     Suite.QUANTIZE: "bf16 input, global scale given",
     Suite.MOE: "a layer of experts, {token_type} tokens; the dense rival is torch's grouped matmul",
     Suite.SWEEP: "linear on layers of other models, {token_type} tokens",
@@ -50,6 +52,7 @@ LAYER_TOKENS = {
     Suite.LLAMA: (1, 16, 64, 256, 4096),
     Suite.LLAMA_MXFP4: (1, 16, 64, 256, 4096),
     Suite.LLAMA_W4A4: (4096,),
+    Suite.LLAMA_W4A4_FP8: (4096,),
     Suite.MOE: (1, 16, 256, 4096),
     Suite.SWEEP: (1, 3, 8, 13, 24, 33, 57, 100, 129, 200, 384, 777, 2049, 8192),
     Suite.CPU: (1, 16, 512),

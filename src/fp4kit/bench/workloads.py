@@ -52,7 +52,6 @@ def product(problem: Product) -> Workload:
         if name not in ("bias", "up", "up_bias", "offsets") and getattr(problem, name) is not default
     }
     if (offsets := problem.offsets) is not None:
-        options.pop("allow_fp8", None)
         return Workload(
             problem, (w,), lambda w: partial(functional.grouped_linear, x, w, offsets, bias, **options)
         )

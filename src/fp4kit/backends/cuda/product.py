@@ -56,7 +56,7 @@ def plan_product(problem: Product) -> ProductPlan:
     if isinstance(chosen, GemvConfig):
         return _plan_gemv(problem, p, variant, chosen, launches.can_stage_in_place(p.x, p.k, variant.source))
     runner, steps = gemm_launches.gemm(p, shape, variant, chosen, device)
-    tiles = "FP8 tiles (allow_fp8=False rules them out)" if chosen.tile.fp8 else "TMA and wgmma tiles"
+    tiles = "FP8 tiles, which allow_fp8 permits," if chosen.tile.fp8 else "TMA and wgmma tiles"
     reason = f"at {products.sizes(p)}, these {tiles} are the cost model's best that suit the operands"
     return products.plan(problem, runner, Explanation("cuda", "gemm", reason, tuple(map(str, steps))), None)
 
