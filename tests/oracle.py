@@ -57,11 +57,16 @@ def _aiter_code_offsets(rows, columns, device):
     return 16 * columns * (r // 16) + 256 * (c // 16) + 16 * (r % 16) + c % 16
 
 
-def shuffle_scales(scales, layout, fill=None):
-    """Bytes [..., rows, columns] in `layout`, padded with `fill` or else as its vendor does."""
+def shuffle_scales(scales, layout, fill=None, separately=False):
+    """Bytes [..., rows, columns] in `layout`, padded with `fill` or else as its vendor does.
+
+    aiter takes a stack as one matrix, unless its matrices are given to it `separately`.
+    """
     if layout == "plain":
         return scales
     scales = torch.atleast_2d(scales)
+    if layout == "aiter" and not separately:
+        scales = scales.flatten(0, -2)
     *batch, rows, columns = scales.shape
     padded = _padded_shape(layout, rows, columns)
     flat = scales.new_full((*batch, math.prod(padded)), SCALE_FILL[layout] if fill is None else fill)
@@ -88,8 +93,10 @@ def decode(q):
     if q.code_layout == "aiter":
         codes = codes.flatten(-2)[..., _aiter_code_offsets(*codes.shape[-2:], device)]
     if q.scale_layout != "plain":
-        offsets = _scale_offsets(q.scale_layout, math.prod(codes.shape[-2:-1]), columns, device)
-        scales = scales.reshape(*codes.shape[:-2], -1)[..., offsets].view(*codes.shape[:-1], columns)
+        as_one_matrix = q.scale_layout == "aiter" and scales.dim() <= 2
+        batch = () if as_one_matrix else codes.shape[:-2]
+        offsets = _scale_offsets(q.scale_layout, math.prod(codes.shape[len(batch) : -1]), columns, device)
+        scales = scales.reshape(*batch, -1)[..., offsets].view(*codes.shape[:-1], columns)
     values = CODE_VALUES.to(device)[unpack(codes).int()].unflatten(-1, (columns, block))
     values = values.mul_(SCALE_VALUES[q.format].to(device)[scales.int()].unsqueeze(-1)).flatten(-2)
     return values if q.global_scale is None else values.mul_(q.global_scale.detach().unsqueeze(-1))

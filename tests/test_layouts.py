@@ -21,7 +21,7 @@ MATRICES = [(1, 1), (128, 4), (256, 8), (130, 29), (4304, 3), (33, 90)]
 def test_scales_follow_the_offset_formula_both_ways(device, layout, shuffle, unshuffle, shape):
     plain = random_bytes(shape).to(device)
     assert_same_bytes(shuffle(plain), oracle.shuffle_scales(plain, layout))
-    restored = unshuffle(oracle.shuffle_scales(plain, layout, fill=0xFF), *shape[-2:])
+    restored = unshuffle(oracle.shuffle_scales(plain, layout, fill=0xFF, separately=True), *shape[-2:])
     assert restored.is_contiguous()
     assert_same_bytes(restored, plain)
 

@@ -82,7 +82,7 @@ def test_integer_arrays_gather(device, index):
 @each("scale_layout code_layout", SHUFFLED_LAYOUTS)
 @each("index", [1, s_[1:], s_[:, :16], s_[2, 128:], s_[:, 128:176], s_[:, 256:256]])
 def test_shuffled_tensors_give_views_of_whole_tiles(device, index, scale_layout, code_layout):
-    q = random_fp4("mxfp4", (3, 272, 96), device, scale_layout=scale_layout, code_layout=code_layout)
+    q = random_fp4("mxfp4", (3, 288, 96), device, scale_layout=scale_layout, code_layout=code_layout)
     assert_view(q[index], q)
     assert_equal(dequantize(q[index]), oracle.decode(q)[index].float())
 

@@ -1,7 +1,7 @@
 """Reversible conversions between row-major matrices and the layouts of vendors' kernels.
 
-Each function keeps leading axes as a batch and returns contiguous memory. All but GGUF's work on the last two
-axes and keep the dtype. docs/formats.md gives each layout's offset formula.
+Each function returns contiguous memory, and all but `to_aiter_scales` keep leading axes as a batch. All but
+GGUF's work on the last two axes and keep the dtype. docs/formats.md gives each layout's offset formula.
 """
 
 import math
@@ -38,12 +38,18 @@ def from_cublas_scales(scales: torch.Tensor, rows: int, columns: int) -> torch.T
 
 
 def to_aiter_scales(scales: torch.Tensor) -> torch.Tensor:
-    """Shuffle scales [..., rows, columns] like aiter's `e8m0_shuffle`, padded with 0x7F to 256x8."""
+    """Shuffle scales [..., rows, columns] like aiter's `e8m0_shuffle`, padded with 0x7F to 256x8.
+
+    As in aiter, a stack [E, N, columns] is the one matrix [E * N, columns], so the result has two axes.
+    """
     return _to_scales(shuffles.AITER_SCALES, scales)
 
 
 def from_aiter_scales(scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """Undo `to_aiter_scales`. One matrix may come in any contiguous shape, a flat one too."""
+    """Undo `to_aiter_scales`. One matrix may come in any contiguous shape, a flat one too.
+
+    A stack's `rows` are E * N. If `scales` has an axis for its matrices, they are N, and that axis is kept.
+    """
     return _from_scales(shuffles.AITER_SCALES, scales, rows, columns)
 
 
@@ -118,7 +124,8 @@ def _from_scales(shuffle: shuffles.Shuffle, scales: torch.Tensor, rows: int, col
         if size < 0:
             raise ValueError(f"{argument} must be 0 or more, got {size}")
     padded_shape = shuffle.padded_shape(rows, columns)
-    one_matrix = scales.shape[-2:] != padded_shape and scales.numel() == math.prod(padded_shape)
+    matrix_shapes = padded_shape, *[(rows, padded_shape[1])] * shuffle.pads_stack_once
+    one_matrix = scales.shape[-2:] not in matrix_shapes and scales.numel() == math.prod(padded_shape)
     batch = () if one_matrix else tuple(scales.shape[:-2])
     matrices = shuffle.matrices("scales", scales, batch, rows, columns)
     return shuffle.undo(matrices, rows, columns).view(scales.dtype)

@@ -1,15 +1,19 @@
 """FP4Tensor: packed codes with their scales, held as they came."""
 
+import json
 import math
 import numbers
 from typing import Any, TypeGuard
 
 import torch
-from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import layouts, shuffles
 from .arguments import check_blocks, check_broadcasts, check_device, check_name, check_tensor
-from .formats import CODE_DTYPES, FORMATS
+from .formats import CODE_DTYPES, FORMATS, MXFP4
+from .torch_internals import disable_current_modes, pytree
+
+_EXPORT_SAVES_E8M0 = bool(torch.__version__ >= "2.13")
 
 
 class FP4Tensor:
@@ -20,7 +24,7 @@ class FP4Tensor:
     Args:
         codes: [..., K/2], uint8 or float4_e2m1fn_x2, low nibble first.
         scales: [..., K/block], the format's float8 dtype or its bits as uint8. In a vendor's layout,
-            the vendor's padded buffer in any contiguous shape.
+            the vendor's padded buffer in any contiguous shape. aiter's takes [E, N, K] as [E * N, K].
         format: "nvfp4" (E4M3 scale per 16) or "mxfp4" (E8M0 scale per 32).
         global_scale: a float32 multiplier that broadcasts against `codes.shape[:-1]`, or a number.
         scale_layout: "plain", "cublas" or "aiter".
@@ -79,7 +83,7 @@ class FP4Tensor:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> "FP4Tensor":
-        """Index any axis but the last. Integers and slices give views."""
+        """Index any axis but the last. Integers and slices give views, except of scales that share tiles."""
         index = self._leading_index(index)
         codes, scales = self.codes.view(torch.uint8), self._scale_bytes()
         if self.scale_layout == "plain" and self.code_layout == "plain":
@@ -129,7 +133,7 @@ class FP4Tensor:
         check_device("scales", self.scales.device, "codes", codes.device)
         plain_shape = (*codes.shape[:-1], self.shape[-1] // format.block)
         if self.scale_layout != "plain":
-            self._scale_bytes()
+            shuffles.SCALE_SHUFFLES[self.scale_layout].view("scales", self.scales, *self._scale_sizes())
         elif self.scales.shape != plain_shape:
             raise ValueError(
                 f"scales must have shape {plain_shape} for {format.name} codes of shape "
@@ -140,13 +144,47 @@ class FP4Tensor:
             check_global_scale(self.global_scale, "codes", codes)
 
     def _scale_bytes(self) -> torch.Tensor:
-        """The scales as uint8; in a vendor's layout, viewed as [..., padded rows, padded columns]."""
+        """The scales as uint8; in a vendor's layout, as [..., padded rows, padded columns].
+
+        This is a view, unless `_shares_scale_tiles`.
+        """
         if self.scale_layout == "plain":
             return self.scales.view(torch.uint8)
+        return shuffles.SCALE_SHUFFLES[self.scale_layout].matrices(
+            "scales", self.scales, *self._scale_sizes()
+        )
+
+    def _shares_scale_tiles(self) -> bool:
+        """Whether a tile holds scales of two matrices, as in aiter's layout unless 32 divides their rows."""
+        shuffle = shuffles.SCALE_SHUFFLES.get(self.scale_layout)
+        return (
+            shuffle is not None
+            and shuffle.view("scales", self.scales, *self._scale_sizes()).dim() < self.ndim
+        )
+
+    def _scale_sizes(self) -> tuple[tuple[int, ...], int, int]:
+        """The batch, rows and columns of the scales, without any padding."""
         rows = self.codes.shape[-2] if self.ndim > 1 else 1
-        columns = self.shape[-1] // FORMATS[self.format].block
-        shuffle = shuffles.SCALE_SHUFFLES[self.scale_layout]
-        return shuffle.matrices("scales", self.scales, self.codes.shape[:-2], rows, columns)
+        return tuple(self.codes.shape[:-2]), rows, self.shape[-1] // FORMATS[self.format].block
+
+    def _padded_like_own(self, scales: torch.Tensor) -> torch.Tensor:
+        """Other scale bytes for these codes and this layout, padded and shaped as this tensor's own are.
+
+        A module can so load a state whose experts were padded each on its own or all at once, whichever it
+        holds itself. Scales that do not fit the codes are returned as they are, for the caller to refuse.
+        """
+        if self.scale_layout == "plain" or scales.shape == self.scales.shape:
+            return scales
+        shuffle, sizes = shuffles.SCALE_SHUFFLES[self.scale_layout], self._scale_sizes()
+        try:
+            plain = shuffle.undo(shuffle.matrices("scales", scales.contiguous(), *sizes), *sizes[1:])
+        except ValueError:
+            return scales
+        result = torch.full(self.scales.shape, shuffle.fill, dtype=torch.uint8, device=scales.device)
+        view = shuffle.view("scales", result, *sizes)
+        shuffled = shuffle.apply(plain) if self._shares_scale_tiles() else shuffle.apply_to_each(plain)
+        view.copy_(shuffled[..., : view.shape[-2], :])
+        return result
 
     def _plain(self) -> "FP4Tensor":
         """The same values in the plain layouts; copies whatever was shuffled."""
@@ -228,10 +266,25 @@ def check_global_scale(global_scale: torch.Tensor, owner: str, values: torch.Ten
     check_broadcasts("global_scale", global_scale.shape, values.shape[:-1], f"{owner}.shape[:-1]")
 
 
+def exports_e8m0_as_bytes() -> bool:
+    """Whether a torch.export is tracing that could not save a graph with E8M0 tensors."""
+    # Under torch.compile, torch 2.11 also says that it is exporting.
+    return (
+        not _EXPORT_SAVES_E8M0 and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    )
+
+
 def _flatten_with_keys(q: FP4Tensor) -> tuple[list[tuple[Any, Any]], tuple[str, str, str]]:
-    names = ["codes", "scales"] + ["global_scale"] * (q.global_scale is not None)
-    leaves = [(pytree.GetAttrKey(name), getattr(q, name)) for name in names]
-    return leaves, (q.format, q.scale_layout, q.code_layout)
+    """Tensors of a dtype that torch.export cannot save become bytes, which every op takes as well."""
+    codes = _as_bytes(q.codes, torch.float4_e2m1fn_x2)
+    scales = q.scales if _EXPORT_SAVES_E8M0 else _as_bytes(q.scales, MXFP4.scale_dtype)
+    leaves = [("codes", codes), ("scales", scales)]
+    leaves += [("global_scale", q.global_scale)] * (q.global_scale is not None)
+    return [(pytree.GetAttrKey(name), leaf) for name, leaf in leaves], (
+        q.format,
+        q.scale_layout,
+        q.code_layout,
+    )
 
 
 def _flatten(q: FP4Tensor) -> tuple[list[Any], tuple[str, str, str]]:
@@ -240,11 +293,40 @@ def _flatten(q: FP4Tensor) -> tuple[list[Any], tuple[str, str, str]]:
 
 
 def _unflatten(leaves: Any, context: tuple[str, str, str]) -> FP4Tensor:
-    # tree_map may have put anything in the leaves.
     (codes, scales, *global_scale), (format, scale_layout, code_layout) = leaves, context
+    may_be_e8m0 = format == MXFP4.name and not _EXPORT_SAVES_E8M0 and _has_dtype(scales, torch.uint8)
+    if may_be_e8m0 and not torch.compiler.is_exporting():
+        as_bytes, scales = scales, scales.view(MXFP4.scale_dtype)
+        if _has_memory(as_bytes):
+            _byte_views[scales] = as_bytes
     return FP4Tensor._unchecked(
         codes, scales, format, next(iter(global_scale), None), scale_layout, code_layout
     )
+
+
+def _has_dtype(leaf: Any, dtype: torch.dtype) -> bool:
+    """tree_map may have put anything in a leaf."""
+    return isinstance(leaf, torch.Tensor) and leaf.dtype == dtype
+
+
+def _has_memory(leaf: torch.Tensor) -> bool:
+    return not torch.compiler.is_compiling() and type(leaf) is torch.Tensor and not leaf.is_meta
+
+
+_byte_views = WeakIdKeyDictionary()
+
+
+def _as_bytes(leaf: Any, dtype: torch.dtype) -> Any:
+    """The same view each time, as torch.export finds an input's dynamic sizes by the identity of its leaf."""
+    if not _has_dtype(leaf, dtype):
+        return leaf
+    if not _has_memory(leaf):
+        return leaf.view(torch.uint8)
+    with disable_current_modes():  # Under a fake mode, the view of a real tensor would be fake.
+        view = leaf.detach().view(torch.uint8)
+        if leaf not in _byte_views or not _byte_views[leaf].is_set_to(view):
+            _byte_views[leaf] = view
+    return _byte_views[leaf]
 
 
 pytree.register_pytree_node(
@@ -252,5 +334,11 @@ pytree.register_pytree_node(
     _flatten,
     _unflatten,
     serialized_type_name="fp4kit.FP4Tensor",
+    # JSON would give the tuple back as a list, and a loaded program would then refuse every FP4Tensor.
+    to_dumpable_context=json.dumps,
+    from_dumpable_context=lambda text: tuple(json.loads(text)),
     flatten_with_keys_fn=_flatten_with_keys,
 )
+# An exported program keeps its example inputs as a pickle, which torch loads with `weights_only`. An
+# FP4Tensor is safe there, as restoring one runs no code and every op checks its operands.
+torch.serialization.add_safe_globals([FP4Tensor])

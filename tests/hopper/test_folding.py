@@ -45,7 +45,7 @@ class Plain(NamedTuple):
     def stored(self, scale_layout="plain", code_layout="plain"):
         return FP4Tensor(
             oracle.shuffle_codes(self.codes, code_layout).to(DEVICE),
-            oracle.shuffle_scales(self.scales, scale_layout, 0xFF).to(DEVICE),
+            oracle.shuffle_scales(self.scales, scale_layout, 0xFF, separately=True).to(DEVICE),
             "mxfp4",
             None if self.global_scale is None else self.global_scale.to(DEVICE),
             scale_layout=scale_layout,

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 
@@ -51,6 +51,47 @@ def copying_first(problem: Problem, planner: Planner) -> Plan[Problem, Any]:
         return result
 
     return Plan(run, _with_launches(plan.explanation, before=("a contiguous copy of the input",)))
+
+
+def shares_scale_tiles(value: object) -> TypeGuard[FP4Tensor]:
+    return isinstance(value, FP4Tensor) and value._shares_scale_tiles()
+
+
+def separating_scales(problem: Any, planner: Planner) -> Plan[Any, Any]:
+    """Kernels step from one matrix to the next by a stride, so each must have whole tiles of scales."""
+    names = [name for name, value in problem._asdict().items() if shares_scale_tiles(value)]
+
+    def separated(problem: Any) -> Any:
+        stacks: dict[str, FP4Tensor] = {name: getattr(problem, name) for name in names}
+        return problem._replace(
+            **{name: q._like(q.codes, q._scale_bytes(), q.global_scale) for name, q in stacks.items()}
+        )
+
+    plan = planner(separated(problem))
+    copy = "a copy of aiter's scales, as their matrices' rows are no multiple of 32"
+    explanation = _with_launches(plan.explanation, before=(copy,))
+    return Plan(lambda problem: plan.run(separated(problem)), explanation, provisional=plan.provisional)
+
+
+def quantizing_as_one_matrix(problem: Quantization, planner: Planner) -> Plan[Quantization, FP4Tensor]:
+    """For a layout that pads a stack once. The kernels would pad each of its matrices."""
+
+    def flat(problem: Quantization) -> Quantization:
+        x, global_scale = problem.x.detach(), problem.global_scale
+        if global_scale is not None:
+            global_scale = global_scale.detach().expand(x.shape[:-1]).flatten()
+        return problem._replace(x=x.flatten(0, -2), global_scale=global_scale)
+
+    plan = planner(flat(problem))
+
+    def run(problem: Quantization) -> FP4Tensor:
+        q: FP4Tensor = plan.run(flat(problem))
+        q.codes = q.codes.unflatten(0, problem.x.shape[:-1])
+        if problem.global_scale is not None:
+            q.global_scale = problem.global_scale
+        return q
+
+    return Plan(run, plan.explanation)
 
 
 def copying_to_out(problem: _HasOut, planner: Planner) -> Plan[_HasOut, torch.Tensor]:

@@ -59,7 +59,9 @@ def like(problem: Any, sizes: Sizes, seed: int) -> Any:
     values = random.integers(-48, 49, shape) * 2.0 ** random.integers(-20, 1, (*shape[:-1], 1))
     values[0] *= 1 + random.uniform(shape[1:])
     values[0, 0, 0], values[0, 1, 0], values[0, 2] = torch.nan, torch.inf, 0
-    global_scale = None if problem.global_scale is None else random.global_scale(shape[:-1])
+    if problem.scale_layout == "aiter":  # a kernel gets such a stack as one matrix
+        values = values.flatten(0, -2)
+    global_scale = None if problem.global_scale is None else random.global_scale(values.shape[:-1])
     return problem._replace(x=values.to(problem.x.dtype), global_scale=global_scale)
 
 
@@ -170,6 +172,6 @@ class _Random:
         if model.code_layout == "aiter":
             codes = layouts.to_aiter_codes(codes)
         if model.scale_layout != "plain":
-            scales = shuffles.SCALE_SHUFFLES[model.scale_layout].apply(scales)
+            scales = shuffles.SCALE_SHUFFLES[model.scale_layout].apply_to_each(scales)
         global_scale = None if has_axes is None else self.global_scale(tuple(rows) if has_axes else ())
         return model._like(codes, scales, global_scale)

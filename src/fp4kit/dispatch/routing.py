@@ -106,6 +106,8 @@ class Router:
     def plan(self, problem: Any) -> Plan[Any, Any]:
         device, passed_over = problem[0].device, []
         names = usable(device)
+        if any(map(adapters.shares_scale_tiles, problem)):
+            return adapters.separating_scales(problem, self.plan)
         if type(problem) in _COMPOSITES:
             return self._plan_composite(problem, names[:1] if forced.get() else names)
         if _is_empty(problem):
@@ -151,6 +153,8 @@ class Router:
             raise Declined("it has no kernels for this op")
         if is_product and backend.name != forced.get() and (reluctance := backend.reluctance(problem)):
             raise Declined(reluctance)
+        if isinstance(problem, Quantization) and problem.scale_layout == "aiter" and problem.x.ndim > 2:
+            return adapters.quantizing_as_one_matrix(problem, again)
         try:
             plan = backend.planners[type(problem)](problem)
         except NeedsQuantizedTokens as need:

@@ -109,7 +109,8 @@ def _may_read_whole_words(problem: Product) -> bool:
         return scales_end_on_words(problem)
     gate, up = problem.w.scales, problem.up.scales
     interleaved = (
-        gate.stride() == up.stride() == (2 * math.prod(gate.shape[1:]), 2 * gate.shape[2], 1)
+        gate.dim() == 3
+        and gate.stride() == up.stride() == (2 * math.prod(gate.shape[1:]), 2 * gate.shape[2], 1)
         and (up.data_ptr() - gate.data_ptr() - gate.shape[2]) % 16 == 0  # all that a plan knows of addresses
     )
     return scales_end_on_words(problem._replace(w=problem.up) if interleaved else problem)
