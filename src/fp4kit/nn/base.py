@@ -104,6 +104,9 @@ class FP4Module(torch.nn.Module):
                 if key in state_dict:
                     check_tensor(key, state_dict[key], dtypes)
                     state_dict[key] = state_dict[key].view(torch.uint8)
+        for name, packing in self._packings.items():
+            if (key := prefix + packing.scales) in state_dict:
+                state_dict[key] = self._weights(name)._padded_like_own(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
