@@ -15,7 +15,7 @@ bindings = pytest.importorskip("cuda.bindings.driver")
 
 H100 = device.GpuFacts.typical("sm_90")
 SUCCESS = bindings.CUresult.CUDA_SUCCESS
-NO_CONTEXT, OWN_CONTEXT, OTHER_CONTEXT = 0, 0x1000, 0x2000
+NO_CONTEXT, OWN_CONTEXT, OTHER_CONTEXT, GREEN_CONTEXT = 0, 0x1000, 0x2000, 0x3000
 
 
 def first_word(address):
@@ -33,6 +33,11 @@ class FakeDriver:
 
     def cuCtxGetCurrent(self):
         return SUCCESS, bindings.CUcontext(self.contexts[-1])
+
+    def cuCtxGetDevice(self):
+        if self.contexts[-1] == NO_CONTEXT:
+            return bindings.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        return SUCCESS, bindings.CUdevice(int(self.contexts[-1] == OTHER_CONTEXT))
 
     def cuCtxPushCurrent(self, context):
         self.contexts.append(int(context))
@@ -52,7 +57,7 @@ class FakeDriver:
         return (SUCCESS,)
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
-        assert self.contexts[-1] == OWN_CONTEXT
+        assert self.contexts[-1] == (GREEN_CONTEXT if self.contexts[0] == GREEN_CONTEXT else OWN_CONTEXT)
         self.attribute_counts.append(config.numAttrs)
         self.streams.append(int(config.hStream))
         arguments = (ctypes.c_void_p * 3).from_address(parameters)
@@ -93,7 +98,7 @@ def test_every_launch_gets_its_own_addresses(fake, launch):
     assert fake.launches == [[mapped.data_ptr(), 0, plain.data_ptr()] for mapped, plain in calls]
 
 
-@each("context", [NO_CONTEXT, OWN_CONTEXT, OTHER_CONTEXT])
+@each("context", [NO_CONTEXT, OWN_CONTEXT, OTHER_CONTEXT, GREEN_CONTEXT])
 def test_the_thread_keeps_its_context_even_after_an_error(fake, launch, context):
     tensor = torch.empty(16)
     launch(tensor, None, tensor)

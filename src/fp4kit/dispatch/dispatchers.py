@@ -1,11 +1,12 @@
 """Checks and plans a problem, and keeps its plan for every later problem of the same signature."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic
 
 import torch
 
 from ..problems import Dequantization, Mixture, Plan, Problem, Product, ProductList, Quantization, Result
+from ..runtime.device import share_of
 from ..tensor import FP4Tensor
 from ..torch_internals import tensor_guards_work
 from . import guards, routing
@@ -28,7 +29,7 @@ class Dispatcher(Generic[Problem, Result]):
         self._plans: dict[Hashable, Any] = {}
 
     def plan(self, problem: Problem, check: Callable[[Problem], None]) -> Plan[Problem, Result]:
-        key = routing.forced.get(), _signature(problem, eager=False)  # type: ignore[arg-type]
+        key = _key(problem, eager=False)  # type: ignore[arg-type]
         return self._plans.get(key) or self._add_plan(key, problem, check)
 
     def eager_plan(self, problem: Problem, check: Callable[[Problem], None]) -> Plan[Problem, Result] | None:
@@ -50,7 +51,7 @@ class Dispatcher(Generic[Problem, Result]):
         self, problem: Problem, check: Callable[[Problem], None]
     ) -> Plan[Problem, Result] | None:
         try:
-            key = routing.forced.get(), _signature(problem, eager=True)  # type: ignore[arg-type]
+            key = _key(problem, eager=True)  # type: ignore[arg-type]
         except _MoreThanBytes:
             return None
         return self._plans.get(key) or self._add_plan(key, problem, check)
@@ -68,6 +69,13 @@ class Dispatcher(Generic[Problem, Result]):
         if len(self._plans) >= _MAX_ENTRIES:
             self._plans.clear()
         self._plans[key] = entry
+
+
+def _key(problem: Sequence[Any], eager: bool) -> Hashable:
+    """A plan also depends on the back end that is forced, and on the caller's share of the GPU."""
+    device = getattr(problem[0], "device", None) if problem else None
+    share = share_of(device) if isinstance(device, torch.device) else None
+    return routing.forced.get(), share, _signature(problem, eager)
 
 
 def _signature(values: Iterable[Any], eager: bool) -> Hashable:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..problems import Gating
+from ..runtime.contexts import current_share
 from ..tensor import FP4Tensor
 from ..torch_internals import tensor_guard
 
@@ -48,6 +49,8 @@ def outline(problem: Iterable[Any], backend: str | None) -> tuple[Hashable, list
             parts.append(tensor.data_ptr() & 15)
     except RuntimeError:  # it has no plain memory
         return None
+    if tensors and tensors[0].is_cuda:
+        parts.append(current_share(tensors[0].get_device()))
     return tuple(parts), tensors
 
 

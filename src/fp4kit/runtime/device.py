@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..arguments import check_name
+from ..torch_internals import current_device
+from .contexts import Share, current_share
 
 # The architectures that we compile for: a chip, its multiprocessors, and a block's KiB of shared memory.
 _CHIPS = {
@@ -74,9 +76,18 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def gpu_facts(device: torch.device) -> GpuFacts:
+    """In a green context, only its own multiprocessors count."""
     if device not in _known:
         _known[device] = _ask(device)
-    return _known[device]
+    if (share := share_of(device)) is None:
+        return _known[device]
+    return replace(_known[device], multiprocessors=share.multiprocessors)
+
+
+def share_of(device: torch.device) -> Share | None:
+    if device.type != "cuda":
+        return None
+    return current_share(current_device() if device.index is None else device.index)
 
 
 def device_name(device: torch.device) -> str:

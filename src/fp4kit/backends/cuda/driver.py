@@ -8,7 +8,9 @@ from typing import Any, Protocol
 
 import torch
 
-from ...runtime.device import GpuFacts, gpu_facts
+from ...runtime.contexts import Share
+from ...runtime.device import GpuFacts, gpu_facts, share_of
+from ...torch_internals import current_raw_stream
 from ..abi import refuse_null
 from . import compiler
 from .compiler import Kernel
@@ -73,11 +75,8 @@ class Launch:
         """One tensor for each slot; `None` for those that were absent when the arguments were made."""
         if self._connection is None:
             self._connection = _driver(), _context(self._device_index)
-        cuda, context = self._connection
-        # The calling thread may have another device's context, or none yet.
-        switching = cuda.cuCtxGetCurrent()[1] != context
-        if switching:
-            _succeeded(cuda.cuCtxPushCurrent(context))
+        cuda, primary = self._connection
+        switching = cuda.cuCtxGetCurrent()[1] != primary and _enter_device(self._device_index)
         try:
             with self._lock:
                 if self._function is None:
@@ -85,7 +84,7 @@ class Launch:
                 for at, slot in self._used_slots:
                     tensor: Any = tensors[at]
                     slot.data = tensor.data_ptr() or refuse_null(tensor)
-                stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+                stream = current_raw_stream(self._device_index)
                 if stream != self._stream:
                     self._move_to(stream)
                 (status,) = cuda.cuLaunchKernelEx(self._config, self._function, self._parameters, 0)
@@ -98,14 +97,21 @@ class Launch:
             raise _error(f"launching {self}", status)
 
     def resident_clusters(self) -> int:
-        """How many of its clusters the GPU can hold at once."""
-        cuda = _driver()
-        _succeeded(cuda.cuCtxPushCurrent(_context(self._device_index)))
+        """How many of its clusters the current stream's SMs can hold at once."""
+        cuda, switching = _driver(), _enter_device(self._device_index)
         try:
-            function = _load(self._kernel, self._name, self._device_index, self._gpu)
-            return int(_succeeded(cuda.cuOccupancyMaxActiveClusters(function, self._make_config()))[0])
+            function, config = (
+                _load(self._kernel, self._name, self._device_index, self._gpu),
+                self._make_config(),
+            )
+            config.hStream = current_raw_stream(self._device_index)
+            status, count = cuda.cuOccupancyMaxActiveClusters(function, config)
+            # A green context may take only small clusters, or none.
+            is_too_large = status == cuda.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE
+            return 0 if is_too_large else int(_succeeded((status, count))[0])
         finally:
-            cuda.cuCtxPopCurrent()
+            if switching:
+                cuda.cuCtxPopCurrent()
 
     def _prepare(self, tensors: Sequence[torch.Tensor | None]) -> None:
         slots = (*self._mirrors, *zip(range(len(tensors)), self._slots, strict=True))
@@ -209,12 +215,12 @@ class TensorMap:
 
 
 def capacity(device: torch.device) -> Capacity:
-    return _ask_capacity(device, gpu_facts(device))
+    return _ask_capacity(device, gpu_facts(device), share_of(device))
 
 
 @functools.cache
-def _ask_capacity(device: torch.device, gpu: GpuFacts) -> Capacity:
-    """Asks the driver, as chips of one model group their SMs differently."""
+def _ask_capacity(device: torch.device, gpu: GpuFacts, share: Share | None) -> Capacity:
+    """Asks the driver, as chips of one model group their SMs differently, and so do green contexts."""
 
     def resident(cluster: int) -> int:
         if cluster == 1:
@@ -224,7 +230,7 @@ def _ask_capacity(device: torch.device, gpu: GpuFacts) -> Capacity:
         launch = Launch(
             kernel, device, (), (), blocks=cluster, threads=256, shared_bytes=size, cluster=cluster
         )
-        return cluster * launch.resident_clusters()
+        return cluster * min(launch.resident_clusters(), gpu.multiprocessors // cluster)
 
     def attribute(name: str) -> int:
         cuda = _driver()
@@ -250,27 +256,40 @@ def _driver() -> Any:
 
 @functools.cache
 def _context(device_index: int) -> Any:
-    """The primary context, which torch uses too."""
+    """The primary context, which torch uses unless the caller has made another one current."""
     (device,) = _succeeded(_driver().cuDeviceGet(device_index))
     return _succeeded(_driver().cuDevicePrimaryCtxRetain(device))[0]
 
 
+def _enter_device(device_index: int) -> bool:
+    """Pushes the primary context if the thread has none of this device, and returns whether it did.
+
+    Any context of the device stays, as torch's own work runs in it, and its default stream is another one.
+    """
+    cuda = _driver()
+    status, device = cuda.cuCtxGetDevice()
+    if not status and int(device) == device_index:
+        return False
+    _succeeded(cuda.cuCtxPushCurrent(_context(device_index)))
+    return True
+
+
 @functools.cache
 def _load(kernel: Kernel, name: str, device_index: int, gpu: GpuFacts) -> Any:
-    """Loads into the current context, which is that of `device_index`."""
+    """As a library, whose kernels belong to no context, and run in that of the stream that they are given."""
     cuda = _driver()
-    (module,) = _succeeded(cuda.cuModuleLoadData(compiler.image(kernel, gpu)))
-    (function,) = _succeeded(cuda.cuModuleGetFunction(module, f"fp4kit_{name}".encode()))
-    attributes = cuda.CUfunction_attribute
+    (library,) = _succeeded(cuda.cuLibraryLoadData(compiler.image(kernel, gpu), [], [], 0, [], [], 0))
+    (handle,) = _succeeded(cuda.cuLibraryGetKernel(library, f"fp4kit_{name}".encode()))
+    attributes, device = cuda.CUfunction_attribute, cuda.CUdevice(device_index)
     (static_bytes,) = _succeeded(
-        cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        cuda.cuKernelGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle, device)
     )
     limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _succeeded(cuda.cuFuncSetAttribute(function, limit, gpu.shared_bytes - static_bytes))
+    _succeeded(cuda.cuKernelSetAttribute(limit, gpu.shared_bytes - static_bytes, handle, device))
     if name in _BESIDE_PRODUCTS:
         carveout = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-        _succeeded(cuda.cuFuncSetAttribute(function, carveout, 100))
-    return function
+        _succeeded(cuda.cuKernelSetAttribute(carveout, 100, handle, device))
+    return cuda.CUfunction(int(handle))
 
 
 def _succeeded(result: tuple[Any, ...]) -> tuple[Any, ...]:

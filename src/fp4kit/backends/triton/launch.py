@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...runtime.contexts import may_lack_context
 from ...runtime.device import gpu_facts
 from ..interface import Declined
 from .compiler import Kernel, compile_kernel, naming_the_cache
@@ -31,7 +32,9 @@ class Launch:
                 compiled = _load(self.kernel, self._device)
                 with naming_the_cache():
                     self._run = compiled[self._programs, 1, 1]
-            if descriptors:  # Triton encodes them before it gives a new thread a context
+            # Triton encodes descriptors before it gives a new thread a context. In any other thread, setting
+            # the device would replace a green context with the primary one.
+            if descriptors and may_lack_context():
                 torch.cuda.set_device(self._device)
             self._run(addresses, *self._fixed, *descriptors, *self._constants)
 
