@@ -67,9 +67,21 @@ def test_the_parent_of_a_quantized_part_refuses(tmp_path):
     assert_refused(DefinedLater(model.block).save_pretrained, tmp_path)
 
 
+def test_a_fresh_process_guards_the_parent_of_a_single_layer(tmp_path):
+    code = (
+        "import fp4kit, test_save_guards; model = test_save_guards.OnTheHub(); "
+        "model.block[0] = fp4kit.quantize_model(model.block[0]); model.save_pretrained('saved')"
+    )
+    assert_refused_in_a_new_process(code, tmp_path)
+
+
 def test_a_model_refuses_in_another_process(tmp_path):
     torch.save(fp4kit.quantize_model(transformer()), tmp_path / "model")
     code = "import torch; torch.load('model', weights_only=False).save_pretrained('saved')"
+    assert_refused_in_a_new_process(code, tmp_path)
+
+
+def assert_refused_in_a_new_process(code, tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     child = subprocess.run(
         [sys.executable, "-c", code],

@@ -19,14 +19,16 @@ from .save_guards import guard_saving
 _DTYPES = *FLOAT_DTYPES, torch.float64
 
 
-def replace_layers(model: torch.nn.Module, forms: Mapping[str, Form], recipe: Recipe) -> torch.nn.Module:
+def replace_layers(
+    model: torch.nn.Module, forms: Mapping[str, Form], recipe: Recipe, stored_names: Mapping[str, str]
+) -> torch.nn.Module:
     """Returns the model, or its replacement if it is itself one of those layers."""
     for path in forms:
         _check_readable(path, model.get_submodule(path))
         _check_adapter(model, path)
     forms = _replaceable(model, forms)
     layers = {path: dense_layer(path, model.get_submodule(path), form) for path, form in forms.items()}
-    magnitudes = Magnitudes(layers, forms, recipe.share_global_scales)
+    magnitudes = Magnitudes(layers, forms, recipe, stored_names)
     magnitudes.measure_all()  # bad weights raise before anything has changed
 
     aliases = inheriting.paths_by_id(model)
@@ -38,6 +40,7 @@ def replace_layers(model: torch.nn.Module, forms: Mapping[str, Form], recipe: Re
         new = quantized(layers.pop(path), recipe, magnitudes).build(target)
         inheriting.inherit(path, old, new)
         if not path:
+            guard_saving(new)
             return new
         for alias in aliases[id(old)]:
             model.set_submodule(alias, new)

@@ -105,7 +105,7 @@ def _refusing(save: Callable[..., Any], library: str) -> Callable[..., Any]:
 
 def _written_fp4_layers(saved: Any, library: str) -> Iterator[str]:
     if not isinstance(saved, torch.nn.Module):
-        for name, component in getattr(saved, "components", {}).items():
+        for name, component in getattr(saved, "__dict__", {}).items():  # such as a pipeline's
             if isinstance(component, torch.nn.Module):
                 yield from (f"{name}.{path}" for path in _written_fp4_layers(component, library))
         return

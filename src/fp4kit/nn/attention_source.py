@@ -78,6 +78,8 @@ def _only_reads(call: ast.Call) -> bool:
             return not name.endswith("_")
         case ast.Attribute(value=ast.Name(id="F") | ast.Attribute(attr="functional")):
             return False  # many of these take `inplace`
+        case ast.Attribute(attr="get"):  # as when a decoder asks a cache about its layer
+            return True
         case ast.Attribute(attr=name):
             return hasattr(torch.Tensor, name) and not name.endswith("_")
     return False

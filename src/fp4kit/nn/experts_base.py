@@ -57,9 +57,9 @@ class Experts(torch.nn.Module):
 
     def _follow(self, old: torch.nn.Module) -> None:
         """Takes the activation and the children of dense experts, or of the FP4 ones that it is a part of."""
-        activation = old._activation if isinstance(old, Experts) else Activation(old)
+        activation: Any = old._activation if isinstance(old, Experts) else Activation(old)
         if isinstance(activation, Activation):
-            for name, child in (activation.bare._modules | old._modules).items():
+            for name, child in (vars(activation.bare)["_modules"] | old._modules).items():
                 self._modules.setdefault(name, child)
             activation = copy.copy(activation)
             vars(activation)["bare"] = copy.copy(activation.bare)

@@ -176,7 +176,9 @@ def _all_reduce(tensor: torch.Tensor, group: Any) -> torch.Tensor:
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: torch.Tensor, group: Any) -> torch.Tensor:
-        return _all_reduce(partial, group)
+        total = _all_reduce(partial, group)
+        # When compiled, torch 2.11 gives zero gradients if the result is a tensor that was written in place.
+        return total.clone() if torch.compiler.is_compiling() else total
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
