@@ -77,7 +77,7 @@ def undecorated(function: Any) -> Any:
 def _is_original(kind: type, name: str) -> bool:
     """Judged by where the code was written, since `functools.wraps` copies a function's own names."""
     for owner in kind.__mro__:
-        if name in owner.__dict__:
+        if name in owner.__dict__ and owner is not torch.nn.Module:  # whose `forward` only raises
             function = undecorated(owner.__dict__[name])
             if not (module := _module_of(function)):
                 return False
