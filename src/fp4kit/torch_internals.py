@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.fx.node import map_aggregate
 
 
 def _find(name: str, fallback: Any = None) -> Any:
@@ -109,8 +108,8 @@ def tensor_guards_work() -> bool:
     """Whether a guard can be built, and tells tensors apart. One that did not would pick a wrong plan."""
 
     def sample(rows: int = 2, pitch: int = 4, **options: Any) -> torch.Tensor:
-        options = {"dtype": torch.float32, "device": "cpu"} | options
-        return torch.empty_strided((rows, 3), (pitch, 1), **options)
+        defaults: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
+        return torch.empty_strided((rows, 3), (pitch, 1), **(defaults | options))
 
     others = (
         sample(rows=3),
@@ -136,24 +135,6 @@ def parallel_for_address() -> int | None:
         return None
 
 
-def _tree_flatten(tree: Any) -> tuple[list[Any], Any]:
-    def unflatten(others: Sequence[Any]) -> Any:
-        remaining = iter(others)
-        return map_aggregate(tree, lambda _: next(remaining))
-
-    leaves: list[Any] = []
-    map_aggregate(tree, leaves.append)
-    return leaves, SimpleNamespace(unflatten=unflatten)
-
-
-# torch has no public pytree module. The fallback walks lists, tuples and dicts, which is all that an
-# operator's arguments need. It registers nothing, so torch.export then refuses an FP4Tensor as an input.
-pytree: Any = _find("torch.utils._pytree") or SimpleNamespace(
-    register_pytree_node=lambda *_, **__: None,
-    tree_flatten=_tree_flatten,
-    tree_leaves=lambda tree: _tree_flatten(tree)[0],
-    tree_any=lambda test, tree: any(map(test, _tree_flatten(tree)[0])),
-    tree_map_only=lambda kind, change, tree: map_aggregate(
-        tree, lambda leaf: change(leaf) if isinstance(leaf, kind) else leaf
-    ),
-)
+# torch has no public pytree module. The fallback registers nothing, so torch.export then refuses an FP4Tensor
+# as an input, and all else works.
+pytree: Any = _find("torch.utils._pytree", SimpleNamespace(register_pytree_node=lambda *_, **__: None))
