@@ -32,8 +32,8 @@ SECTIONS = {name: ("api", name) for name in MEMBERS} | {
 _WRITING = "--to --shard-mb --overwrite"
 FLAGS = {
     "quantize": "--format --rule --include --exclude --share-global-scales --perplexity --windows --device "
-    f"--trust-remote-code {_WRITING}",
-    "convert": _WRITING,
+    f"--trust-remote-code --no-share-global-scales {_WRITING}",
+    "convert": f"--drop-unused-scales {_WRITING}",
     "inspect": "--all",
     "generate": "--max-new-tokens --temperature --seed --chat --no-chat --compile --tokenizer --dtype "
     "--activations --device --trust-remote-code",
@@ -94,10 +94,10 @@ def test_fusion_adds_nothing(make):
     assert public(fused) == public(dense)
 
 
-def test_sharding_adds_nothing(stack):
+def test_sharding_adds_nothing():
     for kind in shards.ColumnShard, shards.GatheredShard, shards.RowShard:
         assert not added(kind, fp4kit.FP4Linear)
-    assert not added(shards.ExpertShard(fp4kit.FP4Experts(stack, stack, stack)), nn.Module())
+    assert not added(shards.ExpertShard, fp4kit.FP4Experts)
 
 
 def test_other_experts(stack):

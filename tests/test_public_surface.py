@@ -22,7 +22,7 @@ EXPERT_KEYWORDS = (
     "gate_bias=None, up_bias=None, down_bias=None, gating='swiglu', swiglu_alpha=None, swiglu_limit=None, "
     "activations=None"
 )
-RECIPE_KEYWORDS = "rule=None, include=None, exclude=None, activations=None, share_global_scales=False"
+RECIPE_KEYWORDS = "rule=None, include=None, exclude=None, activations=None, share_global_scales=True"
 SIGNATURES = {
     "FP4Tensor": "(codes, scales, format, global_scale=None, *, scale_layout='plain', code_layout='plain')",
     "quantize": "(x, format='nvfp4', *, rule=None, global_scale=None, scale_layout='plain')",
@@ -37,8 +37,8 @@ SIGNATURES = {
     "FP4Experts": f"(gate, up, down, *, {EXPERT_KEYWORDS}, activation_scales=(None, None, None))",
     "FP4Linear": "(weight, bias=None, *, activations=None, activation_scale=None)",
     "FP4Linear.from_linear": "(linear, format='nvfp4', *, rule=None, activations=None)",
-    "FP4Config": f"(format='nvfp4', *, {RECIPE_KEYWORDS})",
-    "quantize_model": f"(model, format='nvfp4', *, {RECIPE_KEYWORDS})",
+    "FP4Config": f"(format=None, *, {RECIPE_KEYWORDS})",
+    "quantize_model": f"(model, format=None, *, {RECIPE_KEYWORDS})",
     "load_model": "(name_or_path, *, device=None, dtype=None, activations=None, trust_remote_code=False, "
     "**options)",
     "save_model": "(model, path, *, to=None, tokenizer=None, overwrite=False, shard_bytes=5000000000)",

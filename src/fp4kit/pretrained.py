@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .checkpoints.writer import MAX_SHARD_BYTES
+from .models.exclusions import transformers_models
 from .models.recipe import Recipe
 from .models.replacing import replace_layers
 
@@ -28,7 +29,7 @@ def load_model(
     Args:
         name_or_path: a folder, or the name of a model on the Hugging Face Hub.
         device: by default the CPU.
-        dtype: of the activations and of all that is not FP4. By default the config's.
+        dtype: of the activations and of all that is not FP4. By default the config's, or else the tensors'.
         activations: "nvfp4" or "mxfp4" quantizes the FP4 layers' inputs, NVFP4 with the checkpoint's
             calibrated scales. By default only the weights are FP4, whatever the config says.
         trust_remote_code: run the checkpoint's own model code.
@@ -41,38 +42,40 @@ def load_model(
 
 def quantize_model(
     model: torch.nn.Module,
-    format: str = "nvfp4",
+    format: str | None = None,
     *,
     rule: str | None = None,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     activations: str | None = None,
-    share_global_scales: bool = False,
+    share_global_scales: bool = True,
 ) -> torch.nn.Module:
     """Replace a model's linear layers and experts with FP4 ones, in place, and return it.
 
-    Output layers, routers, LoRA adapters and layers with tied weights are kept, unless `include` gives their
-    names. A model that is itself a linear layer is not changed: use the result.
+    Output layers, routers, LoRA adapters and layers with tied weights are kept, unless `include` gives
+    their names. So are the layers that servers build dense, such as vision towers and projectors, unless a
+    pattern matches only such layers. A model that is itself a linear layer is not changed: use the result.
 
     Args:
         model: any module, on any device. On the meta device, the result is ready for `load_state_dict`.
-        format, rule: as in `quantize`.
+        format: by default "nvfp4", or "mxfp4" for gpt-oss, which servers take in no other.
+        rule: as in `quantize`.
         include, exclude: shell patterns for modules' names, such as "mlp" or "layers.0.*.q_proj". A pattern
             stands for whole names anywhere in a path, and for all that lies below. By default all is
-            included.
+            included. A pattern in `include` that quantizes nothing is an error.
         activations: "nvfp4" or "mxfp4" makes the layers quantize their inputs too.
-        share_global_scales: give q, k and v one NVFP4 global scale, and gate and up another, as servers that
-            fuse them need.
+        share_global_scales: give one NVFP4 global scale to each group of layers that servers fuse, such as
+            q, k and v. Without that, vLLM gives wrong results with the saved model.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    recipe = Recipe.of(format, rule, include, exclude, activations, share_global_scales)
-    forms = recipe.select(model)
-    if not any(map(_is_transformers_model, model.modules())):
-        return replace_layers(model, forms, recipe)
-    from .integrations import quantizer
+    recipe = Recipe.of(format, rule, include, exclude, activations, share_global_scales).for_model(model)
+    if not any(transformers_models(model)):
+        return replace_layers(model, recipe.select(model), recipe, {})
+    from .integrations import naming, quantizer
 
-    replace_layers(model, forms, recipe)
+    stored_names, regrouped = naming.of_linear_layers(model)
+    replace_layers(model, recipe.select(model, regrouped), recipe, stored_names)
     quantizer.adopt(model, recipe)
     return model
 
@@ -90,8 +93,8 @@ def save_model(
 
     Args:
         path: a folder that is new or empty.
-        to: "compressed-tensors", "modelopt", "quark" or "gpt-oss". By default compressed-tensors, except for
-            the experts of gpt-oss and Llama 4, which get the format that their own releases have.
+        to: "compressed-tensors", "modelopt", "quark" or "gpt-oss". By default one that vLLM loads and
+            that transformers does not misread, which for most models is compressed-tensors.
         tokenizer: one to save beside the model.
         overwrite: replace a folder that holds a checkpoint, with all that is in it.
         shard_bytes: the size of a file. A larger tensor gets one to itself.
@@ -101,11 +104,3 @@ def save_model(
     if not isinstance(shard_bytes, int) or shard_bytes < 1:
         raise ValueError(f"shard_bytes must be a positive int, got {shard_bytes!r}")
     saving.save(model, path, to, tokenizer, overwrite, shard_bytes)
-
-
-def _is_transformers_model(module: torch.nn.Module) -> bool:
-    """Asked without importing transformers, of which a plain model needs no version at all."""
-    return any(
-        kind.__name__ == "PreTrainedModel" and kind.__module__.startswith("transformers.")
-        for kind in type(module).__mro__
-    )

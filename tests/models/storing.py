@@ -102,7 +102,7 @@ _MIXED = [{"format": "mxfp4", "include": "experts"}, {}]
 CHECKPOINTS = {
     "compressed_tensors": ("llama", "compressed-tensors", [{}]),
     "compressed_tensors_mixed": ("mixtral", "compressed-tensors", _MIXED),
-    "modelopt": ("gpt_oss", "modelopt", [{}]),
+    "modelopt": ("gpt_oss", "modelopt", [{"format": "nvfp4", "include": ["*", "self_attn"]}]),
     "quark": ("qwen3_moe", "quark", _MIXED),
     "gpt_oss": ("gpt_oss", "gpt-oss", _MIXED[:1]),
 }

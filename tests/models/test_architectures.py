@@ -20,13 +20,13 @@ ARCHITECTURES = {
     "qwen3_next": ("CausalLM", 15),  # linear attention, and shared experts
     "mixtral": ("CausalLM", 10),  # stored under other names
     "granitemoe": ("CausalLM", 10),  # stacks that are stored as `input_linear.weight`
-    "gpt_oss": ("CausalLM", 10),  # interleaved stacks with biases
+    "gpt_oss": ("CausalLM", 2),  # interleaved stacks with biases
     "llama4_text": ("CausalLM", 16),  # experts without ids
     "deepseek_v3": ("CausalLM", 17),
     "gemma4_text": ("CausalLM", 21),  # GELU experts
     "nemotron_h": ("CausalLM", 11),  # experts without a gate
     "t5": ("Seq2SeqLM", 32),
-    "llava": ("ImageTextToText", 28),  # stored under other prefixes
+    "llava": ("ImageTextToText", 14),  # stored under other prefixes
 }
 
 
@@ -37,7 +37,8 @@ def case(request):
     dense = tiny.build(request.param, head)
     quantized = fp4kit.quantize_model(copy.deepcopy(dense))
     assert len(tiny.fp4_paths(quantized)) == count
-    return dense, quantized, tiny.twin(dense, tiny.fp4_paths(quantized))
+    format = "mxfp4" if request.param == "gpt_oss" else "nvfp4"
+    return dense, quantized, tiny.twin(dense, tiny.fp4_paths(quantized), format)
 
 
 def quantize_command(*arguments):
@@ -50,8 +51,8 @@ def test_quantize_model(case, device):
     tiny.assert_same(fp4kit.quantize_model(copy.deepcopy(dense).to(device)), expected)
 
 
-@pytest.mark.filterwarnings("error:.*fp4kit", "ignore:.*ignore the global scales of NVFP4 experts")
-@pytest.mark.parametrize("to", ["compressed-tensors", "modelopt", "quark"])
+@pytest.mark.filterwarnings("error:.*fp4kit", "ignore:.*transformers' own loaders", "ignore:vLLM")
+@pytest.mark.parametrize("to", [None, "compressed-tensors", "modelopt", "quark"])
 def test_save_and_load(case, to, device, tmp_path):
     _, quantized, expected = case
     fp4kit.save_model(quantized, tmp_path, to=to, shard_bytes=30_000)
@@ -80,7 +81,10 @@ def test_a_producers_layout(case, device, tmp_path):
     dense.save_pretrained(tmp_path / "dense")
     tiny.produce(tmp_path / "dense", tmp_path / "fp4", "modelopt")
     model = fp4kit.load_model(tmp_path / "fp4", device=device)
-    assert tiny.fp4_paths(model) == tiny.fp4_paths(case[1])
+    if dense.config.model_type in ("llava", "gpt_oss"):  # Producers also quantize what servers build dense.
+        assert tiny.fp4_paths(model) > tiny.fp4_paths(case[1])
+    else:
+        assert tiny.fp4_paths(model) == tiny.fp4_paths(case[1])
     tiny.assert_same(model, tiny.load_dense(type(dense), tmp_path / "dense"))
 
 

@@ -19,7 +19,7 @@ from fp4kit.checkpoints.reader import Checkpoint
 
 pytest.importorskip("transformers")
 CASES = int(os.environ.get("FP4KIT_FUZZ_CASES", "120"))
-MAY_BE_LEFT_OUT = re.compile(r"(scale|scale_2|zero_point|weight_shape)$")
+REDUNDANT = re.compile(r"(zero_point|weight_shape)$")
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,11 @@ def assert_nothing_is_lost(folder, out):
     before, after = raw_tensors(source.shards.files), raw_tensors(out.glob("*.safetensors"))
     in_matrices = {key for matrix in source.matrices.values() for key in matrix.keys}
     for key in before.keys() - in_matrices:
-        assert after.get(key) == before[key] or (key in source.unused and MAY_BE_LEFT_OUT.search(key)), key
+        if key in source.unused:  # It may have another name and shape, or have become an activation scale.
+            kept = [own.data for name, own in after.items() if "scale" in name or name == key]
+            assert before[key].data in kept or key.endswith("input_scale"), key
+        else:
+            assert after.get(key) == before[key] or (key in source.redundant and REDUNDANT.search(key)), key
     assert values(result.matrices) == values(source.matrices)
     # Apart from our reader: the matrices hold as many bytes as the tensors of their codes.
     codes = {matrix.keys[0] for matrix in source.matrices.values() if matrix.is_fp4}
@@ -102,16 +106,17 @@ def test_commands(seed, tmp_path):
 def test_quantize(seed, tmp_path, dense_folders):
     folder, _, rng = mutated(seed, tmp_path, dense_folders)
     format, out = rng.choice(["nvfp4", "mxfp4"]), tmp_path / "out"
-    result = folders.run("quantize", folder, out, "--format", format, "--device", "cpu")
+    result = folders.run(
+        "quantize", folder, out, "--format", format, "--device", "cpu", "--to", "compressed-tensors"
+    )
     if result.exit_code:
         assert_refusal(result, folder)
         assert os.listdir(tmp_path) == [folder.name]
         return
     before, after = raw_tensors(folder.glob("*.safetensors")), raw_tensors(out.glob("*.safetensors"))
     quantized = {key for key in before if key not in after and f"{key}_packed" in after}
-    unused = {key for key in Checkpoint(folder).unused if MAY_BE_LEFT_OUT.search(key)}
-    assert ("left out" in result.stderr) == bool(unused)
-    for key in before.keys() - quantized - unused:
+    folders.load(out)
+    for key in before.keys() - quantized - set(filter(REDUNDANT.search, Checkpoint(folder).redundant)):
         # A bias is named after its weight, and transformers takes both with or without this prefix.
         names = key, key.removeprefix("model."), f"model.{key}"
         assert before[key] in map(after.get, names if key.endswith(".bias") else [key]), key

@@ -157,7 +157,7 @@ def test_help(command):
 
 
 def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch):
-    assert succeed("convert", DATA / "ct_nvfp4", tmp_path / "a", "--to", "quark").stderr == ""
+    assert succeed("convert", DATA / "ct_mxfp4", tmp_path / "a", "--to", "quark").stderr == ""
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     assert f"converting {Q}" in succeed("convert", DATA / "ct_nvfp4", tmp_path / "b", "--to", "quark").stderr

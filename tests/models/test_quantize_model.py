@@ -148,19 +148,6 @@ def test_mse_is_the_rule_of_quantize(format):
     assert (values - dense.weight).norm() < (tiny.rounded(dense.weight, format) - dense.weight).norm()
 
 
-def test_shared_global_scales():
-    dense = tiny.build("qwen2_moe")
-    model = fp4kit.quantize_model(copy.deepcopy(dense), share_global_scales=True)
-    for parent, names in ("self_attn", "q k v"), ("mlp.shared_expert", "gate up"), ("self_attn", "o"):
-        paths = [f"model.layers.1.{parent}.{name}_proj" for name in names.split()]
-        expected = tiny.rounded(torch.cat([dense.get_submodule(path).weight for path in paths]))
-        found = torch.cat([oracle.decode(model.get_submodule(path).fp4_weight) for path in paths])
-        assert torch.equal(found.float(), expected)
-    experts, stack = model.model.layers[1].mlp.experts, dense.model.layers[1].mlp.experts.gate_up_proj
-    found = torch.cat((oracle.decode(experts.gate), oracle.decode(experts.up)), 1)
-    assert torch.equal(found.float(), torch.stack([tiny.rounded(matrix) for matrix in stack]))
-
-
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_bad_weights_leave_the_model_as_it_was(value, format):
     model = tiny.build("mixtral")
@@ -211,7 +198,9 @@ def test_dense_weights_are_freed_and_never_come_back(model_type, device):
 
 @pytest.mark.parametrize("cast", [lambda model: model.half(), lambda model: model.to(torch.bfloat16)])
 def test_casts_leave_the_scales_alone(cast, device, tmp_path):
-    fp4kit.save_model(fp4kit.quantize_model(tiny.build("gpt_oss").to(device)), tmp_path)
+    fp4kit.save_model(
+        fp4kit.quantize_model(tiny.build("gpt_oss").to(device), "nvfp4", include=["*", "self_attn"]), tmp_path
+    )
     model = fp4kit.load_model(tmp_path, device=device)
     before = {name: own.clone() for name, own in model.named_buffers() if "scale" in name or "codes" in name}
     assert tiny.outputs(cast(model)).isfinite().all()

@@ -1,5 +1,7 @@
 """What each release stored still opens, whole. storing.py wrote the files."""
 
+import json
+
 import pytest
 import storing
 import torch
@@ -22,6 +24,28 @@ def test_a_state_loads(file, assign):
         module = storing.MODULES[file.stem]()
     module.load_state_dict(load_file(file), strict=True, assign=assign)
     torch.testing.assert_close(storing.result(module, sample), sample[file.stem], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["copy", "assign", "FP4Config"])
+@pytest.mark.parametrize("file", stored("*.state"))
+def test_a_models_state_loads_though_the_default_layers_have_changed(file, way, tmp_path):
+    """Each is of `quantize_model` with no options, and holds its config, input and logits too."""
+    transformers = pytest.importorskip("transformers")
+    state = load_file(file)
+    settings = json.loads(bytes(state.pop("config").tolist()))
+    ids, logits = state.pop("input_ids"), state.pop("logits")
+    kind = getattr(transformers, settings["architectures"][0])
+    model = kind(kind.config_class(**settings))
+    if way == "FP4Config":
+        model.save_pretrained(tmp_path)
+        model = kind.from_pretrained(tmp_path, quantization_config=fp4kit.FP4Config())
+    else:
+        fp4kit.quantize_model(model)
+    model.load_state_dict(state, strict=True, assign=way == "assign")
+    for key, tensor in model.state_dict().items():
+        assert torch.equal(*torch.broadcast_tensors(tensor, state[key])), key
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(ids)[0], logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("error:.*fp4kit")

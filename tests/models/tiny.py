@@ -13,6 +13,11 @@ transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 
 VOCABULARY = 128
+# The layers that servers fuse in the models that the tests build.
+FUSED = (
+    *("q_proj k_proj v_proj", "query key value", "q k v", "gate_proj up_proj", "q_a_proj kv_a_proj_with_mqa"),
+    *("in_proj_qkv in_proj_z in_proj_b in_proj_a", "in_proj_qkvz in_proj_ba"),
+)
 _SIZES = {
     "hidden_size d_model n_embd embed_dim dim out_hidden_size projection_dim embedding_size": 64,
     "vision_output_dim projector_input_dim projector_output_dim word_embed_proj_dim lru_width": 64,
@@ -131,10 +136,19 @@ def fp4_paths(model):
     return {path for path, module in model.named_modules() if type(module).__name__ in kinds}
 
 
+def shared_scale(dense, path, paths):
+    """The NVFP4 global scale of a linear layer: that of the largest weight among those fused with it."""
+    parent, dot, name = path.rpartition(".")
+    group = next((own.split() for own in FUSED if name in own.split()), [name])
+    weights = [dense.get_submodule(own).weight for name in group if (own := parent + dot + name) in paths]
+    return float(oracle.automatic_global_scale(torch.cat([own.detach().cpu().flatten() for own in weights])))
+
+
 def twin(dense, paths, format="nvfp4"):
     """A dense copy, in which those modules have the values of their quantized weights."""
     model = copy.deepcopy(dense)
-    for module in map(model.get_submodule, paths):
+    for path in paths:
+        module = model.get_submodule(path)
         for name, weight in list(module.named_parameters(recurse=False)):
             if name.endswith("bias"):
                 continue
@@ -144,9 +158,10 @@ def twin(dense, paths, format="nvfp4"):
             elif getattr(module, "is_transposed", True):  # these have one global scale for a stack
                 matrices = [values.mT]
             else:
-                matrices = [half for own in values for half in own.chunk(1 + (name == "gate_up_proj"))]
+                matrices = list(values)
+            scale = shared_scale(dense, path, paths) if values.dim() == 2 and format == "nvfp4" else None
             for matrix in matrices:
-                matrix.copy_(rounded(matrix, format))
+                matrix.copy_(rounded(matrix, format, scale))
             setattr(module, name, torch.nn.Parameter(values))
     return model
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import dialects, limits
-from .documents import Json, objects
+from .documents import Json, objects, parse_json
 from .errors import CheckpointError, check_limit
 from .folder import CONFIG, has, read_json
+from .fp8_scales import KVCache
+from .shards import Shards
 
 # transformers makes an object for each thing that these settings count.
 _COUNTS = (
@@ -16,6 +18,10 @@ _COUNTS = (
     (re.compile("num_labels"), "labels", limits.LABELS),
 )
 _FP8_BLOCK_SETTINGS = "block_structure", "weight_block_size", "block_size"
+_QUANTIZATION = "quantization_config", "compression_config"
+# A setting with such a name changes what the bytes mean, whoever wrote it, unless it has one of these values.
+_LAYOUT = re.compile(r"swizzl|shuffle|layout|nibble|scale_encoding|(^|_)packing$|pack_order|interleave", re.I)
+_PLAIN_LAYOUTS = "false", "0", "none", "default", "plain", "linear", "row_major", "row-major", "low_first"
 
 
 @dataclass
@@ -24,21 +30,56 @@ class Declared:
 
     producer: str | None = None
     mxfp4_activations: bool = False
+    kv_cache: KVCache | None = None
     fp8_blocks: list[tuple[int, int]] = field(default_factory=list)
 
 
-def read_configs(folder: Path, evidence: str | None) -> tuple[Json, Declared]:
-    """config.json without its quantization_config. A refusal cites the evidence, which is a tensor's key."""
+def read_config(folder: Path) -> Json:
+    """config.json, or nothing if there is none."""
     config = read_json(folder, CONFIG) if has(folder, CONFIG) else {}
-    holders = [own for own in (config, config.get("text_config")) if isinstance(own, dict)]
-    found = [(CONFIG, holder.pop("quantization_config", None)) for holder in holders]
-    found += [(name, read_json(folder, name)) for name in dialects.CONFIG_FILES if has(folder, name)]
     _check_counts(folder / CONFIG, config)
-    declared = Declared()
+    if "configuration_files" in config:
+        raise CheckpointError(
+            f"{folder / CONFIG}: configuration_files names other configs, which are not read"
+        )
+    return config
+
+
+def take_declared(config: Json, shards: Shards, evidence: str | None) -> Declared:
+    """Takes the settings of quantization out of the config, and adds those of other files and the headers.
+
+    A refusal cites the evidence, which is a tensor's key.
+    """
+    folder, declared = shards.folder, Declared()
+    found = [(CONFIG, holder.pop(name, None)) for holder in objects(config) for name in _QUANTIZATION]
+    found += [(name, read_json(folder, name)) for name in dialects.CONFIG_FILES if has(folder, name)]
+    if text := shards.metadata.get("quantization_config"):
+        name = str(shards.files[0].relative_to(folder))
+        found.append(
+            (name, parse_json(text.encode(), f"{folder / name}: its metadata's quantization_config"))
+        )
     for name, quantization in found:
         if quantization is not None:
             _declare(declared, folder / name, quantization, evidence)
-    return config, declared
+    return declared
+
+
+def check_layout_in_headers(shards: Shards) -> None:
+    """Some producers use ModelOpt's names and shapes for other bytes, and say so only in the header."""
+    if "_quantization_metadata" in shards.metadata or any(key.endswith("comfy_quant") for key in shards):
+        raise CheckpointError(
+            f"{shards.files[0]} is in ComfyUI's layout, with the high nibble first and swizzled scales, "
+            "which is not implemented"
+        )
+    # torchao's metadata has an entry for each tensor, under its key.
+    _check_layout(shards.files[0], {name: own for name, own in shards.metadata.items() if "." not in name})
+
+
+def _check_layout(file: Path, settings: Json) -> None:
+    for name, value in (item for own in objects(settings) for item in own.items()):
+        is_setting = "." not in name and isinstance(value, str | int | list)
+        if is_setting and _LAYOUT.search(name) and value and str(value).lower() not in _PLAIN_LAYOUTS:
+            raise CheckpointError(f"{file}: {name} declares the layout {value!r}, which is not implemented")
 
 
 def _check_counts(file: Path, config: Json) -> None:
@@ -59,6 +100,11 @@ def _declare(declared: Declared, file: Path, quantization: object, evidence: str
         raise CheckpointError(f"{file}: quant_method {method!r} is not implemented")
     if (obstacle := dialect.obstacle(quantization)) is not None:
         raise CheckpointError(f"{file}: {obstacle}" + f" (it needs {evidence})" * (evidence is not None))
+    if (
+        dialect is not dialects.torchao.DIALECT
+    ):  # Its metadata gives each tensor's layout, and we follow that.
+        _check_layout(file, quantization)
+    declared.kv_cache = declared.kv_cache or dialect.kv_cache(quantization)
     declared.producer = declared.producer or dialect.name
     declared.mxfp4_activations |= dialect.declares_mxfp4_activations(quantization)
 

@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ..tensor import FP4Tensor
+from . import limits
 from .matrix import Matrix
 
 GATE_UP = "gate_up"
@@ -18,6 +19,9 @@ ROLES |= {"w1": "gate", "w3": "up", "w2": "down"}
 STACKED_MODELS = {"gpt_oss": True, "llama4": False, "llama4_text": False}
 
 _EXPERT = re.compile(rf"(.+)\.(0|[1-9][0-9]*)\.({'|'.join(ROLES)})")
+
+# A stack of dense experts lies in a module of that name or, as in Granite and Step, in the block above.
+_STACK = re.compile(r"(?:(.*\.experts)\.[\w.]+|(.*moe)\.(?:\w+_linear|\w+_proj)(?:\.weight)?)")
 
 
 class ExpertName(NamedTuple):
@@ -72,6 +76,21 @@ def places(name: str) -> list[str | ExpertName]:
 def expert_name(stack: str, expert: int) -> str:
     layer, _, projection = stack.rpartition(".")
     return f"{layer}.{expert}.{projection}"
+
+
+def dense_layers(shapes: Mapping[str, tuple[int, ...]], quantized: Iterable[str]) -> dict[str, int]:
+    """From the dense tensors' shapes: the modules whose experts are all dense, and how many each has."""
+    counts: dict[str, int] = {}
+    for key, shape in shapes.items():
+        if len(shape) == 3 and (stack := _STACK.fullmatch(key)):
+            layer, count = stack[1] or f"{stack[2]}.experts", shape[0]
+        elif len(shape) == 2 and (name := parse(key.removesuffix(".weight"))) and "experts" in name.layer:
+            layer, count = name.layer, name.expert + 1
+        else:
+            continue
+        counts[layer] = min(max(counts.get(layer, 0), count), limits.EXPERTS)
+    others = {name.layer for name in map(parse, quantized) if name is not None}
+    return {layer: count for layer, count in counts.items() if layer not in others}
 
 
 def gate_and_up(fused: Matrix, interleaved: bool) -> tuple[Matrix, Matrix]:

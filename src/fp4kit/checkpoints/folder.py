@@ -12,12 +12,22 @@ from .errors import CheckpointError, check_limit
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
-_SIDE_FILES = "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*"
+# Published folders often hold the model again for other runtimes, or the state of its training.
+SECOND_COPIES = (
+    *("pytorch_model*", "consolidated*", "optimizer*", "*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot"),
+    *("*.tflite", "*.nemo", "original/*", "metal/*", "onnx/*", "openvino/*", "coreml/*", "checkpoint-*/*"),
+)
+_TO_LOAD = "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.safetensors"
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def find(name_or_path: str | os.PathLike[str], **hub_options: Any) -> Path:
-    """A local folder; or else the Hub's model of that name, which is downloaded without any pickles."""
+def find(name_or_path: str | os.PathLike[str], *, whole: bool = False, **hub_options: Any) -> Path:
+    """A local folder; or else the Hub's model of that name, which is downloaded.
+
+    Only what loading needs is downloaded, unless `whole` asks for all that a new checkpoint would take over.
+    """
     path = Path(name_or_path).expanduser()
     if path.is_dir():
         return path
@@ -36,8 +46,8 @@ def find(name_or_path: str | os.PathLike[str], **hub_options: Any) -> Path:
         return Path(
             huggingface_hub.snapshot_download(
                 name,
-                allow_patterns=[*_SIDE_FILES, "*.safetensors"],
-                ignore_patterns=["*/*", "consolidated*"],  # second copies of the weights
+                allow_patterns=None if whole else [*_TO_LOAD],
+                ignore_patterns=[*SECOND_COPIES] if whole else [*SECOND_COPIES, "*/*"],
                 **hub_options,
             )
         )
@@ -52,19 +62,44 @@ def has(folder: Path, name: str) -> bool:
 
 
 def inside(folder: Path, name: str) -> Path:
-    """The file of that name. No path or link may lead elsewhere, except the links of the Hub's cache."""
-    path, root = folder / name, Path(os.path.realpath(folder))
+    """The file of that name, to be read. It may be a link, but the name itself must stay in the folder."""
+    path = folder / name
     if len(name) > limits.NAME_LENGTH or os.path.isabs(name) or ".." in Path(name).parts:
         raise CheckpointError(f"{folder}: {name!r} is not the name of a file in this folder")
     if not os.path.isfile(path):  # unlike Path's, it takes any string
         raise CheckpointError(f"{path} is {'not a regular file' if os.path.exists(path) else 'missing'}")
-    root = next((above.parents[1] for above in root.parents if above.match("models--*/snapshots")), root)
-    if not Path(os.path.realpath(path)).is_relative_to(root):
-        raise CheckpointError(f"{path} is a link that leads outside the folder; put the file itself there")
+    if real_name(folder, path.parent) is None:
+        raise CheckpointError(f"{folder}: {name!r} goes through a link to a folder outside this one")
+    check_is_downloaded(path)
     return path
+
+
+def real_name(folder: Path, path: Path) -> Path | None:
+    """Where a path leads within the folder, or None if it leads outside.
+
+    A snapshot in the Hub's cache consists of links, so there the model's whole entry counts as the folder.
+    """
+    root, target = Path(os.path.realpath(folder)), Path(os.path.realpath(path))
+    root = next((above.parents[1] for above in root.parents if above.match("models--*/snapshots")), root)
+    return target.relative_to(root) if target.is_relative_to(root) else None
+
+
+def is_lfs_pointer(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def check_is_downloaded(file: Path) -> None:
+    if is_lfs_pointer(file):
+        raise CheckpointError(f"{file} is only a git-lfs pointer to the real file; run `git lfs pull` there")
 
 
 def read_json(folder: Path, name: str) -> Json:
     path = inside(folder, name)
     check_limit(path, path.stat().st_size, "bytes", limits.JSON_BYTES)
     return parse_json(path.read_bytes(), str(path))
+
+
+def has_adapter(folder: Path) -> bool:
+    """Whether a PEFT adapter lies beside the weights, which transformers applies when it loads them."""
+    return has(folder, ADAPTER_CONFIG) and "peft_type" in read_json(folder, ADAPTER_CONFIG)

@@ -12,11 +12,13 @@ from .. import extras, layouts
 from ..formats import FORMATS, NVFP4
 from . import limits
 from .errors import check_limit
+from .folder import check_is_downloaded
 from .progress import Progress
 from .survey import Entry, Finding, Survey, scale_findings
 
 
 def of_file(file: Path, progress: Progress) -> Survey:
+    check_is_downloaded(file)
     extras.require("models", "gguf", "reading GGUF")
     from .gguf import open_gguf
 

@@ -5,18 +5,14 @@ from pathlib import Path
 
 import torch
 
-from . import dialects, experts, limits, stored_fp8
+from . import configs, dialects, experts, fp8_scales, limits, stored_fp8
 from .companions import bias_reader
-from .configs import read_configs
 from .errors import check_limit
 from .matrix import Matrix
+from .notes import read_notes
+from .shard_list import NAMED_WEIGHTS, weights_file
 from .shards import FLOATS, Shards
 
-# Calibration for what we do not quantize: an FP8 KV cache, or FP8 activations.
-_UNUSED = re.compile(
-    r"(attn|attention)\.([kvq]_(scale|zero_point)|prob_output_scale)$"
-    r"|(_proj|\.w[123])[._]([kv]_scale|output_scale|input_scale|input_global_scale)$"
-)
 _PART_OF_A_WEIGHT = re.compile(
     r"weight_(scale|global_scale|per_tensor|zero_point|g_idx)|_proj_scales$|_qdata$"
 )
@@ -28,30 +24,49 @@ class Checkpoint:
     """Reads the configs, the headers and the activation scales. The rest waits until a matrix is read.
 
     Attributes:
-        config: config.json without its quantization_config; empty if there is none.
+        config: config.json without its quantization_config and its choice of weights; empty if there is none.
+        weights: the name of the weights' file, or of their index.
         declared: what the configs say of quantization.
+        notes: what fp4kit recorded, if it wrote the checkpoint.
         matrices: the quantized ones, with a stack's experts apart.
         tensors: the keys of all else that belongs to the model.
-        unused: the keys of calibration that we have no use for.
+        unused: the keys that are named like the scales of a KV cache or of FP8 activations.
+        redundant: the keys that say nothing new of a matrix: its shape, and zero points of zero.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.shards = folder, Shards(folder)
-        self.config, self.declared = read_configs(
-            folder, next(filter(_OTHER_SCHEME.search, self.shards), None)
+        self.folder, self.config = folder, configs.read_config(folder)
+        self.weights = weights_file(folder, self.config)
+        self.config.pop(NAMED_WEIGHTS, None)
+        self.shards = Shards(folder, self.weights)
+        self.notes = read_notes(self.shards)
+        other_schemes = (
+            key for key in filter(_OTHER_SCHEME.search, self.shards) if not fp8_scales.is_unused(key)
         )
+        self.declared = configs.take_declared(self.config, self.shards, next(other_schemes, None))
         fp4 = [stored for dialect in dialects.ALL for stored in dialect.find(self.shards)]
+        if fp4:
+            configs.check_layout_in_headers(self.shards)
         check_limit(folder, sum(stored.count for stored in fp4), "FP4 matrices", limits.MATRICES)
         matrices = [matrix for stored in fp4 for matrix in stored.matrices()]
         matrices += stored_fp8.find(self.shards, self.declared.fp8_blocks)
         self.matrices = {matrix.name: matrix for matrix in matrices}
-        holders = _holders(matrices)
+        self._holders = _holders(matrices)
         claimed = {key for matrix in matrices for key in matrix.keys}
         self.tensors: list[str] = []
         self.unused: list[str] = []
+        self.redundant: list[str] = []
         for key in self.shards:
             if key not in claimed:
-                (self.unused if self._is_unused(key, _owner(key, holders)) else self.tensors).append(key)
+                self._list_of(key).append(key)
+
+    def owner(self, key: str) -> Matrix | None:
+        """The quantized matrix that a tensor is named after, or the first of such a stack."""
+        module, _, last = key.rpartition(".")
+        projection, suffix, _ = last.partition("_proj")
+        names = [module, f"{module}.0.{projection}{suffix}"] if suffix else [module]
+        places = (own for name in names for own in experts.places(name))
+        return next((self._holders[own] for own in places if own in self._holders), None)
 
     def dense_matrix(self, key: str, transposed: bool = False, expert: int | None = None) -> Matrix:
         """One of `tensors`, or one expert of it, seen as [N, K]."""
@@ -75,20 +90,22 @@ class Checkpoint:
             bias_key=bias,
         )
 
-    def _is_unused(self, key: str, owner: Matrix | None) -> bool:
+    def _list_of(self, key: str) -> list[str]:
         """Raises for a tensor without which the model would be wrong."""
         shards, stored, last = self.shards, self.shards[key], key.rpartition(".")[2]
-        if _UNUSED.search(key) or (owner and last in ("input_scale", "output_scale")):
-            return True
+        owner = self.owner(key)
+        is_unused = fp8_scales.is_unused(key) or (owner and last in ("input_scale", "output_scale"))
+        if (owner or is_unused) and last.endswith("zero_point") and _is_zero(shards.read(key)):
+            return self.redundant
+        if is_unused:
+            return self.unused
         if (
             owner
             and last == "weight_shape"
             and stored.size == 2
             and shards.read(key).tolist() == [*owner.shape]
         ):
-            return True
-        if owner and last.endswith("zero_point") and _is_zero(shards.read(key)):
-            return True
+            return self.redundant
         if _OTHER_SCHEME.search(key):
             raise shards.fault(key, "belongs to a scheme that is not implemented, such as AWQ or rotations")
         if owner:
@@ -97,7 +114,7 @@ class Checkpoint:
             raise shards.fault(key, f"is {stored}, a kind of weight that is not implemented")
         if _PART_OF_A_WEIGHT.search(key):
             raise shards.fault(key, "belongs to no FP4 or FP8 weight: that is missing, or was never packed")
-        return False
+        return self.tensors
 
 
 def _is_zero(tensor: torch.Tensor) -> bool:
@@ -117,11 +134,3 @@ def _holders(matrices: list[Matrix]) -> dict[str | experts.ExpertName, Matrix]:
             if (other := holders.setdefault(place, matrix)) is not matrix:
                 raise matrix.fault(f"and {other.keys[0]} both hold {matrix.name}")
     return holders
-
-
-def _owner(key: str, holders: dict[str | experts.ExpertName, Matrix]) -> Matrix | None:
-    """The quantized matrix that a tensor is named after, or the first of such a stack."""
-    module, _, last = key.rpartition(".")
-    projection, suffix, _ = last.partition("_proj")
-    names = [module, f"{module}.0.{projection}{suffix}"] if suffix else [module]
-    return next((holders[own] for name in names for own in experts.places(name) if own in holders), None)

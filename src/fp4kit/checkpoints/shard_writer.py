@@ -12,16 +12,16 @@ from safetensors.torch import save_file
 from . import limits
 from .documents import write_json
 from .errors import CheckpointError
-from .folder import CONFIG, INDEX, WEIGHTS
+from .folder import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS, has
 
 _TRIM_EVERY_BYTES = 2 << 20
 
 
 class ShardWriter:
-    """The folder has its config already."""
+    """The folder has its config already. The metadata goes into the first shard."""
 
-    def __init__(self, folder: Path, shard_bytes: int) -> None:
-        self._folder, self._shard_bytes = folder, shard_bytes
+    def __init__(self, folder: Path, shard_bytes: int, metadata: dict[str, str]) -> None:
+        self._folder, self._shard_bytes, self._metadata = folder, shard_bytes, metadata
         self._held: dict[str, torch.Tensor] = {}
         self._held_bytes = self._total_bytes = self._untrimmed_bytes = self._count = 0
         self._storages: set[int] = set()
@@ -50,10 +50,12 @@ class ShardWriter:
         self._flush()
         count = self._count
         names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
-        for number, name in enumerate(names if count > 1 else [WEIGHTS]):
+        names = names if count > 1 else [WEIGHTS]
+        for number, name in enumerate(names):
             self._unnamed(number).rename(self._folder / name)
             shutil.copymode(self._folder / CONFIG, self._folder / name)  # safetensors makes its files private
-        if count > 1:
+        # Without an index, vLLM would take an adapter's weights for one more shard.
+        if count > 1 or has(self._folder, ADAPTER_CONFIG):
             weight_map = {key: names[number] for key, number in self._shard_of.items()}
             write_json(
                 self._folder / INDEX,
@@ -66,10 +68,10 @@ class ShardWriter:
         if self._count == limits.SHARDS:
             raise CheckpointError(f"the output needs over {limits.SHARDS:,} shards; ask for larger ones")
         try:
-            save_file(self._held, self._unnamed(self._count), {"format": "pt"})
+            save_file(self._held, self._unnamed(self._count), {"format": "pt"} | self._metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from None
-        self._count += 1
+        self._count, self._metadata = self._count + 1, {}
         self._total_bytes += self._held_bytes
         self._held, self._held_bytes, self._storages = {}, 0, set()
 

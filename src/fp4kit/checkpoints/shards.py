@@ -11,7 +11,6 @@ from safetensors import SafetensorError, safe_open
 
 from . import limits
 from .errors import CheckpointError, check_limit
-from .folder import INDEX
 from .shard_list import list_shards
 
 FLOATS = "BF16", "F16", "F32", "F64"
@@ -42,18 +41,18 @@ class Stored(NamedTuple):
 class Shards(Mapping[str, Stored]):
     """Opening reads and checks only the headers."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, weights: str) -> None:
         self.folder = folder
         self.metadata: dict[str, str] = {}
         self._tensors: dict[str, Stored] = {}
         self._open: dict[Path, Any] = {}
         self._touched, self._budget = 0, _MAPPED_BYTES
-        self.files, listed = list_shards(folder)
+        self.files, listed = list_shards(folder, weights)
         for file in self.files:
             self._add(file)
         for key, name in listed.items():
             if key not in self._tensors:
-                raise CheckpointError(f"{folder / name}: {key} is missing, though {INDEX} lists it")
+                raise CheckpointError(f"{folder / name}: {key} is missing, though {weights} lists it")
 
     def __getitem__(self, key: str) -> Stored:
         return self._tensors[key]

@@ -47,7 +47,7 @@ def of_checkpoint(checkpoint: Checkpoint, progress: Progress) -> Survey:
     ]
     entries += (
         Entry(key, shards[key].dtype.lower(), shards[key].shape, shards[key].bytes)
-        for key in (*checkpoint.tensors, *checkpoint.unused)
+        for key in (*checkpoint.tensors, *checkpoint.unused, *checkpoint.redundant)
     )
     nvfp4 = [matrix for matrix in matrices if matrix.format == NVFP4.name]
     uncalibrated = [matrix for matrix in nvfp4 if matrix.activation_scale is None]

@@ -1,52 +1,63 @@
 """Writes matrices and other tensors in a dialect, holding one shard at a time."""
 
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..arguments import check_name
 from ..formats import MXFP4, NVFP4
 from ..tensor import FP4Tensor
-from . import dialects, experts
+from . import dialects, experts, fp8_scales, notes, other_readers
+from .dialects import compressed_tensors
 from .dialects.interface import Contents, Scheme, Tensors, Writer
 from .documents import write_json
 from .errors import CheckpointError
 from .experts import STACKED_MODELS, Stack
 from .folder import CONFIG
 from .matrix import Matrix
+from .other_readers import Architecture
 from .progress import Progress
 from .shard_writer import ShardWriter
 
 MAX_SHARD_BYTES = 5 * 10**9
 
 
+class LazyTensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+
+
 @dataclass(frozen=True)
 class Model:
-    """All that is written."""
+    """All that is written. An MXFP4 matrix with an activation scale takes FP8 activations."""
 
     config: dict[str, Any]
     matrices: Sequence[Matrix]
-    tensors: Mapping[str, Callable[[], torch.Tensor]]
-    unquantized: Collection[str]  # the modules that a config must exclude
+    tensors: Mapping[str, LazyTensor]
+    architecture: Architecture
     mxfp4_activations: bool = False
+    kv_cache: fp8_scales.KVCache | None = None
 
 
 def write(
     model: Model, folder: Path, to: str | None, shard_bytes: int = MAX_SHARD_BYTES, progress: Progress = iter
 ) -> str:
     """Returns the dialect's name."""
-    model_type = str(model.config.get("model_type"))
-    matrices = [_storable(matrix) for matrix in model.matrices]
-    items: Sequence[Matrix | Stack] = matrices
+    model_type, architecture = str(model.config.get("model_type")), model.architecture
+    global_scales: dict[str, float] = {}  # They are known only once each matrix has been read.
+    matrices = list(model.matrices)
     if model_type in STACKED_MODELS:
         matrices = list(experts.unfused(matrices, STACKED_MODELS[model_type]))
+    matrices = [_storable(matrix, global_scales) for matrix in matrices]
+    items: Sequence[Matrix | Stack] = matrices
+    if model_type in STACKED_MODELS:
         items = experts.stacked(matrices, STACKED_MODELS[model_type])
-    to = dialects.default_for(items, model_type) if to is None else to
+    is_default = to is None
+    to = other_readers.default_dialect(items, model_type, architecture) if to is None else to
     check_name("to", to, dialects.WRITABLE)
     writer = dialects.WRITABLE[to].writer
     assert writer is not None
@@ -54,18 +65,28 @@ def write(
         items = matrices
     _check_holds(to, writer, items, model_type)
 
-    if writer.caveat is not None and (caveat := writer.caveat(matrices)) is not None:
-        warnings.warn(caveat, stacklevel=2)
-
-    contents = _contents(model, matrices)
-    documents = {CONFIG: model.config | {"quantization_config": writer.config(contents)}}
+    dense = _dense_matrices(model)
+    contents = _contents(model, matrices, dense)
+    quantization = writer.config(contents)
+    other_readers.warn_of_layers(to, model_type, matrices, dense, contents.dense_experts, architecture)
+    if not is_default:
+        other_readers.warn_of_transformers(to, matrices, architecture)
+    elif architecture.misread and to == other_readers.COMPRESSED_TENSORS:
+        quantization |= compressed_tensors.NOT_FOR_TRANSFORMERS
+    documents = {CONFIG: model.config | {"quantization_config": quantization}}
     for name, document in (documents | writer.side_files(contents)).items():
         write_json(folder / name, document)
-    shards = ShardWriter(folder, shard_bytes)
+
+    shards = ShardWriter(
+        folder, shard_bytes, notes.as_metadata(architecture.left_out, architecture.own_class)
+    )
     for item in progress([*model.tensors, *items]):
-        for tensors in [{item: model.tensors[item]()}] if isinstance(item, str) else _tensors(writer, item):
+        for tensors in (
+            [{item: model.tensors[item].read()}] if isinstance(item, str) else _tensors(writer, item)
+        ):
             shards.add(tensors)
     shards.finish()
+    other_readers.warn_of_scales(matrices, global_scales)
     return to
 
 
@@ -79,31 +100,54 @@ def _check_holds(to: str, writer: Writer, items: Sequence[Matrix | Stack], model
             raise matrix.fault(f"is {matrix.format}, which cannot be written as {to}")
 
 
-def _storable(matrix: Matrix) -> Matrix:
-    """Every dialect has one global scale for an NVFP4 matrix, and none for MXFP4."""
+def _storable(matrix: Matrix, global_scales: dict[str, float]) -> Matrix:
+    """Every dialect has one global scale for an NVFP4 matrix, and none for MXFP4. Reading records it."""
 
     def read(rows: slice, columns: slice) -> FP4Tensor:
         q: FP4Tensor = matrix.read(rows, columns)
         scales = [1.0] if q.global_scale is None else q.global_scale.unique().tolist()
         if len(scales) > 1 or (q.format == MXFP4.name and scales != [1.0]):
             raise matrix.fault("has global scales that no standard checkpoint can hold")
+        global_scales[matrix.name] = scales[0]
         global_scale = scales[0] if q.format == NVFP4.name else None
         return FP4Tensor(q.codes.view(torch.uint8), q.scales, q.format, global_scale)
 
     return replace(matrix, read=read) if matrix.is_fp4 else matrix
 
 
-def _contents(model: Model, matrices: Sequence[Matrix]) -> Contents:
-    schemes, unquantized = defaultdict(list), set(model.unquantized)
+def _dense_matrices(model: Model) -> dict[str, int]:
+    """Each one's number of inputs."""
+    shapes = {
+        key.removesuffix(".weight"): own.shape
+        for key, own in model.tensors.items()
+        if key.endswith(".weight")
+    }
+    shapes |= {matrix.name: matrix.shape for matrix in model.matrices if matrix.format is None}
+    return {name: shape[1] for name, shape in shapes.items() if len(shape) == 2}
+
+
+def _contents(model: Model, matrices: Sequence[Matrix], dense: Mapping[str, int]) -> Contents:
+    schemes = defaultdict(list)
     for matrix in matrices:
-        if matrix.format is None:
-            unquantized.add(matrix.name)
-        else:
-            dynamic = matrix.format == MXFP4.name and model.mxfp4_activations
-            schemes[Scheme(matrix.format, dynamic or matrix.activation_scale is not None)].append(matrix.name)
+        if matrix.format is not None:
+            schemes[Scheme(matrix.format, _activations(matrix, model))].append(matrix.name)
     if not schemes:
         raise CheckpointError("there are no FP4 layers to write")
-    return Contents(dict(sorted(schemes.items(), key=lambda scheme: -len(scheme[1]))), sorted(unquantized))
+    quantized = {name for names in schemes.values() for name in names}
+    head = {"lm_head"} - quantized  # A tied one has no tensor.
+    return Contents(
+        dict(sorted(schemes.items(), key=lambda scheme: -len(scheme[1]))),
+        sorted({*dense, *head, *model.architecture.dense_linears}),
+        experts.dense_layers({key: own.shape for key, own in model.tensors.items()}, quantized),
+        other_readers.dense_towers(dense, quantized),
+        model.kv_cache,
+    )
+
+
+def _activations(matrix: Matrix, model: Model) -> str | None:
+    if matrix.activation_scale is not None:
+        return NVFP4.name if matrix.format == NVFP4.name else fp8_scales.FP8
+    return MXFP4.name if matrix.format == MXFP4.name and model.mxfp4_activations else None
 
 
 def _tensors(writer: Writer, item: Matrix | Stack) -> Iterator[Tensors]:

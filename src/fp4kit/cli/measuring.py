@@ -165,8 +165,8 @@ def _describe(console: Console, device: torch.device, chosen: Collection[Suite])
     console.print(
         f"floor: only reading the bytes, or only the arithmetic at the {tflops:.0f} TFLOP/s measured here."
     )
-    if Suite.LLAMA_W4A4 in chosen:
+    if Suite.LLAMA_W4A4_FP8 in chosen:
         setting["fp8_tflops"] = fp8_tflops = floor.fp8_tflops(device)
         rate = "unknown here, so it has none" if fp8_tflops is None else f"{fp8_tflops:.0f} TFLOP/s"
-        console.print(f"The floor of {Suite.LLAMA_W4A4} takes the FP8 rate: {rate}.")
+        console.print(f"The floor of {Suite.LLAMA_W4A4_FP8} takes the FP8 rate: {rate}.")
     return setting

@@ -8,7 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from ..arguments import check_name
-from ..checkpoints import dialects, output, rewriting, writer
+from ..checkpoints import dialects, output, rewriting, side_files, writer
 from ..checkpoints.reader import Checkpoint
 from .common import blaming, with_progress
 
@@ -50,7 +50,7 @@ def write_checkpoint(
     """Returns a line that says what was written."""
     shard_bytes = rewriting.shard_bytes(checkpoint) if shard_mb is None else shard_mb * 10**6
     with output.new_folder(destination, overwrite, checkpoint.folder) as draft:
-        rewriting.copy_side_files(checkpoint, draft)
+        side_files.copy_side_files(checkpoint, draft)
         to = writer.write(model, draft, to, shard_bytes, partial(with_progress, label))
         after = sum(file.stat().st_size for file in draft.glob("*.safetensors"))
     before = sum(file.stat().st_size for file in checkpoint.shards.files)

@@ -37,7 +37,10 @@ def quantize_command(
     context: typer.Context,
     source: Source,
     destination: Output,
-    format: Annotated[str, typer.Option(metavar="NAME", help="nvfp4 or mxfp4.")] = "nvfp4",
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="nvfp4 or mxfp4.", show_default="nvfp4, or for gpt-oss mxfp4"),
+    ] = None,
     rule: Annotated[
         str | None,
         typer.Option(
@@ -50,7 +53,7 @@ def quantize_command(
     to: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help=TO_HELP, show_default="compressed-tensors, except for gpt-oss and Llama 4"
+            metavar="NAME", help=TO_HELP, show_default="one that vLLM loads and transformers does not misread"
         ),
     ] = None,
     include: Annotated[
@@ -58,7 +61,7 @@ def quantize_command(
         typer.Option(
             metavar="PATTERN",
             help="Quantize only these modules, such as mlp or 'layers.1*'. Repeat for several.",
-            show_default="all but the output layer and routers",
+            show_default="all but the output layer, routers, and what servers build dense",
         ),
     ] = None,
     exclude: Annotated[
@@ -68,10 +71,10 @@ def quantize_command(
     share_global_scales: Annotated[
         bool,
         typer.Option(
-            "--share-global-scales",
-            help="One NVFP4 global scale for q, k and v, and one for gate and up, as vLLM needs.",
+            "--share-global-scales/--no-share-global-scales",
+            help="One NVFP4 global scale for each group of layers that servers fuse, as vLLM needs.",
         ),
-    ] = False,
+    ] = True,
     perplexity_file: Annotated[
         Path | None,
         typer.Option(
@@ -97,7 +100,7 @@ def quantize_command(
         from ..integrations import loading, perplexity, streaming, tokenizing
 
         loading.keep_bars_out_of_logs()
-        checkpoint = Checkpoint(folder.find(source))
+        checkpoint = Checkpoint(folder.find(source, whole=True))
         if perplexity_file is not None:
             tokenizer = tokenizing.load_tokenizer(checkpoint.folder, trust_remote_code)
             tokens = tokenizing.tokens_of_file(tokenizer, perplexity_file, windows * perplexity.WINDOW)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -11,11 +12,16 @@ import torch
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.models.auto import modeling_auto
 
 from ..checkpoints.documents import objects
 from ..checkpoints.errors import CheckpointError
 from ..checkpoints.folder import CONFIG, has, inside, read_json
 from ..checkpoints.reader import Checkpoint
+from ..checkpoints.shards import FLOATS
+from ..formats import FLOAT_DTYPES
+from . import own_code
+from .naming import ModelNames
 
 
 def _is_known(checkpoint: Checkpoint) -> bool:
@@ -27,6 +33,10 @@ def _is_known(checkpoint: Checkpoint) -> bool:
 def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     path, settings = inside(checkpoint.folder, CONFIG), checkpoint.config
     remote = trust_remote_code and "auto_map" in settings
+    if not remote and (name := own_code.class_of_checkpoint(settings)) is not None:
+        raise CheckpointError(
+            f"{path}: {name} is the folder's own code, which runs only with trust_remote_code"
+        )
     if not remote and not _is_known(checkpoint):
         advice = "; the folder's own code runs only with trust_remote_code" * ("auto_map" in settings)
         version, name = transformers.__version__, settings.get("model_type")
@@ -34,8 +44,8 @@ def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[A
     try:
         if remote:
             config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
-            return config, transformers.AutoModelForCausalLM
-        # These would make transformers fetch kernels, or read other weights.
+            return config, own_code.auto_class(config)
+        # These would make transformers fetch kernels or code.
         safe = copy.deepcopy(settings)
         for own in objects(safe):
             for name in list(filter(_chooses_code, own)):
@@ -49,7 +59,15 @@ def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[A
     fitting = [
         own for own in named if isinstance(own, type) and getattr(own, "config_class", None) is type(config)
     ]
+    if not fitting and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        # Some model types have a config of their own, but the class of another type.
+        fitting = [own for own in named if isinstance(own, type) and _has_class(config.model_type, own)]
     return config, fitting[0] if fitting else transformers.AutoModelForCausalLM
+
+
+def _has_class(model_type: str, kind: type) -> bool:
+    tables = (own for name, own in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES"))
+    return any(table.get(model_type) == kind.__name__ for table in tables)
 
 
 def skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
@@ -57,12 +75,30 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
     config, kind = config_and_class(checkpoint, trust_remote_code)
     try:
         with torch.device("meta"):
-            if kind is transformers.AutoModelForCausalLM:
+            if not issubclass(kind, torch.nn.Module):  # It is one of the Auto classes.
                 return kind.from_config(config, trust_remote_code=trust_remote_code)
             return kind(config)
     except Exception as error:
         reason = f"the value {error} is unknown" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{checkpoint.folder / CONFIG} describes no model: {reason}") from error
+
+
+def stored_dtype(checkpoint: Checkpoint, config: Any, trust_remote_code: bool) -> torch.dtype:
+    """The config's; or else the narrowest that holds every dense tensor of the model without rounding."""
+    for dtype in config.dtype, config.get_text_config().dtype:
+        if dtype in FLOAT_DTYPES:
+            return dtype
+    model, shards = skeleton(checkpoint, trust_remote_code), checkpoint.shards
+    names, always_float32 = ModelNames(model), model._get_dtype_plan(torch.bfloat16)
+    parameters = {
+        name
+        for name, _ in model.named_parameters(remove_duplicate=False)
+        if not any(re.search(pattern.replace("*", ".*"), name) for pattern in always_float32)
+    }
+    keys = [key for key in checkpoint.tensors if names.targets(key) & parameters]
+    keys += [matrix.bias_key for matrix in checkpoint.matrices.values() if matrix.bias is not None]
+    kinds = {shards[key].dtype for key in keys}.intersection(FLOATS)
+    return torch.bfloat16 if kinds <= {"BF16"} else torch.float16 if kinds == {"F16"} else torch.float32
 
 
 def stored_keys(checkpoint: Checkpoint, model: Any, names: Collection[str]) -> list[str]:
@@ -86,8 +122,6 @@ def generation_config(checkpoint: Checkpoint) -> Any:
 
 def _chooses_code(setting: str) -> bool:
     return "_implementation" in setting or setting in (
-        "transformers_weights",
         "auto_map",
-        "configuration_files",
         "fusion_config",
     )

@@ -18,8 +18,10 @@ from ..checkpoints.reader import Checkpoint
 from ..formats import FLOAT_DTYPES, NVFP4
 from ..functional import dequantize
 from ..models.forms import LinearForm, form_of
+from ..models.inheriting import inherit
 from ..models.layers import Layer, LinearLayer, Part, Target
 from ..models.recipe import Recipe
+from ..models.save_guards import guard_saving
 from ..nn.fusion import fuse
 from .naming import Hiding
 from .placement import Placement
@@ -47,15 +49,18 @@ class Filling:
         if recipe is not None and not checkpoint.matrices:
             layers = quantizing_layers(placement, model, recipe)
         matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
-        self._warn(model, matrices, placement.left_out())
+        left_out = placement.left_out()
+        self._warn(model, matrices, left_out)
         self.hidden = {key for matrix in (*matrices, *checkpoint.matrices.values()) for key in matrix.keys}
-        self.hidden |= set(checkpoint.unused)
+        self.hidden |= {*left_out, *placement.unused, *checkpoint.redundant}
 
         parts = {} if divider is None else divider(model, layers)
         self._layers = {path: layer.part(parts.get(path, Part())) for path, layer in layers.items()}
         untie(model, {*layers, *placement.expanded_apart()})
         for path, layer in self._layers.items():
-            model.set_submodule(path, layer.build(self._target(model, path)))
+            new = layer.build(self._target(model, path))
+            inherit(path, model.get_submodule(path), new)
+            model.set_submodule(path, new)
             if not isinstance(layer, LinearLayer):  # some blocks would initialize their dense experts
                 model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
         self.ours = self._names_of_ours(model)
@@ -74,7 +79,8 @@ class Filling:
     def finish(self, model: Any) -> None:
         model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected = self._ignored
         # With a quantizer, transformers 5.17 checks none.
-        self._check_shapes({name: tensor.shape for name, tensor in model.state_dict().items()})
+        state, tied = model.state_dict(), model.all_tied_weights_keys
+        self._check_shapes({name: tensor.shape for name, tensor in state.items() if name not in tied})
         for parameter, matrix in self._expanded.items():
             _expand(model, parameter, matrix, self._blank.dtype)
         if any(source in self._expanded for source in model.all_tied_weights_keys.values()):
@@ -89,10 +95,12 @@ class Filling:
             blank.to("meta")
             filled = layer.build(self._target(model, path)._replace(device=device))
             # The blank stays, for the hooks that accelerate may have put on it.
-            for own, source in zip(blank.modules(), filled.modules(), strict=True):
+            for name, source in filled.named_modules():
+                own = blank.get_submodule(name)
                 own._buffers, own._parameters = source._buffers, source._parameters
         self._checkpoint.shards.close()
         fuse(model)
+        guard_saving(model)
 
     def _target(self, model: Any, path: str) -> Target:
         """Some layers stay in float32, as T5's last of each block, whose results overflow float16."""
@@ -119,11 +127,11 @@ class Filling:
                 raise self._placement.wrong_shape(name, found, wanted)
 
     def _warn(self, model: Any, matrices: Collection[Matrix], left_out: Collection[str]) -> None:
-        checkpoint = self._checkpoint
+        checkpoint, unused = self._checkpoint, self._placement.unused
         if not any(matrix.is_fp4 for matrix in matrices):
             warnings.warn(f"{checkpoint.folder} has no FP4 layers; quantize_model makes them", stacklevel=2)
         notes: dict[str, Collection[str]] = {
-            "does not use these scales, as it quantizes neither the KV cache nor to FP8": checkpoint.unused,
+            "does not use these scales, as it quantizes neither the KV cache nor to FP8": unused,
             f"leaves out what {type(model).__name__} does not run": left_out,
             "expands these FP4 weights, as their modules are not plain linear layers": [
                 matrix.name for matrix in self._expanded.values() if matrix.is_fp4

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ..arguments import check_dtype
 from ..checkpoints import folder
 from ..checkpoints.errors import CheckpointError, some_of
 from ..checkpoints.reader import Checkpoint
+from ..checkpoints.shard_list import NAMED_WEIGHTS
 from ..formats import FLOAT_DTYPES
 from . import architecture
 from .filling import Divider
@@ -56,19 +58,25 @@ def load(
     hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     # Checked before transformers opens any file that the index names.
     checkpoint = Checkpoint(folder.find(name_or_path, **hub_options))
-    if (checkpoint.folder / "adapter_config.json").exists():
-        raise CheckpointError(f"{checkpoint.folder} also holds an adapter; keep that in a folder of its own")
+    if (name := checkpoint.notes.own_class) is not None:
+        advice = f"use {name}.from_pretrained with quantization_config=fp4kit.FP4Config()"
+        raise CheckpointError(f"{checkpoint.folder} was saved from {name}, whose code it lacks; {advice}")
     generation_config = None if "generation_config" in options else architecture.generation_config(checkpoint)
     config, kind = architecture.config_and_class(checkpoint, trust_remote_code)
     for name in [name for name in options if hasattr(config, name)]:
         setattr(config, name, options.pop(name))
+    if checkpoint.weights not in (folder.WEIGHTS, folder.INDEX):
+        setattr(config, NAMED_WEIGHTS, checkpoint.weights)
+    dtype = dtype or architecture.stored_dtype(checkpoint, config, trust_remote_code)
+    # transformers would load an adapter before our checks, and report only on that. Here it finds none.
+    options["adapter_kwargs"] = {"subfolder": folder.CONFIG}
     token = being_loaded.set(checkpoint)
     try:
         model, report = kind.from_pretrained(
             str(checkpoint.folder),
             config=config,
             quantization_config=quantization,
-            dtype=dtype or (config.dtype if config.dtype in FLOAT_DTYPES else torch.bfloat16),
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
@@ -90,7 +98,25 @@ def load(
     if generation_config is not None and model.can_generate():
         model.generation_config = generation_config
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    vars(model.config).pop(NAMED_WEIGHTS, None)
+    if folder.has_adapter(checkpoint.folder):
+        _load_adapter(model, checkpoint.folder, divider)
     return model
+
+
+def _load_adapter(model: Any, path: Path, divider: Divider | None) -> None:
+    """As `from_pretrained` does for a dense model."""
+    if divider is not None:
+        raise CheckpointError(f"{path} also holds an adapter; use load_model, and then parallel.shard")
+    folder.inside(path, "adapter_model.safetensors")
+    try:
+        report = model.load_adapter(str(path))
+    except Exception as error:  # Its type depends on what is wrong.
+        raise CheckpointError(f"{path}: the adapter beside the weights does not load: {error}") from error
+    if names := sorted(
+        {*report.missing_keys, *report.unexpected_keys, *(own[0] for own in report.mismatched_keys)}
+    ):
+        raise CheckpointError(f"{path}: the adapter beside the weights does not fit them: {some_of(names)}")
 
 
 def keep_bars_out_of_logs() -> None:

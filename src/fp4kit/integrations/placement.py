@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoints import experts
+from ..checkpoints import draft_layers, experts
 from ..checkpoints.errors import CheckpointError, some_of
 from ..checkpoints.folder import CONFIG
 from ..checkpoints.matrix import Matrix
@@ -29,7 +29,14 @@ class Placement:
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._checkpoint, self._model, self._names = checkpoint, model, ModelNames(model)
         self._forms = {path: form for path, module in model.named_modules() if (form := form_of(module))}
+        # A model can have a parameter that is named like a KV cache's scale.
+        self.unused = [key for key in checkpoint.unused if not self._names.targets(key)]
         self._key_of = self._keys_by_parameter()
+        self._not_run = draft_layers.among(checkpoint.shards, checkpoint.config) | checkpoint.notes.left_out
+        for matrix in checkpoint.matrices.values():  # The notes have a matrix under its dense weight's key.
+            key = f"{matrix.name}.weight"
+            if key in self._not_run and not self._names.targets(key):
+                self._not_run.update(matrix.keys)
         self.expanded: dict[str, Matrix] = {}  # by parameter: what must become dense
 
     def quantized_layers(self) -> dict[str, Layer]:
@@ -46,7 +53,7 @@ class Placement:
                 members[path].append(matrix)
             elif (group := self._names.regrouping(key)) is not None:
                 regrouped[group.paths, group.total][group.place] = matrix
-            elif not self._is_ignored(key):
+            elif not self._is_ignored(key) and not self._is_ignored(matrix.keys[0]):
                 raise self._misfit(matrix)
         for (paths, total), places in regrouped.items():
             by_parameter |= self._regrouped([places[place] for place in sorted(places)], total, paths)
@@ -70,7 +77,12 @@ class Placement:
             for path, form in linears.items()
             if (matrix := self._dense_linear(path, form)) is not None
         }
-        return layers | self._experts_layers({path: [] for path in paths if path not in linears})
+        members: dict[str, list[Matrix]] = defaultdict(list)
+        for path, matrix in self._dense_experts({path for path in paths if path not in linears}):
+            members[path].append(matrix)
+        # With only their down projections found, the others are stored in a form that transformers converts.
+        found = {path: own for path, own in members.items() if not all(map(_is_down, own))}
+        return layers | {path: self._experts_layer(path, own) for path, own in found.items()}
 
     def expanded_apart(self) -> set[str]:
         """The modules with expanded weights that the config ties to another, which is stored too."""
@@ -82,8 +94,10 @@ class Placement:
         }
 
     def left_out(self) -> list[str]:
-        shards = self._checkpoint.shards
-        return [key for key in shards if self._is_ignored(key) and self._names.parameter(key) is None]
+        """The keys that have no place in the model, and need none."""
+        return [
+            key for key in self._checkpoint.shards if self._is_ignored(key) and not self._names.targets(key)
+        ]
 
     def stored_shapes(self) -> dict[str, Sequence[int]]:
         """Of the parameters that are loaded as they are."""
@@ -116,14 +130,15 @@ class Placement:
         for key in shards:
             if any(part.isdigit() and not part.isdecimal() for part in key.split(".")):
                 raise shards.fault(key, "has a number that transformers cannot read")
-        for key in self._checkpoint.tensors:
+        for key in *self._checkpoint.tensors, *self._checkpoint.unused:
             if (name := self._names.parameter(key)) is not None and key_of.setdefault(name, key) != key:
                 raise shards.fault(key, f"and {key_of[name]} both hold {name}")
         return key_of
 
     def _is_ignored(self, key: str) -> bool:
-        """Whether the architecture leaves it out on purpose, as it does layers for speculative decoding."""
-        return any(re.search(own, key) for own in self._model._keys_to_ignore_on_load_unexpected or ())
+        """Whether the model may leave it out, as it does draft layers."""
+        patterns = self._model._keys_to_ignore_on_load_unexpected or ()
+        return key in self._not_run or any(re.search(own, key) for own in patterns)
 
     def _regrouped(self, matrices: list[Matrix], total: int, paths: Sequence[str]) -> dict[str, Matrix]:
         forms = [form for path in paths if isinstance(form := self._forms.get(path), LinearForm)]
@@ -182,6 +197,7 @@ class Placement:
                 if path is not None and path in paths and isinstance(form := self._forms[path], ExpertsForm):
                     n, k = _shape(form, experts.ROLES[projection])
                     transposed = form.transposed if n == k else stored.shape[1:] == (k, n)
+                    name = name if "experts" in layer else f"{layer}.experts.{projection}"
                     for expert in range(stored.shape[0]):
                         matrix = checkpoint.dense_matrix(key, transposed, expert)
                         yield path, replace(matrix, name=experts.expert_name(name, expert))
@@ -229,6 +245,10 @@ class Placement:
     def _misfit(self, matrix: Matrix) -> CheckpointError:
         kind = type(self._model).__name__
         return matrix.fault(f"fits no layer of {kind} that can be loaded from quantized weights")
+
+
+def _is_down(matrix: Matrix) -> bool:
+    return (name := experts.parse(matrix.name)) is not None and name.role == "down"
 
 
 def _shape(form: ExpertsForm, role: str) -> tuple[int, int]:

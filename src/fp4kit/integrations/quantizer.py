@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,16 @@ from ..checkpoints.errors import CheckpointError, some_of
 from ..checkpoints.reader import Checkpoint
 from ..formats import FLOAT_DTYPES
 from ..models.describing import fp4_modules
+from ..models.exclusions import transformers_models
 from ..models.layers import Target
+from ..models.migration import accept_old_states
 from ..models.recipe import Recipe
 from .filling import Divider, Filling
 from .naming import Hiding
 from .tying import untie
 
 METHOD = "fp4kit"
+_OPTIONS = "format", "rule", "include", "exclude", "activations", "share_global_scales"
 # The one that `load_model` has opened already, while it calls `from_pretrained`.
 being_loaded: ContextVar[Checkpoint | None] = ContextVar("being_loaded", default=None)
 
@@ -41,19 +45,21 @@ class FP4Config(QuantizationConfigMixin):
 
     def __init__(
         self,
-        format: str = "nvfp4",
+        format: str | None = None,
         *,
         rule: str | None = None,
         include: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] | None = None,
         activations: str | None = None,
-        share_global_scales: bool = False,
+        share_global_scales: bool = True,
     ) -> None:
         recipe = Recipe.of(format, rule, include, exclude, activations, share_global_scales)
-        self.__dict__.update(vars(recipe), quant_method=METHOD)
+        self.__dict__.update(_options(recipe), quant_method=METHOD)
+        self._is_default_format = recipe.is_default_format
 
     def _recipe(self) -> Recipe:
-        return Recipe.of(**{name: getattr(self, name) for name in Recipe.__annotations__})
+        recipe = Recipe.of(**{name: getattr(self, name) for name in _OPTIONS})
+        return replace(recipe, is_default_format=self._is_default_format)
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -78,7 +84,8 @@ class _Quantizer(HfQuantizer):
             raise ValueError("transformers cannot share out FP4 layers; use fp4kit.parallel.load_model")
         config = self.quantization_config
         blank = Target(torch.device("meta"), self._dtype, config.activations)
-        recipe = config._recipe() if config._quantizes else None
+        recipe = config._recipe().for_model(model) if config._quantizes else None
+        config.format = config.format if recipe is None else recipe.format
         with torch.device("cpu"):  # transformers has made meta the default
             checkpoint = _checkpoint(kwargs.get("checkpoint_files"), model.config.name_or_path)
             self._filling = Filling(checkpoint, model, blank, recipe, config._divider)
@@ -104,6 +111,8 @@ class _Quantizer(HfQuantizer):
         self.quantization_config._divider = None
         if not fp4_modules(model):
             self.remove_quantization_config(model)
+        elif self.quantization_config._quantizes:
+            accept_old_states(model, self.quantization_config.activations)
         return model
 
     def is_serializable(self) -> bool:
@@ -129,7 +138,13 @@ def adopt(model: Any, recipe: Recipe) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and (paths := fp4_modules(module)):
             untie(module, paths)
-            vars(module)["hf_quantizer"] = _Quantizer(FP4Config(**vars(recipe)))
+            vars(module)["hf_quantizer"] = _Quantizer(FP4Config(**_options(recipe)))
+    for _, module in transformers_models(model):
+        accept_old_states(module, recipe.activations)
+
+
+def _options(recipe: Recipe) -> dict[str, Any]:
+    return {name: getattr(recipe, name) for name in _OPTIONS}
 
 
 def _checkpoint(files: list[str] | None, origin: str) -> Checkpoint:
@@ -140,7 +155,9 @@ def _checkpoint(files: list[str] | None, origin: str) -> Checkpoint:
         if ".." in file.relative_to(origin).parts if file.is_relative_to(origin) else Path(origin).is_dir():
             raise CheckpointError(f"{origin}: its index names a shard outside the folder")
     opened = being_loaded.get()
-    checkpoint = opened if opened is not None and opened.folder == folder else Checkpoint(folder)
+    if opened is not None and set(map(Path, files)) == set(opened.shards.files):
+        return opened
+    checkpoint = Checkpoint(folder)
     if strangers := set(map(Path, files)) - set(checkpoint.shards.files):
         raise CheckpointError(
             f"{folder}: {some_of(sorted(map(str, strangers)))} is not one of the model's shards"

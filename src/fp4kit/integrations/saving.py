@@ -1,8 +1,10 @@
 """What `save_model` does."""
 
+import copy
 import json
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +13,21 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ..checkpoints import output, writer
+from ..checkpoints import draft_layers, output, writer
+from ..checkpoints.documents import objects
+from ..checkpoints.errors import some_of
 from ..checkpoints.matrix import Matrix
+from ..checkpoints.other_readers import Architecture
+from ..checkpoints.shard_list import NAMED_WEIGHTS
+from ..checkpoints.writer import LazyTensor
+from ..formats import MXFP4
 from ..models.describing import fp4_layer, fp4_modules
 from ..models.layers import LinearLayer
 from ..nn.linear import FP4Linear
 from ..nn.shards import Shard
+from . import own_code, review
 from .naming import StoredNames
+from .tying import untie
 
 
 def save(
@@ -31,40 +41,50 @@ def save(
     _check_savable(model)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a tokenizer or a processor, got {type(tokenizer).__name__}")
-    modules = fp4_modules(model)
-    names = StoredNames(model, [path for path, module in modules.items() if isinstance(module, FP4Linear)])
+    modules, skeleton = fp4_modules(model), _skeleton(model)
+    # A model keeps the names that it was loaded from, unless its config now has another model type.
+    named = model if model.config.model_type == skeleton.config.model_type else skeleton
+    names = StoredNames(named, [path for path, module in modules.items() if isinstance(module, FP4Linear)])
+    if names.regrouped:
+        reason = f"they expect these layers fused or cut as in a dense one: {some_of(names.regrouped)}"
+        warnings.warn(f"vLLM and SGLang may not load this checkpoint, as {reason}", stacklevel=3)
     matrices: list[Matrix] = []
     for own_path, module in modules.items():
         layer = fp4_layer(own_path, module)
         rename = names.module if isinstance(layer, LinearLayer) else names.expert
         matrices += (replace(matrix, name=rename(matrix.name)) for matrix in layer.matrices())
+    for matrix in matrices:
+        if matrix.format == MXFP4.name and matrix.activation_scale is not None:
+            raise matrix.fault(
+                "is MXFP4 with a scale for NVFP4 activations, which no standard checkpoint holds"
+            )
 
     ours = {f"{own_path}.{name}" for own_path, module in modules.items() for name in module.state_dict()}
     state = {name: tensor for name, tensor in model.state_dict().items() if name not in ours}
     state = remove_tied_weights_from_state_dict(state, model)
-    state = state if names.are_the_models else revert_weight_conversion(model, state)
-    tensors: dict[str, Callable[[], torch.Tensor]] = {name: tensor.detach for name, tensor in state.items()}
-    unquantized = {
-        key.removesuffix(".weight")
-        for key, own in state.items()
-        if key.endswith(".weight") and own.dim() == 2
-    }
+    state = state if names.are_the_models else revert_weight_conversion(named, state)
+    tensors = {name: LazyTensor(tuple(tensor.shape), tensor.detach) for name, tensor in state.items()}
     quantizes_to_mxfp4 = any(getattr(module, "activations", None) == "mxfp4" for module in model.modules())
-    contents = writer.Model(
-        _config(model), matrices, tensors, unquantized | dense_linears(model), quantizes_to_mxfp4
-    )
+    contents = writer.Model({}, matrices, tensors, Architecture(), quantizes_to_mxfp4)
+    untie(skeleton, modules)
+    review.check_loadable(skeleton, contents, f"this {type(model).__name__}")
+    architecture = review.of_output(skeleton, contents)._replace(own_class=own_code.unsaved_class(model))
+    config = _config(model, [*tensors, *(matrix.name for matrix in matrices)])
     with output.new_folder(path, overwrite) as draft:
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
         if model.can_generate():
             model.generation_config.to_json_file(draft / "generation_config.json")
-        writer.write(contents, draft, to, shard_bytes)
+        config = own_code.save(model, config, draft)
+        writer.write(replace(contents, config=config, architecture=architecture), draft, to, shard_bytes)
 
 
-def dense_linears(model: torch.nn.Module) -> set[str]:
-    """compressed-tensors looks for them under their names in the model, where tied ones count too."""
-    linears = ((path, own) for path, own in model.named_modules() if isinstance(own, torch.nn.Linear))
-    return {path for path, module in linears if not isinstance(module, FP4Linear)}
+def _skeleton(model: Any) -> Any:
+    """The dense model that a reader would build from the config, on the meta device."""
+    config = copy.deepcopy(model.config)
+    config.model_type = config.to_dict()["model_type"]
+    with torch.device("meta"):
+        return type(model)(config)
 
 
 def _check_savable(model: Any) -> None:
@@ -82,9 +102,19 @@ def _check_savable(model: Any) -> None:
             raise ValueError(f"{name} is on the meta device, so it has no values to save")
 
 
-def _config(model: Any) -> dict[str, Any]:
+def _config(model: Any, keys: Collection[str]) -> dict[str, Any]:
     config: dict[str, Any] = json.loads(model.config.to_json_string())
-    config.pop("quantization_config", None)
+    for holder in objects(config):
+        holder.pop("quantization_config", None)
+    config.pop(NAMED_WEIGHTS, None)
+    if not draft_layers.among(keys, config) and (without := draft_layers.undeclared(config)) != config:
+        config = without
+        if model.name_or_path:
+            warnings.warn(
+                f"{type(model).__name__} holds no draft (MTP) layers, so the saved config declares none. The "
+                f"quantize and convert commands keep any that {model.name_or_path} has",
+                stacklevel=4,
+            )
     return config | {
         "architectures": [type(model).__name__],
         "dtype": str(model.dtype).removeprefix("torch."),

@@ -6,15 +6,14 @@ from typing import Any
 import torch
 
 from ..checkpoints import rewriting, writer
-from ..checkpoints.errors import CheckpointError
+from ..checkpoints.other_readers import Architecture
 from ..checkpoints.reader import Checkpoint
-from ..models.layers import Layer
+from ..models.layers import Layer, LinearLayer
 from ..models.quantizing import Magnitudes, Observer, quantized
 from ..models.recipe import Recipe, warn_unquantized
-from . import architecture
-from .naming import ModelNames
+from ..models.scale_groups import scale_groups
+from . import architecture, review
 from .placement import Placement
-from .saving import dense_linears
 from .tying import untie
 
 
@@ -26,11 +25,16 @@ def quantized_checkpoint(
         first = next(iter(checkpoint.matrices.values()))
         raise first.fault(f"is already {first.format}; `fp4kit convert` rewrites FP4")
     model = architecture.skeleton(checkpoint, trust_remote_code)
-    layers = quantizing_layers(Placement(checkpoint, model), model, recipe, device, observer)
+    architecture.generation_config(checkpoint)  # It is copied, so it must be one that loads.
+    placement = Placement(checkpoint, model)
+    layers = quantizing_layers(placement, model, recipe.for_model(model), device, observer)
+    placement.check_floats(dict(model.named_parameters()))
     matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
-    result = rewriting.with_matrices(checkpoint, matrices, dense_linears(model) - set(layers))
+    result = rewriting.with_matrices(checkpoint, matrices, Architecture())
     config = rewriting.untied(checkpoint.config) if untie(model, layers) else checkpoint.config
-    return replace(result, config=config)
+    result = replace(result, config=config, architecture=review.of_output(model, result))
+    review.check_loadable(model, result, checkpoint.folder, lambda key: checkpoint.shards[key].file)
+    return result
 
 
 def quantizing_layers(
@@ -45,20 +49,9 @@ def quantizing_layers(
     stored = placement.dense_layers(forms)
     reason = "the checkpoint lacks their weights, or stores them fused with others"
     warn_unquantized([path for path in forms if path not in stored], reason)
-    magnitudes = Magnitudes(stored, forms, recipe.share_global_scales)
-    return {
-        path: quantized(stored[path], recipe, magnitudes, device, observer)
-        for path in forms
-        if path in stored
-    }
-
-
-def unquantized_linears(checkpoint: Checkpoint) -> set[str]:
-    """By their names in the model. There are none to add for an architecture that transformers lacks."""
-    try:
-        model = architecture.skeleton(checkpoint)
-    except CheckpointError:
-        return set()
-    names = ModelNames(model)
-    quantized = {names.parameter(f"{name}.weight") for name in checkpoint.matrices}
-    return {path for path in dense_linears(model) if f"{path}.weight" not in quantized}
+    if len(stored) < len(forms):
+        forms = recipe.completed(model, {path: form for path, form in forms.items() if path in stored})
+    names = {path: layer.matrix.name for path, layer in stored.items() if isinstance(layer, LinearLayer)}
+    layers = {path: stored[path] for path in forms}
+    magnitudes = Magnitudes(layers, scale_groups(model, layers, forms, names, recipe.share_global_scales))
+    return {path: quantized(layer, recipe, magnitudes, device, observer) for path, layer in layers.items()}

@@ -8,11 +8,14 @@ import torch
 import transformers
 
 from ..checkpoints.errors import CheckpointError
+from ..checkpoints.folder import check_is_downloaded
 
 _MOST_CHARACTERS_A_TOKEN = 32  # bounds what is read of a huge file
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool) -> Any:
+    for file in Path(name_or_path).glob("tokenizer.*"):
+        check_is_downloaded(file)
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=trust_remote_code)
     except Exception as error:  # its type depends on what is missing

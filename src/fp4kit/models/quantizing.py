@@ -12,37 +12,21 @@ from ..checkpoints.matrix import Matrix
 from ..formats import NVFP4
 from ..functional import quantize
 from ..tensor import FP4Tensor
-from .forms import ExpertsForm, Form
 from .layers import Layer
 from .recipe import Recipe
 
 Observer = Callable[[str, torch.Tensor, FP4Tensor], None]  # takes a name, the weights and what they became
 
-# Layers that servers run as one, with one global scale.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
-_FUSED_WITH = {name: names[0] for names in _FUSED for name in names}
-
 
 class Magnitudes:
     """The largest weight of each group of matrices that share a global scale, found when first asked for."""
 
-    def __init__(
-        self,
-        layers: Mapping[str, Layer],
-        forms: Mapping[str, Form],
-        share_global_scales: bool,
-    ) -> None:
-        self._group_of: dict[str, str] = {}
+    def __init__(self, layers: Mapping[str, Layer], group_of: Mapping[str, str]) -> None:
+        self._group_of = group_of
         self._unmeasured: dict[str, list[Matrix]] = defaultdict(list)
         self._largest: dict[str, float] = {}
-        for path, layer in layers.items():
+        for layer in layers.values():
             for matrix in layer.matrices():
-                self._group_of[matrix.name] = _group(path, matrix.name, forms[path], share_global_scales)
                 self._unmeasured[self._group_of[matrix.name]].append(matrix)
 
     def largest(self, name: str, whole: torch.Tensor | None = None) -> float:
@@ -93,10 +77,3 @@ def quantized(
         return replace(matrix, format=recipe.format, read=read)
 
     return layer.map(lazily)
-
-
-def _group(path: str, name: str, form: Form, share_global_scales: bool) -> str:
-    parent, _, last = name.rpartition(".")
-    if isinstance(form, ExpertsForm) and form.transposed:  # their checkpoints have one for a whole stack
-        return f"{path}.{_FUSED_WITH.get(last, last)}"
-    return f"{parent}.{_FUSED_WITH.get(last, last)}" if share_global_scales else name

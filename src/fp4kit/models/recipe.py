@@ -1,22 +1,20 @@
 """The options of `quantize_model`, and the layers that they select."""
 
 import warnings
-from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 
 from ..arguments import check_name
+from ..checkpoints.dialects import gpt_oss
 from ..checkpoints.errors import some_of
-from ..formats import FORMATS
+from ..checkpoints.fused_groups import fused_groups
+from ..formats import FORMATS, MXFP4, NVFP4
+from . import exclusions
+from .describing import fp4_modules
 from .forms import Form, LinearForm, form_of
-
-_HEADS = "score", "classifier", "qa_outputs"  # of transformers' other tasks
-_ADAPTERS = "lora_A", "lora_B"
-_ROUTERS = "gate", "router", "shared_expert_gate"
 
 
 @dataclass(frozen=True)
@@ -27,41 +25,60 @@ class Recipe:
     exclude: tuple[str, ...]
     activations: str | None
     share_global_scales: bool
+    is_default_format: bool
 
     @staticmethod
     def of(
-        format: str,
+        format: str | None = None,
         rule: str | None = None,
         include: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] | None = None,
         activations: str | None = None,
-        share_global_scales: bool = False,
+        share_global_scales: bool = True,
     ) -> "Recipe":
-        check_name("format", format, FORMATS)
+        name = NVFP4.name if format is None else format
+        check_name("format", name, FORMATS)
         if rule is not None:
-            check_name(f"rule for {format}", rule, FORMATS[format].rules)
+            check_name(f"rule for {name}", rule, FORMATS[name].rules)
         if activations is not None:
             check_name("activations", activations, FORMATS)
         patterns = (
             _patterns("include", "*" if include is None else include),
             _patterns("exclude", exclude or ()),
         )
-        return Recipe(format, rule, *patterns, activations, share_global_scales)
+        return Recipe(name, rule, *patterns, activations, share_global_scales, format is None)
 
-    def select(self, model: torch.nn.Module) -> dict[str, Form]:
+    def for_model(self, model: torch.nn.Module) -> "Recipe":
+        """Servers take gpt-oss's experts only in MXFP4, so that is its default, unless options need NVFP4."""
+        kinds = {own.config.model_type for _, own in exclusions.transformers_models(model)}
+        suits_mxfp4 = self.rule in (None, *MXFP4.rules) and self.activations != NVFP4.name
+        if self.is_default_format and gpt_oss.MODEL_TYPE in kinds and suits_mxfp4:
+            return replace(self, format=MXFP4.name)
+        return self
+
+    def select(self, model: torch.nn.Module, unservable: Collection[str] = ()) -> dict[str, Form]:
+        """`unservable` names further layers that stay dense by default, since servers could not load them."""
         modules = dict(model.named_modules())
         for pattern in *self.include, *self.exclude:
             if not any(matches(path, pattern) for path in modules):
                 raise ValueError(f"the pattern {pattern!r} matches no module of the model")
-        sensitive = _sensitive(model)
+        forms = {path: form for path, module in modules.items() if (form := form_of(module))}
+        asked = [
+            path
+            for path in modules
+            if _matches_any(path, self.include) and not _matches_any(path, self.exclude)
+        ]
+        kept = self._kept_by_default(model, forms, {*exclusions.dense_in_servers(model), *unservable})
         block = max(FORMATS[own].block for own in (self.format, self.activations) if own)
         chosen: dict[str, Form] = {}
         ragged, unknown = [], []
-        for path, module in modules.items():
-            if not self._wants(path, path in sensitive):
+        for path in asked:
+            if path in kept:
                 continue
-            if (form := form_of(module)) is None:
-                if "expert" in path and any(weight.dim() == 3 for weight in module.parameters(recurse=False)):
+            if (form := forms.get(path)) is None:
+                if "expert" in path and any(
+                    own.dim() == 3 for own in modules[path].parameters(recurse=False)
+                ):
                     unknown.append(path)
                 continue
             shapes = [form.shape] if isinstance(form, LinearForm) else form.shapes.values()
@@ -71,16 +88,48 @@ class Recipe:
                 chosen[path] = form
         warn_unquantized(ragged, f"their inputs are not whole blocks of {block}")
         warn_unquantized(unknown, "their kind is unknown")
-        if not chosen:
-            raise ValueError("the model has no layer that is left to quantize")
-        return chosen
+        return self.completed(model, chosen)
 
-    def _wants(self, path: str, is_sensitive: bool) -> bool:
-        if any(matches(path, pattern) for pattern in self.exclude):
-            return False
-        if is_sensitive:  # only its own name includes it
-            return any(f".{path}".endswith(f".{pattern}") for pattern in self.include)
-        return any(matches(path, pattern) for pattern in self.include)
+    def completed(self, model: torch.nn.Module, chosen: Mapping[str, Form]) -> dict[str, Form]:
+        """The chosen layers without those whose fused group cannot be whole. Raises for an idle pattern."""
+        done = fp4_modules(model)
+        linears = {
+            path: module.in_features
+            for path, module in model.named_modules()
+            if isinstance(module, torch.nn.Linear) and path not in done
+        }
+        # A group that the caller's patterns cut is their choice, and saving names it.
+        broken = {
+            path: None
+            for group in (fused_groups(linears) if any(exclusions.transformers_models(model)) else ())
+            if any(
+                own not in chosen and _matches_any(own, self.include) and not _matches_any(own, self.exclude)
+                for own in group
+            )
+            for path in group
+            if path in chosen
+        }
+        warn_unquantized(broken, "servers fuse them with a layer that stays dense")
+        result = {path: form for path, form in chosen.items() if path not in broken}
+        for pattern in self.include:
+            if pattern != "*" and not any(matches(path, pattern) for path in (*result, *done)):
+                raise ValueError(
+                    f"the pattern {pattern!r} quantizes nothing. Only linear layers and experts can be FP4, "
+                    "in whole blocks; an output layer, a router or a tied layer needs its own name"
+                )
+        if not result:
+            raise ValueError("the model has no layer that is left to quantize")
+        return result
+
+    def _kept_by_default(self, model: torch.nn.Module, forms: Collection[str], servers: set[str]) -> set[str]:
+        sensitive = exclusions.sensitive(model)
+        usual = [
+            path for path in (*forms, *fp4_modules(model)) if path not in servers and path not in sensitive
+        ]
+        # A pattern such as "*" or "mlp" is taken to mean the usual layers alone.
+        aimed = [own for own in self.include if own != "*" and not any(matches(path, own) for path in usual)]
+        named = {path for path in sensitive if any(f".{path}".endswith(f".{own}") for own in self.include)}
+        return (sensitive | {path for path in servers if not _matches_any(path, aimed)}) - named
 
 
 def warn_unquantized(paths: Collection[str], reason: str) -> None:
@@ -98,24 +147,10 @@ def _patterns(argument: str, patterns: str | Iterable[str]) -> tuple[str, ...]:
     return listed
 
 
+def _matches_any(path: str, patterns: Iterable[str]) -> bool:
+    return any(matches(path, pattern) for pattern in patterns)
+
+
 def matches(path: str, pattern: str) -> bool:
     """A pattern stands for whole names, anywhere in a path: "mlp.gate" is not "mlp.gate_proj"."""
     return fnmatchcase(f".{path}.", f"*.{pattern}.*")
-
-
-def _sensitive(model: Any) -> set[str]:
-    """Output layers, routers, adapters, and layers whose weight another module keeps."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
-    # While `from_pretrained` builds a model, its ties are only declared.
-    declared = {name for pair in getattr(model, "all_tied_weights_keys", {}).items() for name in pair}
-    found = set()
-    for path, module in model.named_modules():
-        parent, _, name = path.rpartition(".")
-        holder = model.get_submodule(parent)
-        is_head = module is head or name == "lm_head" or (name in _HEADS and hasattr(holder, "base_model"))
-        is_router = (name in _ROUTERS and hasattr(holder, "experts")) or parent.endswith(".router")
-        is_tied = owners[id(module._parameters.get("weight"))] > 1 or f"{path}.weight" in declared
-        if is_head or is_router or is_tied or name in _ADAPTERS or (path and parent in found):
-            found.add(path)
-    return found

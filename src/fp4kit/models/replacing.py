@@ -15,6 +15,7 @@ from .layers import Target
 from .quantizing import Magnitudes, quantized
 from .recipe import Recipe, warn_unquantized
 from .save_guards import guard_saving
+from .scale_groups import scale_groups
 
 _DTYPES = *FLOAT_DTYPES, torch.float64
 
@@ -28,7 +29,9 @@ def replace_layers(
         _check_adapter(model, path)
     forms = _replaceable(model, forms)
     layers = {path: dense_layer(path, model.get_submodule(path), form) for path, form in forms.items()}
-    magnitudes = Magnitudes(layers, forms, recipe, stored_names)
+    magnitudes = Magnitudes(
+        layers, scale_groups(model, layers, forms, stored_names, recipe.share_global_scales)
+    )
     magnitudes.measure_all()  # bad weights raise before anything has changed
 
     aliases = inheriting.paths_by_id(model)

@@ -1,15 +1,26 @@
 """compressed-tensors: `weight_packed`, `weight_scale`, and two global scales that divide."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ...formats import FORMATS, MXFP4, NVFP4
-from .. import experts
 from ..documents import Json, objects
+from ..fp8_scales import FP8, STATIC_FP8, KVCache
 from ..matrix import Matrix
 from ..shards import Shards
 from ..stored_fp4 import StoredFP4
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR, FP8Matrix
-from .interface import Contents, Dialect, Scheme, Tensors, Writer, named, scalar, stored_scales
+from .interface import (
+    TOWER_REGEX,
+    Contents,
+    Dialect,
+    Scheme,
+    Tensors,
+    Writer,
+    is_head,
+    named,
+    scalar,
+    stored_scales,
+)
 
 # The name of each format, then its weights' settings, and those in which its activations differ.
 _SETTINGS: dict[str, tuple[str, Json, Json]] = {
@@ -32,6 +43,9 @@ _SETTINGS: dict[str, tuple[str, Json, Json]] = {
     ),
 }
 
+# transformers checks this setting, and raises an error that quotes it. Servers do not read it.
+NOT_FOR_TRANSFORMERS = {"quantization_status": "compressed; load it with fp4kit or vLLM"}
+
 
 def _find(shards: Shards) -> Iterator[StoredFP4]:
     for name, key in named(shards, ".weight_packed"):
@@ -42,7 +56,11 @@ def _find(shards: Shards) -> Iterator[StoredFP4]:
 def _obstacle(config: Json) -> str | None:
     if config.get("transform_config"):
         return "transform_config asks for rotations, which are not implemented"
-    for group in objects(config.get("config_groups")):
+    for group in config, *objects(config.get("config_groups")):
+        if "fp4" in str(format := group.get("format")) and format not in (
+            own[0] for own in _SETTINGS.values()
+        ):
+            return f"the format {format!r} is not implemented"
         if isinstance(weights := group.get("weights"), dict) and weights.get("type", "float") != "float":
             return f"weights of type {weights['type']!r} are not implemented"
     return None
@@ -56,20 +74,29 @@ def _declares_mxfp4_activations(config: Json) -> bool:
     )
 
 
+def _kv_cache(config: Json) -> KVCache | None:
+    if not isinstance(scheme := config.get("kv_cache_scheme"), dict):
+        return None
+    if all(scheme.get(name) in (None, value) for name, value in STATIC_FP8.items()):
+        return KVCache(FP8, {})
+    return KVCache(" ".join(str(scheme.get(name)) for name in ("num_bits", "type", "strategy")), scheme)
+
+
 def _matrix_tensors(matrix: Matrix) -> Tensors:
     calibrated = matrix.activation_scale
     if isinstance(matrix, FP8Matrix):
         values, scales = matrix.stored()
         tensors = {"weight": values, "weight_scale": scales.view(1) if scales.numel() == 1 else scales}
-        tensors |= {} if calibrated is None else {"input_scale": scalar(calibrated).view(1)}
     else:
         q = matrix.whole()
         tensors = {"weight_packed": q.codes, "weight_scale": stored_scales(q.scales, q.format)}
         for key, scale in ("weight_global_scale", q.global_scale), ("input_global_scale", calibrated):
-            if scale is not None:
+            if scale is not None and q.format == NVFP4.name:
                 tensors[key] = scalar(float(scale)).reciprocal().view(1)
                 if tensors[key].isinf():
                     raise matrix.fault(f"would get a {key} of 1 / {float(scale):g}, which overflows")
+    if calibrated is not None and matrix.format != NVFP4.name:
+        tensors["input_scale"] = scalar(calibrated).view(1)
     return {f"{matrix.name}.{key}": tensor for key, tensor in tensors.items()}
 
 
@@ -77,19 +104,40 @@ def _group(scheme: Scheme, targets: list[str]) -> Json:
     format, settings, of_activations = _SETTINGS[scheme.format]
     bits = 4 if scheme.format in FORMATS else 8
     weights = {"num_bits": bits, "type": "float", "symmetric": True, "dynamic": False, **settings}
+    inputs = (
+        STATIC_FP8 if (scheme.format, scheme.activations) == (MXFP4.name, FP8) else weights | of_activations
+    )
     return {
         "format": format,
         "targets": targets,
         "weights": weights,
-        "input_activations": weights | of_activations if scheme.quantizes_activations else None,
+        "input_activations": inputs if scheme.activations else None,
         "output_activations": None,
     }
 
 
+def _targets(names: list[str], is_commonest: bool) -> list[str]:
+    """A module's name takes precedence over its class, so the class stands for the commonest scheme."""
+    heads = list(filter(is_head, names))
+    # In a multimodal model, vLLM moves the output layer into the language model.
+    moved = [r"re:.*\.lm_head$"] * ("lm_head" in heads)
+    return ["Linear", *heads, *moved] if is_commonest else [*names, *moved]
+
+
+def _ignore(contents: Contents) -> list[str]:
+    """Servers look up each expert's projections by name, also where the checkpoint has them in stacks."""
+    names = set(contents.excluded(TOWER_REGEX))
+    for layer, count in contents.dense_experts.items():
+        if not any(f"{layer}.0.{down}" in names for down in ("down_proj", "w2")):
+            names |= {
+                f"{layer}.{expert}.{role}_proj" for expert in range(count) for role in ("gate", "up", "down")
+            }
+    return sorted(names)
+
+
 def _config(contents: Contents) -> Json:
-    """A module's name takes precedence over its class."""
     groups = {
-        f"group_{number}": _group(scheme, names if number else ["Linear"])
+        f"group_{number}": _group(scheme, _targets(names, number == 0))
         for number, (scheme, names) in enumerate(contents.schemes.items())
     }
     formats = {group["format"] for group in groups.values()}
@@ -98,18 +146,9 @@ def _config(contents: Contents) -> Json:
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": groups,
-        "ignore": contents.unquantized,
-        "kv_cache_scheme": None,
+        "ignore": _ignore(contents),
+        "kv_cache_scheme": contents.kv_cache and (contents.kv_cache.settings or STATIC_FP8),
     }
-
-
-def _caveat(matrices: Sequence[Matrix]) -> str | None:
-    if not any(matrix.format == NVFP4.name and experts.parse(matrix.name) for matrix in matrices):
-        return None
-    return (
-        "without fp4kit, transformers 5.17 to 5.27 ignore the global scales of NVFP4 experts and give wrong "
-        "results; load this checkpoint with fp4kit.load_model"
-    )
 
 
 DIALECT = Dialect(
@@ -118,5 +157,8 @@ DIALECT = Dialect(
     _find,
     _obstacle,
     _declares_mxfp4_activations,
-    Writer(_SETTINGS, _matrix_tensors, None, _config, caveat=_caveat),
+    _kv_cache,
+    Writer(
+        _SETTINGS, _matrix_tensors, None, _config, kv_scale="{}.{}_scale".format, scalars_are_vectors=True
+    ),
 )

@@ -7,7 +7,7 @@ from ..documents import Json
 from ..experts import Stack
 from ..shards import Shards
 from ..stored_fp4 import StoredFP4
-from .interface import Contents, Dialect, Tensors, Writer, named
+from .interface import TOWER_GLOB, Contents, Dialect, Tensors, Writer, named
 
 MODEL_TYPE = "gpt_oss"
 
@@ -28,7 +28,7 @@ def _stack_tensors(stack: Stack) -> Tensors:
 
 
 def _config(contents: Contents) -> Json:
-    return {"quant_method": "mxfp4", "modules_to_not_convert": contents.unquantized}
+    return {"quant_method": "mxfp4", "modules_to_not_convert": contents.excluded(TOWER_GLOB)}
 
 
 DIALECT = Dialect(

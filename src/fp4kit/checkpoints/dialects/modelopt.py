@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from ...formats import FORMATS, MXFP4, NVFP4
 from ..documents import Json, objects
 from ..experts import Stack
+from ..fp8_scales import FP8, KVCache
 from ..matrix import Matrix
 from ..shards import PACKED, Shards
 from ..stored_fp4 import StoredFP4
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR, FP8Matrix
-from .interface import Contents, Dialect, Scheme, Tensors, Writer, named, scalar, stored_scales
+from .interface import TOWER_GLOB, Contents, Dialect, Scheme, Tensors, Writer, named, scalar, stored_scales
 
 _CONFIG = "hf_quant_config.json"
 # Without and with quantized activations. ModelOpt has no FP8 without.
@@ -23,9 +24,11 @@ _ALGORITHMS = {
 _GROUP_SIZES = {name: format.block for name, format in FORMATS.items()} | {PER_BLOCK: BLOCK[0]}
 # Servers refuse this format under any other producer's name.
 _PRODUCER = {"name": "modelopt", "written_by": "fp4kit"}
+_FP8_NUMBERS: Json = {"dynamic": False, "num_bits": 8, "type": "float"}
 _MIXED = "MIXED_PRECISION"
+_MXFP4_FP8 = "W4A8_MXFP4_FP8"
 _READABLE = [name for names in _ALGORITHMS.values() for name in names]
-_READABLE += [_MIXED, "W4A8_MXFP4_FP8", "MXFP8"]
+_READABLE += [_MIXED, _MXFP4_FP8, "MXFP8"]
 
 
 def _find(shards: Shards) -> Iterator[StoredFP4]:
@@ -54,18 +57,35 @@ def _obstacle(config: Json) -> str | None:
     return f"quant_algo {unknown[0]!r} is not implemented" if unknown else None
 
 
+def _kv_cache(config: Json) -> KVCache | None:
+    """config.json describes the numbers or names an algorithm, and hf_quant_config.json names one."""
+    for own in objects(config):
+        if declared := own.get("kv_cache_quant_algo") or own.get("kv_cache_scheme"):
+            if isinstance(declared, dict):
+                is_fp8 = (declared.get("num_bits"), declared.get("type")) == (8, "float")
+                declared = FP8 if is_fp8 else NVFP4.name if declared.get("num_bits") == 4 else "INT8"
+            if (kind := str(declared).upper()) != "NONE":
+                return KVCache(kind, {} if kind == FP8 else {"kv_cache_scheme": kind})
+    return None
+
+
+def _kv_scale(attention: str, role: str) -> str:
+    return f"{attention}.q_scale" if role == "q" else f"{attention}.{role}_proj.{role}_scale"
+
+
 def matrix_tensors(matrix: Matrix, nvfp4_activation_scale: str = "input_scale") -> Tensors:
     if isinstance(matrix, FP8Matrix):
         values, scales = matrix.stored()
         scales = scales if matrix.format == PER_BLOCK else scales.squeeze()
-        tensors, activation_scale = {"weight": values, "weight_scale": scales}, "input_scale"
+        tensors = {"weight": values, "weight_scale": scales}
     else:
-        q, activation_scale = matrix.whole(), nvfp4_activation_scale
+        q = matrix.whole()
         tensors = {"weight": q.codes, "weight_scale": stored_scales(q.scales, q.format)}
         if q.format == NVFP4.name:
             tensors["weight_scale_2"] = q.global_scale
     if matrix.activation_scale is not None:
-        tensors[activation_scale] = scalar(matrix.activation_scale)
+        key = nvfp4_activation_scale if matrix.format == NVFP4.name else "input_scale"
+        tensors[key] = scalar(matrix.activation_scale)
     return {f"{matrix.name}.{key}": tensor for key, tensor in tensors.items()}
 
 
@@ -94,7 +114,11 @@ def _stack_tensors(stack: Stack) -> Tensors | None:
 
 def _description(scheme: Scheme) -> Json:
     block = {"group_size": _GROUP_SIZES[scheme.format]} if scheme.format in _GROUP_SIZES else {}
-    return {"quant_algo": _ALGORITHMS[scheme.format][scheme.quantizes_activations], **block}
+    is_mixed = (scheme.format, scheme.activations) == (MXFP4.name, FP8)
+    return {
+        "quant_algo": _MXFP4_FP8 if is_mixed else _ALGORITHMS[scheme.format][bool(scheme.activations)],
+        **block,
+    }
 
 
 def _summary(contents: Contents) -> Json:
@@ -105,14 +129,14 @@ def _summary(contents: Contents) -> Json:
 
 
 def _group(scheme: Scheme, targets: list[str]) -> Json:
-    numbers: Json = {"dynamic": False, "num_bits": 8, "type": "float"}
+    numbers = dict(_FP8_NUMBERS)
     if scheme.format in FORMATS:
         numbers |= {"num_bits": 4, "group_size": FORMATS[scheme.format].block}
     blocks = {"strategy": "block", "block_structure": BLOCK} if scheme.format == PER_BLOCK else {}
     if scheme.format == MXFP4.name:
         numbers["strategy"] = "group"
-    inputs = numbers | {"dynamic": scheme.format == MXFP4.name}
-    activations = {"input_activations": inputs} if scheme.quantizes_activations else {}
+    inputs = _FP8_NUMBERS if scheme.activations == FP8 else numbers | {"dynamic": scheme.format == MXFP4.name}
+    activations = {"input_activations": inputs} if scheme.activations else {}
     return {"weights": numbers | blocks, **activations, "targets": targets}
 
 
@@ -125,13 +149,22 @@ def _config(contents: Contents) -> Json:
         "quant_method": "modelopt",
         "producer": _PRODUCER,
         "config_groups": groups,
-        "ignore": contents.unquantized,
+        "ignore": contents.excluded(TOWER_GLOB),
+        **(
+            {}
+            if contents.kv_cache is None
+            else contents.kv_cache.settings or {"kv_cache_scheme": _FP8_NUMBERS}
+        ),
         **_summary(contents),
     }
 
 
 def _side_files(contents: Contents) -> dict[str, Json]:
-    quantization = _summary(contents) | {"kv_cache_quant_algo": None, "exclude_modules": contents.unquantized}
+    kv_cache = contents.kv_cache and contents.kv_cache.kind
+    quantization = _summary(contents) | {
+        "kv_cache_quant_algo": kv_cache,
+        "exclude_modules": contents.excluded(TOWER_GLOB),
+    }
     return {_CONFIG: {"producer": _PRODUCER, "quantization": quantization}}
 
 
@@ -141,6 +174,7 @@ DIALECT = Dialect(
     _find,
     _obstacle,
     lambda config: "MXFP4" in _algorithms(config),
-    Writer(_ALGORITHMS, _own_matrix_tensors, _stack_tensors, _config, _side_files),
+    _kv_cache,
+    Writer(_ALGORITHMS, _own_matrix_tensors, _stack_tensors, _config, _side_files, _kv_scale),
     (_CONFIG,),
 )

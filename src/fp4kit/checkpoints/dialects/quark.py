@@ -1,13 +1,15 @@
 """AMD Quark: ModelOpt's tensors, except that NVFP4's activation scale is `input_scale_2`."""
 
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 from ...formats import MXFP4, NVFP4
 from ..documents import Json, objects
 from ..experts import Stack, expert_name
+from ..fp8_scales import FP8, KVCache
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR
-from .interface import Contents, Dialect, Scheme, Tensors, Writer, scalar, stored_scales
+from .interface import TOWER_REGEX, Contents, Dialect, Scheme, Tensors, Writer, scalar, stored_scales
 from .modelopt import matrix_tensors
 
 _FP4: Json = {
@@ -70,6 +72,21 @@ def _declares_mxfp4_activations(config: Json) -> bool:
     return any((own.get("dtype"), own.get("group_size")) == ("fp4", MXFP4.block) for own in specifications)
 
 
+def _kv_cache(config: Json) -> KVCache | None:
+    """Quark declares it as quantized outputs of the key and value projections."""
+    export = config.get("export")
+    if not config.get("kv_cache_quant_config") and not (
+        isinstance(export, dict) and export.get("kv_cache_group")
+    ):
+        return None
+    outputs = (own for layer in objects(config) for own in objects(layer.get("output_tensors")))
+    kinds = {
+        f"{own.get('dtype')} {own.get('qscheme')}" + " dynamic" * bool(own.get("is_dynamic"))
+        for own in outputs
+    }
+    return KVCache(min(kinds - {"fp8_e4m3 per_tensor"}, default=FP8), {})
+
+
 def _stack_tensors(stack: Stack) -> Tensors | None:
     """Each of gpt-oss's experts is apart, but its gate and up stay one matrix, with one global scale."""
     if not stack.interleaved or any(
@@ -88,30 +105,44 @@ def _stack_tensors(stack: Stack) -> Tensors | None:
                 return None
             own["weight_scale_2"] = global_scale
         if first.activation_scale is not None:
-            own["input_scale_2"] = scalar(first.activation_scale)
+            own["input_scale_2" if first.format == NVFP4.name else "input_scale"] = scalar(
+                first.activation_scale
+            )
         tensors |= {f"{expert_name(stack.name, expert)}.{key}": tensor for key, tensor in own.items()}
     return tensors
 
 
 def _layer(scheme: Scheme) -> Json:
     weights, activations = _SETTINGS[scheme.format]
-    inputs = activations if scheme.quantizes_activations else None
+    inputs = _FP8 if scheme.activations == FP8 else activations if scheme.activations else None
     return {"weight": weights, "input_tensors": inputs, "output_tensors": None, "bias": None}
 
 
 def _config(contents: Contents) -> Json:
     commonest, *others = contents.schemes
+    layers = {name: _layer(scheme) for scheme in others for name in contents.schemes[scheme]}
+    cached = [] if contents.kv_cache is None else ["*k_proj", "*v_proj"]
+    for pattern in cached:
+        if any(fnmatchcase(name, pattern) for name in layers):
+            # The pattern itself would hide those layers' own entries, so the others are named too.
+            layers |= {
+                name: _layer(commonest) for name in contents.schemes[commonest] if fnmatchcase(name, pattern)
+            }
+        else:
+            layers[pattern] = _layer(commonest)
+        layers |= {
+            name: own | {"output_tensors": _FP8} for name, own in layers.items() if fnmatchcase(name, pattern)
+        }
     return {
         "quant_method": "quark",
         "quant_mode": "eager_mode",
         "global_quant_config": _layer(commonest),
-        "layer_quant_config": {
-            name: _layer(scheme) for scheme in others for name in contents.schemes[scheme]
-        },
+        "layer_quant_config": layers,
+        "kv_cache_quant_config": {name: own for name, own in layers.items() if own["output_tensors"]},
         "layer_type_quant_config": {},
-        "exclude": contents.unquantized,
+        "exclude": contents.excluded(TOWER_REGEX),
         "algo_config": None,
-        "export": {"weight_format": "real_quantized", "pack_method": "reorder", "kv_cache_group": []},
+        "export": {"weight_format": "real_quantized", "pack_method": "reorder", "kv_cache_group": cached},
     }
 
 
@@ -121,7 +152,12 @@ DIALECT = Dialect(
     lambda shards: (),  # ModelOpt's finds them
     _obstacle,
     _declares_mxfp4_activations,
+    _kv_cache,
     Writer(
-        _SETTINGS, partial(matrix_tensors, nvfp4_activation_scale="input_scale_2"), _stack_tensors, _config
+        _SETTINGS,
+        partial(matrix_tensors, nvfp4_activation_scale="input_scale_2"),
+        _stack_tensors,
+        _config,
+        kv_scale="{}.{}_proj.output_scale".format,
     ),
 )

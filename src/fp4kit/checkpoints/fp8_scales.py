@@ -1,0 +1,41 @@
+"""Calibration that fp4kit does not use but servers do: the scales of a KV cache and of FP8 activations."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from .documents import Json
+
+FP8 = "FP8"
+# How compressed-tensors declares a static FP8 scale for a whole tensor.
+STATIC_FP8: Json = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+
+_UNUSED = re.compile(
+    r"\.(kv|[qkv]|key|value|prob|prob_output)(_cache[._]|_)(global_)?(scale|zero_point|amax)\w*$"
+    r"|\.([qkv]_bmm|softmax|output)_quantizer\."
+    r"|(_proj\w*|\.w[123])[._]([kv]_(scale|bias)|output_(scale|zero_point)|input_scale|input_global_scale)$"
+)
+_KV_SCALE = re.compile(
+    r"(?P<attention>.+?)(\.\w*_proj\w*)?\.(?P<role>[qkv])_scale"
+    r"|(?P<parent>.+)\.(?P<projection>[qkv])_proj\.output_scale"
+)
+
+
+class KVCache(NamedTuple):
+    """What a config declares of a quantized KV cache."""
+
+    kind: str  # FP8 for one static scale a tensor, which every producer can declare; or the producer's word
+    settings: Json  # the producer's own, which are written again if no other producer can declare this kind
+
+
+def is_unused(key: str) -> bool:
+    return _UNUSED.search(key) is not None
+
+
+def renamed_kv_scale(key: str, modules: Collection[str], spelling: Callable[[str, str], str]) -> str | None:
+    """The key in another producer's spelling, or None unless it is a scale of queries, keys or values."""
+    if (match := _KV_SCALE.fullmatch(key)) is None:
+        return None
+    attention, role = match["attention"] or match["parent"], match["role"] or match["projection"]
+    # Some producers keep the scale with a projection, which latent and fused attention do not have.
+    return spelling(attention, role) if f"{attention}.{role}_proj" in modules else f"{attention}.{role}_scale"

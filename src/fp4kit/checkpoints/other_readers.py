@@ -1,0 +1,151 @@
+"""What vLLM, SGLang and transformers need of a checkpoint, and what is said when an output falls short."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ..formats import MXFP4, NVFP4
+from . import experts
+from .dialects import compressed_tensors, gpt_oss, modelopt, quark
+from .dialects.interface import is_head
+from .errors import some_of
+from .experts import Stack
+from .fused_groups import fused_groups
+from .matrix import Matrix
+
+COMPRESSED_TENSORS, MODELOPT, QUARK, GPT_OSS = (
+    own.DIALECT.name for own in (compressed_tensors, modelopt, quark, gpt_oss)
+)
+# vLLM 0.36 misses the first one's stacks in ModelOpt's format, and the second one's dense output layer.
+_NOT_FROM_MODELOPT = "llama4_text", "exaone_moe"
+TOWER = re.compile(r"(^|[._])(vision|visual|image|audio|speech|perceiver|projector|connector|codec)([._]|$)")
+
+
+class Architecture(NamedTuple):
+    """What only the model's class can tell about a checkpoint. Matrices go by their stored names."""
+
+    dense_linears: Collection[str] = ()  # by their names in the model, where tied ones count too
+    dense_in_servers: Collection[str] = ()  # matrices whose layers servers build dense, whatever is stored
+    misread: Collection[str] = ()  # matrices that transformers misreads in compressed-tensors, with no error
+    transposed: Collection[str] = ()  # matrices whose dense weights are [K, N], as in GPT-2
+    # ModelOpt's codes have the keys of dense weights, so transformers raises if it has a place for any.
+    refuses_modelopt: bool = True
+    left_out: Collection[str] = ()  # the keys that the model has no place for
+    own_class: str | None = None  # a class with a `forward` of its own, whose code is not in the checkpoint
+
+
+def default_dialect(items: Sequence[Matrix | Stack], model_type: str, architecture: Architecture) -> str:
+    """One that vLLM loads, and that transformers either reads right or refuses, as far as there is one."""
+    stacks = [item for item in items if isinstance(item, Stack)]
+    formats = {(item.experts[0][0] if isinstance(item, Stack) else item).format for item in items}
+    if model_type == gpt_oss.MODEL_TYPE and stacks:
+        return MODELOPT if NVFP4.name in formats else GPT_OSS if len(stacks) == len(items) else QUARK
+    # Servers take no MXFP4 from ModelOpt, and vLLM would transpose ModelOpt's codes in GPT-2.
+    fits_modelopt = (
+        MXFP4.name not in formats and not architecture.transposed and architecture.refuses_modelopt
+    )
+    wants_modelopt = model_type not in _NOT_FROM_MODELOPT and (stacks or architecture.misread)
+    return MODELOPT if wants_modelopt and fits_modelopt else COMPRESSED_TENSORS
+
+
+def dense_towers(dense: Iterable[str], quantized: Iterable[str]) -> list[str]:
+    """The towers with no quantized layer. Servers rename their layers, so a config excludes them whole."""
+    parents = (name.split(".")[:-1] for name in dense)
+    towers = {next(filter(TOWER.search, parts), "") for parts in parents}
+    quantized_parents = {part for name in quantized for part in name.split(".")}
+    # A server may match a name that merely ends so. Other characters would be read as a pattern.
+    return sorted(
+        own
+        for own in towers
+        if own.isidentifier() and not any(part.endswith(own) for part in quantized_parents)
+    )
+
+
+def warn_of_layers(
+    to: str,
+    model_type: str,
+    matrices: Sequence[Matrix],
+    dense: Mapping[str, int],
+    dense_experts: Collection[str],
+    architecture: Architecture,
+) -> None:
+    """`dense` has the dense matrices' numbers of inputs."""
+    names = {
+        format: [own.name for own in matrices if own.format == format] for format in (NVFP4.name, MXFP4.name)
+    }
+    uncalibrated = [own.name for own in matrices if own.format == NVFP4.name and own.activation_scale is None]
+    is_gpt_oss = model_type == gpt_oss.MODEL_TYPE
+    fp4_experts = [own.name for own in matrices if own.is_fp4 and experts.parse(own.name)]
+    unloadable = {
+        "they build these layers dense": architecture.dense_in_servers,
+        "they fuse these layers, which differ in format": _described(_mixed_groups(matrices, dense)),
+        "they take no MXFP4 in ModelOpt's format": names[MXFP4.name] if to == MODELOPT else (),
+        "Quark's NVFP4 needs calibrated activation scales": uncalibrated if to == QUARK else (),
+        "they build the output layer dense in Quark's format": [
+            own.name for own in matrices if to == QUARK and is_head(own.name)
+        ],
+        "they transpose these layers' codes in this format": architecture.transposed
+        if to != COMPRESSED_TENSORS
+        else (),
+        "they take gpt-oss's experts only in MXFP4, in its own format or Quark's": fp4_experts
+        if is_gpt_oss and (to not in (GPT_OSS, QUARK) or set(fp4_experts) & set(names[NVFP4.name]))
+        else (),
+        "they expect all of gpt-oss's experts packed": dense_experts if to == GPT_OSS else (),
+    }
+    for reason, culprits in unloadable.items():
+        if culprits:
+            message = f"vLLM and SGLang may not load this checkpoint, as {reason}: {some_of(culprits)}"
+            warnings.warn(message, stacklevel=2)
+
+
+def warn_of_scales(matrices: Sequence[Matrix], global_scales: Mapping[str, float]) -> None:
+    nvfp4 = {own.name: own for own in matrices if own.format == NVFP4.name}
+    groups = fused_groups({name: own.shape[1] for name, own in nvfp4.items()})
+    for what, scales in (
+        ("global scales", global_scales),
+        ("activation scales", {name: own.activation_scale for name, own in nvfp4.items()}),
+    ):
+        if differing := _described(group for group in groups if len({scales[name] for name in group}) > 1):
+            warnings.warn(
+                f"vLLM gives wrong results with this checkpoint, and SGLang refuses it, as they fuse layers "
+                f"whose {what} differ: {'; '.join(differing)}",
+                stacklevel=2,
+            )
+
+
+def warn_of_transformers(to: str, matrices: Sequence[Matrix], architecture: Architecture) -> None:
+    """For a dialect that was asked for by name."""
+    is_refused = to != COMPRESSED_TENSORS and (to != MODELOPT or architecture.refuses_modelopt)
+    if architecture.misread and not is_refused:
+        has_experts = any(own.format == NVFP4.name and experts.parse(own.name) for own in matrices)
+        fault = "ignore the global scales of NVFP4 experts" if has_experts else "pass over these layers"
+        warnings.warn(
+            f"in the {to} format, transformers' own loaders {fault}, and give wrong results with no error: "
+            f"{some_of(architecture.misread)}. Use load_model, or leave the format to the default",
+            stacklevel=2,
+        )
+
+
+def _mixed_groups(matrices: Sequence[Matrix], dense: Mapping[str, int]) -> Iterator[list[str]]:
+    formats = dict.fromkeys(dense, None) | {own.name: own.format for own in matrices}
+    layers = defaultdict(list)
+    for name in formats:
+        if (expert := experts.parse(name)) is not None:
+            layers[expert.layer].append(name)
+    inputs = {**dense, **{own.name: own.shape[1] for own in matrices}}
+    for group in fused_groups(inputs):
+        if len({formats[name] for name in group}) > 1:
+            yield group
+    # All experts of a layer run in one kernel.
+    yield from ([layer] for layer, names in layers.items() if len({formats[name] for name in names}) > 1)
+
+
+def _described(groups: Iterable[list[str]]) -> list[str]:
+    """Names each kind of group once, as a model repeats it in every layer and expert."""
+    kinds = defaultdict(list)
+    for first, *others in groups:
+        name = " + ".join([first, *(other.rpartition(".")[2] for other in others)])
+        kinds[re.sub(r"\.\d+\.", ".", name)].append(name)
+    return [own[0] + f" and {len(own) - 1} more like it" * (len(own) > 1) for own in kinds.values()]

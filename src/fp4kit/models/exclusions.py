@@ -1,0 +1,83 @@
+"""The layers that stay dense unless they are asked for."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..checkpoints.other_readers import TOWER
+
+_HEADS = "score", "classifier", "qa_outputs"  # of transformers' other tasks
+_ADAPTERS = "lora_A", "lora_B"
+_ROUTERS = "gate", "router", "shared_expert_gate"
+
+# Modules that vLLM or SGLang builds dense in some model: the indexers and compressors of sparse attention,
+# the mixers of several residual streams, and the poolers and heads of text encoders.
+_DENSE_IN_SERVERS = re.compile(
+    r"(^|\.)(indexer|compressor|altup|input_mix_weight_\w+|block_inject_weight|pooler)(\.|$)"
+    r"|^(cls\.predictions|head\.dense)(\.|$)"
+)
+# The same, in one architecture. Both servers load gpt-oss in its own format, which holds only the experts.
+_DENSE_IN_SERVERS_OF = {
+    "bloom": re.compile(r"\.query_key_value$"),  # vLLM regroups its rows by head, which fails for a scale
+    "gpt_oss": re.compile(r"\.self_attn\."),
+    "mistral_large4": re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|kv_b_proj)$"),
+}
+
+
+def sensitive(model: Any) -> set[str]:
+    """Output layers, routers, adapters, and layers whose weight another module keeps."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    # While `from_pretrained` builds a model, its ties are only declared.
+    declared = {name for pair in getattr(model, "all_tied_weights_keys", {}).items() for name in pair}
+    found = set()
+    for path, module in model.named_modules():
+        parent, _, name = path.rpartition(".")
+        holder = model.get_submodule(parent)
+        is_head = module is head or name == "lm_head" or (name in _HEADS and hasattr(holder, "base_model"))
+        is_router = (name in _ROUTERS and hasattr(holder, "experts")) or parent.endswith(".router")
+        is_tied = owners[id(module._parameters.get("weight"))] > 1 or f"{path}.weight" in declared
+        if is_head or is_router or is_tied or name in _ADAPTERS or (path and parent in found):
+            found.add(path)
+    return found
+
+
+def dense_in_servers(model: torch.nn.Module) -> set[str]:
+    """The modules of transformers' models that servers would build dense, whatever a checkpoint holds."""
+    found = set()
+    for prefix, owner in transformers_models(model):
+        own_rule = _DENSE_IN_SERVERS_OF.get(owner.config.get_text_config().model_type)
+        outside = _outside_the_language_model(owner)
+        for path, _ in owner.named_modules():
+            if path in outside or _DENSE_IN_SERVERS.search(path) or (own_rule and own_rule.search(path)):
+                found.add(prefix + path)
+    return found
+
+
+def transformers_models(model: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The outermost ones, each after the prefix of its paths. This does not import transformers."""
+    if any(
+        own.__name__ == "PreTrainedModel" and own.__module__.startswith("transformers.")
+        for own in type(model).__mro__
+    ):
+        yield prefix, model
+    else:
+        for name, child in model.named_children():
+            yield from transformers_models(child, f"{prefix}{name}.")
+
+
+def _outside_the_language_model(model: Any) -> set[str]:
+    """The towers and projectors of a multimodal language model. Other models, such as CLIP, have none."""
+    modules, config = dict(model.named_modules()), model.config
+    text = config.get_text_config()
+    inner = [path for path in modules if path.rpartition(".")[2] in ("language_model", "llm")]
+    if not inner and model.can_generate() and text is not config and not config.is_encoder_decoder:
+        inner = [path for path, module in modules.items() if getattr(module, "config", None) is text]
+    if inner:
+        below = tuple(f"{path}." for path in inner)
+        head = model.get_output_embeddings()
+        return {path for path in modules if not f"{path}.".startswith(below) and modules[path] is not head}
+    return set(filter(TOWER.search, modules)) if model.can_generate() and config.sub_configs else set()

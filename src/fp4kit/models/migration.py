@@ -1,0 +1,58 @@
+"""Loads a state that release 0.1.0 stored, whose defaults quantized more layers, and gpt-oss to NVFP4."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..formats import FORMATS, MXFP4, NVFP4
+from ..nn.experts import FP4Experts
+from ..nn.fusion import fuse
+from . import inheriting
+from .describing import dense_layer, fp4_layer
+from .forms import LinearForm, form_of
+from .layers import Layer, Target
+
+
+def accept_old_states(model: torch.nn.Module, activations: str | None) -> None:
+    """For a transformers model that has just been quantized."""
+    if "_fp4_activations" not in vars(model):
+        model.register_load_state_dict_pre_hook(_follow_state)  # type: ignore[no-untyped-call, unused-ignore]
+    vars(model)["_fp4_activations"] = activations
+
+
+def _follow_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Puts in blank FP4 layers where the state has them, before torch loads it into the model's children."""
+    layers: dict[str, Layer] = {}
+    for path, module in model.named_modules():
+        if f"{prefix}{path}.codes" in state and isinstance(form := form_of(module), LinearForm):
+            if (format := _format(state, f"{prefix}{path}.", form.shape[1])) is not None:
+                layers[path] = _as(dense_layer(path, module, form), format)
+        elif isinstance(module, FP4Experts):
+            stored = _format(state, f"{prefix}{path}.gate_", module.gate.shape[-1])
+            if (module.gate.format, stored) == (MXFP4.name, NVFP4.name):
+                layers[path] = _as(fp4_layer(path, module), NVFP4.name)
+    for path, layer in layers.items():
+        old = model.get_submodule(path)
+        like = next(old.parameters(), None)
+        device = next(old.buffers(), like).device
+        target = Target(
+            torch.device("meta"), model.dtype if like is None else like.dtype, model._fp4_activations
+        )
+        new = layer.build(target).to_empty(device=device)
+        inheriting.inherit(path, old, new)
+        model.set_submodule(path, new)
+    if layers:
+        fuse(model)
+
+
+def _format(state: dict[str, Any], prefix: str, k: int) -> str | None:
+    """Of FP4 weights with so many inputs, if the state has them whole, since a blank must be filled."""
+    scales, has_global_scale = state.get(f"{prefix}scales"), f"{prefix}global_scale" in state
+    format = FORMATS[NVFP4.name if has_global_scale else MXFP4.name]
+    fits = isinstance(scales, torch.Tensor) and scales.shape[-1:] == (k // format.block,)
+    return format.name if fits and f"{prefix}codes" in state else None
+
+
+def _as(layer: Layer, format: str) -> Layer:
+    return layer.map(lambda matrix: replace(matrix, format=format))
