@@ -13,7 +13,7 @@ from . import reference, shuffles, validation
 from .dispatch import dispatchers
 from .formats import FORMATS, NVFP4
 from .problems import Dequantization, Gating, Mixture, Product, Quantization
-from .tensor import FP4Tensor
+from .tensor import FP4Tensor, exports_e8m0_as_bytes
 from .torch_internals import has_dispatch_modes, has_functorch_transforms, is_jit_tracing, may_have_tangents
 
 _Flat = tuple[Any, torch.Tensor | None, torch.Tensor | None, str]
@@ -64,7 +64,8 @@ def quantize(problem: Quantization) -> FP4Tensor:
     x, format, rule, global_scale, scale_layout = problem
     given = None if global_scale is None else global_scale.detach()
     codes, scales, *automatic = torch.ops.fp4kit._quantize(x.detach(), format, rule, given, scale_layout)
-    scales = scales.view(FORMATS[format].scale_dtype)
+    if format != "mxfp4" or not exports_e8m0_as_bytes():
+        scales = scales.view(FORMATS[format].scale_dtype)
     return FP4Tensor(
         codes, scales, format, automatic[0] if automatic else global_scale, scale_layout=scale_layout
     )
