@@ -15,9 +15,8 @@ from .experts import Stack
 from .fused_groups import fused_groups
 from .matrix import Matrix
 
-COMPRESSED_TENSORS, MODELOPT, QUARK, GPT_OSS = (
-    own.DIALECT.name for own in (compressed_tensors, modelopt, quark, gpt_oss)
-)
+COMPRESSED_TENSORS, MODELOPT = compressed_tensors.DIALECT.name, modelopt.DIALECT.name
+QUARK, GPT_OSS = quark.DIALECT.name, gpt_oss.DIALECT.name
 # vLLM 0.36 misses the first one's stacks in ModelOpt's format, and the second one's dense output layer.
 _NOT_FROM_MODELOPT = "llama4_text", "exaone_moe"
 TOWER = re.compile(r"(^|[._])(vision|visual|image|audio|speech|perceiver|projector|connector|codec)([._]|$)")

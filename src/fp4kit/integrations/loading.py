@@ -58,9 +58,9 @@ def load(
     hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     # Checked before transformers opens any file that the index names.
     checkpoint = Checkpoint(folder.find(name_or_path, **hub_options))
-    if (name := checkpoint.notes.own_class) is not None:
-        advice = f"use {name}.from_pretrained with quantization_config=fp4kit.FP4Config()"
-        raise CheckpointError(f"{checkpoint.folder} was saved from {name}, whose code it lacks; {advice}")
+    if (own := checkpoint.notes.own_class) is not None:
+        advice = f"use {own}.from_pretrained with quantization_config=fp4kit.FP4Config()"
+        raise CheckpointError(f"{checkpoint.folder} was saved from {own}, whose code it lacks; {advice}")
     generation_config = None if "generation_config" in options else architecture.generation_config(checkpoint)
     config, kind = architecture.config_and_class(checkpoint, trust_remote_code)
     for name in [name for name in options if hasattr(config, name)]:

@@ -34,7 +34,7 @@ def unsaved_class(model: Any) -> str | None:
     """The name of a class from the user's program, if transformers' own would compute something else."""
     kind = type(model)
     is_saved = kind._auto_class is not None and kind.__module__ != "__main__"
-    builtin = next(own for own in kind.__mro__ if own.__module__.startswith("transformers."))
+    builtin: Any = next(own for own in kind.__mro__ if own.__module__.startswith("transformers."))
     return None if is_saved or kind.forward is builtin.forward else kind.__name__
 
 

@@ -34,12 +34,9 @@ def _follow_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> No
                 layers[path] = _as(fp4_layer(path, module), NVFP4.name)
     for path, layer in layers.items():
         old = model.get_submodule(path)
-        like = next(old.parameters(), None)
-        device = next(old.buffers(), like).device
-        target = Target(
-            torch.device("meta"), model.dtype if like is None else like.dtype, model._fp4_activations
-        )
-        new = layer.build(target).to_empty(device=device)
+        device = (*old.buffers(), *old.parameters())[0].device
+        dtype = next((own.dtype for own in old.parameters()), model.dtype)
+        new = layer.build(Target(torch.device("meta"), dtype, model._fp4_activations)).to_empty(device=device)
         inheriting.inherit(path, old, new)
         model.set_submodule(path, new)
     if layers:

@@ -53,7 +53,12 @@ def _with_one_input(model: torch.nn.Module) -> Iterator[list[str]]:
     """vLLM runs a model that it lacks on transformers' code, and fuses all layers that share an input."""
     for prefix, owner in transformers_models(model):
         for path, module in owner.named_modules(prefix=prefix.removesuffix(".")):
-            for names in _calls_by_argument(type(module).forward):
+            forwards = (vars(kind).get("forward") for kind in type(module).__mro__)
+            # A module that is fused already has a forward of ours in front of its own.
+            forward = next(
+                own for own in forwards if own and "fp4kit.nn" not in str(getattr(own, "__module__", ""))
+            )
+            for names in _calls_by_argument(forward):
                 yield [f"{path}.{name}".removeprefix(".") for name in names]
 
 

@@ -57,7 +57,7 @@ def _obstacle(config: Json) -> str | None:
     if config.get("transform_config"):
         return "transform_config asks for rotations, which are not implemented"
     for group in config, *objects(config.get("config_groups")):
-        if "fp4" in str(format := group.get("format")) and format not in (
+        if "fp4" in (format := str(group.get("format"))) and format not in (
             own[0] for own in _SETTINGS.values()
         ):
             return f"the format {format!r} is not implemented"
