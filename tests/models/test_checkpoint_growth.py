@@ -78,7 +78,11 @@ def test_ten_times_the_growth_is_ten_times_the_work(model, counts, tmp_path):
         assert large[measure] - base <= 11 * (small[measure] - base), measure
 
 
-def test_quantizing_reads_each_weight_once(counts, tmp_path):
+@pytest.mark.parametrize("flag", ["--no-share-global-scales", "--share-global-scales"])
+def test_quantizing_reads_each_weight_once(flag, counts, tmp_path):
+    """With shared scales, the later layers of a group are also read for their largest weight."""
     source = folders.dense(tmp_path / "dense")
-    folders.succeed("quantize", source, tmp_path / "fp4", "--device", "cpu")
-    assert counts["bytes"] == sum(tensor.nbytes for tensor in folders.tensors(source).values())
+    folders.succeed("quantize", source, tmp_path / "fp4", "--device", "cpu", flag)
+    again = ("k_proj.weight", "v_proj.weight", "up_proj.weight") if flag == "--share-global-scales" else ()
+    sizes = (own.nbytes * (1 + key.endswith(again)) for key, own in folders.tensors(source).items())
+    assert counts["bytes"] == sum(sizes)

@@ -249,11 +249,44 @@ class Halving(transformers.LlamaForCausalLM):
         return (super().forward(*args, **kwargs)[0] / 2,)
 
 
-def test_a_class_of_the_users_program_is_not_replaced_by_its_base(tmp_path):
-    fp4kit.save_model(model := fp4kit.quantize_model(Halving(tiny.config("llama")).eval()), tmp_path)
-    with pytest.raises(ValueError, match=r"use Halving\.from_pretrained"):
+class Scaling(Halving):
+    def __init__(self, config, factor):
+        super().__init__(config)
+
+
+class Rectifying(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+
+
+@pytest.mark.parametrize(("kind", "arguments"), [(Halving, ()), (Scaling, (2,)), (Rectifying, ())])
+def test_a_class_of_the_users_program_is_not_replaced_by_its_base(kind, arguments, tmp_path):
+    fp4kit.save_model(model := fp4kit.quantize_model(kind(tiny.config("llama"), *arguments).eval()), tmp_path)
+    with pytest.raises(ValueError, match=rf"use {kind.__name__}\.from_pretrained"):
         fp4kit.load_model(tmp_path)
-    tiny.assert_same(Halving.from_pretrained(tmp_path, quantization_config=fp4kit.FP4Config()), model)
+    tiny.assert_same(
+        kind.from_pretrained(tmp_path, *arguments, quantization_config=fp4kit.FP4Config()), model
+    )
+
+
+def test_a_subclass_that_computes_the_same_loads_as_its_base(tmp_path):
+    class Mine(transformers.LlamaForSequenceClassification):
+        pass
+
+    fp4kit.save_model(model := fp4kit.quantize_model(Mine(tiny.config("llama")).eval()), tmp_path)
+    tiny.assert_same(fp4kit.load_model(tmp_path), model)
+
+
+@pytest.mark.parametrize("name", ["lm_head.bias", "model.layers.2"])
+def test_save_model_refuses_what_the_config_would_not_rebuild(name, tmp_path):
+    model = tiny.build("llama")
+    if name == "lm_head.bias":
+        model.lm_head.bias = torch.nn.Parameter(torch.ones(tiny.VOCABULARY))
+    else:
+        model.model.layers.append(tiny.build("llama").model.layers[1])
+    with pytest.raises(ValueError, match=f"does not describe {name}"):
+        fp4kit.save_model(fp4kit.quantize_model(model), tmp_path / "out")
 
 
 def test_a_module_that_was_added_to_a_model_is_saved(tmp_path):

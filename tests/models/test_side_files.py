@@ -37,6 +37,7 @@ def test_subfolders_are_copied_but_not_second_copies_of_the_model(folder):
         "2_Dense/model.safetensors",
         "3_Dense/pytorch_model.bin",
         "a/b/c.py",
+        "optimizers.py",
         "mtp.safetensors",
     ]
     others = [
@@ -49,7 +50,14 @@ def test_subfolders_are_copied_but_not_second_copies_of_the_model(folder):
     put(folder, {name: json.dumps({"name": name}) for name in (*kept, *others, ".git/config", "a/.env")})
     folders.copy("ct_nvfp4", folder / "earlier")
     out, names, said = convert(folder)
-    assert names == {*kept, "config.json", "model.safetensors", "generation_config.json", "expected.npz"}
+    assert names == {
+        *kept,
+        "config.json",
+        "model.safetensors",
+        INDEX,
+        "generation_config.json",
+        "expected.npz",
+    }
     assert all((out / name).read_text() == (folder / name).read_text() for name in kept)
     assert all(name.partition("/")[0] in said for name in (*others, "earlier"))
 
@@ -185,3 +193,35 @@ def test_rotations_are_found_wherever_a_config_declares_them(place, folder):
     folders.edit_json(folder / "config.json", lambda config: config.update({place: own}))
     with pytest.raises(ValueError, match="rotations"):
         load(folder)
+
+
+def test_the_files_that_a_source_links_to_are_not_overwritten(folder, tmp_path):
+    (links := tmp_path / "links").mkdir()
+    for file in folder.iterdir():
+        (links / file.name).symlink_to(file)
+    before = folders.contents(folder)
+    result = folders.run("convert", links, folder, "--to", "quark", "--overwrite")
+    assert (result.exit_code, "would replace the source" in result.stderr) == (1, True)
+    assert folders.contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("weights", "settings"), [("bin", {}), ("safetensors", {"target_parameters": ["a"]})]
+)
+def test_an_adapter_that_cannot_be_applied_is_set_apart(weights, settings, folder):
+    put(
+        folder,
+        {"adapter_config.json": json.dumps({"peft_type": "LORA"} | settings), f"adapter_model.{weights}": ""},
+    )
+    out, names, said = convert(folder)
+    assert {"unapplied_adapter/adapter_config.json", f"unapplied_adapter/adapter_model.{weights}"} <= names
+    assert "unapplied_adapter" in said
+    assert_gives_logits(load(out), "ct_mxfp4")
+
+
+@pytest.mark.parametrize(("name", "count"), [("mtp.safetensors", 1), ("speculator.safetensors", 0)])
+def test_the_config_declares_draft_layers_only_if_their_file_is_kept(name, count, folder):
+    put(folder, {name: ""})
+    folders.edit_json(folder / "config.json", lambda config: config.update(num_nextn_predict_layers=1))
+    out, names, _ = convert(folder)
+    assert (name in names, folders.config(out)["num_nextn_predict_layers"]) == (bool(count), count)

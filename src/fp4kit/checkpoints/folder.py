@@ -12,12 +12,19 @@ from .errors import CheckpointError, check_limit
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 # Published folders often hold the model again for other runtimes, or the state of its training.
 SECOND_COPIES = (
-    *("pytorch_model*", "consolidated*", "optimizer*", "*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot"),
-    *("*.tflite", "*.nemo", "original/*", "metal/*", "onnx/*", "openvino/*", "coreml/*", "checkpoint-*/*"),
+    *(
+        "pytorch_model*.bin",
+        "consolidated*.safetensors",
+        "consolidated*.pth",
+        "optimizer*.pt",
+        "optimizer*.bin",
+    ),
+    *("*.gguf", "*.onnx", "*.onnx?data", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.nemo"),
+    *("original/*", "metal/*", "onnx/*", "openvino/*", "coreml/*", "checkpoint-*/*"),
 )
 _TO_LOAD = "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.safetensors"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"

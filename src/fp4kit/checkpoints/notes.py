@@ -13,9 +13,9 @@ _KEY = "fp4kit"
 
 class Notes(NamedTuple):
     # Tensors that the model had no place for when they were written, such as draft layers of any name.
-    # Any other tensor without a place means that the config does not fit, and is refused.
+    # On loading, any other tensor without a place means that the config does not fit, and is refused.
     left_out: frozenset[str] = frozenset()
-    own_class: str | None = None  # the model's class, if it has a `forward` of its own that is not stored
+    own_class: str | None = None  # the model's class, if it has code of its own that is not stored
 
 
 def as_metadata(left_out: Collection[str], own_class: str | None) -> dict[str, str]:

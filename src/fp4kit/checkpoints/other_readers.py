@@ -32,7 +32,7 @@ class Architecture(NamedTuple):
     # ModelOpt's codes have the keys of dense weights, so transformers raises if it has a place for any.
     refuses_modelopt: bool = True
     left_out: Collection[str] = ()  # the keys that the model has no place for
-    own_class: str | None = None  # a class with a `forward` of its own, whose code is not in the checkpoint
+    own_class: str | None = None  # the model's class, if it has code of its own that is not in the checkpoint
 
 
 def default_dialect(items: Sequence[Matrix | Stack], model_type: str, architecture: Architecture) -> str:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .errors import some_of
@@ -19,11 +19,12 @@ _ORDER_OF_ARRIVAL = {WEIGHTS: -1, INDEX: -1, CONFIG: 1}
 
 
 @contextlib.contextmanager
-def new_folder(path: str | os.PathLike[str], overwrite: bool, source: Path | None = None) -> Iterator[Path]:
+def new_folder(path: str | os.PathLike[str], overwrite: bool, sources: Iterable[Path] = ()) -> Iterator[Path]:
     """Gives a draft to fill, which takes the folder's place if the block ends without an error."""
     target = Path(os.path.realpath(Path(path).expanduser()))
-    if source is not None and Path(os.path.realpath(source)).is_relative_to(target):
-        raise ValueError(f"the output {target} would replace the source {source}")
+    for source in sources:
+        if Path(os.path.realpath(source)).is_relative_to(target):
+            raise ValueError(f"the output {target} would replace the source {source}")
     _check_free(target, overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
     home = target if _must_stay(target) else target.parent

@@ -1,10 +1,12 @@
 """What a new checkpoint takes over from the one that it is made of."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from . import writer
+from . import draft_layers, fp8_scales, writer
 from .matrix import Matrix
 from .other_readers import Architecture
 from .reader import Checkpoint
@@ -24,7 +26,23 @@ def with_matrices(
     # With an encoder, the setting also ties the two embeddings, and makes T5 scale its logits.
     unties = has_own_head and not checkpoint.config.get("is_encoder_decoder")
     config = untied(checkpoint.config) if unties else checkpoint.config
-    return writer.Model(config, matrices, tensors, architecture, checkpoint.declared.mxfp4_activations)
+    # Servers find a static FP8 cache's scales under any producer's names.
+    kv_cache = own if (own := checkpoint.declared.kv_cache) and own.kind == fp8_scales.FP8 else None
+    return writer.Model(
+        config, matrices, tensors, architecture, checkpoint.declared.mxfp4_activations, kv_cache
+    )
+
+
+def without_lost_draft_layers(model: writer.Model, draft: Path) -> writer.Model:
+    """For an output that lacks some of the source's weights files, which may have held the draft layers."""
+    names = [
+        *model.tensors,
+        *(matrix.name for matrix in model.matrices),
+        *(own.name for own in draft.iterdir()),
+    ]
+    if model.architecture.left_out or draft_layers.among(names, model.config):
+        return model
+    return replace(model, config=draft_layers.undeclared(model.config))
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from . import limits
 from .documents import write_json
 from .errors import CheckpointError
-from .folder import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS, has
+from .folder import CONFIG, INDEX, WEIGHTS
 
 _TRIM_EVERY_BYTES = 2 << 20
 
@@ -54,8 +54,8 @@ class ShardWriter:
         for number, name in enumerate(names):
             self._unnamed(number).rename(self._folder / name)
             shutil.copymode(self._folder / CONFIG, self._folder / name)  # safetensors makes its files private
-        # Without an index, vLLM would take an adapter's weights for one more shard.
-        if count > 1 or has(self._folder, ADAPTER_CONFIG):
+        # Without an index, vLLM would take the file of an adapter or a draft model for one more shard.
+        if len(list(self._folder.glob("*.safetensors"))) > 1:
             weight_map = {key: names[number] for key, number in self._shard_of.items()}
             write_json(
                 self._folder / INDEX,

@@ -21,7 +21,9 @@ _ADVICE = "choose another format, or give --drop-unused-scales"
 
 def dropped(model: Model, checkpoint: Checkpoint) -> Model:
     unused = set(checkpoint.unused)
-    return replace(model, tensors={key: own for key, own in model.tensors.items() if key not in unused})
+    return replace(
+        model, tensors={key: own for key, own in model.tensors.items() if key not in unused}, kv_cache=None
+    )
 
 
 def converted(model: Model, checkpoint: Checkpoint, to: str) -> Model:

@@ -49,8 +49,13 @@ def write_checkpoint(
 ) -> str:
     """Returns a line that says what was written."""
     shard_bytes = rewriting.shard_bytes(checkpoint) if shard_mb is None else shard_mb * 10**6
-    with output.new_folder(destination, overwrite, checkpoint.folder) as draft:
-        side_files.copy_side_files(checkpoint, draft)
+    # The source's files may be links into the output, or lie in a subfolder that is the output.
+    links = filter(Path.is_symlink, checkpoint.folder.iterdir())
+    with output.new_folder(
+        destination, overwrite, (checkpoint.folder, *checkpoint.shards.files, *links)
+    ) as draft:
+        if side_files.copy_side_files(checkpoint, draft):
+            model = rewriting.without_lost_draft_layers(model, draft)
         to = writer.write(model, draft, to, shard_bytes, partial(with_progress, label))
         after = sum(file.stat().st_size for file in draft.glob("*.safetensors"))
     before = sum(file.stat().st_size for file in checkpoint.shards.files)

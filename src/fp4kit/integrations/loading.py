@@ -1,9 +1,11 @@
 """What `load_model` does."""
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -68,20 +70,19 @@ def load(
     if checkpoint.weights not in (folder.WEIGHTS, folder.INDEX):
         setattr(config, NAMED_WEIGHTS, checkpoint.weights)
     dtype = dtype or architecture.stored_dtype(checkpoint, config, trust_remote_code)
-    # transformers would load an adapter before our checks, and report only on that. Here it finds none.
-    options["adapter_kwargs"] = {"subfolder": folder.CONFIG}
     token = being_loaded.set(checkpoint)
     try:
-        model, report = kind.from_pretrained(
-            str(checkpoint.folder),
-            config=config,
-            quantization_config=quantization,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
+        with _without_adapter(checkpoint.folder) as path:
+            model, report = kind.from_pretrained(
+                str(path),
+                config=config,
+                quantization_config=quantization,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
     except CheckpointError:
         raise
     except Exception:
@@ -104,11 +105,24 @@ def load(
     return model
 
 
+@contextlib.contextmanager
+def _without_adapter(path: Path) -> Iterator[Path]:
+    """Links to the folder's other files, or transformers would load the adapter and report only on that."""
+    if not folder.has(path, folder.ADAPTER_CONFIG):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for file in path.absolute().iterdir():
+            if file.name != folder.ADAPTER_CONFIG:
+                Path(links, file.name).symlink_to(file)
+        yield Path(links)
+
+
 def _load_adapter(model: Any, path: Path, divider: Divider | None) -> None:
     """As `from_pretrained` does for a dense model."""
     if divider is not None:
         raise CheckpointError(f"{path} also holds an adapter; use load_model, and then parallel.shard")
-    folder.inside(path, "adapter_model.safetensors")
+    folder.inside(path, folder.ADAPTER_WEIGHTS)
     try:
         report = model.load_adapter(str(path))
     except Exception as error:  # Its type depends on what is wrong.

@@ -10,6 +10,7 @@ from transformers.dynamic_module_utils import custom_object_save, get_relative_i
 
 from ..checkpoints import folder
 from ..checkpoints.documents import Json
+from ..models.describing import fp4_modules
 
 _CAUSAL = "AutoModelForCausalLM"
 
@@ -30,12 +31,27 @@ def auto_class(config: Any) -> Any:
     return getattr(transformers, usable[0] if usable and _CAUSAL not in usable else _CAUSAL)
 
 
-def unsaved_class(model: Any) -> str | None:
-    """The name of a class from the user's program, if transformers' own would compute something else."""
+def class_to_load(model: Any) -> Any:
+    """The model's own class if its code is saved, and else the nearest of transformers'."""
     kind = type(model)
-    is_saved = kind._auto_class is not None and kind.__module__ != "__main__"
-    builtin: Any = next(own for own in kind.__mro__ if own.__module__.startswith("transformers."))
-    return None if is_saved or kind.forward is builtin.forward else kind.__name__
+    if kind._auto_class is not None and kind.__module__ != "__main__":
+        return kind
+    return next(own for own in kind.__mro__ if own.__module__.startswith("transformers."))
+
+
+def computes_alike(model: Any, rebuilt: Any) -> bool:
+    """Whether a model of the user's subclass has the same `forward` and modules as one of the base class."""
+    quantized = tuple(f"{path}." for path in fp4_modules(model))
+
+    def classes(own: Any) -> dict[str, str]:
+        modules = own.named_modules()
+        return {
+            path: type(module).__name__
+            for path, module in modules
+            if path and not f"{path}.".startswith(quantized)
+        }
+
+    return type(model).forward is type(rebuilt).forward and classes(model) == classes(rebuilt)
 
 
 def save(model: Any, config: Json, draft: Path) -> Json:
@@ -43,11 +59,13 @@ def save(model: Any, config: Json, draft: Path) -> Json:
     classes = dict(config.get("auto_map") or {})
     own = [part for part in (model, model.config) if getattr(part, "_auto_class", None) is not None]
     homes = [Path(inspect.getfile(type(part))).parent for part in own]
+    if model.name_or_path:  # The source folder also has the classes that were never imported.
+        homes.append(Path(model.name_or_path))
     for auto, reference in list(classes.items()):
         if not isinstance(reference, str) or "--" in reference:  # The code of another repository stays there.
             continue
         name = f"{reference.rpartition('.')[0]}.py"
-        if (file := _source_file(name, homes, Path(model.name_or_path))) is None:
+        if (file := _source_file(name, homes)) is None:
             del classes[auto]
             continue
         for needed in file, *map(Path, get_relative_import_files(file)):
@@ -58,11 +76,7 @@ def save(model: Any, config: Json, draft: Path) -> Json:
     return {name: value for name, value in config.items() if name != "auto_map"} | (holder if classes else {})
 
 
-def _source_file(name: str, homes: list[Path], source: Path) -> Path | None:
-    """Among the code that was imported; or else, if none was, in the folder that the model came from."""
-    if Path(name).name != name:
-        return None
-    for home in *homes, *[source] * (source != Path()):
-        if (home / name).is_file() and folder.real_name(home, home / name) is not None:
-            return home / name
-    return None
+def _source_file(name: str, homes: list[Path]) -> Path | None:
+    """The first that lies in one of these folders itself, and is not brought in by a path or a link."""
+    found = (home / name for home in homes if Path(name).name == name and (home / name).is_file())
+    return next((file for file in found if folder.real_name(file.parent, file) is not None), None)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import replace
@@ -15,7 +16,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..arguments import check_dtype
 from ..checkpoints.errors import CheckpointError, some_of
+from ..checkpoints.folder import WEIGHTS
 from ..checkpoints.reader import Checkpoint
+from ..checkpoints.shard_list import NAMED_WEIGHTS
 from ..formats import FLOAT_DTYPES
 from ..models.describing import fp4_modules
 from ..models.exclusions import transformers_models
@@ -87,7 +90,7 @@ class _Quantizer(HfQuantizer):
         recipe = config._recipe().for_model(model) if config._quantizes else None
         config.format = config.format if recipe is None else recipe.format
         with torch.device("cpu"):  # transformers has made meta the default
-            checkpoint = _checkpoint(kwargs.get("checkpoint_files"), model.config.name_or_path)
+            checkpoint = _checkpoint(kwargs.get("checkpoint_files"), model.config)
             self._filling = Filling(checkpoint, model, blank, recipe, config._divider)
         vars(model)["set_use_kernels"] = functools.partial(_use_only_chosen_kernels, model)
 
@@ -147,16 +150,20 @@ def _options(recipe: Recipe) -> dict[str, Any]:
     return {name: getattr(recipe, name) for name in _OPTIONS}
 
 
-def _checkpoint(files: list[str] | None, origin: str) -> Checkpoint:
+def _checkpoint(files: list[str] | None, config: Any) -> Checkpoint:
     if not files:
         raise ValueError("FP4Config loads a checkpoint's files; for a state_dict, use quantize_model")
-    folder = Path(files[0]).parent
+    opened, origin = being_loaded.get(), config.name_or_path
+    if opened is not None and {*map(os.path.realpath, files)} == {
+        *map(os.path.realpath, opened.shards.files)
+    }:
+        return opened
     for file in map(Path, files):
         if ".." in file.relative_to(origin).parts if file.is_relative_to(origin) else Path(origin).is_dir():
             raise CheckpointError(f"{origin}: its index names a shard outside the folder")
-    opened = being_loaded.get()
-    if opened is not None and set(map(Path, files)) == set(opened.shards.files):
-        return opened
+    # The config can name a weights file in a subfolder.
+    named = Path(getattr(config, NAMED_WEIGHTS, None) or WEIGHTS)
+    folder = Path(files[0]).parents[len(named.parts) - 1 if named.suffix == ".safetensors" else 0]
     checkpoint = Checkpoint(folder)
     if strangers := set(map(Path, files)) - set(checkpoint.shards.files):
         raise CheckpointError(

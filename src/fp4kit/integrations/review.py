@@ -14,6 +14,7 @@ from ..checkpoints.other_readers import Architecture
 from ..formats import MXFP4
 from ..models.exclusions import dense_in_servers
 from ..models.forms import LinearForm, form_of
+from ..nn.linear import FP4Linear
 from .naming import ModelNames
 
 
@@ -41,7 +42,10 @@ def of_output(model: Any, output: writer.Model) -> Architecture:
             and (not matrix.is_fp4 or (matrix.format == MXFP4.name and is_uniform))
         )
 
-    linears = (path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    modules = model.named_modules()
+    linears = (
+        path for path, own in modules if isinstance(own, torch.nn.Linear) and not isinstance(own, FP4Linear)
+    )
     unplaced = [key for key in output.tensors if not names.targets(key)]
     return Architecture(
         dense_linears=set(linears) - quantized,

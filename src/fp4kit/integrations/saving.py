@@ -41,7 +41,13 @@ def save(
     _check_savable(model)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a tokenizer or a processor, got {type(tokenizer).__name__}")
-    modules, skeleton = fp4_modules(model), _skeleton(model)
+    modules, skeleton = fp4_modules(model), _skeleton(own_code.class_to_load(model), model)
+    is_own = type(skeleton) is not type(model) and not own_code.computes_alike(model, skeleton)
+    if is_own:
+        try:
+            skeleton = _skeleton(type(model), model)
+        except TypeError:  # It takes more than a config, so only its user can build it.
+            skeleton = model
     # A model keeps the names that it was loaded from, unless its config now has another model type.
     named = model if model.config.model_type == skeleton.config.model_type else skeleton
     names = StoredNames(named, [path for path, module in modules.items() if isinstance(module, FP4Linear)])
@@ -66,10 +72,14 @@ def save(
     tensors = {name: LazyTensor(tuple(tensor.shape), tensor.detach) for name, tensor in state.items()}
     quantizes_to_mxfp4 = any(getattr(module, "activations", None) == "mxfp4" for module in model.modules())
     contents = writer.Model({}, matrices, tensors, Architecture(), quantizes_to_mxfp4)
-    untie(skeleton, modules)
-    review.check_loadable(skeleton, contents, f"this {type(model).__name__}")
-    architecture = review.of_output(skeleton, contents)._replace(own_class=own_code.unsaved_class(model))
-    config = _config(model, [*tensors, *(matrix.name for matrix in matrices)])
+    architecture = review.of_output(skeleton, contents)._replace(
+        own_class=type(model).__name__ if is_own else None
+    )
+    if skeleton is not model:
+        untie(skeleton, modules)
+        review.check_loadable(skeleton, contents, f"this {type(model).__name__}")
+        _check_rebuilt_whole(model, skeleton)
+    config = _config(model, type(skeleton).__name__, [*tensors, *(matrix.name for matrix in matrices)])
     with output.new_folder(path, overwrite) as draft:
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
@@ -79,12 +89,27 @@ def save(
         writer.write(replace(contents, config=config, architecture=architecture), draft, to, shard_bytes)
 
 
-def _skeleton(model: Any) -> Any:
+def _skeleton(kind: Any, model: Any) -> Any:
     """The dense model that a reader would build from the config, on the meta device."""
     config = copy.deepcopy(model.config)
     config.model_type = config.to_dict()["model_type"]
     with torch.device("meta"):
-        return type(model)(config)
+        return kind(config)
+
+
+def _check_rebuilt_whole(model: Any, skeleton: Any) -> None:
+    """A module that was added beside the model's own is harmless, as its `forward` cannot call that."""
+    rebuilt, quantized = skeleton.state_dict().keys(), fp4_modules(model)
+    modules = dict(skeleton.named_modules(remove_duplicate=False))
+    inner = tuple(f"{path}." for path in quantized)
+    added = [name for name in model.state_dict() if name not in rebuilt and not name.startswith(inner)]
+    added += [path for path in quantized if path not in modules]
+    if lost := [
+        name for name in added if name.partition(".")[0] in modules and not draft_layers.is_named_so(name)
+    ]:
+        raise ValueError(
+            f"the config does not describe {some_of(lost)}, so the model would load without them"
+        )
 
 
 def _check_savable(model: Any) -> None:
@@ -102,7 +127,7 @@ def _check_savable(model: Any) -> None:
             raise ValueError(f"{name} is on the meta device, so it has no values to save")
 
 
-def _config(model: Any, keys: Collection[str]) -> dict[str, Any]:
+def _config(model: Any, class_name: str, keys: Collection[str]) -> dict[str, Any]:
     config: dict[str, Any] = json.loads(model.config.to_json_string())
     for holder in objects(config):
         holder.pop("quantization_config", None)
@@ -116,6 +141,6 @@ def _config(model: Any, keys: Collection[str]) -> dict[str, Any]:
                 stacklevel=4,
             )
     return config | {
-        "architectures": [type(model).__name__],
+        "architectures": [class_name],
         "dtype": str(model.dtype).removeprefix("torch."),
     }

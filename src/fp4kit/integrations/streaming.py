@@ -1,11 +1,13 @@
 """Quantizes a checkpoint without loading it. The architecture says which tensors are linear layers."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..checkpoints import rewriting, writer
+from ..checkpoints.errors import some_of
 from ..checkpoints.other_readers import Architecture
 from ..checkpoints.reader import Checkpoint
 from ..models.layers import Layer, LinearLayer
@@ -34,6 +36,9 @@ def quantized_checkpoint(
     config = rewriting.untied(checkpoint.config) if untie(model, layers) else checkpoint.config
     result = replace(result, config=config, architecture=review.of_output(model, result))
     review.check_loadable(model, result, checkpoint.folder, lambda key: checkpoint.shards[key].file)
+    if left_out := result.architecture.left_out:
+        note = f"are copied as they are, but {type(model).__name__} does not run them"
+        warnings.warn(f"{checkpoint.folder}: these tensors {note}: {some_of(left_out)}", stacklevel=2)
     return result
 
 
