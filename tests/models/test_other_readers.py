@@ -123,6 +123,7 @@ def test_transformers_reads_a_default_output_right_or_refuses_it(model_type, for
                 tiny.load_dense(type(model), folder, dtype=torch.bfloat16)
             continue
         theirs = tiny.load_dense(type(model), folder, dtype=torch.bfloat16)
+        torch.nn.Module.bfloat16(theirs)  # transformers 5.17 leaves the routers as they are stored.
         tiny.outputs(theirs)  # compressed-tensors expands the weights now.
         for name, weight in theirs.named_parameters():
             layer = model.get_submodule(name.rpartition(".")[0])
