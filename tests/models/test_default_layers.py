@@ -152,6 +152,17 @@ def test_other_models_have_no_tower_to_keep(model_type, head):
     assert any(path.startswith(("vision_model.", "model.encoder.")) for path in paths)
 
 
+def test_rwkv_keeps_the_layers_that_it_rescales():
+    dense = tiny.build("rwkv", attention_hidden_size=64, rescale_every=1)
+    model = fp4kit.quantize_model(copy.deepcopy(dense))
+    reference = copy.deepcopy(dense)
+    for path in tiny.fp4_paths(model):
+        reference.get_submodule(path).weight.data = oracle.decode(
+            model.get_submodule(path).fp4_weight
+        ).float()
+    tiny.assert_same(model, reference)
+
+
 def test_gpt_oss_gets_its_own_format(tmp_path):
     dense = tiny.build("gpt_oss")
     expected = tiny.twin(dense, [f"model.layers.{layer}.mlp.experts" for layer in (0, 1)], "mxfp4")

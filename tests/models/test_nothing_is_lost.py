@@ -274,7 +274,9 @@ def test_a_subclass_that_computes_the_same_loads_as_its_base(tmp_path):
     class Mine(transformers.LlamaForSequenceClassification):
         pass
 
-    fp4kit.save_model(model := fp4kit.quantize_model(Mine(tiny.config("llama", pad_token_id=0)).eval()), tmp_path)
+    fp4kit.save_model(
+        model := fp4kit.quantize_model(Mine(tiny.config("llama", pad_token_id=0)).eval()), tmp_path
+    )
     tiny.assert_same(fp4kit.load_model(tmp_path), model)
 
 

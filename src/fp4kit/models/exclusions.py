@@ -12,6 +12,8 @@ from ..checkpoints.other_readers import TOWER
 _HEADS = "score", "classifier", "qa_outputs"  # of transformers' other tasks
 _ADAPTERS = "lora_A", "lora_B"
 _ROUTERS = "gate", "router", "shared_expert_gate"
+# RWKV rescales these weights in place before inference, and FP4 weights cannot be written.
+_WRITTEN = ("RwkvSelfAttention", "output"), ("RwkvFeedForward", "value")
 
 # Modules that vLLM or SGLang builds dense in some model: the indexers and compressors of sparse attention,
 # the mixers of several residual streams, and the poolers and heads of text encoders.
@@ -28,7 +30,7 @@ _DENSE_IN_SERVERS_OF = {
 
 
 def sensitive(model: Any) -> set[str]:
-    """Output layers, routers, adapters, and layers whose weight another module keeps."""
+    """Output layers, routers, adapters, and layers whose weight another module keeps or writes to."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     # While `from_pretrained` builds a model, its ties are only declared.
@@ -40,7 +42,8 @@ def sensitive(model: Any) -> set[str]:
         is_head = module is head or name == "lm_head" or (name in _HEADS and hasattr(holder, "base_model"))
         is_router = (name in _ROUTERS and hasattr(holder, "experts")) or parent.endswith(".router")
         is_tied = owners[id(module._parameters.get("weight"))] > 1 or f"{path}.weight" in declared
-        if is_head or is_router or is_tied or name in _ADAPTERS or (path and parent in found):
+        is_written = (type(holder).__name__, name) in _WRITTEN
+        if is_head or is_router or is_tied or is_written or name in _ADAPTERS or (path and parent in found):
             found.add(path)
     return found
 
