@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import grouped_mm
 
 from .. import contract, reference
 from ..contract import Dequantize, Index
@@ -151,8 +152,8 @@ def _grouped_layer(
         owners, order = ids.flatten().sort()
         offsets = torch.searchsorted(owners, names, right=True, out_int32=True)
         positions = torch.empty_like(order).scatter_(0, order, rows)
-        y = torch._grouped_mm(x.index_select(0, order // top_k), gate_up.mT, offs=offsets)
-        y = torch._grouped_mm(steps.activate(y, problem.gating, bias, owners), down.mT, offs=offsets)
+        y = grouped_mm(x.index_select(0, order // top_k), gate_up.mT, offs=offsets)
+        y = grouped_mm(steps.activate(y, problem.gating, bias, owners), down.mT, offs=offsets)
         result: torch.Tensor = steps.weighted_sum(y, problem.weights, positions, down_bias, ids)
         return result
 

@@ -175,7 +175,7 @@ def native_tiles(gpu: GpuFacts) -> tuple[Tile, ...]:
 
 def grouped_native_tiles(gpu: GpuFacts, gated: bool) -> tuple[Tile, ...]:
     if gpu.is_amd:
-        return _MFMA_TILES[1::2]
+        return _MFMA_TILES[1:3]  # With Triton 3.9, the widest tile would spill registers.
     # TMA fetches scales in tiles of 128 rows.
     return _SM_120_TILES[::2] if gpu.architecture in SM_120_FAMILY else (_TCGEN05_TILES[1 + gated],)
 
