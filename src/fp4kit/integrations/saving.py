@@ -41,45 +41,17 @@ def save(
     _check_savable(model)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a tokenizer or a processor, got {type(tokenizer).__name__}")
-    modules, skeleton = fp4_modules(model), _skeleton(own_code.class_to_load(model), model)
-    is_own = type(skeleton) is not type(model) and not own_code.computes_alike(model, skeleton)
-    if is_own:
-        try:
-            skeleton = _skeleton(type(model), model)
-        except TypeError:  # It takes more than a config, so only its user can build it.
-            skeleton = model
+    skeleton, own_class = _rebuilt(model)
     # A model keeps the names that it was loaded from, unless its config now has another model type.
-    named = model if model.config.model_type == skeleton.config.model_type else skeleton
-    names = StoredNames(named, [path for path, module in modules.items() if isinstance(module, FP4Linear)])
-    if names.regrouped:
-        reason = f"they expect these layers fused or cut as in a dense one: {some_of(names.regrouped)}"
-        warnings.warn(f"vLLM and SGLang may not load this checkpoint, as {reason}", stacklevel=3)
-    matrices: list[Matrix] = []
-    for own_path, module in modules.items():
-        layer = fp4_layer(own_path, module)
-        rename = names.module if isinstance(layer, LinearLayer) else names.expert
-        matrices += (replace(matrix, name=rename(matrix.name)) for matrix in layer.matrices())
-    for matrix in matrices:
-        if matrix.format == MXFP4.name and matrix.activation_scale is not None:
-            raise matrix.fault(
-                "is MXFP4 with a scale for NVFP4 activations, which no standard checkpoint holds"
-            )
-
-    ours = {f"{own_path}.{name}" for own_path, module in modules.items() for name in module.state_dict()}
-    state = {name: tensor for name, tensor in model.state_dict().items() if name not in ours}
-    state = remove_tied_weights_from_state_dict(state, model)
-    state = state if names.are_the_models else revert_weight_conversion(named, state)
-    tensors = {name: LazyTensor(tuple(tensor.shape), tensor.detach) for name, tensor in state.items()}
-    quantizes_to_mxfp4 = any(getattr(module, "activations", None) == "mxfp4" for module in model.modules())
-    contents = writer.Model({}, matrices, tensors, Architecture(), quantizes_to_mxfp4)
-    architecture = review.of_output(skeleton, contents)._replace(
-        own_class=type(model).__name__ if is_own else None
-    )
+    contents = _contents(model, model if model.config.model_type == skeleton.config.model_type else skeleton)
+    architecture = review.of_output(skeleton, contents)._replace(own_class=own_class)
     if skeleton is not model:
-        untie(skeleton, modules)
+        untie(skeleton, fp4_modules(model))
         review.check_loadable(skeleton, contents, f"this {type(model).__name__}")
         _check_rebuilt_whole(model, skeleton)
-    config = _config(model, type(skeleton).__name__, [*tensors, *(matrix.name for matrix in matrices)])
+    config = _config(
+        model, type(skeleton).__name__, [*contents.tensors, *(own.name for own in contents.matrices)]
+    )
     with output.new_folder(path, overwrite) as draft:
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
@@ -87,6 +59,42 @@ def save(
             model.generation_config.to_json_file(draft / "generation_config.json")
         config = own_code.save(model, config, draft)
         writer.write(replace(contents, config=config, architecture=architecture), draft, to, shard_bytes)
+
+
+def _contents(model: Any, namesake: Any) -> writer.Model:
+    """The model's matrices and tensors, under the names that `save_pretrained` would give the namesake's."""
+    modules = fp4_modules(model)
+    names = StoredNames(namesake, [path for path, module in modules.items() if isinstance(module, FP4Linear)])
+    if names.regrouped:
+        reason = f"they expect these layers fused or cut as in a dense one: {some_of(names.regrouped)}"
+        warnings.warn(f"vLLM and SGLang may not load this checkpoint, as {reason}", stacklevel=4)
+    matrices: list[Matrix] = []
+    for path, module in modules.items():
+        layer = fp4_layer(path, module)
+        rename = names.module if isinstance(layer, LinearLayer) else names.expert
+        matrices += (replace(matrix, name=rename(matrix.name)) for matrix in layer.matrices())
+    for matrix in matrices:
+        if matrix.format == MXFP4.name and matrix.activation_scale is not None:
+            raise matrix.fault("is MXFP4 with a scale for NVFP4 activations, which no checkpoint holds")
+
+    ours = {f"{path}.{name}" for path, module in modules.items() for name in module.state_dict()}
+    state = {name: tensor for name, tensor in model.state_dict().items() if name not in ours}
+    state = remove_tied_weights_from_state_dict(state, model)
+    state = state if names.are_the_models else revert_weight_conversion(namesake, state)
+    tensors = {name: LazyTensor(tuple(tensor.shape), tensor.detach) for name, tensor in state.items()}
+    quantizes_to_mxfp4 = any(getattr(module, "activations", None) == "mxfp4" for module in model.modules())
+    return writer.Model({}, matrices, tensors, Architecture(), quantizes_to_mxfp4)
+
+
+def _rebuilt(model: Any) -> tuple[Any, str | None]:
+    """The model as its readers will build it; and its class's name, if only its user has that code."""
+    skeleton = _skeleton(own_code.class_to_load(model), model)
+    if type(skeleton) is type(model) or own_code.computes_alike(model, skeleton):
+        return skeleton, None
+    try:
+        return _skeleton(type(model), model), type(model).__name__
+    except TypeError:  # It takes more than a config, so the model must stand for itself.
+        return model, type(model).__name__
 
 
 def _skeleton(kind: Any, model: Any) -> Any:
