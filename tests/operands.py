@@ -7,6 +7,7 @@ device gets the same values.
 import contextlib
 import inspect
 import math
+import re
 
 import oracle
 import pytest
@@ -60,7 +61,8 @@ def each(name, values):
     """`parametrize` with readable ids for dtypes, shapes and functions."""
     names = tuple(name.split())
     texts = (value.__name__ if inspect.isfunction(value) else str(value) for value in values)
-    ids = [text.replace("torch.", "").replace(" ", "").replace("'", "") for text in texts]
+    # An address would differ between xdist's workers, which must all collect the same ids.
+    ids = [re.sub(r" at 0x\w+|torch\.|[ ']", "", text) for text in texts]
     return pytest.mark.parametrize(names if len(names) > 1 else name, values, ids=ids)
 
 

@@ -113,6 +113,17 @@ def test_any_number_of_tokens(reloaded, code_dtype):
     assert_linear_contract(program.module()(x, w), x, w)
 
 
+def test_a_stack_of_any_length_in_aiters_layout():
+    class Rounding(torch.nn.Module):
+        def forward(self, x):
+            return dequantize(quantize(x, "mxfp4", scale_layout="aiter"), torch.float32)
+
+    lengths = ({1: torch.export.Dim.AUTO},)
+    program = torch.export.export(Rounding(), (torch.randn(2, 6, 64),), dynamic_shapes=lengths).module()
+    for x in torch.randn(2, 7, 64), torch.randn(2, 160, 64):
+        assert torch.equal(program(x), dequantize(quantize(x, "mxfp4"), torch.float32))
+
+
 def test_another_layout_is_refused(reloaded):
     x, w = random_floats((5, 64), BF16, "cpu"), random_fp4("nvfp4", (128, 64), "cpu")
     tiled = FP4Tensor(w.codes, w.scales, "nvfp4", w.global_scale, scale_layout="cublas")

@@ -152,9 +152,7 @@ def _make_shard(path: str, module: torch.nn.Module, cut: cuts.Cut, mesh: "Device
     else:
         module.__class__ = _LINEAR_SHARDS[cut.style]
     vars(module).update(_mesh=mesh, _run=cut.run, _total=cut.total, _path=path or "this layer")
-    if cut.style != cuts.ROW:
-        for bias in module.parameters():
-            shards.mark_as_part(bias)
+    module._mark_biases()  # type: ignore[operator, unused-ignore]
 
 
 def _connect(model: torch.nn.Module, chosen: _Cuts, groups: _Groups) -> None:

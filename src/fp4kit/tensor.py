@@ -133,7 +133,10 @@ class FP4Tensor:
         check_device("scales", self.scales.device, "codes", codes.device)
         plain_shape = (*codes.shape[:-1], self.shape[-1] // format.block)
         if self.scale_layout != "plain":
-            shuffles.SCALE_SHUFFLES[self.scale_layout].view("scales", self.scales, *self._scale_sizes())
+            shuffle = shuffles.SCALE_SHUFFLES[self.scale_layout]
+            # Telling a stack's paddings apart would fix a trace's sizes. Each op checks them when it runs.
+            if not (shuffle.pads_stack_once and self.ndim > 2 and torch.compiler.is_compiling()):
+                shuffle.view("scales", self.scales, *self._scale_sizes())
         elif self.scales.shape != plain_shape:
             raise ValueError(
                 f"scales must have shape {plain_shape} for {format.name} codes of shape "

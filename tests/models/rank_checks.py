@@ -137,6 +137,17 @@ def check_hooks(mesh):
     tiny.assert_same(part, whole)
 
 
+def check_hooks_on_a_cut_module(mesh):
+    def by_queries(module, args, kwargs, result):
+        return result[0] * module.q_proj(kwargs["hidden_states"]).norm(dim=-1, keepdim=True), result[1]
+
+    part, whole = parallel.shard(quantized("llama"), mesh), quantized("llama")
+    assert_same_gradients(copy.deepcopy(part), whole)
+    for model in part, whole:
+        model.model.layers[0].self_attn.register_forward_hook(by_queries, with_kwargs=True)
+    tiny.assert_same(part, whole)
+
+
 def check_attention(mesh):
     part, whole = parallel.shard(quantized("qwen3"), mesh), quantized("qwen3")
     with torch.no_grad():

@@ -179,9 +179,17 @@ def test_other_adapters_load_as_on_the_dense_model(model_type, options, tmp_path
 
 def test_modules_that_an_adapter_trains_whole_must_be_dense():
     config = lora(target_modules=["q_proj"], modules_to_save=["mlp"])
-    with pytest.raises(ValueError, match=r"modules_to_save covers model\.layers\.0\.mlp"):
+    with pytest.raises(ValueError, match=r"copies model\.layers\.0\.mlp"):
         peft.get_peft_model(twins("llama")[0], config)
     model = peft.get_peft_model(tiny.build("llama"), config)
     names = set(trained(model))
     with pytest.warns(UserWarning, match="weights that an adapter trains"):
         assert set(trained(fp4kit.quantize_model(model))) == names
+
+
+@pytest.mark.parametrize("targets", [["o_proj"], r".*\.o_proj"])
+def test_ln_tuning_cannot_copy_an_fp4_layer(targets):
+    with pytest.raises(ValueError, match=r"copies .*o_proj whole"):
+        peft.get_peft_model(
+            fp4kit.quantize_model(tiny.build("llama")), peft.LNTuningConfig(target_modules=targets)
+        )

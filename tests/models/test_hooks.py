@@ -339,3 +339,34 @@ def test_loaded_experts_have_their_activation_too(model_type, tmp_path):
         experts = next(module for name, module in own.named_modules() if name.endswith(".experts"))
         experts.act_fn.register_forward_hook(zero_result)
     tiny.assert_same(model, dense)
+
+
+def test_experts_take_the_dense_ones_argument_names():
+    def by_name(forward):
+        return lambda x, ids, weights: forward(hidden_states=x, top_k_index=ids, top_k_weights=weights)
+
+    model, dense = twins("qwen3_moe")
+    for own in model, dense:
+        experts = own.model.layers[0].mlp.experts
+        experts.forward = by_name(experts.forward)
+    tiny.assert_same(model, dense)
+
+
+def test_a_hook_may_change_the_input_of_an_mlp_before_the_backward_pass():
+    gradients = []
+    for model in twins("llama"):
+        embedding = model.requires_grad_(False).get_input_embeddings().weight.requires_grad_()
+        model.model.layers[0].mlp.register_forward_hook(lambda module, args, result: args[0].add_(result))
+        model(**tiny.inputs(model)).logits.sum().backward()
+        gradients.append(embedding.grad)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def test_layers_that_a_replaced_forward_has_captured_stay_dense():
+    model = tiny.build("llama")
+    mlp = model.model.layers[0].mlp
+    up, down = mlp.up_proj, mlp.down_proj
+    mlp.forward = lambda x: down(up(x))
+    with pytest.warns(UserWarning, match="holds the dense layer"):
+        fp4kit.quantize_model(model)
+    assert (mlp.up_proj, mlp.down_proj) == (up, down)

@@ -125,3 +125,15 @@ def test_peft_still_saves_an_adapter(make, target, tmp_path):
     for name, tensor in peft.PeftModel.from_pretrained(base, tmp_path).state_dict().items():
         assert_equal(tensor, model.state_dict()[name])
     assert_refused(model.get_base_model().save_pretrained, tmp_path)
+
+
+def test_a_layer_that_was_made_by_hand_is_guarded_too(tmp_path):
+    script = (
+        "import sys, fp4kit, test_save_guards; model = test_save_guards.OnTheHub(); "
+        "model.block[0] = fp4kit.FP4Linear.from_linear(model.block[0]); model.save_pretrained(sys.argv[1])"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], env=environment, capture_output=True, text=True
+    )
+    assert "cannot write FP4 layers" in result.stderr

@@ -60,3 +60,11 @@ def test_a_checkpoint_loads(folder):
     torch.testing.assert_close(logits, sample[f"{folder.name}.logits"], rtol=1e-4, atol=1e-4)
     scales = sample[f"{folder.name}.activation_scales"]
     torch.testing.assert_close(storing.activation_scales(model), scales, rtol=1e-6, atol=0)
+
+
+def test_a_state_may_have_fp4_weights_for_a_layer_that_now_stays_dense():
+    old, new = (torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)) for _ in range(2))
+    new[0].register_buffer("calls", torch.zeros(1), persistent=False)
+    with pytest.warns(UserWarning, match="leaves layers unquantized"):
+        fp4kit.quantize_model(new).load_state_dict(fp4kit.quantize_model(old).state_dict())
+    assert torch.equal(new(x := torch.randn(3, 32)), old(x))

@@ -21,7 +21,6 @@ from ..models.forms import LinearForm, form_of
 from ..models.inheriting import inherit
 from ..models.layers import Layer, LinearLayer, Part, Target
 from ..models.recipe import Recipe
-from ..models.save_guards import guard_saving
 from ..nn.fusion import fuse
 from .naming import Hiding
 from .placement import Placement
@@ -100,7 +99,6 @@ class Filling:
                 own._buffers, own._parameters = source._buffers, source._parameters
         self._checkpoint.shards.close()
         fuse(model)
-        guard_saving(model)
 
     def _target(self, model: Any, path: str) -> Target:
         """Some layers stay in float32, as T5's last of each block, whose results overflow float16."""

@@ -9,7 +9,7 @@ import torch
 
 from ..checkpoints.other_readers import TOWER
 
-_HEADS = "score", "classifier", "qa_outputs"  # of transformers' other tasks
+_HEADS = "score", "classifier", "pre_classifier", "qa_outputs"  # of transformers' other tasks
 _ADAPTERS = "lora_A", "lora_B"
 _ROUTERS = "gate", "router", "shared_expert_gate"
 # RWKV rescales these weights in place before inference, and FP4 weights cannot be written.

@@ -1,6 +1,7 @@
 """Gives a new layer the hooks and attributes of the one that it replaces, or says why that cannot be done."""
 
 import functools
+import inspect
 import re
 import weakref
 from collections import Counter, defaultdict
@@ -51,6 +52,9 @@ def obstacle_to_quantizing(model: torch.nn.Module, path: str) -> str | None:
     inherits_forward = type(module).forward is torch.nn.Linear.forward
     if _has_own_forward(module) or (not inherits_forward and Method(type(module)).is_replaced()):
         return "a replaced forward"
+    parts = path.split(".")
+    if any(_holds(model.get_submodule(".".join(parts[:depth])), module) for depth in range(len(parts))):
+        return "a parent whose replaced forward holds the dense layer itself"
     if _PEFT_TRAINS.intersection(path.split(".")):
         return "weights that an adapter trains"
     if is_linear and (module._modules or not _tensor_names(module) <= {"weight", "bias"}):
@@ -111,6 +115,23 @@ def _has_own_forward(module: Any) -> bool:
     forward = module._old_forward if _has_accelerate_hook(module) else vars(module).get("forward")
     # When accelerate removes its hook, it leaves the class's own method on the instance.
     return forward is not None and forward != type(module).forward.__get__(module)
+
+
+def _holds(parent: torch.nn.Module, layer: torch.nn.Module) -> bool:
+    """Whether a `forward` that was assigned to the parent has captured the layer, and would keep it."""
+    if (forward := vars(parent).get("forward")) is None:
+        return False
+    if isinstance(forward, functools.partial):
+        held = [*forward.args, *forward.keywords.values()]
+    else:
+        function = getattr(forward, "__func__", forward)
+        is_plain = inspect.isfunction(function)
+        held = (
+            [*inspect.getclosurevars(function).nonlocals.values(), *(function.__defaults__ or ())]
+            if is_plain
+            else []
+        )
+    return any(getattr(own, "__self__", own) is layer for own in held)
 
 
 def _has_accelerate_hook(module: Any) -> bool:

@@ -15,7 +15,7 @@ from .layers import Layer, Target
 
 
 def accept_old_states(model: torch.nn.Module, activations: str | None) -> None:
-    """For a transformers model that has just been quantized."""
+    """For a model that has just been quantized."""
     if "_fp4_activations" not in vars(model):
         model.register_load_state_dict_pre_hook(_follow_state)  # type: ignore[no-untyped-call, unused-ignore]
     vars(model)["_fp4_activations"] = activations
@@ -35,7 +35,7 @@ def _follow_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> No
     for path, layer in layers.items():
         old = model.get_submodule(path)
         device = (*old.buffers(), *old.parameters())[0].device
-        dtype = next((own.dtype for own in old.parameters()), model.dtype)
+        dtype = next((own.dtype for own in old.parameters()), getattr(model, "dtype", torch.float32))
         new = layer.build(Target(torch.device("meta"), dtype, model._fp4_activations)).to_empty(device=device)
         inheriting.inherit(path, old, new)
         model.set_submodule(path, new)

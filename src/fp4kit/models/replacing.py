@@ -12,9 +12,9 @@ from . import inheriting
 from .describing import dense_layer
 from .forms import Form
 from .layers import Target
+from .migration import accept_old_states
 from .quantizing import Magnitudes, quantized
 from .recipe import Recipe, warn_unquantized
-from .save_guards import guard_saving
 from .scale_groups import scale_groups
 
 _DTYPES = *FLOAT_DTYPES, torch.float64
@@ -43,13 +43,12 @@ def replace_layers(
         new = quantized(layers.pop(path), recipe, magnitudes).build(target)
         inheriting.inherit(path, old, new)
         if not path:
-            guard_saving(new)
             return new
         for alias in aliases[id(old)]:
             model.set_submodule(alias, new)
     fuse(model)
     guard_tuners(model)
-    guard_saving(model)
+    accept_old_states(model, recipe.activations)
     return model
 
 

@@ -8,6 +8,7 @@ an FP4 model, and that tuner alone gets a check. PEFT's classes stay as they are
 import contextlib
 import copy
 import importlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,6 +65,10 @@ def _refusal(model: Any, config: Any) -> str | None:
     layers = _fp4_layers(model)
     targets = tuple(f".{name}" for name in _target_parameters(model, config, layers))
     copied = tuple(getattr(config, "modules_to_save", None) or ())
+    if getattr(config, "peft_type", None) == "LN_TUNING":  # It trains whole copies of its targets.
+        if isinstance(modules := config.target_modules or (), str):
+            modules = [path for path in layers if re.fullmatch(config.target_modules, path)]
+        copied += tuple(modules)
     for path, layer in layers.items():
         parts = [part for part in path.split(".") if part != "base_layer"]
         for name in (".".join((*parts, own)) for own in _dense_parameters(layer)):
@@ -74,8 +79,8 @@ def _refusal(model: Any, config: Any) -> str | None:
                 )
         if any(".".join(parts[: depth + 1]).endswith(copied) for depth in range(len(parts))):
             return (
-                f"the adapter's modules_to_save covers {path}, whose FP4 weights can be neither trained nor "
-                f"loaded from an adapter. Take it out of modules_to_save, {_WAY_OUT}"
+                f"the adapter copies {path} whole, as for modules_to_save, but FP4 weights can be neither "
+                f"trained nor loaded from an adapter. Take it out of the adapter, {_WAY_OUT}"
             )
     return None
 

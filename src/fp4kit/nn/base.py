@@ -11,6 +11,7 @@ from ..formats import CODE_DTYPES, FORMATS
 from ..functional import grouped_linear, linear, quantize
 from ..tensor import FP4Tensor
 from ..torch_internals import is_any_autocast_enabled
+from .save_guards import guard_saving
 
 
 class _Packing(NamedTuple):
@@ -32,6 +33,11 @@ class FP4Module(torch.nn.Module):
     def __init__(self) -> None:
         torch.nn.Module.__init__(self)  # not nn.Linear's, which would allocate a dense weight
         self._packings: dict[str, _Packing] = {}
+        guard_saving()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
+        guard_saving()
 
     def _hold(
         self, prefix: str, w: FP4Tensor, bias: torch.Tensor | None, activation_scale: torch.Tensor | None

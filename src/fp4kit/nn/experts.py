@@ -7,7 +7,7 @@ from ..functional import dequantize, moe
 from ..problems import Mixture
 from ..tensor import FP4Tensor
 from .base import FP4Module, autocast
-from .experts_base import CommonScale, Experts, zero_unused_rows
+from .experts_base import CommonScale, Experts, taking_dense_names, zero_unused_rows
 
 _PREFIXES = "gate_", "up_", "down_"
 
@@ -63,9 +63,12 @@ class FP4Experts(FP4Module, Experts):
     def down(self) -> FP4Tensor:
         return self._weights("down_")
 
+    @taking_dense_names
     def forward(
         self, x: torch.Tensor | FP4Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
     ) -> torch.Tensor:
+        if self._forward_hooks and isinstance(x, torch.Tensor) and x.requires_grad:
+            x = x.clone()  # A hook may change the input in place, which the backward pass needs as it was.
         return self._mix(autocast(x), topk_ids, topk_weights, None)
 
     def extra_repr(self) -> str:

@@ -1,8 +1,9 @@
 """What FP4 experts keep of the dense ones that they replace: their activation, its hooks and its settings."""
 
 import copy
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -10,6 +11,21 @@ from .overrides import Method, without_hooks
 
 # Takes the hidden values of one rank's experts, and gives the NVFP4 global scale of all ranks' values.
 CommonScale = Callable[[torch.Tensor], torch.Tensor]
+
+
+# What transformers' experts call their arguments. A wrapper of the dense `forward` may pass them by name.
+_OUR_NAMES = {"hidden_states": "x"}
+_OUR_NAMES |= dict.fromkeys(("top_k_index", "router_indices", "selected_experts"), "topk_ids")
+_OUR_NAMES |= dict.fromkeys(("top_k_weights", "routing_weights"), "topk_weights")
+Forward = TypeVar("Forward", bound=Callable[..., torch.Tensor])
+
+
+def taking_dense_names(forward: Forward) -> Forward:
+    @functools.wraps(forward)
+    def renaming(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return forward(self, *args, **{_OUR_NAMES.get(name, name): own for name, own in kwargs.items()})
+
+    return cast(Forward, renaming)
 
 
 class Activation(torch.nn.Module):

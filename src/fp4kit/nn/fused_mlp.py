@@ -26,6 +26,8 @@ class FusedMLP(torch.nn.Module):
         if fusable and self._silu is not None and (name := mlp.activation) is not None:
             # An attribute of the class would hide the child.
             fusable = self._silu.is_all_that_runs(children.get(name)) and not hasattr(type(self), name)
+        # A hook may change the input in place, which the backward pass of `swiglu` needs as it was.
+        fusable = fusable and not (self._forward_hooks and torch.is_grad_enabled())
         if not fusable or gate.out_features != up.out_features:
             return super().forward(*args, **kwargs)
         weights, biases = (gate.fp4_weight, up.fp4_weight), (gate.bias, up.bias)

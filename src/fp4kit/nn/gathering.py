@@ -16,7 +16,7 @@ from .shards import ColumnShard, Shard
 def gather_when_needed(module: torch.nn.Module) -> None:
     """It uses hooks, which still run if the module's `forward` is replaced."""
     gathering = _Gathering(module)
-    module.register_forward_pre_hook(gathering.begin, with_kwargs=True)
+    module.register_forward_pre_hook(gathering.begin, with_kwargs=True, prepend=True)
     module.register_forward_hook(gathering.end, always_call=True)
 
 
@@ -40,10 +40,12 @@ class _Gathering:
         _set_gathers(module, gathers)
 
     def end(self, module: Any, args: tuple[Any, ...], output: Any) -> None:
-        _set_gathers(module, False)
+        _set_gathers(module, _has_own_hooks(module))  # Some of those may run after this one.
 
     def _is_changed(self, module: Any) -> bool:
-        if "forward" in module.__dict__ or any(forward.is_replaced() for forward in self._forwards):
+        if "forward" in module.__dict__ or _has_own_hooks(module):
+            return True
+        if any(forward.is_replaced() for forward in self._forwards):
             return True
         for name, child in module.named_children():
             forward = self._children.get(name)
@@ -52,6 +54,14 @@ class _Gathering:
             if any(is_watched(own) for own in child.modules()):
                 return True
         return False
+
+
+def _has_own_hooks(module: Any) -> bool:
+    """A hook on the module can call its children, or change its cache. transformers' own only record."""
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        if not getattr(hook, "__module__", "").startswith((__name__, "transformers.")):
+            return True
+    return False
 
 
 def _set_gathers(module: Any, gathers: bool) -> None:

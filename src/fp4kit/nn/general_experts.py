@@ -8,7 +8,7 @@ import torch
 from .. import reference, unfused
 from ..tensor import FP4Tensor
 from .base import FP4Module, autocast
-from .experts_base import CommonScale, Experts, zero_unused_rows
+from .experts_base import CommonScale, Experts, taking_dense_names, zero_unused_rows
 from .overrides import call_private
 
 
@@ -61,6 +61,7 @@ class GeneralExperts(Experts):
         vars(self)["_activation"] = activation
         self._count = len(stacks["down"])
 
+    @taking_dense_names
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         return self._mix(autocast(x), topk_ids, topk_weights, None)
 
@@ -91,6 +92,7 @@ class GeneralExperts(Experts):
 class UnroutedExperts(GeneralExperts):
     """Llama 4's, whose input has the same number of rows for each expert, already weighted."""
 
+    @taking_dense_names
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         rows = autocast(x).flatten(0, -2)
         ends = torch.arange(1, self._count + 1, dtype=torch.int32, device=x.device)

@@ -25,6 +25,15 @@ class Shard(torch.nn.Module):
     _total: int  # of all ranks
     _path: str
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
+        self._mark_biases()  # A copy of a parameter has none of its attributes.
+
+    def _mark_biases(self) -> None:
+        """For a bias that is cut, the gradient on this rank is all that there is to it."""
+        for bias in () if isinstance(self, RowShard) else self.parameters():
+            vars(bias)["_is_one_ranks_part"] = True
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if any(key.startswith(prefix) for key in state_dict):  # another rank's would fit just as well
             raise RuntimeError(f"{prefix or 'this layer'} is one rank's part; load a state before sharding")
@@ -141,11 +150,6 @@ class ExpertShard(_ExpertShard, FP4Experts):  # type: ignore[misc, unused-ignore
 
 class GeneralExpertShard(_ExpertShard, GeneralExperts):  # type: ignore[misc, unused-ignore]
     pass
-
-
-def mark_as_part(parameter: torch.Tensor) -> None:
-    """For a bias that is cut, whose gradient on this rank is all that there is to it."""
-    vars(parameter)["_is_one_ranks_part"] = True
 
 
 def _reaches_unshared_leaf(part: torch.Tensor) -> bool:

@@ -16,32 +16,18 @@ from typing import Any
 
 import torch
 
-from ..nn.base import FP4Module
-
 _guarded: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def guard_saving(model: torch.nn.Module) -> None:
-    guard = _Guard()
-    for module in model.modules():
-        if module is model or hasattr(type(module), "save_pretrained"):
-            vars(module)["_save_guard"] = guard
-
-
-class _Guard:
-    """Making one guards all classes. A model carries it so that this happens again where it is unpickled."""
-
-    def __init__(self) -> None:
-        _watch_new_models()
-        _guard_pipelines()
-        for kind in _with_subclasses(torch.nn.Module):
-            _guard_class(kind)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Guard, ()
-
-
 @functools.cache
+def guard_saving() -> None:
+    """Called for every FP4 module that is made or unpickled. Only the first call does anything."""
+    _watch_new_models()
+    _guard_pipelines()
+    for kind in _with_subclasses(torch.nn.Module):
+        _guard_class(kind)
+
+
 def _watch_new_models() -> None:
     """A class that is defined or imported later is guarded when one of its models is given a child."""
 
@@ -117,7 +103,7 @@ def _written_fp4_layers(saved: Any, library: str) -> Iterator[str]:
     for path, module in saved.named_modules():
         if saves_adapters and (_is_peft_model(module) or vars(module).get("_hf_peft_config_loaded")):
             skipped.update(module.modules())
-        if isinstance(module, FP4Module) and module not in skipped:
+        if "_packings" in vars(module) and module not in skipped:
             yield path
 
 
