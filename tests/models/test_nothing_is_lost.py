@@ -244,6 +244,23 @@ def test_a_models_own_code_is_saved(head, base, tmp_path):
             fp4kit.load_model(folder)
 
 
+@pytest.mark.parametrize("way", ["inside", "link", "path"])
+def test_code_is_saved_only_from_within_the_folder(way, tmp_path):
+    tiny.build("llama").save_pretrained(source := tmp_path / "source")
+    helper = (source if way == "inside" else tmp_path) / "helper.py"
+    helper.write_text("VALUE = 1\n")
+    if way == "link":
+        (source / helper.name).symlink_to(helper)
+    module = helper.with_suffix("") if way == "path" else helper.stem
+    (source / "own.py").write_text(f"from .{module} import VALUE\n")
+    edit_json(source / "config.json", lambda own: own.update(auto_map={"AutoModel": "own.Model"}))
+    model = fp4kit.quantize_model(transformers.AutoModelForCausalLM.from_pretrained(source))
+    fp4kit.save_model(model, saved := tmp_path / "saved")
+    copied = {file.name for file in saved.glob("*.py")}
+    assert copied == ({"own.py", "helper.py"} if way == "inside" else set())
+    tiny.assert_same(fp4kit.load_model(saved), model)
+
+
 class Halving(transformers.LlamaForCausalLM):
     def forward(self, *args, **kwargs):
         return (super().forward(*args, **kwargs)[0] / 2,)

@@ -65,18 +65,21 @@ def save(model: Any, config: Json, draft: Path) -> Json:
         if not isinstance(reference, str) or "--" in reference:  # The code of another repository stays there.
             continue
         name = f"{reference.rpartition('.')[0]}.py"
-        if (file := _source_file(name, homes)) is None:
+        if not (files := _source_files(name, homes)):
             del classes[auto]
-            continue
-        for needed in file, *map(Path, get_relative_import_files(file)):
-            shutil.copyfile(needed, draft / needed.name)
+        for file in files:
+            shutil.copyfile(file, draft / file.name)
     holder = {"auto_map": classes}
     for part in own:
         custom_object_save(part, draft, holder)
     return {name: value for name, value in config.items() if name != "auto_map"} | (holder if classes else {})
 
 
-def _source_file(name: str, homes: list[Path]) -> Path | None:
-    """The first that lies in one of these folders itself, and is not brought in by a path or a link."""
-    found = (home / name for home in homes if Path(name).name == name and (home / name).is_file())
-    return next((file for file in found if folder.real_name(file.parent, file) is not None), None)
+def _source_files(name: str, homes: list[Path]) -> list[Path]:
+    """A module and all that it imports, from the first folder where none of them leads outside."""
+    for home in homes:
+        if Path(name).name == name and (file := home / name).is_file() and folder.real_name(home, file):
+            imported = list(map(Path, get_relative_import_files(file)))
+            if all(folder.real_name(home, own) for own in imported):
+                return [file, *imported]
+    return []
