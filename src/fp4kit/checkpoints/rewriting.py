@@ -8,14 +8,11 @@ from typing import Any
 
 from . import draft_layers, fp8_scales, writer
 from .matrix import Matrix
-from .other_readers import Architecture
 from .reader import Checkpoint
 from .writer import LazyTensor
 
 
-def with_matrices(
-    checkpoint: Checkpoint, matrices: Sequence[Matrix], architecture: Architecture
-) -> writer.Model:
+def with_matrices(checkpoint: Checkpoint, matrices: Sequence[Matrix]) -> writer.Model:
     """These matrices, and every tensor that they are not made of, under the name that it has."""
     taken = {key for matrix in matrices for key in matrix.keys}
     keys = [key for key in (*checkpoint.tensors, *checkpoint.unused) if key not in taken]
@@ -28,9 +25,7 @@ def with_matrices(
     config = untied(checkpoint.config) if unties else checkpoint.config
     # Servers find a static FP8 cache's scales under any producer's names.
     kv_cache = own if (own := checkpoint.declared.kv_cache) and own.kind == fp8_scales.FP8 else None
-    return writer.Model(
-        config, matrices, tensors, architecture, checkpoint.declared.mxfp4_activations, kv_cache
-    )
+    return writer.Model(config, matrices, tensors, checkpoint.declared.mxfp4_activations, kv_cache)
 
 
 def without_lost_draft_layers(model: writer.Model, draft: Path) -> writer.Model:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,9 +38,9 @@ class Model:
     config: dict[str, Any]
     matrices: Sequence[Matrix]
     tensors: Mapping[str, LazyTensor]
-    architecture: Architecture
     mxfp4_activations: bool = False
     kv_cache: fp8_scales.KVCache | None = None
+    architecture: Architecture = field(default_factory=Architecture)
 
 
 def write(

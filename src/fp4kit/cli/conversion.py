@@ -36,7 +36,7 @@ def convert_command(
             raise ValueError(
                 f"{checkpoint.folder} has no FP4 weights to convert; `fp4kit quantize` makes them"
             )
-        model = rewriting.with_matrices(checkpoint, list(checkpoint.matrices.values()), Architecture())
+        model = rewriting.with_matrices(checkpoint, list(checkpoint.matrices.values()))
         model = replace(model, architecture=_architecture(checkpoint, model))
         if drop_unused_scales:
             model = unused_scales.dropped(model, checkpoint)

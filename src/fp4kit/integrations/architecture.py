@@ -83,17 +83,23 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
         raise CheckpointError(f"{checkpoint.folder / CONFIG} describes no model: {reason}") from error
 
 
+def kept_dtype(model: Any, parameter: str, dtype: torch.dtype) -> torch.dtype | None:
+    """The dtype that transformers keeps a parameter in when it loads the others in `dtype`, if it has one."""
+    plan = model._get_dtype_plan(dtype).items()
+    return next((kept for pattern, kept in plan if re.search(pattern.replace("*", ".*"), parameter)), None)
+
+
 def stored_dtype(checkpoint: Checkpoint, config: Any, trust_remote_code: bool) -> torch.dtype:
     """The config's; or else the narrowest that holds every dense tensor of the model without rounding."""
     for dtype in config.dtype, config.get_text_config().dtype:
         if dtype in FLOAT_DTYPES:
             return dtype
     model, shards = skeleton(checkpoint, trust_remote_code), checkpoint.shards
-    names, always_float32 = ModelNames(model), model._get_dtype_plan(torch.bfloat16)
+    names = ModelNames(model)
     parameters = {
         name
         for name, _ in model.named_parameters(remove_duplicate=False)
-        if not any(re.search(pattern.replace("*", ".*"), name) for pattern in always_float32)
+        if kept_dtype(model, name, torch.bfloat16) is None
     }
     keys = [key for key in checkpoint.tensors if names.targets(key) & parameters]
     keys += [matrix.bias_key for matrix in checkpoint.matrices.values() if matrix.bias is not None]

@@ -22,6 +22,7 @@ from ..models.inheriting import inherit
 from ..models.layers import Layer, LinearLayer, Part, Target
 from ..models.recipe import Recipe
 from ..nn.fusion import fuse
+from .architecture import kept_dtype
 from .naming import Hiding
 from .placement import Placement
 from .streaming import quantizing_layers
@@ -102,10 +103,8 @@ class Filling:
 
     def _target(self, model: Any, path: str) -> Target:
         """Some layers stay in float32, as T5's last of each block, whose results overflow float16."""
-        for pattern, dtype in model._get_dtype_plan(self._blank.dtype).items():
-            if re.search(pattern.replace("*", ".*"), f"{path}.weight"):
-                return self._blank._replace(dtype=dtype)
-        return self._blank
+        kept = kept_dtype(model, f"{path}.weight", self._blank.dtype)
+        return self._blank if kept is None else self._blank._replace(dtype=kept)
 
     def _names_of_ours(self, model: Any) -> set[str]:
         """In the model's state."""

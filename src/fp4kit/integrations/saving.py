@@ -17,7 +17,6 @@ from ..checkpoints import draft_layers, output, writer
 from ..checkpoints.documents import objects
 from ..checkpoints.errors import some_of
 from ..checkpoints.matrix import Matrix
-from ..checkpoints.other_readers import Architecture
 from ..checkpoints.shard_list import NAMED_WEIGHTS
 from ..checkpoints.writer import LazyTensor
 from ..formats import MXFP4
@@ -83,7 +82,7 @@ def _contents(model: Any, namesake: Any) -> writer.Model:
     state = state if names.are_the_models else revert_weight_conversion(namesake, state)
     tensors = {name: LazyTensor(tuple(tensor.shape), tensor.detach) for name, tensor in state.items()}
     quantizes_to_mxfp4 = any(getattr(module, "activations", None) == "mxfp4" for module in model.modules())
-    return writer.Model({}, matrices, tensors, Architecture(), quantizes_to_mxfp4)
+    return writer.Model({}, matrices, tensors, quantizes_to_mxfp4)
 
 
 def _rebuilt(model: Any) -> tuple[Any, str | None]:

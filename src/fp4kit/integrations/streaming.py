@@ -8,7 +8,6 @@ import torch
 
 from ..checkpoints import rewriting, writer
 from ..checkpoints.errors import some_of
-from ..checkpoints.other_readers import Architecture
 from ..checkpoints.reader import Checkpoint
 from ..models.layers import Layer, LinearLayer
 from ..models.quantizing import Magnitudes, Observer, quantized
@@ -32,7 +31,7 @@ def quantized_checkpoint(
     layers = quantizing_layers(placement, model, recipe.for_model(model), device, observer)
     placement.check_floats(dict(model.named_parameters()))
     matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
-    result = rewriting.with_matrices(checkpoint, matrices, Architecture())
+    result = rewriting.with_matrices(checkpoint, matrices)
     config = rewriting.untied(checkpoint.config) if untie(model, layers) else checkpoint.config
     result = replace(result, config=config, architecture=review.of_output(model, result))
     review.check_loadable(model, result, checkpoint.folder, lambda key: checkpoint.shards[key].file)
