@@ -7,7 +7,7 @@ import simulator
 import torch
 
 from fp4kit.backends.cpu import variants
-from fp4kit.dispatch import dispatchers, routing
+from fp4kit.dispatch import plan_cache, routing
 from fp4kit.runtime.device import BLACKWELL, gpu_facts
 
 pytest.register_assert_rewrite("operands")
@@ -78,7 +78,7 @@ def _cpu_code(request, monkeypatch):
     if name in VARIANTS:
         variant, sanitizers = VARIANTS[name], request.config.getoption("--sanitize")
         monkeypatch.setattr(variants, "chosen", lambda: variant)
-        for dispatcher in dispatchers.ALL:
+        for dispatcher in plan_cache.ALL:
             monkeypatch.setattr(dispatcher, "_plans", {})
         if sanitizers or variant not in variants.available():
             bridge.install(monkeypatch, variant, sanitizers)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import typer.main
-from test_fusion import MLP, Attention
+from blocks import MLP, Attention
 from torch import nn
 
 import fp4kit

@@ -43,7 +43,7 @@ def test_the_api_examples_run():
 @pytest.fixture
 def smollm2(monkeypatch, tmp_path):
     pytest.importorskip("transformers")
-    from fp4kit.checkpoints import folder
+    from fp4kit.checkpoints.files import folder
 
     monkeypatch.chdir(tmp_path)
     try:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from fp4kit import Explanation
-from fp4kit.backends.cuda import compiler
-from fp4kit.backends.cuda.config import Capacity
+from fp4kit.backends.cuda.heuristics.config import Capacity
+from fp4kit.backends.cuda.jit import compiler
 from fp4kit.bench.precompile import kernels_of
 from fp4kit.runtime.device import gpu_facts
 

@@ -19,12 +19,13 @@ import torch
 import typer
 
 import fp4kit
-from fp4kit.backends.cuda import costs, driver, gemv_config
-from fp4kit.backends.cuda.config import Capacity, Decoding, Shape, TokenSource
-from fp4kit.backends.cuda.gemm_config import GemmConfig
-from fp4kit.backends.cuda.gemv_config import GemvConfig
+from fp4kit.backends.cuda.heuristics import costs, gemv_config
+from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Shape, TokenSource
+from fp4kit.backends.cuda.heuristics.gemm_config import GemmConfig
+from fp4kit.backends.cuda.heuristics.gemv_config import GemvConfig
+from fp4kit.backends.cuda.jit import driver
 from fp4kit.bench.timing import COLD_BYTES
-from fp4kit.dispatch import dispatchers
+from fp4kit.dispatch import plan_cache
 
 Config = GemvConfig | GemmConfig
 Timed = tuple[Shape, Capacity, dict[Config, float]]
@@ -87,7 +88,7 @@ def _measure_shape(gpu: Capacity, source: TokenSource, m: int, weights: list[fp4
 
 
 def _planned_anew(action: Callable[[], Any]) -> Any:
-    dispatchers.products._plans.clear()
+    plan_cache.linear._plans.clear()
     return action()
 
 

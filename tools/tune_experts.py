@@ -19,13 +19,15 @@ import fitting
 import torch
 import typer
 
-from fp4kit.backends.cuda import driver, grouped, grouped_config, grouped_costs
-from fp4kit.backends.cuda.config import Decoding, Shape
-from fp4kit.backends.cuda.gemm_config import GemmTile
-from fp4kit.backends.cuda.grouped_costs import Group
+from fp4kit.backends.cuda import grouped
+from fp4kit.backends.cuda.heuristics import grouped_config, grouped_costs
+from fp4kit.backends.cuda.heuristics.config import Decoding, Shape
+from fp4kit.backends.cuda.heuristics.gemm_config import GemmTile
+from fp4kit.backends.cuda.heuristics.grouped_costs import Group
+from fp4kit.backends.cuda.jit import driver
 from fp4kit.bench.operands import Operands, clone
 from fp4kit.bench.timing import COLD_BYTES
-from fp4kit.problems import Plan, Product
+from fp4kit.core.problems import Linear, Plan
 
 app = typer.Typer(help=__doc__, add_completion=False)
 
@@ -39,7 +41,7 @@ LAYERS = (
     ("nvfp4", 256, 2048, 512),
 )
 MEAN_TOKENS = (0.5, 1, 3, 6, 12, 20, 30, 44, 64, 100, 150, 256, 500)  # of a group
-PLANNERS = {Decoding.IN_ORDER: grouped.plan_product, Decoding.PERMUTED: grouped.plan_on_permuted_tokens}
+PLANNERS = {Decoding.IN_ORDER: grouped.plan_linear, Decoding.PERMUTED: grouped.plan_on_permuted_tokens}
 
 
 @app.command()
@@ -65,9 +67,9 @@ def _measure_shape(tokens: int, copies: list[list[Any]]) -> Any:
     sizes = torch.randint(experts, (tokens,), device=device).bincount(minlength=experts)
     x, offsets = torch.randn(tokens, k, dtype=torch.bfloat16, device=device), sizes.cumsum(0).int()
     dtype = None if gated else torch.float32
-    problems = [Product(x, w, None, *up, out_dtype=dtype, offsets=offsets) for w, *up in copies]
+    problems = [Linear(x, w, None, *up, out_dtype=dtype, offsets=offsets) for w, *up in copies]
 
-    def plan(tile: GemmTile, decoding: Decoding) -> Plan[Product, torch.Tensor]:
+    def plan(tile: GemmTile, decoding: Decoding) -> Plan[Linear, torch.Tensor]:
         with mock.patch.multiple(grouped_config, choose=lambda *_: tile, choose_decoding=lambda *_: decoding):
             return PLANNERS[decoding](problems[0])
 

@@ -8,14 +8,14 @@ release.
 from typing import TYPE_CHECKING, Any
 
 from . import gpumode, layouts, parallel
-from . import gradients as _gradients  # noqa: F401  (it registers them)
+from .core.problems import Explanation
+from .core.tensor import FP4Tensor
 from .dispatch.routing import use_backend
-from .functional import dequantize, explain, grouped_linear, linear, moe, quantize, swiglu
+from .integrations.pretrained import load_model, quantize_model, save_model
 from .nn.experts import FP4Experts
 from .nn.linear import FP4Linear
-from .pretrained import load_model, quantize_model, save_model
-from .problems import Explanation
-from .tensor import FP4Tensor
+from .ops import autograd as _gradients  # noqa: F401  (it registers them)
+from .ops.functional import dequantize, explain, grouped_linear, linear, moe, quantize, swiglu
 
 __all__ = [
     "Explanation",
@@ -39,12 +39,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .integrations.quantizer import FP4Config as FP4Config
+    from .integrations.hf.quantizer import FP4Config as FP4Config
 else:
 
     def __getattr__(name: str) -> Any:
         if name != "FP4Config":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .integrations.quantizer import FP4Config
+        from .integrations.hf.quantizer import FP4Config
 
         return FP4Config

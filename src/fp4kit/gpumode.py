@@ -11,15 +11,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import ops, validation
-from .arguments import check_tensor
-from .backends import abi, products
-from .dispatch import dispatchers
-from .formats import CODE_DTYPES, FLOAT_DTYPES, MXFP4, NVFP4
-from .functional import linear, swiglu
-from .problems import Product, ProductList
+from .backends.common import abi, linear_plans
+from .core import validation
+from .core.checks import check_tensor
+from .core.formats import CODE_DTYPES, FLOAT_DTYPES, MXFP4, NVFP4
+from .core.problems import Linear, LinearList
+from .core.tensor import FP4Tensor
+from .dispatch import plan_cache
+from .ops import library
+from .ops.functional import linear, swiglu
 from .runtime.device import BLACKWELL, gpu_facts, is_gpu
-from .tensor import FP4Tensor
 
 __all__ = ["mxfp4_mm", "nvfp4_dual_gemm", "nvfp4_gemm", "nvfp4_gemv", "nvfp4_group_gemm"]
 
@@ -66,15 +67,15 @@ def nvfp4_group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
     if not all(isinstance(each, tuple | list) and len(each) == len(lists[0]) for each in lists):
         raise ValueError("data must hold four lists with one entry for each group")
     groups = [_group(index, *entries) for index, entries in enumerate(zip(*lists, strict=True))]
-    if problem := ProductList(product for _, own in groups for product in own):
+    if problem := LinearList(product for _, own in groups for product in own):
         plan = None
-        if not any(map(ops.is_traced, problem)):
-            plan = dispatchers.product_lists.eager_plan(problem, validation.check_product_list)
+        if not any(map(library.is_traced, problem)):
+            plan = plan_cache.linear_list.eager_plan(problem, validation.check_linear_list)
         if plan is not None and _outputs_lie_apart(problem):
             plan.run(problem)
             torch.autograd.graph.increment_version([c for c, _ in groups])
         else:
-            validation.check_product_list(problem)
+            validation.check_linear_list(problem)
             for product in problem:
                 linear(product.x, product.w, out_dtype=torch.float16, out=product.out)
     return [c for c, _ in groups]
@@ -95,7 +96,7 @@ def mxfp4_mm(data: Sequence[torch.Tensor]) -> torch.Tensor:
         ) from None
 
 
-def _group(index: int, tensors: Any, _: Any, blocked: Any, sizes: Any) -> tuple[torch.Tensor, list[Product]]:
+def _group(index: int, tensors: Any, _: Any, blocked: Any, sizes: Any) -> tuple[torch.Tensor, list[Linear]]:
     """Its output, and a product for each of its L entries."""
     try:
         a, b, c = _unpack(tensors, "a, b, c", "its tensors")
@@ -118,16 +119,16 @@ def _group(index: int, tensors: Any, _: Any, blocked: Any, sizes: Any) -> tuple[
         return FP4Tensor._unchecked(q.codes[at], q.scales[at], "nvfp4", scale_layout="cublas")
 
     return c, [
-        Product(entry(x, at), entry(w, at), out_dtype=torch.float16, out=out[at]) for at in range(batch)
+        Linear(entry(x, at), entry(w, at), out_dtype=torch.float16, out=out[at]) for at in range(batch)
     ]
 
 
-def _outputs_lie_apart(problem: ProductList) -> bool:
+def _outputs_lie_apart(problem: LinearList) -> bool:
     """From one another and from all inputs, which one launch would read in no order."""
     spans = sorted(
         (tensor.data_ptr(), tensor.data_ptr() + abi.span(tensor), tensor is product.out)
         for product in problem
-        for tensor in products.tensors(product, product.out)
+        for tensor in linear_plans.tensors(product, product.out)
         if tensor is not None
     )
     reaches = itertools.accumulate((end for _, end, _ in spans), max, initial=0)

@@ -9,9 +9,9 @@ import numbers
 
 import torch
 
-from . import shuffles
-from .arguments import check_name, check_tensor
-from .formats import CODE_DTYPES, E4M3_NAN_BYTE, E8M0_NAN_BYTE, FORMATS, NVFP4
+from .core import swizzles
+from .core.checks import check_name, check_tensor
+from .core.formats import CODE_DTYPES, E4M3_NAN_BYTE, E8M0_NAN_BYTE, FORMATS, NVFP4
 
 __all__ = [
     "from_aiter_codes",
@@ -29,12 +29,12 @@ _SCALE_DTYPES = (torch.uint8, *(format.scale_dtype for format in FORMATS.values(
 
 def to_cublas_scales(scales: torch.Tensor) -> torch.Tensor:
     """Tile scales [..., rows, columns] 128x4 for cuBLAS and CUTLASS, padded with zeros to whole tiles."""
-    return _to_scales(shuffles.CUBLAS_SCALES, scales)
+    return _to_scales(swizzles.CUBLAS_SCALES, scales)
 
 
 def from_cublas_scales(scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     """Undo `to_cublas_scales`. One matrix may come in any contiguous shape, a flat one too."""
-    return _from_scales(shuffles.CUBLAS_SCALES, scales, rows, columns)
+    return _from_scales(swizzles.CUBLAS_SCALES, scales, rows, columns)
 
 
 def to_aiter_scales(scales: torch.Tensor) -> torch.Tensor:
@@ -42,7 +42,7 @@ def to_aiter_scales(scales: torch.Tensor) -> torch.Tensor:
 
     As in aiter, a stack [E, N, columns] is the one matrix [E * N, columns], so the result has two axes.
     """
-    return _to_scales(shuffles.AITER_SCALES, scales)
+    return _to_scales(swizzles.AITER_SCALES, scales)
 
 
 def from_aiter_scales(scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
@@ -50,19 +50,19 @@ def from_aiter_scales(scales: torch.Tensor, rows: int, columns: int) -> torch.Te
 
     A stack's `rows` are E * N. If `scales` has an axis for its matrices, they are N, and that axis is kept.
     """
-    return _from_scales(shuffles.AITER_SCALES, scales, rows, columns)
+    return _from_scales(swizzles.AITER_SCALES, scales, rows, columns)
 
 
 def to_aiter_codes(codes: torch.Tensor) -> torch.Tensor:
     """Shuffle packed codes [..., N, K/2] like aiter's `shuffle_weight(layout=(16, 16))`."""
-    shuffles.check_aiter_codes(codes)
-    return shuffles.AITER_CODES.apply(codes)
+    swizzles.check_aiter_codes(codes)
+    return swizzles.AITER_CODES.apply(codes)
 
 
 def from_aiter_codes(codes: torch.Tensor) -> torch.Tensor:
     """Undo `to_aiter_codes`."""
-    shuffles.check_aiter_codes(codes)
-    return shuffles.AITER_CODES.undo(codes.view(torch.uint8), *codes.shape[-2:]).view(codes.dtype)
+    swizzles.check_aiter_codes(codes)
+    return swizzles.AITER_CODES.undo(codes.view(torch.uint8), *codes.shape[-2:]).view(codes.dtype)
 
 
 def from_gguf(blocks: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -109,14 +109,14 @@ def to_gguf(codes: torch.Tensor, scales: torch.Tensor, format: str) -> torch.Ten
     return torch.cat((scales.unflatten(-1, (count, runs)), pairs.flatten(-2)), -1).flatten(-2)
 
 
-def _to_scales(shuffle: shuffles.Shuffle, scales: torch.Tensor) -> torch.Tensor:
+def _to_scales(shuffle: swizzles.Shuffle, scales: torch.Tensor) -> torch.Tensor:
     check_tensor("scales", scales, _SCALE_DTYPES)
     if scales.dim() < 2:
         raise ValueError(f"scales must have shape [..., rows, columns], got {tuple(scales.shape)}")
     return shuffle.apply(scales)
 
 
-def _from_scales(shuffle: shuffles.Shuffle, scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+def _from_scales(shuffle: swizzles.Shuffle, scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     check_tensor("scales", scales, _SCALE_DTYPES)
     for argument, size in (("rows", rows), ("columns", columns)):
         if not isinstance(size, numbers.Integral):

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .models import cuts, inheriting
-from .models.describing import fp4_layer, fp4_modules
+from .models import inheriting, sharding
+from .models.export import fp4_layer, fp4_modules
 from .models.layers import Layer, Part, Target
 from .nn import shards
 from .nn.experts import FP4Experts
-from .nn.fusion import fuse
+from .nn.fusion.fuse import fuse
 from .nn.gathering import gather_when_needed
 from .nn.overrides import has_hooks
 
@@ -29,12 +29,12 @@ if TYPE_CHECKING:
 
 __all__ = ["load_model", "shard"]
 
-_Cuts = Mapping[str, cuts.Cut]
+_Cuts = Mapping[str, sharding.Cut]
 _Groups = Mapping[str, _Cuts]  # by the path of an MLP or an attention
 _LINEAR_SHARDS = {
-    cuts.COLUMN: shards.ColumnShard,
-    cuts.GATHERED: shards.GatheredShard,
-    cuts.ROW: shards.RowShard,
+    sharding.COLUMN: shards.ColumnShard,
+    sharding.GATHERED: shards.GatheredShard,
+    sharding.ROW: shards.RowShard,
 }
 
 
@@ -51,7 +51,7 @@ def load_model(
         plan: as in `shard`.
         options: those of `fp4kit.load_model`.
     """
-    from .integrations import loading
+    from .integrations.hf import loading
 
     cutter, chosen = _cutter(mesh), {}
     groups: dict[str, _Cuts] = {}
@@ -107,12 +107,12 @@ def shard(
     return model
 
 
-def _cutter(mesh: "DeviceMesh") -> cuts.Cutter:
+def _cutter(mesh: "DeviceMesh") -> sharding.Cutter:
     if not isinstance(mesh, torch.distributed.device_mesh.DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(f"mesh must have one dimension, got shape {tuple(mesh.shape)}; index it by a name")
-    return cuts.Cutter(mesh.get_local_rank(), mesh.size())
+    return sharding.Cutter(mesh.get_local_rank(), mesh.size())
 
 
 def _target(module: torch.nn.Module) -> Target:
@@ -134,20 +134,20 @@ def _check_cuts(
     modules: Mapping[str, torch.nn.Module], chosen: _Cuts, groups: _Groups, obstacles: Mapping[str, str]
 ) -> None:
     grouped = {path for group in groups.values() for path in group}
-    has_column = any(cut.style == cuts.COLUMN and path not in grouped for path, cut in chosen.items())
+    has_column = any(cut.style == sharding.COLUMN and path not in grouped for path, cut in chosen.items())
     for path, cut in chosen.items():
         if path in obstacles:
             raise ValueError(f"{path or 'model'} cannot be sharded, as it has {obstacles[path]}")
-        sees_part = has_column and cut.style in (cuts.COLUMN, cuts.ROW) and path not in grouped
+        sees_part = has_column and cut.style in (sharding.COLUMN, sharding.ROW) and path not in grouped
         if sees_part and (has_hooks(modules[path]) or path.endswith(".base_layer")):
             raise ValueError(
                 f"{path or 'model'} has a hook or an adapter, which would see only one rank's part in the "
-                f"style {cut.style!r}; use {cuts.GATHERED!r}"
+                f"style {cut.style!r}; use {sharding.GATHERED!r}"
             )
 
 
-def _make_shard(path: str, module: torch.nn.Module, cut: cuts.Cut, mesh: "DeviceMesh") -> None:
-    if cut.style == cuts.EXPERTS:
+def _make_shard(path: str, module: torch.nn.Module, cut: sharding.Cut, mesh: "DeviceMesh") -> None:
+    if cut.style == sharding.EXPERTS:
         module.__class__ = shards.ExpertShard if isinstance(module, FP4Experts) else shards.GeneralExpertShard
     else:
         module.__class__ = _LINEAR_SHARDS[cut.style]
@@ -160,9 +160,9 @@ def _connect(model: torch.nn.Module, chosen: _Cuts, groups: _Groups) -> None:
     for owner in groups:
         gather_when_needed(model.get_submodule(owner))
     grouped = {path for group in groups.values() for path in group}
-    columns = [path for path, cut in chosen.items() if cut.style == cuts.COLUMN]
+    columns = [path for path, cut in chosen.items() if cut.style == sharding.COLUMN]
     for path, cut in chosen.items():
-        if cut.style == cuts.ROW and columns:
+        if cut.style == sharding.ROW and columns:
             doubtful = path not in grouped and _has_dense_parameters(_module_around(model, path, columns))
             vars(model.get_submodule(path)).update(_follows_column=True, _has_parameters_before=doubtful)
 

@@ -47,7 +47,7 @@ def test_plain_modules(make, paths, format, device):
 
 def test_a_plain_module_needs_nothing_of_transformers(monkeypatch):
     """Not even when some version of it is imported, which may be too old for us."""
-    monkeypatch.setitem(sys.modules, "fp4kit.integrations", None)
+    monkeypatch.setitem(sys.modules, "fp4kit.integrations.hf", None)
     assert tiny.fp4_paths(fp4kit.quantize_model(mlp())) == {"0", "2"}
     model = tiny.build("llama")
     with pytest.raises(ImportError):

@@ -10,7 +10,7 @@ from operands import BF16, FP16, FP32, each
 
 pytestmark = pytest.mark.heavy
 
-# tests/hopper forces the ways to run a product that these sizes leave out.
+# tests/backends/cuda forces the ways to run a product that these sizes leave out.
 CHAINS = {
     "one-token": (dense_chain, lambda device: dense_operands("nvfp4", 1, BF16, device)),
     "some-tokens": (dense_chain, lambda device: dense_operands("mxfp4", 70, FP16, device)),

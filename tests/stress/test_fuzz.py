@@ -16,8 +16,8 @@ from random_calls import Setting, Sizes
 from random_operands import Draw, weighted
 from torch.utils import _pytree as pytree
 
-from fp4kit.backends.cuda import driver
-from fp4kit.dispatch import dispatchers
+from fp4kit.backends.cuda.jit import driver
+from fp4kit.dispatch import plan_cache
 
 SHARES = {
     "linear": 7,
@@ -139,7 +139,7 @@ def shrink_the_gpu(monkeypatch, run):
             return dataclasses.replace(real(device), multiprocessors=count, resident_blocks=resident)
 
         monkeypatch.setattr(driver, "capacity", capacity)
-        for dispatcher in dispatchers.ALL:
+        for dispatcher in plan_cache.ALL:
             monkeypatch.setattr(dispatcher, "_plans", {})
 
 

@@ -11,7 +11,7 @@ from chains import all_bytes, dense_chain, dense_operands, expert_chain, expert_
 from operands import BF16, assert_linear_contract, each, random_floats, random_fp4, runs_hopper_kernels
 
 from fp4kit import FP4Tensor, explain, linear
-from fp4kit.dispatch import dispatchers
+from fp4kit.dispatch import plan_cache
 from fp4kit.runtime import memory
 
 PROCESSES = 8
@@ -114,7 +114,7 @@ def test_each_allocation_fails_in_turn(device, monkeypatch, chain, m, planned):
         return False
 
     for successes in itertools.count(0, 1 if device == "cuda" else 7):
-        for dispatcher in () if planned else dispatchers.ALL:
+        for dispatcher in () if planned else plan_cache.ALL:
             monkeypatch.setattr(dispatcher, "_plans", {})
         if not fails_after(successes):
             break

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..formats import FORMATS
-from ..problems import Product, Quantization
-from ..tensor import FP4Tensor
+from ..core.formats import FORMATS
+from ..core.problems import Linear, Quantization
+from ..core.tensor import FP4Tensor
 from . import experts, models, tasks, workloads
 from .operands import Operands
 from .suites import LAYER_TOKENS, QUANTIZE_SUITES, Suite
@@ -79,7 +79,7 @@ class Case:
         if self.suite is Suite.MOE:
             return experts.workload(operands, self.expert_layer, x, weights)
         assert isinstance(weights[0], FP4Tensor)
-        return workloads.product(Product(x, weights[0], allow_fp8=self.allows_fp8))
+        return workloads.product(Linear(x, weights[0], allow_fp8=self.allows_fp8))
 
     def workload(self, operands: Operands) -> Workload:
         m, n, k = self.m, self.n, self.k

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import functional
-from ..problems import GATINGS, Mixture
-from ..tensor import FP4Tensor
+from ..core.problems import GATINGS, MoE
+from ..core.tensor import FP4Tensor
+from ..ops import functional
 from .models import ExpertLayer
 from .operands import Operands
 from .timing import Timer, Timing
@@ -57,17 +57,15 @@ def workload(operands: Operands, layer: ExpertLayer, x: torch.Tensor | FP4Tensor
         return partial(functional.moe, x, gate, up, down, ids, shares, gating=layer.gating, **biases)
 
     (gate, up, down), biases = parts(*own)
-    return Workload(
-        Mixture(x, gate, up, down, chosen, shares, gating=GATINGS[layer.gating], **biases), own, bind
-    )
+    return Workload(MoE(x, gate, up, down, chosen, shares, gating=GATINGS[layer.gating], **biases), own, bind)
 
 
-def active_bytes(problem: Mixture, weight_bytes: int) -> int:
+def active_bytes(problem: MoE, weight_bytes: int) -> int:
     return weight_bytes * len(problem.ids.unique()) // len(problem.gate)
 
 
 def time_in_turns(
-    problem: Mixture, timer: Timer, call_on: Callable[[int, torch.Tensor], Call], weight_bytes: int
+    problem: MoE, timer: Timer, call_on: Callable[[int, torch.Tensor], Call], weight_bytes: int
 ) -> Timing:
     """`call_on` takes the index of a copy of the weights, and ids. No two calls share an expert's memory.
 

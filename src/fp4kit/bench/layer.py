@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from functools import cache
 
 from .. import reference
-from ..problems import Mixture
+from ..core.problems import MoE
 from . import experts
+from .baselines.dense import Job, Rival, Rivalled, RivalMaker, Stack, job_of, stacks_of
 from .operands import clone, nbytes
-from .rivals import Job, Rival, Rivalled, RivalMaker, Stack, job_of, stacks_of
 from .timing import Timer, Timing
 from .workloads import Weights, Workload
 
@@ -25,11 +25,11 @@ class Layer:
 
     def bytes_read(self, workload: Workload) -> int:
         problem = workload.problem
-        return experts.active_bytes(problem, self._nbytes) if isinstance(problem, Mixture) else self._nbytes
+        return experts.active_bytes(problem, self._nbytes) if isinstance(problem, MoE) else self._nbytes
 
     def time(self, workload: Workload, timer: Timer) -> Timing:
         problem, bind, copy = workload.problem, workload.bind, self._copy
-        if isinstance(problem, Mixture):
+        if isinstance(problem, MoE):
             return experts.time_in_turns(
                 problem, timer, lambda index, ids: bind(*copy(index), ids=ids), self._nbytes
             )

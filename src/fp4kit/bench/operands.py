@@ -6,8 +6,8 @@ from typing import Self
 import torch
 
 from .. import reference
-from ..formats import FORMATS, NVFP4
-from ..tensor import FP4Tensor
+from ..core.formats import FORMATS, NVFP4
+from ..core.tensor import FP4Tensor
 
 
 class Operands:

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ..backends.cuda import compiler
-from ..backends.cuda.compiler import Kernel
-from ..problems import Explanation
+from ..backends.cuda.jit import compiler
+from ..backends.cuda.jit.compiler import Kernel
+from ..core.problems import Explanation
 from ..runtime.device import gpu_facts
 from .case import Case
 from .operands import BlankOperands

@@ -7,16 +7,16 @@ from functools import partial
 
 import torch
 
-from ..formats import FORMATS
-from ..judging import reason
-from ..problems import Quantization
+from ..core.formats import FORMATS
+from ..core.problems import Quantization
+from ..reference.verify import reason
 from . import timing
+from .baselines.dense import Rivalled, RivalMaker
 from .case import Case
 from .floor import floor_us
 from .layer import Layer
 from .machine import has_floor, has_gpu_kernels
 from .operands import Operands
-from .rivals import Rivalled, RivalMaker
 from .suites import Suite
 from .timing import Timer, Timing
 from .verification import verify

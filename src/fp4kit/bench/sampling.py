@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from ..contract import ALL, Index
+from ..reference.bounds import ALL, Index
 
 _MAX_WHOLE_ELEMENTS = 1 << 24
 _EDGE = 16

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import contract, judging, reference
-from ..contract import Dequantize
-from ..judging import WrongResult
-from ..problems import Mixture, Product, ProductList
+from .. import reference
+from ..core.problems import Linear, LinearList, MoE
+from ..reference import bounds
+from ..reference.bounds import Dequantize
+from ..reference.verify import WrongResult, judge, moved
 from . import sampling
 from .workloads import Workload
 
@@ -22,18 +23,18 @@ def verify(
 ) -> float | None:
     """As `judging.judge`."""
     problem, call = workload.problem, workload.call()
-    products = problem if isinstance(problem, ProductList) else [problem]
-    outs = [product.out for product in products if isinstance(product, Product) and product.out is not None]
+    products = problem if isinstance(problem, LinearList) else [problem]
+    outs = [product.out for product in products if isinstance(product, Linear) and product.out is not None]
     for out in outs:
         out.fill_(math.nan)
     with _poisoned_allocations():
         result = call()
-    expected = judging.moved(problem, reference_device)
+    expected = moved(problem, reference_device)
     if outs:
-        result = outs if isinstance(problem, ProductList) else outs[0]
-    share = judging.judge(expected, result, sampling.parts, dequantize)
-    if isinstance(expected, Mixture):  # its bound adds up the worst case of every hidden value, so it is wide
-        require_close(result, contract.expect(expected, dequantize=dequantize).value)
+        result = outs if isinstance(problem, LinearList) else outs[0]
+    share = judge(expected, result, sampling.parts, dequantize)
+    if isinstance(expected, MoE):  # its bound adds up the worst case of every hidden value, so it is wide
+        require_close(result, bounds.expect(expected, dequantize=dequantize).value)
     return share
 
 

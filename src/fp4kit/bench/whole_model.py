@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from .. import extras
-from ..formats import FORMATS
-from ..functional import dequantize
-from ..models.describing import fp4_modules
-from ..pretrained import quantize_model
-from ..tables import new_grid
+from ..core import extras
+from ..core.formats import FORMATS
+from ..integrations.pretrained import quantize_model
+from ..models.export import fp4_modules
+from ..ops.functional import dequantize
 from .graphs import Recorder
+from .reports.tables import new_grid
 
 SUITE = "model"  # its name on the command line
 DENSE = "bfloat16"

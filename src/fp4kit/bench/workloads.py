@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import functional, validation
-from ..dispatch import dispatchers
-from ..problems import Dequantization, Explanation, Mixture, Product, ProductList, Quantization
-from ..tensor import FP4Tensor
+from ..core import validation
+from ..core.problems import Dequantization, Explanation, Linear, LinearList, MoE, Quantization
+from ..core.tensor import FP4Tensor
+from ..dispatch import plan_cache
+from ..ops import functional
 
 Call = Callable[[], Any]
 Weights = tuple[torch.Tensor | FP4Tensor, ...]
@@ -18,7 +19,7 @@ Weights = tuple[torch.Tensor | FP4Tensor, ...]
 
 @dataclass(frozen=True)
 class Workload:
-    problem: Product | ProductList | Mixture | Quantization | Dequantization
+    problem: Linear | LinearList | MoE | Quantization | Dequantization
     weights: Weights  # the operands that a timed call must find outside L2
     bind: Callable[..., Call]  # from such weights to the call; a mixture's also takes other `ids`
 
@@ -27,15 +28,15 @@ class Workload:
 
     def explain(self) -> Explanation:
         problem = self.problem
-        if isinstance(problem, Product):
-            return dispatchers.products.plan(problem, validation.check_product).explanation
-        if isinstance(problem, ProductList):
-            return dispatchers.product_lists.plan(problem, validation.check_product_list).explanation
-        if isinstance(problem, Mixture):
-            return dispatchers.mixtures.plan(problem, validation.check_mixture).explanation
+        if isinstance(problem, Linear):
+            return plan_cache.linear.plan(problem, validation.check_linear).explanation
+        if isinstance(problem, LinearList):
+            return plan_cache.linear_list.plan(problem, validation.check_linear_list).explanation
+        if isinstance(problem, MoE):
+            return plan_cache.moe.plan(problem, validation.check_moe).explanation
         if isinstance(problem, Quantization):
-            return dispatchers.quantizations.plan(problem, validation.check_quantization).explanation
-        return dispatchers.dequantizations.plan(problem, validation.check_dequantization).explanation
+            return plan_cache.quantize.plan(problem, validation.check_quantization).explanation
+        return plan_cache.dequantize.plan(problem, validation.check_dequantization).explanation
 
 
 def kernel_name(explanation: Explanation) -> str:
@@ -44,11 +45,11 @@ def kernel_name(explanation: Explanation) -> str:
     return f"{backend} {explanation.kernel}" if backend in ("cuda", "cpu") else backend
 
 
-def product(problem: Product) -> Workload:
+def product(problem: Linear) -> Workload:
     x, w, bias, up = problem.x, problem.w, problem.bias, problem.up
     options: dict[str, Any] = {
         name: getattr(problem, name)
-        for name, default in Product._field_defaults.items()
+        for name, default in Linear._field_defaults.items()
         if name not in ("bias", "up", "up_bias", "offsets") and getattr(problem, name) is not default
     }
     if (offsets := problem.offsets) is not None:

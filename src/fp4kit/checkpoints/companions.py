@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from .shards import FLOATS, Shards
+from .files.shards import FLOATS, Shards
 
 
 def bias_reader(

@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import dialects, limits
-from .documents import Json, objects, parse_json
+from . import dialects
 from .errors import CheckpointError, check_limit
-from .folder import CONFIG, has, read_json
+from .files import limits
+from .files.documents import Json, objects, parse_json
+from .files.folder import CONFIG, has, read_json
+from .files.shards import Shards
 from .fp8_scales import KVCache
-from .shards import Shards
 
 # transformers makes an object for each thing that these settings count.
 _COUNTS = (

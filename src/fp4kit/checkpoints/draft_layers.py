@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Collection, Iterator
 
-from .documents import Json, objects
+from .files.documents import Json, objects
 
 _NAME = re.compile(r"(^|[._-])(mtp|nextn|draft|eagle|medusa)(\d*)([._-]|$)")
 _NUMBERED_LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..tensor import FP4Tensor
-from . import limits
+from ..core.tensor import FP4Tensor
+from .files import limits
 from .matrix import Matrix
 
 GATE_UP = "gate_up"

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import extras, layouts
-from ..formats import FORMATS, NVFP4
-from . import limits
+from .. import layouts
+from ..core import extras
+from ..core.formats import FORMATS, NVFP4
 from .errors import check_limit
-from .folder import check_is_downloaded
+from .files import limits
+from .files.folder import check_is_downloaded
 from .progress import Progress
 from .survey import Entry, Finding, Survey, scale_findings
 
@@ -20,7 +21,7 @@ from .survey import Entry, Finding, Survey, scale_findings
 def of_file(file: Path, progress: Progress) -> Survey:
     check_is_downloaded(file)
     extras.require("models", "gguf", "reading GGUF")
-    from .gguf import open_gguf
+    from .files.gguf import open_gguf
 
     reader = open_gguf(file)
     tensors = {tensor.name: tensor for tensor in reader.tensors}

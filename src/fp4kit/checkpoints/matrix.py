@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..formats import FORMATS
+from ..core.formats import FORMATS
 from .errors import CheckpointError
 
 ALL = slice(None)

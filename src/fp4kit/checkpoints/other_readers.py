@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..formats import MXFP4, NVFP4
+from ..core.formats import MXFP4, NVFP4
 from . import experts
 from .dialects import compressed_tensors, gpt_oss, modelopt, quark
 from .dialects.interface import is_head

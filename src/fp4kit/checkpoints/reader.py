@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 
-from . import configs, dialects, experts, fp8_scales, limits, stored_fp8
+from . import configs, dialects, experts, fp8_scales, stored_fp8
 from .companions import bias_reader
 from .errors import check_limit
+from .files import limits
+from .files.notes import read_notes
+from .files.shard_list import NAMED_WEIGHTS, weights_file
+from .files.shards import FLOATS, Shards
 from .matrix import Matrix
-from .notes import read_notes
-from .shard_list import NAMED_WEIGHTS, weights_file
-from .shards import FLOATS, Shards
 
 _PART_OF_A_WEIGHT = re.compile(
     r"weight_(scale|global_scale|per_tensor|zero_point|g_idx)|_proj_scales$|_qdata$"

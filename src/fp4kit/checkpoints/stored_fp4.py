@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import layouts, shuffles
-from ..formats import E4M3_NAN_BYTE, E8M0_NAN_BYTE, MXFP4, NVFP4, Format
-from ..tensor import FP4Tensor
-from . import experts, limits
+from .. import layouts
+from ..core import swizzles
+from ..core.formats import E4M3_NAN_BYTE, E8M0_NAN_BYTE, MXFP4, NVFP4, Format
+from ..core.tensor import FP4Tensor
+from . import experts
 from .companions import activation_scale, bias_reader, check_one_float_each, one_float
 from .errors import check_limit
+from .files import limits
+from .files.shards import PACKED, Shards
 from .matrix import Matrix, packed_columns
-from .shards import PACKED, Shards
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class StoredFP4:
         check_limit(f"{codes.file}: {self.codes}", math.prod(stack), "experts", limits.EXPERTS)
         expected = [*stack, k // format.block, n] if self.transposed else [*stack, n, k // format.block]
         if self.swizzled:
-            padded = shuffles.scales_shape((n, k), format.block, "cublas")
+            padded = swizzles.scales_shape((n, k), format.block, "cublas")
             expected = [*stack, padded[0] // 4, padded[1] * 4]
         if list(scales.shape) != expected and not (self.swizzled and scales.size == math.prod(expected)):
             wanted = f"{expected} for {format.name} codes of shape {list(codes.shape)}"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .companions import activation_scale, bias_reader, check_one_float_each
+from .files.shards import FLOATS, Shards
 from .matrix import Matrix
-from .shards import FLOATS, Shards
 
 # By what a scale covers.
 PER_TENSOR, PER_ROW, PER_BLOCK = "fp8", "fp8-row", "fp8-block"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats import E2M1_MAX, FORMATS, NVFP4
+from ..core.formats import E2M1_MAX, FORMATS, NVFP4
 from .errors import CheckpointError
 from .matrix import Matrix
 from .progress import Progress

@@ -6,14 +6,14 @@ from functools import partial
 
 import torch
 
-from ..formats import MXFP4
+from ..core.formats import MXFP4
 from . import dialects, fp8_scales
 from .companions import activation_scale
 from .dialects.interface import Writer
 from .errors import CheckpointError, some_of
+from .files.shards import FLOATS, Shards
 from .matrix import Matrix
 from .reader import Checkpoint
-from .shards import FLOATS, Shards
 from .writer import LazyTensor, Model
 
 _ADVICE = "choose another format, or give --drop-unused-scales"

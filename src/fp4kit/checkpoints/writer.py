@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..arguments import check_name
-from ..formats import MXFP4, NVFP4
-from ..tensor import FP4Tensor
-from . import dialects, experts, fp8_scales, notes, other_readers
+from ..core.checks import check_name
+from ..core.formats import MXFP4, NVFP4
+from ..core.tensor import FP4Tensor
+from . import dialects, experts, fp8_scales, other_readers
 from .dialects import compressed_tensors
 from .dialects.interface import Contents, Scheme, Tensors, Writer
-from .documents import write_json
 from .errors import CheckpointError
 from .experts import STACKED_MODELS, Stack
-from .folder import CONFIG
+from .files import notes
+from .files.documents import write_json
+from .files.folder import CONFIG
+from .files.shard_writer import ShardWriter
 from .matrix import Matrix
 from .other_readers import Architecture
 from .progress import Progress
-from .shard_writer import ShardWriter
 
 MAX_SHARD_BYTES = 5 * 10**9
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ..bench import machine
-from . import bench, chart, checking, compilation, conversion, generation, inspection, quantization
+from . import bench, chart, check, compile, convert, generate, inspect, quantize
 
 app = typer.Typer(
     help="Quantize, convert, inspect and run NVFP4 and MXFP4 models, and check and time their kernels.",
@@ -14,14 +14,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-app.command("quantize")(quantization.quantize_command)
-app.command("convert")(conversion.convert_command)
-app.command("inspect")(inspection.inspect_command)
-app.command("generate")(generation.generate_command)
-app.command("check")(checking.check_command)
+app.command("quantize")(quantize.quantize_command)
+app.command("convert")(convert.convert_command)
+app.command("inspect")(inspect.inspect_command)
+app.command("generate")(generate.generate_command)
+app.command("check")(check.check_command)
 app.command("bench")(bench.bench_command)
 app.command("chart")(chart.chart_command)
-app.command("compile")(compilation.compile_command)
+app.command("compile")(compile.compile_command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -7,11 +7,12 @@ from typing import Annotated
 import torch
 import typer
 
-from ..arguments import check_name
-from ..bench import machine, report, shapes, suites, whole_model
+from ..bench import machine, shapes, suites, whole_model
+from ..bench.reports import report
 from ..bench.suites import Suite, TokenDtype
+from ..core.checks import check_name
 from ..runtime import files
-from . import measuring
+from . import bench_run
 from .chart import check_image
 from .common import BackendName, DeviceName, blaming, choose_device, new_console
 
@@ -62,7 +63,7 @@ def bench_command(
 ) -> None:
     """Check and time the ops beside cuBLAS bf16, Humming and a GPU's floor, or on a CPU beside torch."""
     device, console = choose_device(context, device_name, backend), new_console(report.WIDTH)
-    rivals = measuring.Rivals(
+    rivals = bench_run.Rivals(
         dense=with_rivals and cublas, humming=with_rivals and humming, torchao=with_rivals
     )
     with blaming("--suite"):
@@ -80,11 +81,11 @@ def bench_command(
                 raise ValueError("this device has no floor, so a chart needs torch's matmul as a rival")
 
     if names and whole_model.SUITE in names:
-        return measuring.run_model(console, device, json)
+        return bench_run.run_model(console, device, json)
     cases = shapes.cases(chosen, tokens or (), dtype or TokenDtype.BFLOAT16)
     if not machine.has_gpu_kernels(device):
         cases = [case if case.suite in suites.CPU_SUITES else case.shrunk() for case in cases]
-    measuring.run_cases(console, device, cases, rivals, json, image)
+    bench_run.run_cases(console, device, cases, rivals, json, image)
 
 
 def _named_suites(names: list[str], device: torch.device) -> list[Suite]:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..bench import chart, curves
+from ..bench.reports import chart, curves
 from .common import blaming, fail, new_console, try_writing
 
 

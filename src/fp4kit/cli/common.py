@@ -16,9 +16,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from ..arguments import check_name
+from ..bench.reports.tables import new_grid
+from ..core.checks import check_name
 from ..dispatch import routing
-from ..tables import new_grid
 
 _Item = TypeVar("_Item")
 DeviceName = Annotated[

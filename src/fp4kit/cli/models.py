@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from ..arguments import check_name
-from ..checkpoints import dialects, output, rewriting, side_files, writer
+from ..checkpoints import dialects, rewriting, writer
+from ..checkpoints.files import output, side_files
 from ..checkpoints.reader import Checkpoint
+from ..core.checks import check_name
 from .common import blaming, with_progress
 
 Source = Annotated[

@@ -6,33 +6,42 @@ from typing import Any, TypeGuard, TypeVar
 
 import torch
 
-from ..backends import abi, conversions, products
-from ..backends.interface import Planner
-from ..backends.products import ProductPlan
-from ..problems import Combination, Dequantization, Explanation, Mixture, Plan, Problem, Product, Quantization
-from ..tensor import FP4Tensor
+from ..backends.common import abi, conversions, linear_plans
+from ..backends.common.interface import Planner
+from ..backends.common.linear_plans import LinearPlan
+from ..core.problems import (
+    Dequantization,
+    Explanation,
+    Linear,
+    MoE,
+    Plan,
+    Problem,
+    Quantization,
+    Unpermute,
+)
+from ..core.tensor import FP4Tensor
 
-_HasOut = TypeVar("_HasOut", Product, Mixture, Combination)
+_HasOut = TypeVar("_HasOut", Linear, MoE, Unpermute)
 
 
 def quantizing_first(
-    problem: Product, scale_layout: str, plan_quantization: Planner, plan_product: Planner
-) -> ProductPlan:
+    problem: Linear, scale_layout: str, plan_quantization: Planner, plan_linear: Planner
+) -> LinearPlan:
     if scale_layout != "plain" and problem.x.ndim != 2 + problem.batch_axes:
-        return _flattening_tokens(problem, plan_product)  # or each matrix of them would be padded
+        return _flattening_tokens(problem, plan_linear)  # or each matrix of them would be padded
     dtype = problem.result_dtype
 
-    def as_quantization(problem: Product) -> Quantization:
+    def as_quantization(problem: Linear) -> Quantization:
         assert isinstance(problem.x, torch.Tensor)
         assert problem.activations is not None
         return Quantization(problem.x, problem.activations, None, None, scale_layout)
 
-    def with_tokens(problem: Product, tokens: FP4Tensor) -> Product:
+    def with_tokens(problem: Linear, tokens: FP4Tensor) -> Linear:
         _, w, bias, up, up_bias, _, _, out, allow_fp8, offsets, gating = problem
-        return Product(tokens, w, bias, up, up_bias, None, dtype, out, allow_fp8, offsets, gating)
+        return Linear(tokens, w, bias, up, up_bias, None, dtype, out, allow_fp8, offsets, gating)
 
     blank_tokens = conversions.quantization_allocator(as_quantization(problem))(None)
-    multiply = plan_product(with_tokens(problem, blank_tokens))
+    multiply = plan_linear(with_tokens(problem, blank_tokens))
     quantize = plan_quantization(as_quantization(problem))
     launches = quantize.explanation.launches or ("the reference's quantize",)
     return Plan(
@@ -106,7 +115,7 @@ def copying_to_out(problem: _HasOut, planner: Planner) -> Plan[_HasOut, torch.Te
 
 def guarding_out(problem: Any, plan: Plan[Any, torch.Tensor], plan_apart: Planner) -> Plan[Any, torch.Tensor]:
     """Some blocks write while others still read, so an `out` that overlaps an input is filled afterwards."""
-    read_last: Callable[..., Any] = products.tensors if isinstance(problem, Product) else _choices
+    read_last: Callable[..., Any] = linear_plans.tensors if isinstance(problem, Linear) else _choices
     out_span, inputs = abi.span(problem.out), enumerate(read_last(problem, None))
     spans = [(at, abi.span(tensor)) for at, tensor in inputs if tensor is not None]
 
@@ -123,16 +132,16 @@ def guarding_out(problem: Any, plan: Plan[Any, torch.Tensor], plan_apart: Planne
     return Plan(run, plan.explanation)
 
 
-def _choices(problem: Mixture, _: None) -> tuple[torch.Tensor, ...]:
+def _choices(problem: MoE, _: None) -> tuple[torch.Tensor, ...]:
     return problem.ids, problem.weights
 
 
-def _flattening_tokens(problem: Product, planner: Planner) -> ProductPlan:
+def _flattening_tokens(problem: Linear, planner: Planner) -> LinearPlan:
     if problem.out is not None:
         return copying_to_out(problem, planner)
     shape = problem.result_shape
 
-    def flat(problem: Product) -> Product:
+    def flat(problem: Linear) -> Linear:
         assert isinstance(problem.x, torch.Tensor)
         return problem._replace(x=problem.x.reshape(-1, problem.x.shape[-1]))
 
@@ -147,7 +156,7 @@ def _with_dense_input(problem: Any) -> Any:
     problem = problem._replace(
         **{name: value.contiguous() for name in indices if (value := getattr(problem, name)) is not None}
     )
-    if isinstance(problem, Combination):
+    if isinstance(problem, Unpermute):
         return problem
     x = problem.x
     problem = problem._replace(x=_dense_fp4(x) if isinstance(x, FP4Tensor) else _dense(x))

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from ..problems import Gating
+from ..core.problems import Gating
+from ..core.tensor import FP4Tensor
+from ..core.torch_internals import tensor_guard
 from ..runtime.contexts import current_share
-from ..tensor import FP4Tensor
-from ..torch_internals import tensor_guard
 
 Guard = Callable[..., bool]
 

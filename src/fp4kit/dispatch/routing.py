@@ -11,37 +11,45 @@ from typing import Any
 import torch
 
 from .. import reference
-from ..arguments import check_name
-from ..backends import composites, cpu, cuda, triton
-from ..backends.interface import Backend, Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens, Planner
-from ..problems import (
-    Combination,
+from ..backends import cpu, cuda, triton
+from ..backends.common import composites
+from ..backends.common.interface import (
+    Backend,
+    Declined,
+    NeedsCopy,
+    NeedsOwnResult,
+    NeedsQuantizedTokens,
+    Planner,
+)
+from ..core.checks import check_name
+from ..core.problems import (
     Dequantization,
     Explanation,
-    Gathering,
-    Mixture,
+    Linear,
+    LinearList,
+    MoE,
+    Permute,
     Plan,
-    Product,
-    ProductList,
     Quantization,
+    Unpermute,
 )
+from ..core.tensor import FP4Tensor
 from ..runtime.device import is_gpu
-from ..tensor import FP4Tensor
 from . import adapters, selftest
 
 _BY_PREFERENCE = cuda.BACKEND, triton.VENDOR, triton.NATIVE, triton.PORTABLE, cpu.BACKEND
 _BACKENDS = {backend.name: backend for backend in _BY_PREFERENCE}
 NAMES = (*_BACKENDS, "reference")
 _DEFINITIONS: dict[type, Callable[[Any], Any]] = {
-    Product: reference.product,
+    Linear: reference.linear,
     Quantization: lambda problem: reference.quantize(*problem),
     Dequantization: lambda problem: reference.dequantize(*problem),
-    Gathering: reference.gather,
-    Combination: reference.combine,
+    Permute: reference.permute,
+    Unpermute: reference.unpermute,
 }
 _COMPOSITES: dict[type, Callable[[Any, Planner], Plan[Any, Any]]] = {
-    Mixture: composites.mixture,
-    ProductList: composites.one_by_one,
+    MoE: composites.moe,
+    LinearList: composites.one_by_one,
 }
 
 VARIABLE = "FP4KIT_BACKEND"
@@ -91,7 +99,7 @@ def _last_obstacle(device: torch.device) -> str | None:
 
 
 def _is_empty(problem: Any) -> bool:
-    if isinstance(problem, ProductList):
+    if isinstance(problem, LinearList):
         return any(map(_is_empty, problem))
     return any(0 in value.shape for value in problem if isinstance(value, torch.Tensor | FP4Tensor))
 
@@ -123,7 +131,7 @@ class Router:
             return Plan(plan.run, replace(plan.explanation, reason=reasons), provisional=self._postponed)
         if forced.get() == "reference":
             return self._by_definition(problem, "it is forced")
-        if self._postponed and isinstance(problem, Product) and problem.offsets is not None:
+        if self._postponed and isinstance(problem, Linear) and problem.offsets is not None:
             raise RuntimeError(
                 "fp4kit's kernel for these groups is untested, and a graph can capture neither its test nor "
                 "the reference. Make the same call once before capturing it."
@@ -139,7 +147,7 @@ class Router:
             except Declined as reason:
                 self._postponed |= isinstance(reason, selftest.Postponed)
         plan = plan or _COMPOSITES[type(problem)](problem, self.plan)
-        if isinstance(problem, Mixture) and problem.out is not None:
+        if isinstance(problem, MoE) and problem.out is not None:
             plan = adapters.guarding_out(problem, plan, self._cached_plan)
         return Plan(plan.run, plan.explanation, provisional=self._postponed)
 
@@ -148,7 +156,7 @@ class Router:
         return Plan(_DEFINITIONS[type(problem)], explanation, provisional=self._postponed)
 
     def _plan_on(self, backend: Backend, problem: Any) -> Plan[Any, Any]:
-        is_product, again = isinstance(problem, Product), partial(self._plan_on, backend)
+        is_product, again = isinstance(problem, Linear), partial(self._plan_on, backend)
         if type(problem) not in backend.planners:
             raise Declined("it has no kernels for this op")
         if is_product and backend.name != forced.get() and (reluctance := backend.reluctance(problem)):
@@ -163,8 +171,8 @@ class Router:
             return adapters.copying_first(problem, again)
         except NeedsOwnResult:
             return adapters.copying_to_out(problem, again)
-        if plan.trial is not None:
-            selftest.require_pass(problem, plan.explanation, plan.trial)
+        if plan.self_test is not None:
+            selftest.require_pass(problem, plan.explanation, plan.self_test)
         if is_product and problem.out is not None:
             return adapters.guarding_out(problem, plan, self._cached_plan)
         return plan

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from .. import judging
-from ..backends.interface import Declined
-from ..problems import Explanation, Trial
+from ..backends.common.interface import Declined
+from ..core.problems import Explanation, SelfTest
+from ..core.torch_internals import disable_current_modes
+from ..reference import verify
 from ..runtime.device import device_name, flushes_subnormals
-from ..torch_internals import disable_current_modes
-from . import miniatures
+from . import selftest_inputs
 
 
 class Postponed(Declined):
@@ -44,9 +44,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
-def require_pass(problem: Any, explanation: Explanation, trial: Trial) -> None:
+def require_pass(problem: Any, explanation: Explanation, self_test: SelfTest) -> None:
     """Raises Declined if the kernels fail, now or earlier."""
-    subject, traits = _Subject(problem[0].device, trial.kernels), (miniatures.traits(problem), trial.mode)
+    subject, traits = (
+        _Subject(problem[0].device, self_test.kernels),
+        (selftest_inputs.traits(problem), self_test.mode),
+    )
     name = f"{explanation.backend} {explanation.kernel}"
     with _lock:
         if subject not in _failures and (subject, traits) not in _passes:
@@ -58,7 +61,7 @@ def require_pass(problem: Any, explanation: Explanation, trial: Trial) -> None:
                 raise Postponed("it is untested, and a graph is being captured")
             if _makes_fake_tensors():
                 raise Postponed("it is untested, and new tensors are fake")
-            if failure := _failure(problem, trial):
+            if failure := _failure(problem, self_test):
                 _failures[subject] = failure
                 _warn(
                     f"fp4kit's {name} kernel failed its self-test on this {device_name(subject.device)}, "
@@ -78,17 +81,17 @@ def failures(device: torch.device) -> list[str]:
     ]
 
 
-def _failure(problem: Any, trial: Trial) -> str | None:
+def _failure(problem: Any, self_test: SelfTest) -> str | None:
     try:
         with _undisturbed(problem[0].device):
             # A new seed each time, or an unwritten result could find the last test's in its memory.
-            on_host = miniatures.like(problem, trial.sizes, seed=len(_passes) + len(_failures))
-            small = judging.moved(on_host, problem[0].device)
-            judging.judge(on_host, trial.plan(small).run(small), finite=False)
+            on_host = selftest_inputs.like(problem, self_test.sizes, seed=len(_passes) + len(_failures))
+            small = verify.moved(on_host, problem[0].device)
+            verify.judge(on_host, self_test.plan(small).run(small), finite=False)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        return judging.reason(error)
+        return verify.reason(error)
     return None
 
 

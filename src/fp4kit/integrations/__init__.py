@@ -1,5 +1,1 @@
-"""All that needs transformers. `import fp4kit` never imports it."""
-
-from .. import extras
-
-extras.require("models", "transformers", "working with models")
+"""Where fp4kit meets other libraries' model code."""

@@ -6,8 +6,8 @@ from collections import defaultdict
 import torch
 
 from ..checkpoints import experts
-from ..functional import dequantize
-from ..tensor import FP4Tensor
+from ..core.tensor import FP4Tensor
+from ..ops.functional import dequantize
 
 _PANEL_ELEMENTS = 1 << 17
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checkpoints.matrix import ALL, Matrix
-from ..formats import FORMATS, NVFP4
+from ..core.formats import FORMATS, NVFP4
+from ..core.tensor import FP4Tensor
 from ..nn.experts import FP4Experts
 from ..nn.general_experts import FP4Stack, GeneralExperts, MixedStack, UnroutedExperts
 from ..nn.linear import FP4Linear
-from ..tensor import FP4Tensor
 
 
 class Part(NamedTuple):

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ..formats import FORMATS, MXFP4, NVFP4
+from ..core.formats import FORMATS, MXFP4, NVFP4
 from ..nn.experts import FP4Experts
-from ..nn.fusion import fuse
+from ..nn.fusion.fuse import fuse
 from . import inheriting
-from .describing import dense_layer, fp4_layer
-from .forms import LinearForm, form_of
+from .export import dense_layer, fp4_layer
 from .layers import Layer, Target
+from .matching import LinearForm, form_of
 
 
 def accept_old_states(model: torch.nn.Module, activations: str | None) -> None:

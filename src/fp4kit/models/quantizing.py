@@ -9,9 +9,9 @@ import torch
 
 from .. import reference
 from ..checkpoints.matrix import Matrix
-from ..formats import NVFP4
-from ..functional import quantize
-from ..tensor import FP4Tensor
+from ..core.formats import NVFP4
+from ..core.tensor import FP4Tensor
+from ..ops.functional import quantize
 from .layers import Layer
 from .recipe import Recipe
 

@@ -7,14 +7,14 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from ..arguments import check_name
 from ..checkpoints.dialects import gpt_oss
 from ..checkpoints.errors import some_of
 from ..checkpoints.fused_groups import fused_groups
-from ..formats import FORMATS, MXFP4, NVFP4
+from ..core.checks import check_name
+from ..core.formats import FORMATS, MXFP4, NVFP4
 from . import exclusions
-from .describing import fp4_modules
-from .forms import Form, LinearForm, form_of
+from .export import fp4_modules
+from .matching import Form, LinearForm, form_of
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import torch
 
-from ..arguments import check_dtype
-from ..formats import FLOAT_DTYPES
+from ..core.checks import check_dtype
+from ..core.formats import FLOAT_DTYPES
 from ..nn.adapters import guard_tuners
-from ..nn.fusion import fuse
+from ..nn.fusion.fuse import fuse
 from . import inheriting
-from .describing import dense_layer
-from .forms import Form
+from .export import dense_layer
 from .layers import Target
+from .matching import Form
 from .migration import accept_old_states
 from .quantizing import Magnitudes, quantized
 from .recipe import Recipe, warn_unquantized

@@ -12,8 +12,8 @@ import torch
 from ..checkpoints.fused_groups import fused_groups
 from ..checkpoints.matrix import Matrix
 from .exclusions import transformers_models
-from .forms import Form
 from .layers import ExpertsLayer, Layer
+from .matching import Form
 
 
 def scale_groups(

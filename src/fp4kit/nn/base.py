@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from .. import unfused
-from ..arguments import check_device, check_tensor
-from ..formats import CODE_DTYPES, FORMATS
-from ..functional import grouped_linear, linear, quantize
-from ..tensor import FP4Tensor
-from ..torch_internals import is_any_autocast_enabled
+from ..core.checks import check_device, check_tensor
+from ..core.formats import CODE_DTYPES, FORMATS
+from ..core.tensor import FP4Tensor
+from ..core.torch_internals import is_any_autocast_enabled
+from ..ops import unfused_moe
+from ..ops.functional import grouped_linear, linear, quantize
 from .save_guards import guard_saving
 
 
@@ -93,7 +93,7 @@ class FP4Module(torch.nn.Module):
                 return _multiply(x, w, offsets, bias, activations, out_dtype)
             scale = common_scale(x)
         elif offsets is not None:
-            scale = scale[unfused.group_of_each(x.shape[0], offsets).clamp(max=len(w) - 1)]
+            scale = scale[unfused_moe.group_of_each(x.shape[0], offsets).clamp(max=len(w) - 1)]
         y = _multiply(quantize(x, "nvfp4", global_scale=scale), w, offsets, bias, None, out_dtype or x.dtype)
         if x.requires_grad and torch.is_grad_enabled():
             # These zeros carry the gradient that quantizing cut off.

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..functional import dequantize
-from ..tensor import FP4Tensor
+from ..core.tensor import FP4Tensor
+from ..ops.functional import dequantize
 
 _READ_ONLY = (
     "an FP4Linear's weight is read-only. Keep adapters unmerged, or merge them before quantizing the model"

@@ -2,10 +2,12 @@
 
 import torch
 
-from .. import reference, unfused, validation
-from ..functional import dequantize, moe
-from ..problems import Mixture
-from ..tensor import FP4Tensor
+from .. import reference
+from ..core import validation
+from ..core.problems import MoE
+from ..core.tensor import FP4Tensor
+from ..ops import unfused_moe
+from ..ops.functional import dequantize, moe
 from .base import FP4Module, autocast
 from .experts_base import CommonScale, Experts, taking_dense_names, zero_unused_rows
 
@@ -113,7 +115,7 @@ class FP4Experts(FP4Module, Experts):
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, common_scale: CommonScale | None
     ) -> torch.Tensor:
         """For what `moe` does not take: global scales for the activations, or another activation."""
-        validation.check_mixture(Mixture(x, self.gate, self.up, self.down, ids, weights))
+        validation.check_moe(MoE(x, self.gate, self.up, self.down, ids, weights))
         if not torch.compiler.is_compiling():
             reference.check_ids(ids, len(self.gate))
         gating = validation.gating_of(self.gating, self.swiglu_alpha, self.swiglu_limit)
@@ -131,4 +133,4 @@ class FP4Experts(FP4Module, Experts):
                 "down_", hidden, self.activations, offsets, torch.float32, common_scale=common_scale
             )
 
-        return unfused.mixture(x, ids, weights, len(self.gate), mlp)
+        return unfused_moe.moe(x, ids, weights, len(self.gate), mlp)

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from .. import reference, unfused
-from ..tensor import FP4Tensor
+from .. import reference
+from ..core.tensor import FP4Tensor
+from ..ops import unfused_moe
 from .base import FP4Module, autocast
 from .experts_base import CommonScale, Experts, taking_dense_names, zero_unused_rows
 from .overrides import call_private
@@ -76,7 +77,7 @@ class GeneralExperts(Experts):
         def mlp(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
             return self._mlp(rows, offsets, common_scale)
 
-        return unfused.mixture(x, ids, weights, self._count, mlp).to(out_dtype or x.dtype)
+        return unfused_moe.moe(x, ids, weights, self._count, mlp).to(out_dtype or x.dtype)
 
     def _mlp(
         self, rows: torch.Tensor, offsets: torch.Tensor, common_scale: CommonScale | None = None

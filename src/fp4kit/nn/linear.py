@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import torch
 
-from .. import validation
-from ..formats import FLOAT_DTYPES
-from ..functional import dequantize, quantize
-from ..tensor import FP4Tensor
+from ..core import validation
+from ..core.formats import FLOAT_DTYPES
+from ..core.tensor import FP4Tensor
+from ..ops.functional import dequantize, quantize
 from .base import FP4Module, autocast
 from .dense_view import dense_view
 from .overrides import Method, is_watched
@@ -50,7 +50,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         activation_scale: torch.Tensor | None = None,
     ) -> None:
         super().__init__()
-        validation.check_linear(weight, bias, activations)
+        validation.check_linear_layer(weight, bias, activations)
         self.out_features, self.in_features = weight.shape
         self.activations = activations
         self._dense_dtype = torch.float32 if bias is None else bias.dtype

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..torch_internals import may_have_global_hooks
+from ..core.torch_internals import may_have_global_hooks
 
 # The attributes in which a module keeps its hooks, those for its state too.
 HOOK_ATTRIBUTES = tuple(name for name in vars(torch.nn.Module()) if "hook" in name)

@@ -2,18 +2,18 @@
 
 from .decoding import dequantize
 from .encoding import automatic_global_scale, quantize
-from .products import gated, groups, product
-from .slots import check_ids, combine, gather, sort_slots
+from .matmul import gated, groups, linear
+from .moe_permute import check_ids, permute, sort_slots, unpermute
 
 __all__ = [
     "automatic_global_scale",
     "check_ids",
-    "combine",
     "dequantize",
     "gated",
-    "gather",
     "groups",
-    "product",
+    "linear",
+    "permute",
     "quantize",
     "sort_slots",
+    "unpermute",
 ]

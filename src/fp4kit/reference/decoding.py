@@ -2,8 +2,8 @@
 
 import torch
 
-from ..formats import FORMATS, Format
-from ..tensor import FP4Tensor
+from ..core.formats import FORMATS, Format
+from ..core.tensor import FP4Tensor
 from .panels import panels, row_multiple_of
 
 

@@ -5,9 +5,9 @@ import math
 
 import torch
 
-from .. import formats, shuffles
-from ..formats import FORMATS, MXFP4, NVFP4, Format
-from ..tensor import FP4Tensor
+from ..core import formats, swizzles
+from ..core.formats import FORMATS, MXFP4, NVFP4, Format
+from ..core.tensor import FP4Tensor
 from .decoding import e2m1_values, scale_values
 from .panels import panels
 
@@ -37,7 +37,7 @@ def quantize(
         codes[panel] = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).flatten(-2)
         scales[panel] = scale_bytes.squeeze(-1)
     if scale_layout != "plain":
-        scales = shuffles.SCALE_SHUFFLES[scale_layout].apply(torch.atleast_2d(scales))
+        scales = swizzles.SCALE_SHUFFLES[scale_layout].apply(torch.atleast_2d(scales))
     return FP4Tensor(codes, scales.view(spec.scale_dtype), format, global_scale, scale_layout=scale_layout)
 
 

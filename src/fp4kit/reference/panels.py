@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..tensor import FP4Tensor
+from ..core.tensor import FP4Tensor
 
 _PANEL_ELEMENTS = 1 << 20
 

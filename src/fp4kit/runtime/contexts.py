@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..torch_internals import current_raw_stream
+from ..core.torch_internals import current_raw_stream
 
 
 class Share(NamedTuple):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..arguments import check_name
-from ..torch_internals import current_device
+from ..core.checks import check_name
+from ..core.torch_internals import current_device
 from .contexts import Share, current_share
 
 # The architectures that we compile for: a chip, its multiprocessors, and a block's KiB of shared memory.

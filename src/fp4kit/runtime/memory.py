@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..torch_internals import current_device
-from ..torch_internals import empty_strided_cpu as _empty_strided_cpu
-from ..torch_internals import empty_strided_cuda as _empty_strided_cuda
+from ..core.torch_internals import current_device
+from ..core.torch_internals import empty_strided_cpu as _empty_strided_cpu
+from ..core.torch_internals import empty_strided_cuda as _empty_strided_cuda
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:

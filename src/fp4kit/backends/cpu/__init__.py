@@ -4,12 +4,12 @@ import sys
 
 import torch
 
-from ...problems import Combination, Dequantization, Gathering, Product, Quantization
+from ...core.problems import Dequantization, Linear, Permute, Quantization, Unpermute
 from ...runtime.device import is_gpu
-from ..interface import Backend, no_kernels
+from ..common.interface import Backend, no_kernels
 from .convert import plan_dequantization, plan_quantization
-from .experts import plan_combination, plan_gathering
-from .product import plan_product
+from .linear import plan_linear
+from .moe_permute import plan_permute, plan_unpermute
 
 __all__ = ["BACKEND"]
 
@@ -26,10 +26,10 @@ BACKEND = Backend(
     "cpu",
     _obstacle,
     {
-        Product: plan_product,
+        Linear: plan_linear,
         Quantization: plan_quantization,
         Dequantization: plan_dequantization,
-        Gathering: plan_gathering,
-        Combination: plan_combination,
+        Permute: plan_permute,
+        Unpermute: plan_unpermute,
     },
 )

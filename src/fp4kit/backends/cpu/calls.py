@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ...torch_internals import parallel_for_address
-from .. import abi
+from ...core.torch_internals import parallel_for_address
+from ..common import abi
 from . import compiler, variants
 
 _WORD = 8

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from ...runtime import cache
-from ..interface import Declined
+from ..common.interface import Declined
 from .variants import Variant
 
 # They follow any in CC, and so undo them: quantizing needs every rounding where the source has it.

@@ -2,12 +2,12 @@
 
 import torch
 
-from ...formats import MX_RULE_CARRY
-from ...problems import Dequantization, Explanation, Plan, Quantization
+from ...core.formats import MX_RULE_CARRY
+from ...core.problems import Dequantization, Explanation, Plan, Quantization
+from ...core.tensor import FP4Tensor
 from ...runtime import memory
-from ...tensor import FP4Tensor
-from .. import abi, conversions
-from ..conversions import extent, matrices
+from ..common import abi, conversions
+from ..common.conversions import extent, matrices
 from . import structs, variants
 from .calls import Call
 
@@ -35,7 +35,9 @@ def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
         return q
 
     explanation = Explanation("cpu", "quantize", f"writes {scale_layout} scales directly", (str(call),))
-    return Plan(run, explanation, variants.trial("quantize", conversions.TRIAL_SIZES, plan_quantization))
+    return Plan(
+        run, explanation, variants.self_test("quantize", conversions.SELF_TEST_SIZES, plan_quantization)
+    )
 
 
 def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.Tensor]:
@@ -52,4 +54,6 @@ def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.T
         return result
 
     explanation = Explanation("cpu", "dequantize", "one pass over any layout", (str(call),))
-    return Plan(run, explanation, variants.trial("dequantize", conversions.TRIAL_SIZES, plan_dequantization))
+    return Plan(
+        run, explanation, variants.self_test("dequantize", conversions.SELF_TEST_SIZES, plan_dequantization)
+    )

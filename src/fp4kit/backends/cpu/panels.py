@@ -9,7 +9,7 @@ import torch
 
 from ...runtime import memory
 from ...runtime.device import flushes_subnormals
-from .. import abi
+from ..common import abi
 from . import structs
 from .calls import Call
 
@@ -19,7 +19,7 @@ _COLUMN_MULTIPLE = 256  # where kernels/decode.h can start
 _ONEDNN_MODES = "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"
 _CPU = torch.device("cpu")
 
-# Takes the tensors of `abi.Product.slots`, and each batch or group to multiply, with its tokens.
+# Takes the tensors of `abi.LinearArgs.slots`, and each batch or group to multiply, with its tokens.
 Multiply = Callable[[Sequence[torch.Tensor | None], Iterable[tuple[int, slice]]], None]
 
 
@@ -28,7 +28,7 @@ def pitch(columns: int) -> int:
     return columns + 16
 
 
-def multiplier(p: abi.Product, gated: bool) -> tuple[Multiply, tuple[str, ...]]:
+def multiplier(p: abi.LinearArgs, gated: bool) -> tuple[Multiply, tuple[str, ...]]:
     """It may run only while `blas_is_exact`."""
     projections = 1 + gated
     tokens, rows = _even_step(p.tokens, TOKENS, 1), _even_step(p.rows, ROWS, 16)

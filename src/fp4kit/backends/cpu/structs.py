@@ -2,12 +2,12 @@
 
 import ctypes
 
-from ..abi import Extent, Operand, Product, Slots, Strided, fields
+from ..common.abi import Extent, LinearArgs, Operand, Routing, Strided, fields
 
 
 class Multiplication(ctypes.Structure):
     _fields_ = (
-        ("product", Product),
+        ("product", LinearArgs),
         ("staged", Strided),
         *fields(ctypes.c_int64, "slab_batches slab_tokens"),
     )
@@ -15,7 +15,7 @@ class Multiplication(ctypes.Structure):
 
 class GroupedMultiplication(ctypes.Structure):
     _fields_ = (
-        ("product", Product),
+        ("product", LinearArgs),
         *fields(Strided, "staged offsets"),
         *fields(ctypes.c_int64, "slab_tokens panel_tokens"),
     )
@@ -31,7 +31,7 @@ class Expansion(ctypes.Structure):
 
 class Finishing(ctypes.Structure):
     _fields_ = (
-        ("product", Product),
+        ("product", LinearArgs),
         ("sums", Strided),
         *fields(ctypes.c_int64, "batch first_token tokens first_row rows"),
     )
@@ -53,13 +53,13 @@ class Part(ctypes.Structure):
     _fields_ = (*fields(Strided, "source target"), ("bytes", ctypes.c_int64))
 
 
-class Gathering(ctypes.Structure):
-    _fields_ = (("slots", Slots), *fields(Strided, "offsets positions"), ("parts", Part * 3))
+class Permute(ctypes.Structure):
+    _fields_ = (("slots", Routing), *fields(Strided, "offsets positions"), ("parts", Part * 3))
 
 
-class Combination(ctypes.Structure):
+class Unpermute(ctypes.Structure):
     _fields_ = (
-        ("slots", Slots),
+        ("slots", Routing),
         *fields(Strided, "values weights positions out"),
         *fields(ctypes.c_int, "weight_kind out_kind"),
         ("columns", ctypes.c_int64),

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...problems import Plan, Sizes, Trial
+from ...core.problems import Plan, SelfTest, Sizes
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def is_proven() -> bool:
     return platform.machine() == "x86_64"
 
 
-def trial(
+def self_test(
     kernel: str, sizes: Sizes, plan: Callable[[Any], Plan[Any, Any]], mode: Hashable = None
-) -> Trial | None:
-    return None if is_proven() else Trial(f"cpu {kernel}", sizes, plan, mode)
+) -> SelfTest | None:
+    return None if is_proven() else SelfTest(f"cpu {kernel}", sizes, plan, mode)

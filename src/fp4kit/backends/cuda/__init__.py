@@ -2,15 +2,23 @@
 
 import importlib.util
 
-from ...problems import Combination, Dequantization, Gathering, Mixture, Product, ProductList, Quantization
+from ...core.problems import (
+    Dequantization,
+    Linear,
+    LinearList,
+    MoE,
+    Permute,
+    Quantization,
+    Unpermute,
+)
 from ...runtime.device import GpuFacts
-from ..interface import Backend, for_gpus
+from ..common.interface import Backend, for_gpus
 from .convert import plan_dequantization, plan_quantization
-from .experts import plan_mixture
 from .floor import read_only
 from .grouped import plan_list
-from .product import plan_product, reluctance
-from .slots import plan_combination, plan_gathering
+from .linear import plan_linear, reluctance
+from .moe import plan_moe
+from .moe_permute import plan_permute, plan_unpermute
 
 __all__ = ["BACKEND", "read_only"]
 
@@ -30,13 +38,13 @@ BACKEND = Backend(
     "cuda",
     for_gpus(_obstacle),
     {
-        Product: plan_product,
+        Linear: plan_linear,
         Quantization: plan_quantization,
         Dequantization: plan_dequantization,
-        ProductList: plan_list,
-        Mixture: plan_mixture,
-        Gathering: plan_gathering,
-        Combination: plan_combination,
+        LinearList: plan_list,
+        MoE: plan_moe,
+        Permute: plan_permute,
+        Unpermute: plan_unpermute,
     },
     reluctance,
 )

@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Iterator
 
 from ...runtime.device import GpuFacts
-from .. import lists
-from ..abi import FLOAT_KINDS, FP4_KINDS, Kind, Layout
-from . import convert, folding, gemm_config, grouped_config, slots, variants
-from .compiler import Kernel
-from .config import Decoding, Output, TokenSource
-from .gemv_config import GEMV_DEPTHS, GEMV_WARPS
+from ..common import linear_lists
+from ..common.abi import FLOAT_KINDS, FP4_KINDS, Kind, Layout
+from . import convert, moe_permute, variants
+from .heuristics import gemm_config, grouped_config
+from .heuristics.config import Decoding, Output, TokenSource
+from .heuristics.gemv_config import GEMV_DEPTHS, GEMV_WARPS
+from .jit.compiler import Kernel
+from .launch import folding
 
 
 def kernels(gpu: GpuFacts, every_variant: bool = True) -> Iterator[Kernel]:
@@ -46,7 +48,7 @@ def _hopper_kernels(chosen: list[variants.Variant]) -> Iterator[Kernel]:
 def _expert_kernels(chosen: list[variants.Variant], gpu: GpuFacts) -> Iterator[Kernel]:
     yield Kernel.of("grouped_generic")
     yield from (Kernel.of("gather", id_bytes=size) for size in (4, 8))
-    yield from (Kernel.of("combine", columns=columns) for columns in slots.COMBINED_COLUMNS)
+    yield from (Kernel.of("combine", columns=columns) for columns in moe_permute.COMBINED_COLUMNS)
     for variant in chosen:
         if variant.source is not TokenSource.EXPAND_FP4:
             yield from (variant.gemv_kernel(1, depth, False, "slot_gemv") for depth in _depths(variant, gpu))
@@ -54,7 +56,7 @@ def _expert_kernels(chosen: list[variants.Variant], gpu: GpuFacts) -> Iterator[K
         for output in outputs:
             for tile in grouped_config.tiles_for(output):
                 yield from (variant.grouped_kernel(tile, decoding, output) for decoding in tile.decodings)
-    for tile, capacity in itertools.product(grouped_config.TILES, lists.CAPACITIES):
+    for tile, capacity in itertools.product(grouped_config.TILES, linear_lists.CAPACITIES):
         yield variants.LISTED.grouped_kernel(tile, Decoding.PERMUTED, Output.PLAIN_16_BITS, capacity)
 
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from ...formats import FORMATS, MX_RULE_CARRY, NVFP4
-from ...problems import Dequantization, Explanation, Plan, Quantization, Trial
+from ...core.formats import FORMATS, MX_RULE_CARRY, NVFP4
+from ...core.problems import Dequantization, Explanation, Plan, Quantization, SelfTest
+from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from ...runtime.device import gpu_facts
-from ...tensor import FP4Tensor
-from .. import abi, conversions
-from ..conversions import extent, matrices
-from ..counting import ceil_div
-from . import structs
-from .compiler import Kernel
-from .driver import Launch
+from ..common import abi, conversions
+from ..common.conversions import extent, matrices
+from ..common.counting import ceil_div
+from .jit.compiler import Kernel
+from .jit.driver import Launch
+from .launch import structs
 
 _THREADS = 256
 _AMAX_THREADS = 1024
@@ -104,14 +104,14 @@ def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization,
         return q
 
     launches = tuple(str(step) for step in (amax, launch) if step)
-    trial = _trial(quantize_kernel(*kinds, large), device, partial(_plan_quantization, large=large))
+    self_test = _trial(quantize_kernel(*kinds, large), device, partial(_plan_quantization, large=large))
     return Plan(
-        run, Explanation("cuda", "quantize", f"writes {scale_layout} scales directly", launches), trial
+        run, Explanation("cuda", "quantize", f"writes {scale_layout} scales directly", launches), self_test
     )
 
 
-def _trial(kernel: Kernel, device: torch.device, plan: Callable[[Any], Plan[Any, Any]]) -> Trial | None:
-    return None if gpu_facts(device).is_hopper else Trial(kernel, conversions.TRIAL_SIZES, plan)
+def _trial(kernel: Kernel, device: torch.device, plan: Callable[[Any], Plan[Any, Any]]) -> SelfTest | None:
+    return None if gpu_facts(device).is_hopper else SelfTest(kernel, conversions.SELF_TEST_SIZES, plan)
 
 
 def _amax_launch(x: torch.Tensor) -> Launch:

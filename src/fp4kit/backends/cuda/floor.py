@@ -3,9 +3,9 @@
 import torch
 
 from ...runtime.device import gpu_facts
-from .. import abi
-from .compiler import Kernel
-from .driver import Launch
+from ..common import abi
+from .jit.compiler import Kernel
+from .jit.driver import Launch
 
 _BLOCKS_PER_SM = 4  # half of what fits, so that two calls overlap
 

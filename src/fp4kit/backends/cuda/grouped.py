@@ -4,14 +4,17 @@ from collections import Counter
 
 import torch
 
-from ...problems import Explanation, Product, ProductList
+from ...core.problems import Explanation, Linear, LinearList
 from ...runtime.device import GpuFacts, gpu_facts
-from .. import abi, lists, products
-from ..interface import Declined, NeedsQuantizedTokens
-from ..products import ProductPlan
-from . import driver, grouped_config, grouped_launches, variants
-from .config import Decoding, Output
-from .grouped_costs import Group
+from ..common import abi, linear_lists, linear_plans
+from ..common.interface import Declined, NeedsQuantizedTokens
+from ..common.linear_plans import LinearPlan
+from . import variants
+from .heuristics import grouped_config
+from .heuristics.config import Decoding, Output
+from .heuristics.grouped_costs import Group
+from .jit import driver
+from .launch import grouped_launches
 from .traits import output_of, shape_of, tensor_core_obstacle, variant_of
 
 
@@ -21,31 +24,31 @@ def require_hopper(device: torch.device) -> GpuFacts:
     return gpu
 
 
-def plan_product(problem: Product) -> ProductPlan:
+def plan_linear(problem: Linear) -> LinearPlan:
     gpu, obstacle, device = require_hopper(problem.device), tensor_core_obstacle(problem), problem.device
     if problem.activations == "nvfp4" or (problem.activations and obstacle):
         raise NeedsQuantizedTokens
-    p = products.describe(problem)
+    p = linear_plans.describe(problem)
     if obstacle is not None:
         launch = grouped_launches.generic(p, problem.up is not None, device)
-        return products.plan(
+        return linear_plans.plan(
             problem, launch, Explanation("cuda", "grouped_generic", obstacle, (str(launch),)), None
         )
 
     return _plan_gemm(problem, p, gpu)
 
 
-def plan_on_permuted_tokens(problem: Product, permutes_out: bool = False) -> ProductPlan:
+def plan_on_permuted_tokens(problem: Linear, permutes_out: bool = False) -> LinearPlan:
     """They are dense, and in the order of `Decoding.PERMUTED`. A gated product can leave its result so."""
     if obstacle := tensor_core_obstacle(problem):
         raise Declined(obstacle)
-    gpu, p = require_hopper(problem.device), products.describe(problem)
+    gpu, p = require_hopper(problem.device), linear_plans.describe(problem)
     return _plan_gemm(problem, p, gpu, come_permuted=True, permutes_out=permutes_out)
 
 
 def _plan_gemm(
-    problem: Product, p: abi.Product, gpu: GpuFacts, come_permuted: bool = False, permutes_out: bool = False
-) -> ProductPlan:
+    problem: Linear, p: abi.LinearArgs, gpu: GpuFacts, come_permuted: bool = False, permutes_out: bool = False
+) -> LinearPlan:
     variant, device = variant_of(problem, p, gpu), problem.device
     shape, output = shape_of(problem, p, variant), output_of(p, variant.gated)
     assert not permutes_out or (variant.gated and output is Output.PLAIN_16_BITS and p.rows % 64 == 0)
@@ -56,27 +59,27 @@ def _plan_gemm(
         p, variant, tile, decoding, output, device, come_permuted, permutes_out
     )
     reason = (
-        f"at {products.sizes(p)}, these TMA and wgmma tiles are predicted to suit {p.batches} even groups"
+        f"at {linear_plans.sizes(p)}, these TMA and wgmma tiles are predicted to suit {p.batches} even groups"
     )
-    return products.plan(
+    return linear_plans.plan(
         problem, runner, Explanation("cuda", "grouped_gemm", reason, tuple(map(str, steps))), None
     )
 
 
-def plan_list(problem: ProductList) -> lists.ListPlan:
+def plan_list(problem: LinearList) -> linear_lists.ListPlan:
     device = problem[0].device
-    gpu, ps = require_hopper(device), lists.describe(problem)
+    gpu, ps = require_hopper(device), linear_lists.describe(problem)
     for product, p in zip(problem, ps, strict=True):
         if tensor_core_obstacle(product) or variant_of(product, p, gpu) != variants.LISTED:
             raise Declined("the weights must be aligned, with scales in the cuBLAS layout")
         if output_of(p) is not Output.PLAIN_16_BITS:
             raise Declined("the outputs must lie in aligned pairs")
 
-    def prepare(ps: list[abi.Product]) -> tuple[products.Runner, tuple[driver.Launch, ...]]:
+    def prepare(ps: list[abi.LinearArgs]) -> tuple[linear_plans.Runner, tuple[driver.Launch, ...]]:
         groups = Counter(Group(p.tokens, p.rows, p.k) for p in ps)
         tile = grouped_config.choose(
             [groups], Decoding.PERMUTED, Output.PLAIN_16_BITS, False, driver.capacity(device)
         )
         return grouped_launches.listed(ps, tile, device)
 
-    return lists.plan(ps, prepare, "cuda", "grouped_gemm", None)
+    return linear_lists.plan(ps, prepare, "cuda", "grouped_gemm", None)

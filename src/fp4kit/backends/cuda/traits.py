@@ -4,18 +4,19 @@ import math
 
 import torch
 
-from ...formats import FORMATS
-from ...problems import Product
+from ...core.formats import FORMATS
+from ...core.problems import Linear
+from ...core.tensor import FP4Tensor
 from ...runtime.device import GpuFacts
-from ...tensor import FP4Tensor
-from .. import abi
-from ..abi import Kind, Layout
-from . import gemm_config, launches
-from .config import Decoding, Output, Shape, TokenSource
+from ..common import abi
+from ..common.abi import Kind, Layout
+from .heuristics import gemm_config
+from .heuristics.config import Decoding, Output, Shape, TokenSource
+from .launch import gemv_launches
 from .variants import GEMV_SCALE_WIDTHS, SCALE_WIDTHS, Variant
 
 
-def output_of(p: abi.Product, gated: bool = False) -> Output:
+def output_of(p: abi.LinearArgs, gated: bool = False) -> Output:
     size = 4 if p.out_kind == Kind.FLOAT32 else 2
     in_pairs = p.out.rows_aligned(2 * size, size) and p.out.has_narrow_pitch and p.rows % 2 == 0
     if not in_pairs or p.x.global_scale.row != 0 or (gated and size == 4):
@@ -23,7 +24,7 @@ def output_of(p: abi.Product, gated: bool = False) -> Output:
     return Output.PLAIN_FLOAT32 if size == 4 else Output.PLAIN_16_BITS
 
 
-def shape_of(problem: Product, p: abi.Product, variant: Variant) -> Shape:
+def shape_of(problem: Linear, p: abi.LinearArgs, variant: Variant) -> Shape:
     float32_out = p.out_kind == Kind.FLOAT32
     decodings = [Decoding.PERMUTED]
     if variant.source.copies and p.x.values.suits_tma(2, p.batches if problem.batch_axes else 1, p.tokens):
@@ -41,13 +42,14 @@ def shape_of(problem: Product, p: abi.Product, variant: Variant) -> Shape:
         source=variant.source,
         decodings=tuple(decodings),
         gemv_slot_bytes=variant.gemv_slot_bytes if scales_end_on_words(problem) else None,
-        streamable_tokens=variant.source.copies and launches.can_stage_in_place(p.x, p.k, variant.source),
+        streamable_tokens=variant.source.copies
+        and gemv_launches.can_stage_in_place(p.x, p.k, variant.source),
         float32_out=float32_out,
         plain_output=output_of(p) is Output.PLAIN_16_BITS,
     )
 
 
-def tensor_core_obstacle(problem: Product) -> str | None:
+def tensor_core_obstacle(problem: Linear) -> str | None:
     x, w, up = problem.x, problem.w, problem.w if problem.up is None else problem.up
     if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.activations is None:
         return "float32 tokens keep float32 accuracy, which tensor cores lack"
@@ -65,13 +67,13 @@ def tensor_core_obstacle(problem: Product) -> str | None:
     return None
 
 
-def scales_end_on_words(problem: Product) -> bool:
+def scales_end_on_words(problem: Linear) -> bool:
     """The few-token kernel copies scales in aligned words, and must not read past the last one."""
     scales = (w.scales for w in (problem.w, problem.up) if w is not None)
     return all((tensor.data_ptr() + abi.span(tensor)) % 4 == 0 for tensor in scales)
 
 
-def variant_of(problem: Product, p: abi.Product, gpu: GpuFacts) -> Variant:
+def variant_of(problem: Linear, p: abi.LinearArgs, gpu: GpuFacts) -> Variant:
     w, gated = p.projections[0].weights, problem.up is not None
     if problem.activations is not None:
         source = TokenSource.QUANTIZE_MXFP4

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..abi import FP4_KINDS, Kind, Layout
-from .compiler import Kernel
-from .config import Decoding, Output, TokenSource
-from .gemm_config import GemmTile
-from .gemv_config import GEMV_WARPS
-from .grouped_config import MOST_ROUNDS
+from ..common.abi import FP4_KINDS, Kind, Layout
+from .heuristics.config import Decoding, Output, TokenSource
+from .heuristics.gemm_config import GemmTile
+from .heuristics.gemv_config import GEMV_WARPS
+from .heuristics.grouped_config import MOST_ROUNDS
+from .jit.compiler import Kernel
 
 SCALE_WIDTHS = {Layout.PLAIN: (16, 4, 2, 1), Layout.CUBLAS: (4, 2, 1), Layout.AITER: (1,)}
 # Where gemv is the only kernel. It takes no more than a word at a time.

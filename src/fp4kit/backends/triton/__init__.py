@@ -4,10 +4,10 @@ import importlib.util
 from collections.abc import Iterator
 from functools import partial
 
-from ...problems import Combination, Dequantization, Gathering, Product, ProductList, Quantization
+from ...core.problems import Dequantization, Linear, LinearList, Permute, Quantization, Unpermute
 from ...runtime.device import BLACKWELL, GpuFacts
-from ..interface import Backend, for_gpus
-from . import convert, experts, listed, native, portable, vendor
+from ..common.interface import Backend, for_gpus
+from . import convert, listed, moe_permute, native, portable, vendor
 from .compiler import Kernel
 
 
@@ -16,7 +16,7 @@ def catalog(gpu: GpuFacts) -> Iterator[Kernel]:
     yield from portable.kernels(gpu)
     yield from listed.kernels(gpu, native=False)
     yield from convert.kernels()
-    yield from experts.kernels()
+    yield from moe_permute.kernels()
     if _native_obstacle(gpu) is None:
         yield from native.kernels(gpu)
         yield from listed.kernels(gpu, native=True)
@@ -40,20 +40,20 @@ def _vendor_obstacle(gpu: GpuFacts) -> str | None:
     return portable_obstacle(gpu)
 
 
-VENDOR = Backend("cublas", for_gpus(_vendor_obstacle), {Product: vendor.plan_product}, vendor.reluctance)
+VENDOR = Backend("cublas", for_gpus(_vendor_obstacle), {Linear: vendor.plan_linear}, vendor.reluctance)
 NATIVE = Backend(
     "triton-fp4",
     for_gpus(_native_obstacle),
-    {Product: native.plan_product, ProductList: partial(listed.plan_list, native=True)},
+    {Linear: native.plan_linear, LinearList: partial(listed.plan_list, native=True)},
 )
 PORTABLE = Backend(
     "triton",
     for_gpus(portable_obstacle),
     {
-        Product: portable.plan_product,
-        ProductList: partial(listed.plan_list, native=False),
-        Gathering: experts.plan_gathering,
-        Combination: experts.plan_combination,
+        Linear: portable.plan_linear,
+        LinearList: partial(listed.plan_list, native=False),
+        Permute: moe_permute.plan_permute,
+        Unpermute: moe_permute.plan_unpermute,
         Quantization: convert.plan_quantization,
         Dequantization: convert.plan_dequantization,
     },

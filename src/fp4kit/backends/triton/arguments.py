@@ -8,9 +8,9 @@ from typing import NamedTuple, NewType
 
 import torch
 
-from ...problems import Gating
-from .. import abi
-from ..abi import Kind
+from ...core.problems import Gating
+from ..common import abi
+from ..common.abi import Kind
 
 Address = NewType("Address", int)
 Stride = NewType("Stride", int)  # in bytes
@@ -44,7 +44,7 @@ class OperandLayout(NamedTuple):
 
 
 class Addresses(NamedTuple):
-    """Those of `abi.Product.slots`, and that of any workspace, or of a grouped product's offsets."""
+    """Those of `abi.LinearArgs.slots`, and that of any workspace, or of a grouped product's offsets."""
 
     x: Address
     x_scales: Address
@@ -193,7 +193,7 @@ def product_addresses(
     return addresses(tensors if len(tensors) == len(Addresses._fields) else (*tensors, workspace))
 
 
-def geometry(p: abi.Product) -> Geometry:
+def geometry(p: abi.LinearArgs) -> Geometry:
     gate, up = p.projections
     return Geometry(
         operand_layout(p.x),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...runtime.device import SM_100_FAMILY, SM_120_FAMILY, GpuFacts
-from ..counting import ceil_div, most_token_tiles
+from ..common.counting import ceil_div, most_token_tiles
 
 # Ampere's tensor cores lose up to 1.25 * 2^-24 of the running sum for each column, twice what Hopper's do.
 RUN_K = 1536

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import torch
 
-from ...formats import FORMATS, MX_RULE_CARRY, NVFP4
-from ...problems import Dequantization, Explanation, Plan, Quantization, Trial
+from ...core.formats import FORMATS, MX_RULE_CARRY, NVFP4
+from ...core.problems import Dequantization, Explanation, Plan, Quantization, SelfTest
+from ...core.tensor import FP4Tensor
 from ...runtime import memory
-from ...tensor import FP4Tensor
-from .. import abi, conversions
-from ..abi import FLOAT_KINDS, FP4_KINDS, Kind
-from ..conversions import extent, matrices
-from ..counting import ceil_div
-from ..interface import Declined, NeedsCopy
+from ..common import abi, conversions
+from ..common.abi import FLOAT_KINDS, FP4_KINDS, Kind
+from ..common.conversions import extent, matrices
+from ..common.counting import ceil_div
+from ..common.interface import Declined, NeedsCopy
 from . import arguments
 from .arguments import Conversion, operand_layout
 from .compiler import Kernel, constants
@@ -50,7 +50,7 @@ def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
 
     launches = tuple(str(step) for step in (amax, launch) if step)
     explanation = Explanation("triton", "quantize", f"writes {scale_layout} scales directly", launches)
-    return Plan(run, explanation, Trial(launch.kernel, conversions.TRIAL_SIZES, plan_quantization))
+    return Plan(run, explanation, SelfTest(launch.kernel, conversions.SELF_TEST_SIZES, plan_quantization))
 
 
 def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.Tensor]:
@@ -64,7 +64,7 @@ def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.T
         return result
 
     explanation = Explanation("triton", "dequantize", "one pass over any layout", (str(launch),))
-    return Plan(run, explanation, Trial(launch.kernel, conversions.TRIAL_SIZES, plan_dequantization))
+    return Plan(run, explanation, SelfTest(launch.kernel, conversions.SELF_TEST_SIZES, plan_dequantization))
 
 
 def dequantizing(q: abi.Operand, kind: Kind, sizes: abi.Extent, device: torch.device) -> Launch:

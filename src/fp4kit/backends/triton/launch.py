@@ -8,7 +8,7 @@ import torch
 
 from ...runtime.contexts import may_lack_context
 from ...runtime.device import gpu_facts
-from ..interface import Declined
+from ..common.interface import Declined
 from .compiler import Kernel, compile_kernel, naming_the_cache
 
 

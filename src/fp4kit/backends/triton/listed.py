@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from ...problems import ProductList, Sizes, Trial
+from ...core.problems import LinearList, SelfTest, Sizes
 from ...runtime import memory
 from ...runtime.device import GpuFacts, gpu_facts
-from .. import abi, lists
-from ..abi import Layout
-from ..counting import ceil_div
-from ..interface import Declined
-from ..lists import ListPlan
-from ..products import Runner
+from ..common import abi, linear_lists
+from ..common.abi import Layout
+from ..common.counting import ceil_div
+from ..common.interface import Declined
+from ..common.linear_lists import ListPlan
+from ..common.linear_plans import Runner
 from . import arguments, config, signs, tiled
 from .arguments import ListedAddresses, ListedSizes, Stride
 from .compiler import Kernel, constants
@@ -29,23 +29,23 @@ _TRIAL_SIZES = Sizes(131, 144, RUN_K + 192)
 
 class _Step(NamedTuple):
     kernel: Kernel
-    programs: Callable[[abi.Product], int]
+    programs: Callable[[abi.LinearArgs], int]
 
 
-def plan_list(problem: ProductList, native: bool) -> ListPlan:
+def plan_list(problem: LinearList, native: bool) -> ListPlan:
     if native and gpu_facts(problem[0].device).is_amd:
         raise Declined("scaled MFMA takes only MXFP4")
-    for p in lists.describe(problem):
+    for p in linear_lists.describe(problem):
         if p.k % 64 or not all(_suits(q, p.k) for q in (p.x, p.projections[0].weights)):
             raise Declined("K must be a multiple of 64, with aligned codes and scales in the cuBLAS layout")
         if p.rows % 8 or not p.out.rows_aligned(16, 2):
             raise Declined("the outputs must lie in aligned runs of 16 bytes")
-    return _plan(problem, native, lists.capacity(len(problem)))
+    return _plan(problem, native, linear_lists.capacity(len(problem)))
 
 
 def kernels(gpu: GpuFacts, native: bool) -> Iterator[Kernel]:
     """All that `plan_list` can ask for."""
-    for capacity in () if native and gpu.is_amd else lists.CAPACITIES:
+    for capacity in () if native and gpu.is_amd else linear_lists.CAPACITIES:
         yield from (step.kernel for step in _steps(gpu, native, capacity))
 
 
@@ -62,10 +62,10 @@ def _steps(gpu: GpuFacts, native: bool, capacity: int) -> tuple[_Step, _Step]:
         """The options are its warps, stages and registers."""
         return Kernel("listed_gemm", name, constants(capacity=capacity, **values), *options)
 
-    def tiles(p: abi.Product) -> int:
+    def tiles(p: abi.LinearArgs) -> int:
         return ceil_div(p.tokens, tile.tokens) * ceil_div(p.rows, tile.lines)
 
-    def expanded_tiles(p: abi.Product) -> int:
+    def expanded_tiles(p: abi.LinearArgs) -> int:
         return ceil_div(p.tokens, _EXPANDED_TOKENS) * ceil_div(p.k, _EXPANDED_K)
 
     options = tile.warps, 2 if native and gpu.rehearses else tile.stages, tile.registers
@@ -85,11 +85,11 @@ def _steps(gpu: GpuFacts, native: bool, capacity: int) -> tuple[_Step, _Step]:
     return _Step(expand, expanded_tiles), _Step(multiply, tiles)
 
 
-def _plan(problem: ProductList, native: bool, capacity: int) -> ListPlan:
+def _plan(problem: LinearList, native: bool, capacity: int) -> ListPlan:
     device = problem[0].device
     steps = _steps(gpu_facts(device), native, capacity)
 
-    def prepare(ps: list[abi.Product]) -> tuple[Runner, list[Launch]]:
+    def prepare(ps: list[abi.LinearArgs]) -> tuple[Runner, list[Launch]]:
         *expanded, workspace_bytes = itertools.accumulate((2 * p.tokens * p.k for p in ps), initial=0)
         new_workspace = None if native else memory.allocator((workspace_bytes,), torch.uint8, device)
         launches, spare = [], capacity - len(ps)
@@ -109,10 +109,12 @@ def _plan(problem: ProductList, native: bool, capacity: int) -> ListPlan:
         return runner, launches
 
     backend, name = ("triton-fp4", "listed_gemm") if native else ("triton", "listed_decoding_gemm")
-    trial = Trial(steps[not native].kernel, _TRIAL_SIZES, partial(_plan, native=native, capacity=capacity))
-    return lists.plan(lists.describe(problem), prepare, backend, name, trial)
+    self_test = SelfTest(
+        steps[not native].kernel, _TRIAL_SIZES, partial(_plan, native=native, capacity=capacity)
+    )
+    return linear_lists.plan(linear_lists.describe(problem), prepare, backend, name, self_test)
 
 
-def _sizes(p: abi.Product, expanded: int, first_program: int) -> ListedSizes:
+def _sizes(p: abi.LinearArgs, expanded: int, first_program: int) -> ListedSizes:
     pitches = p.x.values.row, p.projections[0].weights.values.row, p.out.row
     return ListedSizes(*pitches, Stride(expanded), p.tokens, p.rows, p.k, first_program)

@@ -6,14 +6,14 @@ from functools import partial
 
 import torch
 
-from ...problems import Explanation, Product, Trial
+from ...core.problems import Explanation, Linear, SelfTest
+from ...core.tensor import FP4Tensor
 from ...runtime.device import GpuFacts, gpu_facts
-from ...tensor import FP4Tensor
-from .. import abi, products
-from ..abi import FP4_KINDS, Kind, Layout
-from ..counting import ceil_div
-from ..interface import Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens
-from ..products import ProductPlan
+from ..common import abi, linear_plans
+from ..common.abi import FP4_KINDS, Kind, Layout
+from ..common.counting import ceil_div
+from ..common.interface import Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens
+from ..common.linear_plans import LinearPlan
 from . import config, signs, tiled, tma
 from .compiler import Box, Kernel, constants
 from .config import MOST_FUSED_TOKENS, Tile
@@ -22,14 +22,14 @@ from .tiled import Choice, TiledProduct
 _OPERAND_SLOTS = 0, 3, 7  # of the codes of x, gate and up among a runner's tensors; their scales follow
 
 
-def plan_product(problem: Product) -> ProductPlan:
-    products.require_one_format(problem)
+def plan_linear(problem: Linear) -> LinearPlan:
+    linear_plans.require_one_format(problem)
     gpu = gpu_facts(problem.w.device)
     return _plan(problem, (_choose_for_amd if gpu.is_amd else _choose_for_blackwell)(problem, gpu))
 
 
 def kernels(gpu: GpuFacts) -> Iterator[Kernel]:
-    """All that `plan_product` can ask for."""
+    """All that `plan_linear` can ask for."""
     for gated, grouped, shuffled in itertools.product((False, True), repeat=3):
         for tile in _tiles(gpu, gated, grouped):
             if gpu.is_amd:
@@ -45,13 +45,13 @@ def _tiles(gpu: GpuFacts, gated: bool, grouped: bool) -> tuple[Tile, ...]:
     return config.grouped_native_tiles(gpu, gated) if grouped else config.native_tiles(gpu)
 
 
-def _choose_for_blackwell(problem: Product, gpu: GpuFacts) -> Choice:
+def _choose_for_blackwell(problem: Linear, gpu: GpuFacts) -> Choice:
     gated, grouped = problem.up is not None, problem.offsets is not None
     if problem.activations is not None:
         raise NeedsQuantizedTokens(
             "cublas" if problem.w.scale_layout == "cublas" and not grouped else "plain"
         )
-    p = products.describe(problem)
+    p = linear_plans.describe(problem)
     weights, shape, format = tiled.weights(problem, p), tiled.shape(problem, p), Kind(p.x.kind)
 
     def suits(q: abi.Operand, batches: int, rows: int) -> bool:
@@ -83,7 +83,7 @@ def _choose_for_blackwell(problem: Product, gpu: GpuFacts) -> Choice:
     return Choice(_blackwell_kernel(format, gated, grouped, in_tiles, chosen.tile, gpu), chosen)
 
 
-def _choose_for_amd(problem: Product, gpu: GpuFacts) -> Choice:
+def _choose_for_amd(problem: Linear, gpu: GpuFacts) -> Choice:
     if problem.w.format != "mxfp4":
         raise Declined("scaled MFMA takes only MXFP4")
     gated, grouped = problem.up is not None, problem.offsets is not None
@@ -92,7 +92,7 @@ def _choose_for_amd(problem: Product, gpu: GpuFacts) -> Choice:
         if x.dtype != torch.bfloat16 or problem.token_count > MOST_FUSED_TOKENS:
             raise NeedsQuantizedTokens
         tiles = tuple(tile for tile in tiles if tile.tokens <= MOST_FUSED_TOKENS)
-    p = products.describe(problem)
+    p = linear_plans.describe(problem)
     weights = tiled.weights(problem, p)
     if not all(tiled.has_aligned_codes(w, p.k) for w in weights):
         raise Declined("the weights' codes must lie in aligned runs of 16 bytes")
@@ -147,8 +147,8 @@ def _mfma_kernel(kind: Kind, gated: bool, grouped: bool, shuffled: bool, tile: T
     return Kernel("mfma_gemm", "mfma_gemm", values, tile.warps, tile.stages)
 
 
-def _plan(problem: Product, choice: Choice) -> ProductPlan:
-    p, kernel = products.describe(problem), choice.kernel
+def _plan(problem: Linear, choice: Choice) -> LinearPlan:
+    p, kernel = linear_plans.describe(problem), choice.kernel
     multiply = TiledProduct(problem, p, choice)
     repair = signs.Repair(problem, p) if problem.w.format == "nvfp4" else None
     tokens = p.x, p.batches if problem.batch_axes else 1, p.tokens
@@ -163,8 +163,10 @@ def _plan(problem: Product, choice: Choice) -> ProductPlan:
         if repair is not None:
             repair(tensors)
 
-    reason = f"at {products.sizes(p)}, these block-scaled tiles are predicted to be quickest"
+    reason = f"at {linear_plans.sizes(p)}, these block-scaled tiles are predicted to be quickest"
     launches = tuple(str(launch) for launch in (*multiply.launches, repair) if launch)
     sizes = choice.trial_sizes(whole_steps=any(dict(kernel.constants).get(n) for n in ("TILED", "SHUFFLED")))
-    trial = Trial(kernel, sizes, partial(_plan, choice=choice.trial), choice.trial)
-    return products.plan(problem, runner, Explanation("triton-fp4", kernel.name, reason, launches), trial)
+    self_test = SelfTest(kernel, sizes, partial(_plan, choice=choice.self_test), choice.self_test)
+    return linear_plans.plan(
+        problem, runner, Explanation("triton-fp4", kernel.name, reason, launches), self_test
+    )

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ...problems import Product
+from ...core.problems import Linear
 from ...runtime import memory
-from .. import abi
-from ..abi import Kind
-from ..counting import ceil_div
+from ..common import abi
+from ..common.abi import Kind
+from ..common.counting import ceil_div
 from . import arguments
 from .arguments import Schedule
 from .compiler import Kernel, constants
@@ -20,7 +20,7 @@ _DECODED_ROWS, _DECODED_K = 16, 256
 
 
 class PanelProduct:
-    def __init__(self, problem: Product, p: abi.Product, choice: Choice) -> None:
+    def __init__(self, problem: Linear, p: abi.LinearArgs, choice: Choice) -> None:
         (kernel, config), device, sizes = choice, problem.w.device, shape(problem, p)
         decoding = decoding_kernel(abi.KINDS[problem.w.format], Kind(p.x.kind), problem.up is not None)
         geometry, rows, steps = arguments.geometry(p), config.panel_rows(sizes), ceil_div(p.k, _DECODED_K)
@@ -35,7 +35,7 @@ class PanelProduct:
         self._new_panel = memory.allocator((lines, 2 * steps * _DECODED_K), torch.uint8, device)
 
     def __call__(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        """`tensors` are those of `abi.Product.slots`."""
+        """`tensors` are those of `abi.LinearArgs.slots`."""
         panel = self._new_panel()
         addresses = arguments.addresses((*tensors, panel))
         for launch in self.launches:

@@ -6,24 +6,24 @@ from functools import partial
 
 import torch
 
-from ...problems import Explanation, Product, Trial
+from ...core.problems import Explanation, Linear, SelfTest
+from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from ...runtime.device import GpuFacts, gpu_facts
-from ...tensor import FP4Tensor
-from .. import abi, products
-from ..abi import FLOAT_KINDS, FP4_KINDS, Kind
-from ..interface import Declined, NeedsCopy, NeedsQuantizedTokens
-from ..products import ProductPlan
+from ..common import abi, linear_plans
+from ..common.abi import FLOAT_KINDS, FP4_KINDS, Kind
+from ..common.interface import Declined, NeedsCopy, NeedsQuantizedTokens
+from ..common.linear_plans import LinearPlan
 from . import arguments, config, convert, panels, tiled
 from .compiler import Kernel, constants
 from .config import GENERAL_TILE, Tile
 from .tiled import Choice, TiledProduct
 
 
-def plan_product(problem: Product) -> ProductPlan:
+def plan_linear(problem: Linear) -> LinearPlan:
     if problem.activations is not None:
         raise NeedsQuantizedTokens
-    p, gpu = products.describe(problem), gpu_facts(problem.w.device)
+    p, gpu = linear_plans.describe(problem), gpu_facts(problem.w.device)
     weights, expands = tiled.weights(problem, p), isinstance(problem.x, FP4Tensor)
     if len({(w.code_layout, w.scale_layout, w.values.column, w.scales.column) for w in weights}) > 1:
         raise Declined("gate and up are in different layouts")
@@ -42,7 +42,7 @@ def plan_product(problem: Product) -> ProductPlan:
 
 
 def kernels(gpu: GpuFacts) -> Iterator[Kernel]:
-    """All that `plan_product` can ask for, but for the conversions."""
+    """All that `plan_linear` can ask for, but for the conversions."""
     for format, kind, gated in itertools.product(FP4_KINDS, FLOAT_KINDS, (False, True)):
         for grouped in (False, True) if gated else (False,):
             tiles = *_fast_tiles(gpu, format, kind, grouped), GENERAL_TILE
@@ -80,8 +80,8 @@ def _kernel(format: Kind, kind: Kind, gated: bool, grouped: bool, tile: Tile) ->
     return Kernel("decoding_gemm", "decoding_gemm", values, tile.warps, tile.stages, tile.registers)
 
 
-def _plan(problem: Product, choice: Choice) -> ProductPlan:
-    p, device = products.describe(problem), problem.w.device
+def _plan(problem: Linear, choice: Choice) -> LinearPlan:
+    p, device = linear_plans.describe(problem), problem.w.device
     expand, batches = None, p.batches if problem.batch_axes else 1
     if isinstance(problem.x, FP4Tensor):
         # Exact in bfloat16 without their global scale, which the product applies.
@@ -105,9 +105,13 @@ def _plan(problem: Product, choice: Choice) -> ProductPlan:
             "float32 tokens, and codes that are not in aligned runs of 16 bytes, take a slow general tile"
         )
     elif in_panels:
-        reason = f"at {products.sizes(p)}, it pays to decode each weight once, a panel of rows at a time"
+        reason = f"at {linear_plans.sizes(p)}, it pays to decode each weight once, a panel of rows at a time"
     else:
-        reason = f"at {products.sizes(p)}, these tiles are predicted to be quickest"
+        reason = f"at {linear_plans.sizes(p)}, these tiles are predicted to be quickest"
     launches = tuple(str(launch) for launch in (expand, *multiply.launches) if launch)
-    trial = Trial(choice.kernel, choice.trial_sizes(), partial(_plan, choice=choice.trial), choice.trial)
-    return products.plan(problem, runner, Explanation("triton", choice.kernel.name, reason, launches), trial)
+    self_test = SelfTest(
+        choice.kernel, choice.trial_sizes(), partial(_plan, choice=choice.self_test), choice.self_test
+    )
+    return linear_plans.plan(
+        problem, runner, Explanation("triton", choice.kernel.name, reason, launches), self_test
+    )

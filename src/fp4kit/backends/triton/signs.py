@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ...problems import Product
-from .. import abi
-from ..abi import Layout
-from ..counting import ceil_div, most_token_tiles
+from ...core.problems import Linear
+from ..common import abi
+from ..common.abi import Layout
+from ..common.counting import ceil_div, most_token_tiles
 from . import arguments
 from .compiler import Kernel, constants
 from .launch import Launch
@@ -17,7 +17,7 @@ _GROUPED_ROWS = 128  # experts are many, and their rows short
 
 
 class Repair:
-    def __init__(self, problem: Product, p: abi.Product) -> None:
+    def __init__(self, problem: Linear, p: abi.LinearArgs) -> None:
         if grouped := problem.offsets is not None:
             row_strips = min(p.batches, p.tokens) * ceil_div(p.rows, _GROUPED_ROWS)
             programs = most_token_tiles(p.tokens, p.batches + 1, STRIP) + row_strips
@@ -35,7 +35,7 @@ class Repair:
         self._launch(arguments.product_addresses(tensors))
 
 
-def strips(p: abi.Product) -> int:
+def strips(p: abi.LinearArgs) -> int:
     """Of one entry of a batch."""
     return ceil_div(p.tokens, STRIP) + ceil_div(p.rows, STRIP)
 

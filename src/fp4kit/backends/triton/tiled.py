@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...problems import Product, Sizes
+from ...core.problems import Linear, Sizes
 from ...runtime import memory
-from .. import abi
-from ..counting import ceil_div
-from ..interface import NeedsOwnResult
+from ..common import abi
+from ..common.counting import ceil_div
+from ..common.interface import NeedsOwnResult
 from . import arguments
 from .arguments import Schedule
 from .compiler import Kernel, constants
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
     config: Config
 
     @property
-    def trial(self) -> "Choice":
+    def self_test(self) -> "Choice":
         """The same kernels, with the splits and panels that a small problem has room for."""
         return Choice(
             self.kernel,
@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 
 
 class TiledProduct:
-    def __init__(self, problem: Product, p: abi.Product, choice: Choice) -> None:
+    def __init__(self, problem: Linear, p: abi.LinearArgs, choice: Choice) -> None:
         (kernel, config), device, sizes = choice, problem.w.device, shape(problem, p)
         fixed = arguments.geometry(p), Schedule(config.splits, config.band, 0, p.rows)
         self.launches = [Launch(kernel, device, config.programs(sizes), *fixed)]
@@ -60,7 +60,7 @@ def summing_kernel(gated: bool) -> Kernel:
     return Kernel("tiles", "sum_splits", constants(gated=gated, tokens=_SUMMED_TOKENS, rows=_SUMMED_ROWS))
 
 
-def shape(problem: Product, p: abi.Product) -> Shape:
+def shape(problem: Linear, p: abi.LinearArgs) -> Shape:
     size = problem.result_dtype.itemsize
     if p.out.column != size:
         raise NeedsOwnResult
@@ -69,7 +69,7 @@ def shape(problem: Product, p: abi.Product) -> Shape:
     return Shape(batches, p.tokens, p.rows, p.k, 1 + (problem.up is not None), aligned, size == 4, groups)
 
 
-def weights(problem: Product, p: abi.Product) -> list[abi.Operand]:
+def weights(problem: Linear, p: abi.LinearArgs) -> list[abi.Operand]:
     return [projection.weights for projection in p.projections[: 1 + (problem.up is not None)]]
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ...formats import FORMATS
-from .. import abi
-from ..abi import Kind
-from ..counting import ceil_div
+from ...core.formats import FORMATS
+from ..common import abi
+from ..common.abi import Kind
+from ..common.counting import ceil_div
 from .compiler import Box
 
 _BLOCKS = {abi.KINDS[name]: format.block for name, format in FORMATS.items()}

@@ -3,27 +3,27 @@
 import torch
 from torch.nn.functional import ScalingType, SwizzleType, scaled_mm
 
-from ...formats import FORMATS
-from ...problems import Explanation, Plan, Product, Sizes, Trial
+from ...core.formats import FORMATS
+from ...core.problems import Explanation, Linear, Plan, SelfTest, Sizes
+from ...core.tensor import FP4Tensor
 from ...runtime.device import SM_100_FAMILY, gpu_facts
-from ...tensor import FP4Tensor
-from .. import products
-from ..interface import Declined, NeedsOwnResult, NeedsQuantizedTokens
-from ..products import ProductPlan
+from ..common import linear_plans
+from ..common.interface import Declined, NeedsOwnResult, NeedsQuantizedTokens
+from ..common.linear_plans import LinearPlan
 from . import signs
 
 _FEWEST_TOKENS = 129  # an estimate, as we have run no Blackwell
 _TRIAL_TOKENS, _TRIAL_ROWS, _TRIAL_K = 131, 144, 1024
 
 
-def reluctance(problem: Product) -> str | None:
+def reluctance(problem: Linear) -> str | None:
     if problem.token_count < _FEWEST_TOKENS:
         return f"it is meant for {_FEWEST_TOKENS} tokens or more"
     return None if problem.out is None else "it would need a copy to out"
 
 
-def plan_product(problem: Product) -> ProductPlan:
-    products.require_one_format(problem)
+def plan_linear(problem: Linear) -> LinearPlan:
+    linear_plans.require_one_format(problem)
     if problem.up is not None or problem.w.ndim != 2:
         raise Declined("it has no gated, batched or grouped product")
     if problem.w.format == "mxfp4" and gpu_facts(problem.w.device).architecture not in SM_100_FAMILY:
@@ -42,13 +42,13 @@ def plan_product(problem: Product) -> ProductPlan:
         raise Declined(f"torch refuses it ({error})") from None
     if problem.out is not None:
         raise NeedsOwnResult
-    p = products.describe(problem)
+    p = linear_plans.describe(problem)
     repair = signs.Repair(problem, p) if problem.w.format == "nvfp4" else None
 
-    def run(problem: Product) -> torch.Tensor:
+    def run(problem: Linear) -> torch.Tensor:
         result = _multiply(problem)
         if repair is not None:
-            repair(products.tensors(problem, result))
+            repair(linear_plans.tensors(problem, result))
         return result
 
     launches = "torch's scaled_mm", *([] if repair is None else [str(repair)])
@@ -56,7 +56,7 @@ def plan_product(problem: Product) -> ProductPlan:
         "cublas", "scaled_mm", "both operands are as the vendor's kernels take them", launches
     )
     sizes = Sizes(_TRIAL_TOKENS, _TRIAL_ROWS, min(p.k, _TRIAL_K))
-    return Plan(run, explanation, Trial(f"scaled_mm of {problem.w.format}", sizes, plan_product))
+    return Plan(run, explanation, SelfTest(f"scaled_mm of {problem.w.format}", sizes, plan_linear))
 
 
 def _require_operand(name: str, q: FP4Tensor) -> None:
@@ -70,7 +70,7 @@ def _require_operand(name: str, q: FP4Tensor) -> None:
         raise Declined(f"the {name} have more than one global scale")
 
 
-def _require_epilogue(problem: Product, x: FP4Tensor) -> None:
+def _require_epilogue(problem: Linear, x: FP4Tensor) -> None:
     bias, dtype = problem.bias, problem.result_dtype
     has_global_scale = x.global_scale is not None or problem.w.global_scale is not None
     # torch's MXFP4 product takes a bias and drops it.
@@ -92,7 +92,7 @@ def _global_scales_are_safe() -> bool:
     return bool(torch.__version__ >= "2.14") and torch.cuda.device_count() <= 1
 
 
-def _multiply(problem: Product) -> torch.Tensor:
+def _multiply(problem: Linear) -> torch.Tensor:
     x, w, spec = problem.x, problem.w, FORMATS[problem.w.format]
     assert isinstance(x, FP4Tensor)
     scales = [[q.scales.view(spec.scale_dtype).view(-1)] for q in (x, w)]

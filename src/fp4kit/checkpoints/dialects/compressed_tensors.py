@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ...formats import FORMATS, MXFP4, NVFP4
-from ..documents import Json, objects
+from ...core.formats import FORMATS, MXFP4, NVFP4
+from ..files.documents import Json, objects
+from ..files.shards import Shards
 from ..fp8_scales import FP8, STATIC_FP8, KVCache
 from ..matrix import Matrix
-from ..shards import Shards
 from ..stored_fp4 import StoredFP4
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR, FP8Matrix
 from .interface import (

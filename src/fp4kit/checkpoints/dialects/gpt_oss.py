@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ...formats import MXFP4
-from ..documents import Json
+from ...core.formats import MXFP4
 from ..experts import Stack
-from ..shards import Shards
+from ..files.documents import Json
+from ..files.shards import Shards
 from ..stored_fp4 import StoredFP4
 from .interface import TOWER_GLOB, Contents, Dialect, Tensors, Writer, named
 

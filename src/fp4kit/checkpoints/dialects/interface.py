@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from ...formats import NVFP4
-from ..documents import Json
+from ...core.formats import NVFP4
 from ..experts import Stack
+from ..files.documents import Json
+from ..files.shards import Shards
 from ..fp8_scales import KVCache
 from ..matrix import Matrix
-from ..shards import Shards
 from ..stored_fp4 import StoredFP4
 
 Tensors = dict[str, torch.Tensor]

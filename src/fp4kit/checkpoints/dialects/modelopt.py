@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ...formats import FORMATS, MXFP4, NVFP4
-from ..documents import Json, objects
+from ...core.formats import FORMATS, MXFP4, NVFP4
 from ..experts import Stack
+from ..files.documents import Json, objects
+from ..files.shards import PACKED, Shards
 from ..fp8_scales import FP8, KVCache
 from ..matrix import Matrix
-from ..shards import PACKED, Shards
 from ..stored_fp4 import StoredFP4
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR, FP8Matrix
 from .interface import TOWER_GLOB, Contents, Dialect, Scheme, Tensors, Writer, named, scalar, stored_scales

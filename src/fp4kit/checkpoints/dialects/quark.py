@@ -4,9 +4,9 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from ...formats import MXFP4, NVFP4
-from ..documents import Json, objects
+from ...core.formats import MXFP4, NVFP4
 from ..experts import Stack, expert_name
+from ..files.documents import Json, objects
 from ..fp8_scales import FP8, KVCache
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR
 from .interface import TOWER_REGEX, Contents, Dialect, Scheme, Tensors, Writer, scalar, stored_scales

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ..documents import Json, objects, parse_json
-from ..shards import Shards
+from ..files.documents import Json, objects, parse_json
+from ..files.shards import Shards
 from ..stored_fp4 import StoredFP4
 from .interface import Dialect, named
 

@@ -8,7 +8,7 @@
 #define SLAB_BANDS 128
 
 typedef struct {
-  Product product;
+  LinearArgs product;
   Strided staged;  // [1, slab_tokens, K and a spare vector]
   Strided offsets;
   i64 slab_tokens;
@@ -27,13 +27,13 @@ typedef struct {
 } Slab;
 
 typedef struct {
-  const Product* product;
+  const LinearArgs* product;
   i64 first_token;
 } Ungrouped;
 
 static void stage_band(const void* context, i64 index) {
   const Slab* slab = context;
-  const Product* p = &slab->arguments->product;
+  const LinearArgs* p = &slab->arguments->product;
   Band* band = &slab->bands[index];
   for (i64 token = 0; token < band->tokens; token++) {
     float* staged = (float*)element(&slab->arguments->staged, 0, band->staged_row + token, 0);
@@ -44,7 +44,7 @@ static void stage_band(const void* context, i64 index) {
 
 static void multiply_tile(const void* context, i64 index) {
   const Slab* slab = context;
-  const Product* p = &slab->arguments->product;
+  const LinearArgs* p = &slab->arguments->product;
   const Strided* staged = &slab->arguments->staged;
   const i64 row_tiles = ceil_div(p->rows, TILE_ROWS), first_row = index % row_tiles * TILE_ROWS;
   const Band* band = &slab->bands[index / row_tiles];
@@ -54,7 +54,7 @@ static void multiply_tile(const void* context, i64 index) {
 
 // Leaves it empty.
 static void multiply_slab(Slab* slab, Threads threads) {
-  const Product* p = &slab->arguments->product;
+  const LinearArgs* p = &slab->arguments->product;
   const Threads stagers = {threads.parallel_for, staging_threads(slab->tokens * p->k, threads.count)};
   run_tasks(stagers, stage_band, slab, slab->band_count);
   run_tasks(threads, multiply_tile, slab, slab->band_count * ceil_div(p->rows, TILE_ROWS));
@@ -74,7 +74,7 @@ static void add_group(Slab* slab, Threads threads, i64 group, i64 start, i64 siz
 
 static void clear_token(const void* context, i64 index) {
   const Ungrouped* rest = context;
-  const Product* p = rest->product;
+  const LinearArgs* p = rest->product;
   for (i64 row = 0; row < p->rows; row += LANES) {
     u8* out = element(&p->out, 0, rest->first_token + index, row);
     store_floats(out, p->out.column, p->out_kind, p->rows - row, (Floats){0});
@@ -82,7 +82,7 @@ static void clear_token(const void* context, i64 index) {
 }
 
 void fp4kit_grouped(const Arguments* arguments, ParallelFor parallel_for, i64 thread_count) {
-  const Product* p = &arguments->product;
+  const LinearArgs* p = &arguments->product;
   const Threads threads = {parallel_for, thread_count};
   Band bands[SLAB_BANDS];
   Slab slab = {arguments, bands, 0, 0};

@@ -6,7 +6,7 @@
 #include "tile.h"
 
 typedef struct {
-  Product product;
+  LinearArgs product;
   Strided staged;  // [slab_batches, slab_tokens, K and a spare vector]
   i64 slab_batches, slab_tokens;
 } Arguments;
@@ -19,7 +19,7 @@ typedef struct {
 
 static void stage_token(const void* context, i64 index) {
   const Slab* slab = context;
-  const Product* p = &slab->arguments->product;
+  const LinearArgs* p = &slab->arguments->product;
   const i64 batch = index / slab->tokens, token = index % slab->tokens;
   float* staged = (float*)element(&slab->arguments->staged, batch, token, 0);
   expand_row(staged, &p->x, slab->first_batch + batch, slab->first_token + token, 0, p->k);
@@ -28,7 +28,7 @@ static void stage_token(const void* context, i64 index) {
 
 static void multiply_tile(const void* context, i64 index) {
   const Slab* slab = context;
-  const Product* p = &slab->arguments->product;
+  const LinearArgs* p = &slab->arguments->product;
   const Strided* staged = &slab->arguments->staged;
   const i64 first_row = index % slab->row_tiles * TILE_ROWS, token_tile = index / slab->row_tiles % slab->token_tiles;
   const i64 batch = index / slab->row_tiles / slab->token_tiles;
@@ -44,7 +44,7 @@ static void multiply_tile(const void* context, i64 index) {
 }
 
 void fp4kit_multiply(const Arguments* arguments, ParallelFor parallel_for, i64 thread_count) {
-  const Product* p = &arguments->product;
+  const LinearArgs* p = &arguments->product;
   for (i64 batch = 0; batch < p->batches; batch += arguments->slab_batches) {
     for (i64 token = 0; token < p->tokens; token += arguments->slab_tokens) {
       const i64 batches = MIN(p->batches - batch, arguments->slab_batches);

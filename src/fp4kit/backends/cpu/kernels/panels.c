@@ -10,7 +10,7 @@ typedef struct {
 } Expansion;
 
 typedef struct {
-  Product product;
+  LinearArgs product;
   Strided sums;  // [projection, token, row]
   Tile tile;
 } Finishing;

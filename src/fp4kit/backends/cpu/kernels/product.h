@@ -21,7 +21,7 @@ typedef struct {
   Kind out_kind;
   int batches, tokens, rows, k;  // if grouped, the batches are the groups, and x and out have no batch stride
   Gating gating;
-} Product;
+} LinearArgs;
 
 // With these, a task takes about 120 KB of stack.
 #define TILE_ROWS 48  // whole vectors, and whole groups of both kernels
@@ -32,7 +32,7 @@ typedef struct {
   i64 batch, first_token, tokens, first_row, rows;
 } Tile;
 
-INLINE int projection_count(const Product* p) { return p->projections[1].weights.values.data ? 2 : 1; }
+INLINE int projection_count(const LinearArgs* p) { return p->projections[1].weights.values.data ? 2 : 1; }
 
 // One value for each of the next `count` rows.
 INLINE Floats load_row_terms(const Strided* terms, Kind kind, i64 batch, i64 row, i64 count, float if_absent) {
@@ -56,7 +56,7 @@ INLINE Floats gated(Floats gate, Floats up, Gating gating) {
 
 // Applies the global scales, biases and activation, and stores a tile. sums[i] is projection i's, as [token, row];
 // each token's are `pitch` apart, and can be read to a whole vector.
-APART void finish_tile(const Product* p, Tile tile, const float* const sums[2], i64 pitch) {
+APART void finish_tile(const LinearArgs* p, Tile tile, const float* const sums[2], i64 pitch) {
   const int projections = projection_count(p);
   for (i64 token = 0; token < tile.tokens; token++) {
     const double token_scale = global_scale(&p->x, tile.batch, tile.first_token + token);

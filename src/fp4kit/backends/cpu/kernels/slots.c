@@ -8,7 +8,7 @@
 typedef struct {
   Strided ids;  // [1, tokens, top_k]
   int id_bytes, tokens, top_k, experts;
-} Slots;
+} Routing;
 
 // Of each token: its values, its scales or its global scale.
 typedef struct {
@@ -17,25 +17,25 @@ typedef struct {
 } Part;
 
 typedef struct {
-  Slots slots;
+  Routing slots;
   Strided offsets, positions;
   Part parts[3];
-} Gathering;
+} Permute;
 
 typedef struct {
-  Slots slots;
+  Routing slots;
   Strided values, weights, positions, out;
   Kind weight_kind, out_kind;
   i64 columns;
-} Combination;
+} Unpermute;
 
-INLINE i64 slot_id(const Slots* slots, i64 token, i64 choice) {
+INLINE i64 slot_id(const Routing* slots, i64 token, i64 choice) {
   const u8* id = element(&slots->ids, 0, token, choice);
   return slots->id_bytes == 8 ? LOAD(i64, id) : LOAD(int32_t, id);
 }
 
 // A counting sort. It reads each id once, so not even ids that change meanwhile can lead out of bounds.
-static void sort_slots(const Slots* slots, int32_t* offsets, int32_t* positions) {
+static void sort_slots(const Routing* slots, int32_t* offsets, int32_t* positions) {
   const int experts = slots->experts, count = slots->tokens * slots->top_k;
   memset(offsets, 0, experts * sizeof *offsets);
   for (int slot = 0; slot < count; slot++) {
@@ -53,7 +53,7 @@ static void sort_slots(const Slots* slots, int32_t* offsets, int32_t* positions)
 }
 
 static void copy_token(const void* context, i64 slot) {
-  const Gathering* g = context;
+  const Permute* g = context;
   const i64 token = slot / g->slots.top_k, position = ((const int32_t*)g->positions.data)[slot];
   for (const Part* part = g->parts; part < g->parts + 3; part++) {
     if (!part->bytes) continue;
@@ -62,7 +62,7 @@ static void copy_token(const void* context, i64 slot) {
 }
 
 static void combine_token(const void* context, i64 token) {
-  const Combination* c = context;
+  const Unpermute* c = context;
   const int32_t* positions = (const int32_t*)c->positions.data;
   for (i64 first = 0; first < c->columns; first += STEP) {
     Floats sums[8] = {0}, values[8];
@@ -82,11 +82,11 @@ static void combine_token(const void* context, i64 token) {
   }
 }
 
-void fp4kit_gather(const Gathering* g, ParallelFor parallel_for, i64 thread_count) {
+void fp4kit_gather(const Permute* g, ParallelFor parallel_for, i64 thread_count) {
   sort_slots(&g->slots, (int32_t*)g->offsets.data, (int32_t*)g->positions.data);
   run_tasks((Threads){parallel_for, thread_count}, copy_token, g, g->slots.tokens * g->slots.top_k);
 }
 
-void fp4kit_combine(const Combination* c, ParallelFor parallel_for, i64 thread_count) {
+void fp4kit_combine(const Unpermute* c, ParallelFor parallel_for, i64 thread_count) {
   run_tasks((Threads){parallel_for, thread_count}, combine_token, c, c->slots.tokens);
 }

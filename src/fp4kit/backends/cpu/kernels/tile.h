@@ -21,7 +21,7 @@ APART void sum_tile(const Operand* w, Tile tile, i64 k, const float* x, i64 pitc
 }
 
 // `x` is the tile's first staged token, and `few` chooses gemv.
-INLINE void compute_tile(const Product* p, Tile tile, const float* x, i64 pitch, bool few) {
+INLINE void compute_tile(const LinearArgs* p, Tile tile, const float* x, i64 pitch, bool few) {
   Floats totals[TILE_TOKENS * TILE_ROWS], sums[2][TILE_TOKENS * TILE_ROWS / LANES];
   for (int i = 0; i < projection_count(p); i++) {
     sum_tile(&p->projections[i].weights, tile, p->k, x, pitch, few, totals);

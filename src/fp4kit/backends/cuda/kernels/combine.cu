@@ -6,9 +6,9 @@
 
 constexpr u32 THREADS = 128, SLOTS_IN_FLIGHT = 8;
 
-// Mirrors structs.Combination.
-struct Combination {
-  Slots slots;
+// Mirrors structs.Unpermute.
+struct Unpermute {
+  Routing slots;
   Strided values, weights, positions, out;
   Kind weight_kind, out_kind;
   u32 columns;
@@ -19,7 +19,7 @@ struct alignas(4 * COLUMNS) Values {
   float of[COLUMNS];
 };
 
-DEVICE void store(const Combination& c, u8* address, const Values& v) {
+DEVICE void store(const Unpermute& c, u8* address, const Values& v) {
   if (c.out_kind == FLOAT32) {
     *reinterpret_cast<Values*>(address) = v;
   } else if constexpr (COLUMNS == 4) {
@@ -30,7 +30,7 @@ DEVICE void store(const Combination& c, u8* address, const Values& v) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) fp4kit_combine(const __grid_constant__ Combination c) {
+extern "C" __global__ void __launch_bounds__(THREADS) fp4kit_combine(const __grid_constant__ Unpermute c) {
   let_next_kernel_start();
   const u32 token = blockIdx.x / c.token_blocks, lane = threadIdx.x % 32, top_k = c.slots.top_k;
   const u32 column = (blockIdx.x % c.token_blocks * THREADS + threadIdx.x) * COLUMNS;

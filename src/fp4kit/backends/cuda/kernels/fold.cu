@@ -22,7 +22,7 @@ static_assert(sizeof(WarpExchange) == 1168, "mirrored in folding.py");
 constexpr int REGISTERS = KIND == FLOAT32 ? (ALIGNED ? 64 : 128) : ALIGNED && ONE_PASS && KIND != FLOAT16 ? 48 : 64;
 
 extern "C" __global__ void __maxnreg__(REGISTERS)
-    fp4kit_fold(const __grid_constant__ Product p, const __grid_constant__ FoldWorkspace workspace,
+    fp4kit_fold(const __grid_constant__ LinearArgs p, const __grid_constant__ FoldWorkspace workspace,
                 const __grid_constant__ Schedule schedule) {
   let_next_kernel_start();
   if (blockIdx.x >= schedule.scan_blocks[1]) {

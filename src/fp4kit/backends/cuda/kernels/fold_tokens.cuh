@@ -56,7 +56,7 @@ DEVICE void store_folded(const Quantized<32>& block, u32 reference, WarpExchange
 }
 
 // `index` is batch * tokens + token.
-DEVICE void fold_token(const Product& p, const FoldWorkspace& workspace, u32 index, int passes) {
+DEVICE void fold_token(const LinearArgs& p, const FoldWorkspace& workspace, u32 index, int passes) {
   extern __shared__ WarpExchange exchanges[];
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, blocks = u32(p.k) / 32, lines = (blocks + 3) / 4;
   const u32 batch = p.batches == 1 ? 0 : index / p.tokens, token = index - batch * p.tokens;

@@ -66,7 +66,7 @@ DEVICE bool has_nonzero_block_below(const Operand& w, int batch, int row, u32 bl
 }
 
 // `group` is batch * ceil(rows / 8) + row / 8. One aligned load can take `scale_width` bytes of scales.
-DEVICE void scan_rows(const Product& p, const FoldWorkspace& workspace, int projection, u32 group, int scale_width) {
+DEVICE void scan_rows(const LinearArgs& p, const FoldWorkspace& workspace, int projection, u32 group, int scale_width) {
   const Operand& w = p.projections[projection].weights;
   const int lane = threadIdx.x % 32, blocks = p.k / 32, groups = ceil_div(p.rows, ROWS_PER_FLAG);
   const int batch = p.batches == 1 ? 0 : group / groups, first_row = (group - batch * groups) * ROWS_PER_FLAG;

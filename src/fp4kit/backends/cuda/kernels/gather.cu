@@ -25,9 +25,9 @@ struct Part {
   Copy copy;
 };
 
-// Mirrors structs.Gathering.
-struct Gathering {
-  Slots slots;
+// Mirrors structs.Permute.
+struct Permute {
+  Routing slots;
   Part parts[3];
   Strided offsets, positions;
   u32 block_tokens, chunk_tokens;
@@ -40,7 +40,7 @@ struct Gathering {
 // By key: how many slots come before the block's, and then how many do not. Later, the first become the next positions.
 extern __shared__ u32 counts[];
 
-DEVICE void count_keys(const Gathering& g, u32 first_slot) {
+DEVICE void count_keys(const Permute& g, u32 first_slot) {
 #pragma unroll 1
   for (u32 first = threadIdx.x; first < g.slots.count(); first += IDS_IN_FLIGHT * THREADS) {
     Id ids[IDS_IN_FLIGHT] = {};
@@ -55,7 +55,7 @@ DEVICE void count_keys(const Gathering& g, u32 first_slot) {
 }
 
 // Called by one warp, whose lanes each take a run of keys.
-DEVICE void find_first_positions(const Gathering& g) {
+DEVICE void find_first_positions(const Permute& g) {
   const u32 run = ceil_div(g.keys(), 32), first = threadIdx.x * run, end = min(first + run, g.keys());
   const auto total = [&](u32 key) { return counts[key] + counts[g.keys() + key]; };
   u32 own = 0;
@@ -76,7 +76,7 @@ struct Chunk {
 };
 __shared__ u32 chunk_keys[THREADS], chunk_positions[THREADS];
 
-DEVICE void place_slots(const Gathering& g, Chunk chunk, u32 key) {
+DEVICE void place_slots(const Permute& g, Chunk chunk, u32 key) {
   const bool has_slot = threadIdx.x < chunk.tokens * g.slots.top_k;
   chunk_keys[threadIdx.x] = key;
   __syncthreads();
@@ -93,7 +93,7 @@ DEVICE void place_slots(const Gathering& g, Chunk chunk, u32 key) {
 
 // `load` takes a source's row, and the index of a unit. The next load passes while a unit is stored.
 template <typename Load>
-DEVICE void copy_rows(const Gathering& g, const Part& part, Chunk chunk, Load load) {
+DEVICE void copy_rows(const Permute& g, const Part& part, Chunk chunk, Load load) {
   const u32 top_k = g.slots.top_k, end = chunk.tokens * part.units.value;
   const auto load_at = [&](u32 index) {
     return load(part.source.at(0, chunk.first_token + index / part.units), index % part.units);
@@ -118,7 +118,7 @@ DEVICE uint4 load_permuted(const u8* row, u32 unit) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-DEVICE void copy_tokens(const Gathering& g, Chunk chunk) {
+DEVICE void copy_tokens(const Permute& g, Chunk chunk) {
 #pragma unroll 1
   for (const Part& part : g.parts) {
     const auto copy = [&](auto load) { copy_rows(g, part, chunk, load); };
@@ -129,7 +129,7 @@ DEVICE void copy_tokens(const Gathering& g, Chunk chunk) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) fp4kit_gather(const __grid_constant__ Gathering g) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) fp4kit_gather(const __grid_constant__ Permute g) {
   let_next_kernel_start();
   const u32 first_token = blockIdx.x * g.block_tokens, end_token = min(first_token + g.block_tokens, g.slots.tokens);
   const u32 top_k = g.slots.top_k;

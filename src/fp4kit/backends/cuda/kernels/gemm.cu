@@ -29,7 +29,7 @@ DEVICE void repair_whole_tiles(Epilogue& epilogue, const Schedule& schedule) {
   } while (work.advance());
 }
 
-DEVICE void consume(const Product& p, const Schedule& schedule, Stage stage) {
+DEVICE void consume(const LinearArgs& p, const Schedule& schedule, Stage stage) {
   const int k_group = K_GROUPS == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / GROUP_THREADS, 0);
   stage.advance(k_group);
   Work work(schedule);
@@ -68,7 +68,7 @@ DEVICE void consume(const Product& p, const Schedule& schedule, Stage stage) {
 }
 
 extern "C" __global__ void __maxnreg__(REGISTERS)
-    fp4kit_gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ Product p,
+    fp4kit_gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ LinearArgs p,
                 const __grid_constant__ Schedule schedule) {
   let_next_kernel_start();
   const Stage first_stage = {__shfl_sync(~0u, shared_address(shared), 0)};  // or it is recomputed in every step

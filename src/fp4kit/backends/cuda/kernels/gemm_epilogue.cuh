@@ -19,7 +19,7 @@ enum Output : int { PLAIN_16_BITS, PLAIN_FLOAT32, ANY_OUTPUT };
 class Epilogue {
  public:
   // If it `permutes`, a gated product's plain outputs go to their `permuted_place`.
-  DEVICE Epilogue(const Product& p, bool permutes = false) : p(p), permutes(permutes) {}
+  DEVICE Epilogue(const LinearArgs& p, bool permutes = false) : p(p), permutes(permutes) {}
 
   DEVICE void find(const Tile& tile, u32 thread) {
     batch = tile.batch, row = tile.first_row + own_line(thread, 0);
@@ -121,7 +121,7 @@ class Epilogue {
   static constexpr int OUTPUTS = GATED ? 1 : 2;  // of a thread for each token, from `row` on
   static constexpr bool WINDOWS = has_row_windows(FORMAT, KIND);
 
-  const Product& p;
+  const LinearArgs& p;
   const bool permutes;
   int batch, first_token, row;  // of this thread's first sum
   int tokens_left;              // from there on; none past the last row

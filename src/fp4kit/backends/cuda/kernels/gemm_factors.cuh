@@ -7,7 +7,7 @@
 
 class TileFactors {
  public:
-  DEVICE void start_copies(const Product& p, const Tile& tile) const {
+  DEVICE void start_copies(const LinearArgs& p, const Tile& tile) const {
     const int lane = threadIdx.x % 32, half = lane % 2;
     __syncwarp();  // other lanes may still be reading the last tile's
     UNROLL for (int i = 0; i < TILE_TOKENS; i += 32) {

@@ -110,7 +110,7 @@ DEVICE void leave_partial_sums(const float (&sums)[COUNT], const Schedule& sched
 // A block stands in for one warpgroup of one shared tile, and takes a run of its octets. It is bound by the latency
 // of L2, and so small that it is already resident when fp4kit_gemm ends.
 extern "C" __global__ void __maxnreg__(80) fp4kit_gemm_sum(
-    const __grid_constant__ Product p, const __grid_constant__ Schedule schedule, const u32 octets_per_block) {
+    const __grid_constant__ LinearArgs p, const __grid_constant__ Schedule schedule, const u32 octets_per_block) {
   let_next_kernel_start();
   const u32 octets = used_octets(schedule), runs = ceil_div(octets, octets_per_block);
   const u32 block = schedule.block(), thread = block % WARPGROUPS * 128 + threadIdx.x;

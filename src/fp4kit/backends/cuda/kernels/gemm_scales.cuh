@@ -45,13 +45,13 @@ DEVICE uint4 load_scales(const u8* address) {
 }
 
 // Past the last row or column, the last one is read again. The codes there are zeros.
-DEVICE const u8* scale_source(const Product& p, const Tile& tile, int projection, u32 line, u32 column) {
+DEVICE const u8* scale_source(const LinearArgs& p, const Tile& tile, int projection, u32 line, u32 column) {
   const auto row = scale_row_place(SCALE_LAYOUT, min(tile.first_row + line, p.rows - 1));
   const u32 within = min(column, u32(p.k) / block_size(FORMAT) - LOAD_BYTES);
   return Matrix(p.projections[projection].weights.scales, tile.batch).at(row, scale_column(SCALE_LAYOUT, within));
 }
 
-DEVICE void load_line_bytes(const Product& p, const Strided* references, const Tile& tile, u8* line_bytes) {
+DEVICE void load_line_bytes(const LinearArgs& p, const Strided* references, const Tile& tile, u8* line_bytes) {
   u32 lane = threadIdx.x % 32;
   pin(lane);  // or the compiler keeps every load's address in registers
   __syncwarp();
@@ -89,7 +89,7 @@ DEVICE void store_multipliers(u8* to, const uint4& scales, u32 line_byte) {
 // A lane's part in turning one step's scales into multipliers.
 class ScaleLane {
  public:
-  DEVICE ScaleLane(const Product& p, int scale_warp)
+  DEVICE ScaleLane(const LinearArgs& p, int scale_warp)
       : p(p), line_bytes(shared + LINE_BYTES_OFFSET + scale_warp * LINES), own_line(threadIdx.x % 32 / LANES_PER_LINE),
         own_column(threadIdx.x % LANES_PER_LINE * LOAD_BYTES) {
     const int own_k = own_column * block_size(FORMAT);
@@ -136,7 +136,7 @@ class ScaleLane {
   }
 
  private:
-  const Product& p;
+  const LinearArgs& p;
   u8* const line_bytes;
   const u32 own_line, own_column;
   u32 own_offset;
@@ -152,7 +152,7 @@ class ScaleLane {
 };
 
 // Run by SCALE_WARPS warps.
-DEVICE void produce_multipliers(const Product& p, const Schedule& schedule, Stage stage, int scale_warp) {
+DEVICE void produce_multipliers(const LinearArgs& p, const Schedule& schedule, Stage stage, int scale_warp) {
   const ScaleLane lane(p, scale_warp);
   Work work(schedule);
   Tile tile = schedule.tile(work.tile);

@@ -24,7 +24,7 @@
 // Half an SM's registers are too few to stream two tiles of tokens, or before Hopper, one tile with windows.
 extern "C" __global__ void
     __launch_bounds__(THREADS, STREAMS_TOKENS && (TOKEN_TILES > 1 || (WINDOWS && TARGET < 90)) ? 1 : 2)
-    fp4kit_gemv(const __grid_constant__ Product p, const __grid_constant__ Schedule schedule) {
+    fp4kit_gemv(const __grid_constant__ LinearArgs p, const __grid_constant__ Schedule schedule) {
   // A brief kernel starts its successors at once and prefetches its first step. Behind a long one, what they
   // prefetch would leave L2 before its use.
   if (schedule.brief) let_next_kernel_start();

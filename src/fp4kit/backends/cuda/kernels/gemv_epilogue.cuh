@@ -17,7 +17,7 @@ struct SumsMemory {
     arrivals = shared_address(end), line_bottoms = end + 8;
   }
 
-  DEVICE void load_line_bottoms(const Product& p, const Share& share) const {
+  DEVICE void load_line_bottoms(const LinearArgs& p, const Share& share) const {
     for (u32 line = threadIdx.x; WINDOWS && line < 16 * share.tiles; line += THREADS) {
       const int row = (share.first_tile + line / 16) * TILE_OUTPUTS + line % TILE_OUTPUTS;
       line_bottoms[line] = row_window_bottom(p, line % 16 / TILE_OUTPUTS, share.batch, row);
@@ -29,7 +29,7 @@ struct SumsMemory {
 // All that it needs for the first one is ready before the sums are.
 class Epilogue {
  public:
-  DEVICE Epilogue(const Product& p, const Schedule& schedule, const Share& share, const SumsMemory& memory)
+  DEVICE Epilogue(const LinearArgs& p, const Schedule& schedule, const Share& share, const SumsMemory& memory)
       : p(p), schedule(schedule), share(share), memory(memory), quad_stride(max(THREADS / schedule.cluster_rows, 1u)),
         rows(min(share.tiles * TILE_OUTPUTS, p.rows - share.first_tile * TILE_OUTPUTS)),
         first_quad(threadIdx.x / schedule.cluster_rows) {
@@ -67,7 +67,7 @@ class Epilogue {
   }
 
  private:
-  const Product& p;
+  const LinearArgs& p;
   const Schedule& schedule;
   const Share& share;
   const SumsMemory& memory;

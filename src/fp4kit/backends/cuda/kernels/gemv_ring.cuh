@@ -29,7 +29,7 @@ struct Step {
 // those rows are never stored, and those columns meet zeros in the tokens.
 class WeightStream {
  public:
-  DEVICE WeightStream(const Product& p, const Share& share, const Run& run)
+  DEVICE WeightStream(const LinearArgs& p, const Share& share, const Run& run)
       : p(p), lap(STREAMS_TOKENS ? share.tiles : share.steps), left_in_lap(STREAMS_TOKENS ? lap : lap - run.step) {
     const u32 lane = threadIdx.x % 32, step = share.first_step + run.step;
     const u32 first_row = (share.first_tile + run.tile) * TILE_OUTPUTS;
@@ -79,7 +79,7 @@ class WeightStream {
   }
 
  private:
-  const Product& p;
+  const LinearArgs& p;
   const u32 lap;  // the steps of a tile, or with STREAMS_TOKENS the tiles
   u32 left_in_lap;
   u32 code_row, code_byte, scale_row, scale_byte;

@@ -38,7 +38,7 @@ struct Share {
   u32 batch, first_token, tokens, first_tile, tiles, first_step, steps;
   u32 first_source;  // the row of x that `first_token` is; only slot_gemv.cu tells them apart
 
-  DEVICE Share(const Product& p, const Schedule& schedule) : steps(schedule.steps.value) {
+  DEVICE Share(const LinearArgs& p, const Schedule& schedule) : steps(schedule.steps.value) {
     const u32 team = cluster_in_grid() / schedule.team_clusters, cluster = cluster_in_grid() % schedule.team_clusters;
     batch = team / schedule.token_groups;
     first_source = first_token = team % schedule.token_groups * schedule.group_tokens;

@@ -9,7 +9,7 @@ using TokenRegisters = uint4[TOKEN_TILES][8];  // for each of a lane's words of 
 
 class TokenStream {
  public:
-  DEVICE TokenStream(const Product& p, const Share& share, const Run& run, u32 buffer)
+  DEVICE TokenStream(const LinearArgs& p, const Share& share, const Run& run, u32 buffer)
       : p(p), tokens(share.tokens), buffer(buffer), values(p.x.values, share.batch),
         column(STEP_K * (share.first_step + run.step) + threadIdx.x % 32 * 8) {
     values.data = kept(values.at({share.first_token, 0}, 0));
@@ -39,7 +39,7 @@ class TokenStream {
   }
 
  private:
-  const Product& p;
+  const LinearArgs& p;
   const u32 tokens, buffer;
   Matrix values;
   u32 column;  // of this lane's copies

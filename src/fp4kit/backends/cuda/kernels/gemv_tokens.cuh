@@ -14,7 +14,7 @@ DEVICE u32 staged_index(u32 token, u32 t, u32 w) { return (4 * w + t) ^ (token +
 
 class TokenStager {
  public:
-  DEVICE TokenStager(const Product& p, const Schedule& schedule, const Share& share, uint4* staged)
+  DEVICE TokenStager(const LinearArgs& p, const Schedule& schedule, const Share& share, uint4* staged)
       : p(p), schedule(schedule), share(share), staged(staged), values(p.x.values, share.batch),
         scales(p.x.scales, share.batch) {
     values.data = kept(values.at({share.first_source, 0}, 0));
@@ -56,7 +56,7 @@ class TokenStager {
   }
 
  private:
-  const Product& p;
+  const LinearArgs& p;
   const Schedule& schedule;
   const Share& share;
   uint4* const staged;

@@ -17,7 +17,7 @@ struct Tile {
 DEVICE int rows_per_tile(bool gated) { return gated ? TILE / 2 : TILE; }
 
 // Rows run fastest, then tokens.
-DEVICE Tile tile_at(const Product& p, bool gated, u32 index) {
+DEVICE Tile tile_at(const LinearArgs& p, bool gated, u32 index) {
   const u32 row_tiles = ceil_div(p.rows, rows_per_tile(gated)), token_tiles = ceil_div(p.tokens, TILE);
   const int batch = index / row_tiles / token_tiles, token_tile = index / row_tiles % token_tiles;
   return {batch, token_tile * TILE, p.tokens, int(index % row_tiles) * rows_per_tile(gated)};
@@ -38,7 +38,7 @@ DEVICE void fill_panel(Panel& panel, const Operand& from, int batch, int row, in
 }
 
 // Called by a whole block. `quantize_tokens` makes float tokens MXFP4 on the way, by the rule "even".
-DEVICE void multiply_tile(const Product& p, bool gated, Tile tile, bool quantize_tokens) {
+DEVICE void multiply_tile(const LinearArgs& p, bool gated, Tile tile, bool quantize_tokens) {
   __shared__ Panel tokens, weights;
   const int batch = tile.batch, first_token = tile.first_token, first_row = tile.first_row;
   const int tile_rows = rows_per_tile(gated);

@@ -4,7 +4,7 @@
 #include "groups.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    fp4kit_grouped_generic(const __grid_constant__ Product p, const Strided group_ends, const int gated) {
+    fp4kit_grouped_generic(const __grid_constant__ LinearArgs p, const Strided group_ends, const int gated) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const u32* const offsets = reinterpret_cast<const u32*>(group_ends.data);

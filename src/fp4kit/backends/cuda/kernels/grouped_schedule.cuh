@@ -13,7 +13,7 @@ static_assert(NARROWEST == WIDTH_STEP && K_GROUPS == 1 && !MAY_PAIR);
 
 // Mirrors structs.groups_of.
 struct Groups {
-  Product products[PRODUCTS];
+  LinearArgs products[PRODUCTS];
   Strided staged, device_offsets;
   u32 listed_offsets[PRODUCTS];
   u32 count;
@@ -24,7 +24,7 @@ struct Groups {
     return LISTED ? listed_offsets : reinterpret_cast<const u32*>(device_offsets.data);
   }
   // A listed product has no batch strides, so its group may stand for a batch entry all the same.
-  DEVICE const Product& product(u32 group) const { return products[LISTED ? group : 0]; }
+  DEVICE const LinearArgs& product(u32 group) const { return products[LISTED ? group : 0]; }
   DEVICE int steps(const Tile& tile) const { return ceil_div(product(tile.batch).k, STEP_K); }
   DEVICE u32 batches(const Tile& tile) const { return ceil_div(product(tile.batch).k, BATCH_K); }
 };
@@ -33,7 +33,7 @@ struct Groups {
 struct GroupTiles {
   u32 group, first_token, tokens, token_tiles, row_tiles;
 
-  DEVICE GroupTiles(const Product& p, u32 group, Rows rows)
+  DEVICE GroupTiles(const LinearArgs& p, u32 group, Rows rows)
       : group(group), first_token(LISTED ? 0 : rows.first), tokens(rows.count()),
         token_tiles((tokens + TILE_TOKENS - 1) / TILE_TOKENS), row_tiles(ceil_div(p.rows, TILE_ROWS)) {}
 

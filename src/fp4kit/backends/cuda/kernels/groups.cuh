@@ -12,7 +12,7 @@ struct Rows {
 };
 
 // Zeros for the rows past the last group's, or unless all offsets are `valid`, NaN for all. Called by the whole grid.
-DEVICE void fill_other_outputs(const Product& p, bool valid, u32 last_offset) {
+DEVICE void fill_other_outputs(const LinearArgs& p, bool valid, u32 last_offset) {
 #pragma unroll 1
   for (u32 token = (valid ? last_offset : 0) + blockIdx.x; token < p.tokens; token += gridDim.x) {
 #pragma unroll 1

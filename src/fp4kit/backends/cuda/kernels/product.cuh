@@ -18,7 +18,7 @@ struct Projection {
 };
 
 // out[batch, token, row] = x w^T + bias; if gated, silu of the first projection times the second.
-struct Product {
+struct LinearArgs {
   Operand x;
   Projection projections[2];
   Strided out;
@@ -38,7 +38,7 @@ struct RowTerms {
 class PendingRowTerms {
  public:
   // Rows past the end get the last row's terms.
-  DEVICE void find(const Product& p, int projection, u32 batch, int row) {
+  DEVICE void find(const LinearArgs& p, int projection, u32 batch, int row) {
     const Projection& from = p.projections[projection];
     const u32 last_row = min(row, p.rows - 1);
     pin(scale_address = from.weights.global_scale.at(batch, last_row));  // an absent tensor's strides are 0
@@ -47,7 +47,7 @@ class PendingRowTerms {
 
   DEVICE u64 addresses() const { return reinterpret_cast<u64>(scale_address) ^ reinterpret_cast<u64>(bias_address); }
 
-  DEVICE void load(const Product& p, int projection, bool with_scale = true) {
+  DEVICE void load(const LinearArgs& p, int projection, bool with_scale = true) {
     global_scale = 1.f, bias_bits = 0;
     const bool wide = p.projections[projection].bias_kind == FLOAT32;
     if (with_scale && scale_address) global_scale = __uint_as_float(load_global_4(scale_address));
@@ -55,7 +55,7 @@ class PendingRowTerms {
     if (bias_address && !wide) bias_bits = load_global_2(bias_address);
   }
 
-  DEVICE RowTerms get(const Product& p, int projection) {
+  DEVICE RowTerms get(const LinearArgs& p, int projection) {
     const Kind kind = p.projections[projection].bias_kind;
     pin(global_scale), pin(bias_bits);
     return {global_scale, kind == FLOAT32 ? __uint_as_float(bias_bits) : widen_pair(kind, bias_bits).x};
@@ -67,7 +67,7 @@ class PendingRowTerms {
   u32 bias_bits;
 };
 
-DEVICE RowTerms load_row_terms(const Product& p, int projection, int batch, int row) {
+DEVICE RowTerms load_row_terms(const LinearArgs& p, int projection, int batch, int row) {
   PendingRowTerms terms;
   terms.find(p, projection, batch, row);
   terms.load(p, projection);
@@ -83,7 +83,7 @@ DEVICE float finish_sum(float sum, RowTerms terms, float token_scale) {
   return fmaf(sum * first, together ? 1.f : token_scale, terms.bias);
 }
 
-DEVICE float swiglu(const Product& p, float gate, float up) {
+DEVICE float swiglu(const LinearArgs& p, float gate, float up) {
 #if EXPERTS
   const auto [alpha, limit, shift] = p.gating;
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(limit));
@@ -96,8 +96,8 @@ DEVICE float swiglu(const Product& p, float gate, float up) {
   return gate * __fdividef(gate < 0.f ? decay : 1.f, 1.f + decay) * up;
 }
 
-DEVICE void store_output(const Product& p, u8* address, float value) { store_float(p.out_kind, address, value); }
+DEVICE void store_output(const LinearArgs& p, u8* address, float value) { store_float(p.out_kind, address, value); }
 
-DEVICE void store_output(const Product& p, int batch, int token, int row, float value) {
+DEVICE void store_output(const LinearArgs& p, int batch, int token, int row, float value) {
   store_output(p, p.out.at(batch, token, row), value);
 }

@@ -37,7 +37,7 @@ DEVICE bool anything_is_wide(const FoldWorkspace& workspace) {
 }
 
 // A thread looks at one token, or at the flag of one line of the weights' panel.
-DEVICE bool tile_is_wide(const Product& p, const FoldWorkspace& workspace, bool gated, Tile tile) {
+DEVICE bool tile_is_wide(const LinearArgs& p, const FoldWorkspace& workspace, bool gated, Tile tile) {
   const int line = threadIdx.x % TILE, tile_rows = rows_per_tile(gated);
   const int token = tile.first_token + line, row = tile.first_row + line % tile_rows;
   u8 flag = 0;
@@ -51,7 +51,7 @@ DEVICE bool tile_is_wide(const Product& p, const FoldWorkspace& workspace, bool 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    fp4kit_repair(const __grid_constant__ Product p, const __grid_constant__ FoldWorkspace workspace,
+    fp4kit_repair(const __grid_constant__ LinearArgs p, const __grid_constant__ FoldWorkspace workspace,
                   const Repair repair) {
   let_next_kernel_start();
   wait_for_previous_kernel();

@@ -1,7 +1,7 @@
 // gemv.cu for a layer of experts with so few tokens that hardly two choose the same one. Sorting them would take
 // longer than reading those experts twice, so each slot is a product of its own, and a team of blocks takes it.
 //
-// The Product's tokens are the slots, and its batch entries the experts. A slot without one is left unwritten.
+// The LinearArgs's tokens are the slots, and its batch entries the experts. A slot without one is left unwritten.
 //
 // Parameters: those of gemv.cu, for one staged token.
 #define EXPERTS 1
@@ -13,8 +13,8 @@ static_assert(TOKEN_TILES == 1 && !STREAMS_TOKENS && SOURCE != EXPAND_FP4);
 
 // So many slots in a row as `slots_per_source` take the same row of x.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    fp4kit_slot_gemv(const __grid_constant__ Product p, const __grid_constant__ Schedule schedule,
-                     const __grid_constant__ Slots slots, const u32 slots_per_source) {
+    fp4kit_slot_gemv(const __grid_constant__ LinearArgs p, const __grid_constant__ Schedule schedule,
+                     const __grid_constant__ Routing slots, const u32 slots_per_source) {
   if (schedule.brief) let_next_kernel_start();
   const u32 index = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Share share(p, schedule);

@@ -2,8 +2,8 @@
 #pragma once
 #include "operand.cuh"
 
-// Mirrors abi.Slots.
-struct Slots {
+// Mirrors abi.Routing.
+struct Routing {
   Strided ids;
   u32 id_bytes, tokens, top_k, experts;
 

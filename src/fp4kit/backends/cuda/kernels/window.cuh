@@ -44,7 +44,7 @@ DEVICE u32 apply_excess(u32 pair, u32 multiplier_and_excess) {
 }
 
 // Rows past the end get the last row's.
-DEVICE u32 row_window_bottom(const Product& p, int projection, u32 batch, u32 row) {
+DEVICE u32 row_window_bottom(const LinearArgs& p, int projection, u32 batch, u32 row) {
   const Matrix scales(p.projections[projection].weights.scales, batch);
   const auto place = scale_row_place(SCALE_LAYOUT, min(row, p.rows - 1));
   const int centre = max(*scales.at(place, 0), *scales.at(place, p.k > 32 ? scale_column(SCALE_LAYOUT, 1) : 0));
@@ -59,7 +59,7 @@ DEVICE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7F8
 
 // For an output whose sums were not finite. If the tokens alone are to blame, it leaves after the scales.
 // `source` is the token's row of x.
-DEVICE void repair_output(const Product& p, bool gated, int batch, int source, int token, int row) {
+DEVICE void repair_output(const LinearArgs& p, bool gated, int batch, int source, int token, int row) {
   bool outside = false;
 #pragma unroll 1
   for (int projection = 0; projection <= gated; projection++) {

@@ -22,7 +22,7 @@ from .operands import (
     BFLOAT16,
     FLOAT16,
     MXFP4,
-    Product,
+    LinearArgs,
     block_size,
     clamped_range,
     float_pointers,
@@ -83,7 +83,7 @@ def decoding_gemm(
 
 @triton.jit
 def decoded_sums(
-    p: Product,
+    p: LinearArgs,
     tile: Tile,
     projections: tl.tensor,
     FORMAT: tl.constexpr,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Addresses, Geometry
-from .operands import Product, product_at
+from .operands import LinearArgs, product_at
 
 _OFFSETS = tl.constexpr(256)  # that are read at once
 
@@ -54,10 +54,10 @@ def find_run(a: Addresses, g: Geometry, tile: tl.tensor, tile_tokens: tl.tensor)
 
 
 @triton.jit
-def product_of(a: Addresses, g: Geometry, run: Run) -> Product:
+def product_of(a: Addresses, g: Geometry, run: Run) -> LinearArgs:
     """Its tokens keep their numbers, and end with the group."""
     own = Geometry(
         g.x, g.gate, g.gate_bias, g.up, g.up_bias, g.out, g.batches, run.end_token, g.rows, g.k, g.gating
     )
-    p: Product = product_at(a, own, run.group)
+    p: LinearArgs = product_at(a, own, run.group)
     return p

@@ -14,13 +14,13 @@ A program takes one tile through all of K. The bounds are those of blackwell_gem
 import triton
 import triton.language as tl
 
-from ....problems import Gating
+from ....core.problems import Gating
 from ..arguments import Geometry, Layout, ListedAddresses, ListedSizes, OperandLayout, PerRow
 from .block_scaled import block_scaled_dot, scales_of_tiles
 from .decode import scale_values, scaled_values
 from .decoding_gemm import decoded_sums
 from .loads import load_codes, load_scales
-from .operands import BFLOAT16, FLOAT16, NVFP4, Operand, Product, Projection, clamped_range, float_pointers
+from .operands import BFLOAT16, FLOAT16, NVFP4, LinearArgs, Operand, Projection, clamped_range, float_pointers
 from .signs import repair_strip
 from .tiles import Tile, quarters_of, store_outputs
 
@@ -132,11 +132,11 @@ def _own_tile(s: ListedSizes, TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP_K: 
 
 
 @triton.jit
-def _product(a: ListedAddresses, s: ListedSizes, x: Operand) -> Product:
+def _product(a: ListedAddresses, s: ListedSizes, x: Operand) -> LinearArgs:
     w, none = _fp4(a.w, a.w_scales, s.w_pitch, s.k), PerRow(0, 0, 0)
     projection, out = Projection(w, _null(), none), PerRow(0, s.out_pitch, FLOAT16)
     g = Geometry(x.layout, w.layout, none, w.layout, none, out, 1, s.tokens, s.rows, s.k, Gating())
-    return Product(x, projection, projection, a.out, g)
+    return LinearArgs(x, projection, projection, a.out, g)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ Bound by memory and latency for few tokens, where programs split K, and by the m
 import triton
 import triton.language as tl
 
-from ....formats import MX_RULE_CARRY
+from ....core.formats import MX_RULE_CARRY
 from ..arguments import Addresses, Geometry, Schedule
 from .block_scaled import block_scaled_dot
 from .encode import quantize_mxfp4

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ... import abi
+from ...common import abi
 from ..arguments import Addresses, Geometry, Layout, OperandLayout, PerRow
 
 BFLOAT16 = tl.constexpr(abi.Kind.BFLOAT16.value)
@@ -34,7 +34,7 @@ class Projection(NamedTuple):
     bias_layout: PerRow
 
 
-class Product(NamedTuple):
+class LinearArgs(NamedTuple):
     """One entry of a batch. Unless gated, `up` is absent."""
 
     x: Operand
@@ -67,10 +67,10 @@ def operand_at(
 
 
 @triton.jit
-def product_at(a: Addresses, g: Geometry, batch: tl.tensor) -> Product:
+def product_at(a: Addresses, g: Geometry, batch: tl.tensor) -> LinearArgs:
     gate = operand_at(a.gate, a.gate_scales, a.gate_global_scale, g.gate, batch)
     up = operand_at(a.up, a.up_scales, a.up_global_scale, g.up, batch)
-    return Product(
+    return LinearArgs(
         operand_at(a.x, a.x_scales, a.x_global_scale, g.x, batch),
         Projection(gate, a.gate_bias + batch * g.gate_bias.batch, g.gate_bias),
         Projection(up, a.up_bias + batch * g.up_bias.batch, g.up_bias),

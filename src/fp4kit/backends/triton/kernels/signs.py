@@ -14,7 +14,7 @@ from ..arguments import Addresses, Geometry
 from .decode import decoded_dot
 from .groups import find_run, most_token_tiles, product_of
 from .loads import load_codes, load_scales
-from .operands import NVFP4, Operand, Product, clamped_range, load_global_scales, pointers, product_at
+from .operands import NVFP4, LinearArgs, Operand, clamped_range, load_global_scales, pointers, product_at
 from .tiles import store_outputs
 
 _STEP_K, _SCAN_WORDS = tl.constexpr(64), tl.constexpr(2048)
@@ -50,7 +50,7 @@ def repair_signs(
 
 @triton.jit
 def repair_strip(
-    p: Product, strip: tl.tensor, GATED: tl.constexpr, STRIP: tl.constexpr, ROWS: tl.constexpr
+    p: LinearArgs, strip: tl.tensor, GATED: tl.constexpr, STRIP: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
     """The strips of tokens come first."""
     row_strip = strip - tl.cdiv(p.geometry.tokens, STRIP)
@@ -60,7 +60,7 @@ def repair_strip(
 
 @triton.jit
 def _repair(
-    p: Product,
+    p: LinearArgs,
     of_tokens: tl.tensor,
     first_token: tl.tensor,
     first_row: tl.tensor,
@@ -88,7 +88,7 @@ def _repair(
 
 
 @triton.jit
-def _scales_leave_range(p: Product) -> tl.tensor:
+def _scales_leave_range(p: LinearArgs) -> tl.tensor:
     first, second = load_global_scales(p.x, 0), load_global_scales(p.gate.weights, 0)
     size = tl.abs(first * second)
     return (first != 0) & (second != 0) & ((size < 2.0**-126) | (size > 2.0**127))

@@ -12,7 +12,7 @@ import triton.language as tl
 from ..arguments import Addresses, Geometry, Schedule
 from .groups import Run, find_run, most_token_tiles, product_of
 from .operands import (
-    Product,
+    LinearArgs,
     Projection,
     clamped_range,
     load_biases,
@@ -43,7 +43,7 @@ def own_tile(
     TOKENS: tl.constexpr,
     rows: tl.tensor,
     STEP_K: tl.constexpr,
-) -> tuple[Product, Tile]:
+) -> tuple[LinearArgs, Tile]:
     """Neighbouring programs take a band of tokens through all rows, so that the band stays in L2.
 
     A GROUPED tile whose batch is `g.batches` has no weights. It is filled here, and its program must end.
@@ -70,7 +70,7 @@ def own_tile(
 
 
 @triton.jit
-def _fill(p: Product, run: Run, first_row: tl.tensor, end_row: tl.tensor, TOKENS: tl.constexpr) -> None:
+def _fill(p: LinearArgs, run: Run, first_row: tl.tensor, end_row: tl.tensor, TOKENS: tl.constexpr) -> None:
     out = p.geometry.out
     values = tl.zeros((_FILLED_TOKENS, _FILLED_ROWS), tl.float32) + tl.where(run.valid, 0.0, float("nan"))
     for token in range(run.first_token, tl.minimum(run.first_token + TOKENS, run.end_token), _FILLED_TOKENS):
@@ -92,7 +92,7 @@ def projections_of(sums: tl.tensor, GATED: tl.constexpr) -> tuple[tl.tensor, tl.
 
 @triton.jit
 def hand_over(
-    p: Product,
+    p: LinearArgs,
     partials: tl.tensor,
     s: Schedule,
     tile: Tile,
@@ -116,7 +116,7 @@ def hand_over(
 
 @triton.jit
 def hand_over_by_quarters(
-    p: Product,
+    p: LinearArgs,
     partials: tl.tensor,
     s: Schedule,
     tile: Tile,
@@ -154,7 +154,7 @@ def sum_splits(
 
 @triton.jit
 def store_outputs(
-    p: Product,
+    p: LinearArgs,
     first_token: tl.tensor,
     first_row: tl.tensor,
     sums: tl.tensor,

@@ -1,0 +1,1 @@
+"""What the back ends share: their interface, their view of tensors, and planning that no kernel changes."""

@@ -1,0 +1,1 @@
+"""Turns a config into launches: their grids, arguments and workspaces."""

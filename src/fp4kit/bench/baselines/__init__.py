@@ -1,0 +1,1 @@
+"""The other implementations that the benchmark times beside fp4kit."""

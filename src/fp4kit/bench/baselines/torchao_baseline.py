@@ -1,0 +1,37 @@
+"""The rival of `quantize` on a CPU: torchao's quantizers, in eager mode."""
+
+import importlib.util
+from functools import partial
+
+import torch
+
+from ... import reference
+from ...core.problems import Quantization
+from ...reference.verify import WrongResult
+from ..timing import Timer, Timing
+
+INSTALL_COMMAND = "pip install torchao"
+_CHECKED_ROWS = 64
+# Its NVFP4 divides in another order, which moves some ties. This catches a wrong set-up.
+_MAX_DIFFERING_SHARE = 0.02
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("torchao") is not None
+
+
+def time(problem: Quantization, timer: Timer) -> Timing:
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+    from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
+
+    if problem.format == "nvfp4":
+        call = partial(nvfp4_quantize, problem.x, 16, problem.global_scale)
+    else:
+        call = partial(to_mx, problem.x, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.EVEN)
+    _, codes = call()
+    expected = reference.quantize(*problem._replace(x=problem.x[:_CHECKED_ROWS])).codes
+    differing = float((codes.view(torch.uint8)[:_CHECKED_ROWS] != expected).float().mean())
+    if differing > _MAX_DIFFERING_SHARE:
+        raise WrongResult(f"{differing:.1%} of its code bytes differ")
+    return timer(lambda index: call, problem.x.nbytes)

@@ -1,0 +1,99 @@
+"""The chart's numbers, from the document that `--json` saves: speed-up against M on the Llama layers."""
+
+import json
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..runner import OURS
+from ..suites import LLAMA_FORMATS
+
+# Speed-ups are over the first of these that was measured.
+_BASELINES = ("cublas", "torch", "humming", "floor")
+_CONTENDERS = (OURS, *_BASELINES)
+_MAX_FILE_BYTES = 100 << 20
+
+
+@dataclass(frozen=True)
+class Panel:
+    format: str
+    layers: int
+    tokens: list[int]
+    speedups: dict[str, list[float]]  # by contender; NaN unless every layer has a time
+
+
+@dataclass(frozen=True)
+class Curves:
+    device: str
+    token_type: str
+    humming_version: str
+    baseline: str
+    panels: list[Panel]
+
+
+def load(path: Path) -> Curves:
+    """Raises ValueError for a file that `fp4kit bench --json` did not write."""
+    try:
+        with path.open("rb") as file:
+            document = json.loads(file.read(_MAX_FILE_BYTES))
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        document = None
+    if not _is_document(document):
+        raise ValueError(f"{path} is not a file of results from `fp4kit bench --json`")
+    return of(document)
+
+
+def of(document: dict[str, Any]) -> Curves:
+    """Raises ValueError if the results hold nothing to draw."""
+    cases = [case for case in document["cases"] if case["suite"] in LLAMA_FORMATS]
+    if not cases:
+        raise ValueError(f"the results hold neither of the suites {' and '.join(LLAMA_FORMATS)}")
+    baseline = next((name for name in _BASELINES if any(f"{name}_us" in case for case in cases)), None)
+    if baseline is None:
+        raise ValueError("the results hold no time of a rival to compare with")
+    panels = [
+        _panel(format, members, baseline)
+        for suite, format in LLAMA_FORMATS.items()
+        if (members := [case for case in cases if case["suite"] == suite])
+    ]
+    token_type, humming_version = cases[0].get("token_type", "bfloat16"), document.get("humming", "")
+    return Curves(document["device"], str(token_type), str(humming_version), baseline, panels)
+
+
+def _panel(format: str, cases: list[dict[str, Any]], baseline: str) -> Panel:
+    layers = len({(case["n"], case["k"]) for case in cases})
+    tokens = sorted({case["m"] for case in cases})
+
+    def speedup(name: str, m: int) -> float:
+        ours, base = f"{name}_us", f"{baseline}_us"
+        ratios = [case[base] / case[ours] for case in cases if case["m"] == m and case.keys() >= {ours, base}]
+        # A mean that skipped a layer would compare with no other.
+        return statistics.geometric_mean(ratios) if len(ratios) >= layers else math.nan
+
+    speedups = {name: [speedup(name, m) for m in tokens] for name in _CONTENDERS if name != baseline}
+    drawn = {name: values for name, values in speedups.items() if not all(map(math.isnan, values))}
+    return Panel(format, layers, tokens, drawn)
+
+
+def _is_document(document: Any) -> bool:
+    return (
+        isinstance(document, dict)
+        and isinstance(document.get("device"), str)
+        and isinstance(document.get("cases"), list)
+        and all(map(_is_case, document["cases"]))
+    )
+
+
+def _is_case(case: Any) -> bool:
+    if not (isinstance(case, dict) and isinstance(case.get("suite"), str)):
+        return False
+    if case["suite"] not in LLAMA_FORMATS:
+        return True
+    sizes, times = [case.get(axis) for axis in "mnk"], [case.get(f"{name}_us", 1) for name in _CONTENDERS]
+    return all(type(size) is int and 0 < size < 2**31 for size in sizes) and all(
+        type(us) in (int, float) and 1e-6 < us < 1e12 for us in times
+    )

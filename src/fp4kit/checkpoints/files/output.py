@@ -1,0 +1,114 @@
+"""An output folder, which appears whole or not at all."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ..errors import some_of
+from .folder import CONFIG, INDEX, WEIGHTS
+
+_DRAFT_PREFIX = ".fp4kit-partial-"
+# What is being replaced waits apart from the draft, so that deleting a draft never loses anything.
+_REPLACED_PREFIX = "fp4kit-replaced-"
+# Nothing loads without the config, and a folder with either of the others can be overwritten.
+_ORDER_OF_ARRIVAL = {WEIGHTS: -1, INDEX: -1, CONFIG: 1}
+
+
+@contextlib.contextmanager
+def new_folder(path: str | os.PathLike[str], overwrite: bool, sources: Iterable[Path] = ()) -> Iterator[Path]:
+    """Gives a draft to fill, which takes the folder's place if the block ends without an error."""
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    for source in sources:
+        if Path(os.path.realpath(source)).is_relative_to(target):
+            raise ValueError(f"the output {target} would replace the source {source}")
+    _check_free(target, overwrite)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    home = target if _must_stay(target) else target.parent
+    _warn_of_leftovers(home)
+    with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=home, ignore_cleanup_errors=True) as work:
+        draft = Path(work, "new")
+        try:
+            draft.mkdir()
+            yield draft
+            for file in filter(Path.is_file, draft.rglob("*")):
+                with file.open("rb+") as opened:
+                    os.fsync(opened.fileno())
+        except OSError as error:
+            failure = OSError(f"{target} is not written, and nothing is changed: {error}")
+            failure.errno = error.errno
+            raise failure from error
+        _check_free(target, overwrite)
+        _replace(target, draft)
+
+
+def _must_stay(target: Path) -> bool:
+    """It cannot be renamed, or a shell would be left in the old one, or it has an earlier run's files."""
+    return target.is_dir() and (
+        os.path.ismount(target)
+        or target == Path.cwd()
+        or not os.access(target.parent, os.W_OK)
+        or any(target.glob(f"{_REPLACED_PREFIX}*"))
+    )
+
+
+def _warn_of_leftovers(home: Path) -> None:
+    for prefix, meaning in (
+        (_DRAFT_PREFIX, "unfinished output, which can be deleted unless another run is writing it"),
+        (_REPLACED_PREFIX, "the old files that an interrupted run was replacing"),
+    ):
+        if names := sorted(entry.name for entry in home.glob(f"{prefix}*")):
+            warnings.warn(f"{home} holds {meaning}: {some_of(names)}", stacklevel=2)
+
+
+def _contents(folder: Path) -> list[Path]:
+    entries = (own for own in folder.iterdir() if not own.name.startswith((_DRAFT_PREFIX, _REPLACED_PREFIX)))
+    return sorted(entries, key=lambda entry: (_ORDER_OF_ARRIVAL.get(entry.name, 0), entry.name))
+
+
+def _check_free(target: Path, overwrite: bool) -> None:
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise FileExistsError(f"{target} exists, and is not a folder")
+    if _contents(target) and not overwrite:
+        raise FileExistsError(f"{target} is not empty; ask to overwrite it, or choose another folder")
+    if _contents(target) and not any((target / name).exists() for name in (WEIGHTS, INDEX)):
+        raise FileExistsError(f"{target} holds no checkpoint, so it is not overwritten even when asked")
+
+
+def _replace(target: Path, draft: Path) -> None:
+    work = draft.parent
+    replaced = work.with_name(_REPLACED_PREFIX + work.name.removeprefix(_DRAFT_PREFIX))
+    if work.parent == target:
+        moves = [(old, replaced / old.name) for old in reversed(_contents(target))]
+        moves += [(new, target / new.name) for new in _contents(draft)]
+    elif target.exists():
+        shutil.copymode(target, draft)
+        moves = [(target, replaced / target.name), (draft, target)]
+    else:
+        draft.rename(target)
+        return
+    try:
+        replaced.mkdir()
+        _move_all(moves)
+        replaced.rename(work / "old")  # to be deleted with the draft's folder
+    finally:
+        with contextlib.suppress(OSError):
+            replaced.rmdir()
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    begun = []
+    try:
+        for origin, destination in moves:
+            begun.append((origin, destination))  # first, as a signal can come between these lines
+            origin.rename(destination)
+    except BaseException:
+        for origin, destination in reversed(begun):
+            if not os.path.lexists(origin):
+                destination.rename(origin)
+        raise

@@ -1,0 +1,56 @@
+"""Which safetensors files a folder's checkpoint is made of."""
+
+from pathlib import Path
+
+from ..errors import CheckpointError, check_limit
+from . import limits
+from .documents import Json
+from .folder import CONFIG, INDEX, WEIGHTS, has, inside, read_json
+
+NAMED_WEIGHTS = "transformers_weights"
+_LARGEST_HEADER = 100_000_000  # safetensors refuses a file with more
+
+
+def weights_file(folder: Path, config: Json) -> str:
+    """The single file or the index. As in transformers, the config's choice is first, and an index last."""
+    if (name := config.get(NAMED_WEIGHTS)) is not None:
+        if not isinstance(name, str) or not name.endswith((".safetensors", ".safetensors.index.json")):
+            problem = f"{NAMED_WEIGHTS} must name a safetensors file or index, got {name!r}"
+            raise CheckpointError(f"{folder / CONFIG}: {problem}")
+        return name
+    if not has(folder, WEIGHTS) and not has(folder, INDEX):
+        raise CheckpointError(f"{folder} has neither {WEIGHTS} nor {INDEX}; pickled weights are never read")
+    return WEIGHTS if has(folder, WEIGHTS) else INDEX
+
+
+def list_shards(folder: Path, weights: str) -> tuple[list[Path], dict[str, str]]:
+    """The files, and each tensor's by the index."""
+    listed = _weight_map(folder, weights) if weights.endswith(".json") else {}
+    names = sorted(set(listed.values()) or {weights})
+    check_limit(folder / weights, len(names), "shards", limits.SHARDS)
+    files = [inside(folder, name) for name in names]
+    _check_headers(files)
+    return files, listed
+
+
+def _weight_map(folder: Path, index: str) -> dict[str, str]:
+    listed = read_json(folder, index).get("weight_map")
+    if not isinstance(listed, dict) or not listed:
+        raise CheckpointError(f"{folder / index}: weight_map must give a file name for each tensor")
+    for key, name in listed.items():
+        if not isinstance(name, str) or not name.endswith(".safetensors"):
+            raise CheckpointError(f"{folder / index}: {key} must be in a .safetensors file, got {name!r}")
+    return listed
+
+
+def _check_headers(files: list[Path]) -> None:
+    """Before any is parsed, which takes many times its size."""
+    size = tensors = 0
+    for file in files:
+        with file.open("rb") as opened:
+            length = int.from_bytes(opened.read(8), "little")
+            header = opened.read(length if length <= _LARGEST_HEADER else 0)
+        size, tensors = size + len(header), tensors + header.count(b'"data_offsets"')
+        origin = f"the checkpoint up to {file}"
+        check_limit(origin, size, "bytes of headers", limits.HEADER_BYTES)
+        check_limit(origin, tensors, "tensors", limits.TENSORS)

@@ -1,0 +1,104 @@
+"""Copies what lies beside a checkpoint's weights: the tokenizer, code, licence, adapter and subfolders."""
+
+import os
+import shutil
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+
+from .. import dialects, draft_layers
+from ..errors import CheckpointError
+from ..reader import Checkpoint
+from . import folder
+from .shards import Shards
+
+_WEIGHT_FILES = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"
+_REWRITTEN = "*.index.json", folder.CONFIG, *dialects.CONFIG_FILES
+_ADAPTER, _UNAPPLIED = (folder.ADAPTER_CONFIG, "adapter_model.*"), "unapplied_adapter"
+_OTHER_WEIGHTS = "other weights"
+
+
+def copy_side_files(checkpoint: Checkpoint, draft: Path) -> bool:
+    """Warns of each file that it leaves out, except for hidden ones. Returns whether it left any out."""
+    source, shards = checkpoint.folder, set(checkpoint.shards.files)
+    left_out: dict[str, list[str]] = defaultdict(list)
+    moves_adapter = folder.has_adapter(source) and not _adapter_loads(source)
+    if moves_adapter:
+        warnings.warn(
+            f"load_model cannot apply the adapter in {source}, so it goes into {_UNAPPLIED}/", stacklevel=2
+        )
+    for path in _entries(checkpoint):
+        name = path.relative_to(source).as_posix()
+        if path in shards or ("/" not in name and _matches(name, _REWRITTEN)):
+            continue
+        if (reason := _reason_to_leave_out(source, name)) is not None:
+            left_out[reason].append(name)
+        else:
+            copy = draft / _UNAPPLIED / name if moves_adapter and _matches(name, _ADAPTER) else draft / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+    for reason, names in left_out.items():
+        warnings.warn(f"{reason} in {source} are not copied: {', '.join(names)}", stacklevel=2)
+    return bool(left_out)
+
+
+def _adapter_loads(source: Path) -> bool:
+    """Not if its weights are pickled or left out, or if it adapts prompts, bare parameters or experts."""
+    settings = folder.read_json(source, folder.ADAPTER_CONFIG)
+    if any(_reason_to_leave_out(source, name) for name in (folder.ADAPTER_CONFIG, folder.ADAPTER_WEIGHTS)):
+        return False
+    if settings.get("num_virtual_tokens") or settings.get("target_parameters"):
+        return False
+    return not any(".experts." in key for key in Shards(source, folder.ADAPTER_WEIGHTS))
+
+
+def _entries(checkpoint: Checkpoint) -> Iterator[Path]:
+    """The files at any depth. A folder that is not entered stands for itself."""
+    waiting = [checkpoint.folder]
+    while waiting:
+        for path in sorted(waiting.pop().iterdir()):
+            if path.name.startswith(".") or path.name == "__pycache__":
+                continue
+            if path.is_dir() and not path.is_symlink() and not _is_second_copy(checkpoint, path):
+                waiting.append(path)
+            else:
+                yield path
+
+
+def _is_second_copy(checkpoint: Checkpoint, subfolder: Path) -> bool:
+    """A subfolder can hold the same model again, as an earlier output does, or an export of it."""
+    if _matches(f"{subfolder.relative_to(checkpoint.folder).as_posix()}/", folder.SECOND_COPIES):
+        return True
+    try:
+        config = folder.read_json(subfolder, folder.CONFIG)
+    except CheckpointError:
+        return False
+    sizes = {name for name, value in config.items() if type(value) is int} & checkpoint.config.keys()
+    is_alike = all(config.get(name) == checkpoint.config.get(name) for name in ("model_type", *sizes))
+    return is_alike and bool(sizes) and not draft_layers.is_named_so(subfolder.name)
+
+
+def _reason_to_leave_out(source: Path, name: str) -> str | None:
+    path = source / name
+    target = folder.real_name(source, path)
+    if target is None or any(part.startswith(".") for part in target.parts):
+        return "links to hidden files or to files outside the folder"
+    if not os.path.isfile(path):
+        return _OTHER_WEIGHTS if path.is_dir() and not path.is_symlink() else "links and special files"
+    if _matches(name, _ADAPTER) and not folder.has_adapter(source):
+        return f"adapter files without a valid {folder.ADAPTER_CONFIG}"
+    # Beside the shards, servers would take another weights file for one of them.
+    is_own_part = "/" in name or _matches(name, _ADAPTER) or draft_layers.is_named_so(name)
+    if _matches(name, folder.SECOND_COPIES) or (_matches(name, _WEIGHT_FILES) and not is_own_part):
+        return _OTHER_WEIGHTS
+    return (
+        "git-lfs pointers, which `git lfs pull` replaces with their files,"
+        if folder.is_lfs_pointer(path)
+        else None
+    )
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)

@@ -1,0 +1,86 @@
+"""`fp4kit generate`."""
+
+import math
+from typing import Annotated
+
+import torch
+import typer
+
+from ..checkpoints.files import folder
+from ..core.checks import check_name
+from ..core.formats import FORMATS
+from ..integrations.pretrained import load_model
+from .common import DeviceName, blaming, choose_device, printable, reporting_errors
+from .models import Source, TrustRemoteCode
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def generate_command(
+    context: typer.Context,
+    source: Source,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer, or to continue.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Stop after this many.")] = 128,
+    temperature: Annotated[
+        float, typer.Option(min=0, metavar="T", help="0 always takes the likeliest token.")
+    ] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63, metavar="N", help="For a temperature above 0.")] = 0,
+    chat: Annotated[bool, typer.Option(help="Use the tokenizer's chat template, if it has one.")] = True,
+    compiled: Annotated[
+        bool,
+        typer.Option(
+            "--compile", help="On a GPU, take a minute to compile the steps, which then run faster."
+        ),
+    ] = False,
+    tokenizer_source: Annotated[
+        str | None,
+        typer.Option("--tokenizer", metavar="SOURCE", help="Take the tokenizer from here instead."),
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"{', '.join(_DTYPES)}.", show_default="the config's")
+    ] = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="nvfp4 or mxfp4: quantize the layers' inputs too.", show_default="neither"
+        ),
+    ] = None,
+    device_name: DeviceName = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Generate text with an FP4 checkpoint. The speed goes to standard error."""
+    device = choose_device(context, device_name, None)
+    for option, value, choices in ("dtype", dtype, _DTYPES), ("activations", activations, FORMATS):
+        if value is not None:
+            with blaming(f"--{option}"):
+                check_name(option, value, choices)
+    if not math.isfinite(temperature):
+        raise typer.BadParameter("it must be finite", param_hint="--temperature")
+    with reporting_errors():
+        from ..integrations.hf import generation, loading, tokenizing
+
+        loading.keep_bars_out_of_logs()
+        path = folder.find(source)
+        tokenizer = tokenizing.load_tokenizer(tokenizer_source or path, trust_remote_code)
+        tokens = tokenizing.tokens_of_prompt(tokenizer, prompt, chat)
+        model = load_model(
+            path,
+            device=device,
+            dtype=_DTYPES[dtype] if dtype else None,
+            activations=activations,
+            trust_remote_code=trust_remote_code,
+        )
+        if compiled:
+            model.generation_config.cache_implementation = "static"  # with which transformers compiles
+        torch.manual_seed(seed)
+        count, seconds = generation.stream(
+            model,
+            tokenizer,
+            tokens,
+            max_new_tokens,
+            temperature,
+            lambda text: typer.echo(printable(text), nl=False),
+        )
+    typer.echo()
+    rate = f", {(count - 1) / seconds:.1f} a second after the first" if count > 1 else ""
+    typer.echo(f"{count} tokens on {device}{rate}.", err=True)

@@ -1,0 +1,225 @@
+"""The rules that the arguments of each op must meet. They look at metadata only, never at content."""
+
+import torch
+
+from . import swizzles
+from .checks import check_blocks, check_broadcasts, check_device, check_dtype, check_name, check_tensor
+from .formats import FLOAT_DTYPES, FORMATS, ID_DTYPES, NVFP4
+from .problems import GATINGS, Dequantization, Gating, Linear, LinearList, MoE, Quantization
+from .tensor import FP4Tensor, check_global_scale, is_number
+
+
+def check_quantization(problem: Quantization) -> None:
+    x, format, rule, global_scale, scale_layout = problem
+    check_tensor("x", x, FLOAT_DTYPES)
+    check_name("format", format, FORMATS)
+    check_name("scale_layout", scale_layout, swizzles.SCALE_LAYOUTS)
+    spec = FORMATS[format]
+    check_blocks("x", x.shape, format, spec.block)
+    if rule is not None:
+        check_name(f"rule for {format}", rule, spec.rules)
+    if global_scale is not None:
+        if spec is not NVFP4:
+            raise ValueError(f"global_scale must be None for {format}, whose scales need none, got a value")
+        check_global_scale(global_scale, "x", x)
+
+
+def check_dequantization(problem: Dequantization) -> None:
+    check_fp4("q", problem.q)
+    check_dtype("dtype", problem.dtype, FLOAT_DTYPES)
+
+
+def check_linear(problem: Linear) -> None:
+    x, w, bias, up, up_bias, activations, _, _, allow_fp8, offsets, _ = problem
+    w_name, bias_name = ("w", "bias") if up is None else ("gate", "gate_bias")
+    check_fp4(w_name, w)
+    if offsets is not None:
+        _check_offsets(offsets, w_name, w)
+    elif w.ndim not in (2, 3):
+        raise ValueError(f"{w_name} must have shape [N, K] or [L, N, K], got {tuple(w.shape)}")
+    _check_tokens(x, w_name, w, ("M",) if offsets is not None else (w.shape[0], "M") if w.ndim == 3 else None)
+    if activations is not None:
+        check_name("activations", activations, FORMATS)
+        if isinstance(x, FP4Tensor):
+            raise ValueError(f"activations must be None when x is already an FP4Tensor, got {activations!r}")
+        check_blocks("x", x.shape, activations, FORMATS[activations].block)
+    _check_bias(bias_name, bias, w_name, w)
+    if up is not None:
+        _check_up(up, up_bias, w)
+    _check_result(problem)
+    if not isinstance(allow_fp8, bool):
+        raise TypeError(f"allow_fp8 must be True or False, got {type(allow_fp8).__name__} {allow_fp8!r}")
+
+
+def check_linear_list(problem: LinearList) -> None:
+    for product in problem:
+        check_linear(product)
+        check_device("every group", product.device, "the first", problem[0].device)
+
+
+def check_moe(problem: MoE) -> None:
+    x, gate, up, down, ids, weights, gate_bias, up_bias, down_bias, _, activations, _, _ = problem
+    check_experts(gate, up, down, gate_bias, up_bias, down_bias, activations)
+    _check_tokens(x, "gate", gate, None)
+    check_tensor("topk_ids", ids, ID_DTYPES)
+    check_device("topk_ids", ids.device, "x", x.device)
+    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
+        expected = ", ".join(map(str, (*x.shape[:-1], "top k")))
+        raise ValueError(
+            f"topk_ids must have shape [{expected}] for x of shape {tuple(x.shape)}, got {tuple(ids.shape)}"
+        )
+    check_tensor("topk_weights", weights, FLOAT_DTYPES)
+    check_device("topk_weights", weights.device, "x", x.device)
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"topk_weights must have the shape of topk_ids, {tuple(ids.shape)}, got {tuple(weights.shape)}"
+        )
+    _check_result(problem)
+
+
+def check_linear_layer(weight: FP4Tensor, bias: torch.Tensor | None, activations: str | None) -> None:
+    check_fp4("weight", weight)
+    if weight.ndim != 2:
+        raise ValueError(f"weight must have shape [N, K], got {tuple(weight.shape)}")
+    _check_bias("bias", bias, "weight", weight)
+    if activations is not None:
+        check_name("activations", activations, FORMATS)
+        check_blocks("weight", weight.shape, activations, FORMATS[activations].block)
+
+
+def check_experts(
+    gate: FP4Tensor,
+    up: FP4Tensor,
+    down: FP4Tensor,
+    gate_bias: torch.Tensor | None,
+    up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
+    activations: str | None,
+) -> None:
+    check_fp4("gate", gate)
+    _check_stack("gate", gate)
+    _check_bias("gate_bias", gate_bias, "gate", gate)
+    _check_up(up, up_bias, gate)
+    check_fp4("down", down)
+    check_device("down", down.device, "gate", gate.device)
+    experts, inner, _ = gate.shape
+    if down.ndim != 3 or (down.shape[0], down.shape[2]) != (experts, inner):
+        raise ValueError(
+            f"down must have shape [{experts}, N, {inner}] for gate of shape {tuple(gate.shape)}, "
+            f"got {tuple(down.shape)}"
+        )
+    _check_bias("down_bias", down_bias, "down", down)
+    if activations is not None:
+        check_name("activations", activations, FORMATS)
+        for name, w in ("gate", gate), ("down", down):
+            check_blocks(name, w.shape, activations, FORMATS[activations].block)
+
+
+def gating_of(name: str, alpha: float | None, limit: float | None) -> Gating:
+    check_name("gating", name, GATINGS)
+    for argument, value in ("swiglu_alpha", alpha), ("swiglu_limit", limit):
+        if value is not None and not is_number(value):
+            raise TypeError(f"{argument} must be a number or None, got {type(value).__name__}")
+    if alpha is not None and not 2.0**-20 <= alpha <= 2.0**20:
+        raise ValueError(f"swiglu_alpha must be from 2^-20 to 2^20, got {alpha}")
+    if limit is not None and not limit > 0:
+        raise ValueError(f"swiglu_limit must be positive, got {limit}")
+    usual = GATINGS[name]
+    return Gating(
+        usual.alpha if alpha is None else float(alpha),
+        usual.limit if limit is None else float(limit),
+        usual.shift,
+    )
+
+
+def check_fp4(argument: str, value: object) -> None:
+    if not isinstance(value, FP4Tensor):
+        raise TypeError(f"{argument} must be an FP4Tensor, got {type(value).__name__}")
+    value._check()  # its attributes may have been replaced since it was made
+
+
+def _check_stack(argument: str, w: FP4Tensor) -> None:
+    if w.ndim != 3:
+        raise ValueError(f"{argument} must have shape [E, N, K], got {tuple(w.shape)}")
+
+
+def _check_offsets(offsets: torch.Tensor, w_name: str, w: FP4Tensor) -> None:
+    _check_stack(w_name, w)
+    check_tensor("offsets", offsets, (torch.int32,))
+    check_device("offsets", offsets.device, w_name, w.device)
+    if offsets.shape != (w.shape[0],):
+        raise ValueError(
+            f"offsets must hold the end of each of the {w.shape[0]} groups of {w_name}, with no leading 0, "
+            f"got shape {tuple(offsets.shape)}"
+        )
+
+
+def _check_up(up: FP4Tensor, up_bias: torch.Tensor | None, gate: FP4Tensor) -> None:
+    check_fp4("up", up)
+    check_device("up", up.device, "gate", gate.device)
+    if up.shape != gate.shape:
+        raise ValueError(f"up must have gate's shape {tuple(gate.shape)}, got {tuple(up.shape)}")
+    if up.format != gate.format:
+        raise ValueError(f"up must have gate's format {gate.format!r}, got {up.format!r}")
+    _check_bias("up_bias", up_bias, "up", up)
+
+
+def _check_tokens(
+    x: torch.Tensor | FP4Tensor, w_name: str, w: FP4Tensor, leading: tuple[int | str, ...] | None
+) -> None:
+    """`leading` has a size or a name for each axis but the last. None allows any."""
+    if isinstance(x, FP4Tensor):
+        check_fp4("x", x)
+    else:
+        check_tensor("x", x, FLOAT_DTYPES)
+    check_device("x", x.device, w_name, w.device)
+    k = w.shape[-1]
+    if leading is None:
+        fits = x.ndim > 0
+    else:
+        fits = x.ndim == len(leading) + 1 and (isinstance(leading[0], str) or x.shape[0] == leading[0])
+    if not fits or x.shape[-1] != k:
+        expected = ", ".join(map(str, (*(leading or ("...",)), k)))
+        raise ValueError(
+            f"x must have shape [{expected}] for {w_name} of shape {tuple(w.shape)}, got {tuple(x.shape)}"
+        )
+
+
+def _check_bias(argument: str, bias: torch.Tensor | None, w_name: str, w: FP4Tensor) -> None:
+    if bias is not None:
+        check_tensor(argument, bias, FLOAT_DTYPES)
+        check_device(argument, bias.device, w_name, w.device)
+        if bias.shape[-1:] != w.shape[-2:-1]:
+            raise ValueError(
+                f"{argument} must have one entry for each of the {w.shape[-2]} rows of {w_name}, "
+                f"got shape {tuple(bias.shape)}"
+            )
+        check_broadcasts(argument, bias.shape, w.shape[:-1], f"{w_name}.shape[:-1]")
+
+
+def _check_result(problem: Linear | MoE) -> None:
+    if problem.out_dtype is not None:
+        check_dtype("out_dtype", problem.out_dtype, FLOAT_DTYPES)
+    if (out := problem.out) is None:
+        return
+    check_tensor("out", out, FLOAT_DTYPES)
+    if out.dtype != problem.result_dtype:
+        raise TypeError(
+            f"out must have the result's dtype {problem.result_dtype} (out_dtype changes it), got {out.dtype}"
+        )
+    check_device("out", out.device, "x", problem.x.device)
+    if out.shape != problem.result_shape:
+        raise ValueError(f"out must have the result's shape {problem.result_shape}, got {tuple(out.shape)}")
+    if not torch.compiler.is_compiling() and out.numel() and _may_overlap_itself(out):
+        raise ValueError(
+            f"out must not overlap itself, got strides {out.stride()} for shape {tuple(out.shape)}"
+        )
+
+
+def _may_overlap_itself(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

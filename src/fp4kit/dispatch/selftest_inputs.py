@@ -1,0 +1,178 @@
+"""Small random problems on the CPU, with the dtypes, formats, layouts and options of a real one."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from .. import layouts
+from ..backends.common import linear_lists
+from ..core import swizzles
+from ..core.formats import FORMATS
+from ..core.problems import Dequantization, Linear, LinearList, Permute, Quantization, Sizes, Unpermute
+from ..core.tensor import FP4Tensor
+
+_BATCH = 2
+_EXPERTS = 5
+_TOP_K = 5  # runs both the body and the rest of a loop that is unrolled by four
+_AITER_ROWS = 16
+# A row's scale bytes lie in a narrow band, so that no large scale hides a small one's error. The bands of a
+# product cover every positive E4M3 value, and E8M0's on both sides of the byte's top bit.
+_BAND = 8
+_SCALE_BYTES = {"nvfp4": (0, 0x7F), "mxfp4": (112, 138)}
+_TOKEN_SCALE_BYTES = {"nvfp4": (0, 0x7F), "mxfp4": (112, 132)}
+_NAN_BYTE = {"nvfp4": 0x7F, "mxfp4": 0xFF}
+
+
+def traits(problem: Any) -> Hashable:
+    """What its miniatures take from a problem."""
+
+    def of(value: Any) -> Hashable:
+        if isinstance(value, FP4Tensor):
+            return value.format, value.scale_layout, value.code_layout, _scale_axes(value.global_scale)
+        return value.dtype if isinstance(value, torch.Tensor) else value
+
+    if isinstance(problem, LinearList):
+        return traits(problem[0])
+    if isinstance(problem, Permute | Unpermute):
+        return tuple(of(value) for value in problem if not isinstance(value, int))
+    if isinstance(problem, Linear):
+        return *map(of, problem._replace(out=None, out_dtype=problem.result_dtype)), problem.w.ndim
+    return tuple(map(of, problem))
+
+
+def like(problem: Any, sizes: Sizes, seed: int) -> Any:
+    random = _Random(seed)
+    if isinstance(problem, Linear):
+        return _product(problem, sizes, random)
+    if isinstance(problem, LinearList):
+        # Each place in the list is a branch of the kernel.
+        fillers = (Sizes(tokens, 24, 192) for tokens in range(2, linear_lists.capacity(len(problem))))
+        entries = sizes, Sizes(5, 2 * sizes.rows, 192), *fillers
+        return LinearList(_listed(problem[0], own, random) for own in entries)
+    if isinstance(problem, Permute | Unpermute):
+        return _routed(problem, sizes, random)
+    shape = _BATCH, sizes.rows, sizes.k
+    if isinstance(problem, Dequantization):
+        return problem._replace(q=random.fp4(problem.q, random.finite_scales(problem.q, shape)))
+    assert isinstance(problem, Quantization)
+    # Rows of very different sizes reach many scales, and few significant bits make many ties.
+    values = random.integers(-48, 49, shape) * 2.0 ** random.integers(-20, 1, (*shape[:-1], 1))
+    values[0] *= 1 + random.uniform(shape[1:])
+    values[0, 0, 0], values[0, 1, 0], values[0, 2] = torch.nan, torch.inf, 0
+    if problem.scale_layout == "aiter":  # a kernel gets such a stack as one matrix
+        values = values.flatten(0, -2)
+    global_scale = None if problem.global_scale is None else random.global_scale(values.shape[:-1])
+    return problem._replace(x=values.to(problem.x.dtype), global_scale=global_scale)
+
+
+def _product(problem: Linear, sizes: Sizes, random: "_Random") -> Linear:
+    batch = matrices = (_BATCH,) * problem.batch_axes
+    x, w, bias, up, up_bias, *_ = problem
+    multiple = _AITER_ROWS if isinstance(x, FP4Tensor) and x.code_layout == "aiter" else 1
+    tokens = sizes.tokens
+    if problem.offsets is not None:  # one group is empty, and some rows have none
+        ends = 3, 3, 3 + tokens, 12 + tokens
+        problem = problem._replace(offsets=torch.tensor(ends, dtype=torch.int32, device="cpu"))
+        tokens, matrices = ends[-1] + 2, (len(ends),)
+    x_shape, w_shape = (*batch, tokens + -tokens % multiple, sizes.k), (*matrices, sizes.rows, sizes.k)
+
+    def weights(w: Any) -> Any:
+        return (
+            None
+            if w is None
+            else random.fp4(w, _with_rare_scales(random.bands(w, w_shape, _SCALE_BYTES), w.format))
+        )
+
+    def biases(bias: Any) -> Any:
+        """Half are zero, as they would hide a small row's error."""
+        return (
+            None
+            if bias is None
+            else (random.floats(w_shape[:-1]) * random.integers(0, 2, w_shape[:-1])).to(bias.dtype)
+        )
+
+    if isinstance(x, FP4Tensor):
+        x = random.fp4(x, random.bands(x, x_shape, _TOKEN_SCALE_BYTES))
+    else:
+        x = random.floats(x_shape).to(x.dtype)
+    return problem._replace(
+        x=x, w=weights(w), bias=biases(bias), up=weights(up), up_bias=biases(up_bias), out=None
+    )
+
+
+def _listed(model: Linear, sizes: Sizes, random: "_Random") -> Linear:
+    product = _product(model, sizes, random)
+    return product._replace(
+        out=torch.full(product.result_shape, 1e4, dtype=product.result_dtype, device="cpu")
+    )
+
+
+def _routed(problem: Permute | Unpermute, sizes: Sizes, random: "_Random") -> Permute | Unpermute:
+    """`sizes.k` is the length of a row."""
+    ids = random.integers(-1, _EXPERTS, (sizes.tokens, _TOP_K)).to(problem.ids.dtype)
+    if isinstance(problem, Permute):
+        x, shape = problem.x, (sizes.tokens, sizes.k)
+        if isinstance(x, FP4Tensor):
+            return Permute(random.fp4(x, random.finite_scales(x, shape)), ids, _EXPERTS)
+        return Permute(random.floats(shape).to(x.dtype), ids, _EXPERTS)
+    positions = None if problem.positions is None else random.uniform((ids.numel(),)).argsort().int()
+    weights = random.floats(ids.shape).to(problem.weights.dtype)
+    values = random.floats((ids.numel(), sizes.k))
+    return Unpermute(values, ids, weights, positions, _EXPERTS, problem.result_dtype)
+
+
+def _with_rare_scales(scales: torch.Tensor, format: str) -> torch.Tensor:
+    """Those that take other paths: NaN, and a negative one or one far from the rest of its row."""
+    scales[..., 17, 5] = _NAN_BYTE[format]
+    # In one matrix only: its neighbours are computed again, which hides the tensor cores' results.
+    first = scales[0] if scales.ndim == 3 else scales
+    first[1, 9] = first[1, 9] + 0x80 if format == "nvfp4" else 90
+    return scales
+
+
+def _blocks(q: FP4Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-1], shape[-1] // FORMATS[q.format].block
+
+
+def _scale_axes(global_scale: torch.Tensor | None) -> bool | None:
+    """Whether it has any."""
+    return None if global_scale is None else global_scale.numel() > 1
+
+
+class _Random:
+    """Leaves torch's own generator alone, and ignores its default dtype and device."""
+
+    def __init__(self, seed: int) -> None:
+        self._options: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "device": "cpu"}
+
+    def integers(self, low: int, high: int, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.randint(low, high, shape, dtype=torch.float32, **self._options)
+
+    def uniform(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.rand(shape, dtype=torch.float32, **self._options)
+
+    def global_scale(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return (1 + self.uniform(shape)) * 2.0**-9
+
+    def floats(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return self.uniform(shape) - 0.5
+
+    def bands(self, q: FP4Tensor, shape: tuple[int, ...], ranges: dict[str, tuple[int, int]]) -> torch.Tensor:
+        (low, high), blocks = ranges[q.format], _blocks(q, shape)
+        return self.integers(low, high - _BAND + 1, (*shape[:-1], 1)) + self.integers(0, _BAND, blocks)
+
+    def finite_scales(self, q: FP4Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        scales = self.integers(0, 0xFF, _blocks(q, shape))
+        return scales.masked_fill(scales == _NAN_BYTE[q.format], 0)
+
+    def fp4(self, model: FP4Tensor, scales: torch.Tensor) -> FP4Tensor:
+        """With random codes for these plain scale bytes."""
+        (*rows, blocks), has_axes, scales = scales.shape, _scale_axes(model.global_scale), scales.byte()
+        codes = self.integers(0, 256, (*rows, blocks * FORMATS[model.format].block // 2)).byte()
+        if model.code_layout == "aiter":
+            codes = layouts.to_aiter_codes(codes)
+        if model.scale_layout != "plain":
+            scales = swizzles.SCALE_SHUFFLES[model.scale_layout].apply_to_each(scales)
+        global_scale = None if has_axes is None else self.global_scale(tuple(rows) if has_axes else ())
+        return model._like(codes, scales, global_scale)

@@ -1,0 +1,159 @@
+"""What `load_model` does."""
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import modeling_utils
+
+from ...checkpoints.errors import CheckpointError, some_of
+from ...checkpoints.files import folder
+from ...checkpoints.files.shard_list import NAMED_WEIGHTS
+from ...checkpoints.reader import Checkpoint
+from ...core.checks import check_dtype
+from ...core.formats import FLOAT_DTYPES
+from . import architecture
+from .quantizer import FP4Config, being_loaded
+from .weight_loader import Divider
+
+_HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
+# Options of `from_pretrained` that would be ignored, or go round our checks; and what to do instead.
+_REFUSED_OPTIONS = {
+    "torch_dtype": "use dtype",
+    "config": "give its settings as options",
+    "subfolder": "give the path of that folder",
+    **dict.fromkeys(("variant", "gguf_file", "use_safetensors"), f"it reads {folder.WEIGHTS} or its shards"),
+    **dict.fromkeys(
+        ("quantization_config", "output_loading_info", "ignore_mismatched_sizes"),
+        "use from_pretrained with FP4Config",
+    ),
+}
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    divider: Divider | None,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | None = None,
+    activations: str | None = None,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> Any:
+    for name, advice in _REFUSED_OPTIONS.items():
+        if name in options:
+            raise TypeError(f"load_model takes no {name}; {advice}")
+    quantization = FP4Config(activations=activations)
+    quantization._quantizes, quantization._divider = False, divider
+    if dtype is not None:
+        check_dtype("dtype", dtype, FLOAT_DTYPES)
+    if device is not None and "device_map" in options:
+        raise ValueError("device must be None with a device_map")
+    if device is not None:
+        options["device_map"] = {"": torch.empty(0, device=device).device}
+    hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    # Checked before transformers opens any file that the index names.
+    checkpoint = Checkpoint(folder.find(name_or_path, **hub_options))
+    if (own := checkpoint.notes.own_class) is not None:
+        advice = f"use {own}.from_pretrained with quantization_config=fp4kit.FP4Config()"
+        raise CheckpointError(f"{checkpoint.folder} was saved from {own}, whose code it lacks; {advice}")
+    generation_config = None if "generation_config" in options else architecture.generation_config(checkpoint)
+    config, kind = architecture.config_and_class(checkpoint, trust_remote_code)
+    for name in [name for name in options if hasattr(config, name)]:
+        setattr(config, name, options.pop(name))
+    if checkpoint.weights not in (folder.WEIGHTS, folder.INDEX):
+        setattr(config, NAMED_WEIGHTS, checkpoint.weights)
+    dtype = dtype or architecture.stored_dtype(checkpoint, config, trust_remote_code)
+    token = being_loaded.set(checkpoint)
+    try:
+        with _without_adapter(checkpoint.folder) as path:
+            model, report = kind.from_pretrained(
+                str(path),
+                config=config,
+                quantization_config=quantization,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
+    except CheckpointError:
+        raise
+    except Exception:
+        architecture.skeleton(checkpoint, trust_remote_code)  # names the config, if that is to blame
+        raise
+    finally:
+        being_loaded.reset(token)
+    if names := sorted(report["missing_keys"]):
+        raise CheckpointError(f"{checkpoint.folder} lacks {some_of(names)}")
+    if names := sorted(report["unexpected_keys"]):
+        keys = architecture.stored_keys(checkpoint, model, names)
+        file = checkpoint.shards[keys[0]].file if keys else checkpoint.folder
+        raise CheckpointError(f"{file} has tensors that fit nowhere: {some_of(keys or names)}")
+    if generation_config is not None and model.can_generate():
+        model.generation_config = generation_config
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    vars(model.config).pop(NAMED_WEIGHTS, None)
+    if folder.has_adapter(checkpoint.folder):
+        _load_adapter(model, checkpoint.folder, divider)
+    return model
+
+
+@contextlib.contextmanager
+def _without_adapter(path: Path) -> Iterator[Path]:
+    """Links to the folder's other files, or transformers would load the adapter and report only on that."""
+    if not folder.has(path, folder.ADAPTER_CONFIG):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for file in path.absolute().iterdir():
+            if file.name != folder.ADAPTER_CONFIG:
+                Path(links, file.name).symlink_to(file)
+        yield Path(links)
+
+
+def _load_adapter(model: Any, path: Path, divider: Divider | None) -> None:
+    """As `from_pretrained` does for a dense model."""
+    if divider is not None:
+        raise CheckpointError(f"{path} also holds an adapter; use load_model, and then parallel.shard")
+    folder.inside(path, folder.ADAPTER_WEIGHTS)
+    try:
+        report = model.load_adapter(str(path))
+    except Exception as error:  # Its type depends on what is wrong.
+        raise CheckpointError(f"{path}: the adapter beside the weights does not load: {error}") from error
+    if names := sorted(
+        {*report.missing_keys, *report.unexpected_keys, *(own[0] for own in report.mismatched_keys)}
+    ):
+        raise CheckpointError(f"{path}: the adapter beside the weights does not fit them: {some_of(names)}")
+
+
+def keep_bars_out_of_logs() -> None:
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+
+
+def _preferring_our_shards(list_shards: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers would parse the index again, and crash on one with no metadata or a byte-order mark."""
+
+    @functools.wraps(list_shards)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        if (checkpoint := being_loaded.get()) is None:
+            return list_shards(*args, **kwargs)
+        places = {key: str(own.file.relative_to(checkpoint.folder)) for key, own in checkpoint.shards.items()}
+        return list(map(str, checkpoint.shards.files)), {
+            "all_checkpoint_keys": [*places],
+            "weight_map": places,
+        }
+
+    return choose
+
+
+vars(modeling_utils)["get_checkpoint_shard_files"] = _preferring_our_shards(
+    vars(modeling_utils)["get_checkpoint_shard_files"]
+)

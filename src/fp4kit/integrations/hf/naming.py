@@ -1,0 +1,148 @@
+"""Translates between a checkpoint's names and a model's, with transformers' own rules."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
+
+from ...models.exclusions import transformers_models
+from ...models.scale_groups import unwrapped
+
+# What these do to an expert's weights, its name and its shape tell us too.
+_STACKING = "MergeModulelist", "Concatenate", "Transpose"
+_ON_ROWS = [("Chunk", 0)], [("Split", 0)], [("Concatenate", 0)]
+
+
+class Regrouping(NamedTuple):
+    """The rows of `total` stored matrices, one after another, are those of these modules."""
+
+    paths: tuple[str, ...]
+    place: int
+    total: int
+
+
+class ModelNames:
+    """Finds the parameter of a dense model that a stored tensor is for."""
+
+    def __init__(self, model: Any) -> None:
+        self._renamings, self._converters = _split(get_model_conversion_mapping(model))
+        self._prefix, self._state = model.base_model_prefix, model.state_dict()
+        self._converter_of = {pattern: own for own in self._converters for pattern in own.source_patterns}
+
+    def parameter(self, key: str) -> str | None:
+        """None unless it is loaded as it is."""
+        name, pattern = self._rename(key, self._renamings, self._converters)
+        if name not in self._state and key in self._state:
+            return key
+        return name if pattern is None and name in self._state else None
+
+    def targets(self, key: str) -> set[str]:
+        """The tensors of the model that it goes into, whole or in part."""
+        name, pattern = self._rename(key, self._renamings, self._converters)
+        targets = [] if pattern is None else self._converter_of[pattern].target_patterns
+        found = {name, *(name.replace(targets[0], other) for other in targets[1:])}
+        return {own for own in found if own in self._state} or {key} & self._state.keys()
+
+    def renamed(self, key: str) -> str | None:
+        """What the renamings make of it, whether or not the model has that. None if it is converted too."""
+        name, pattern = rename_source_key(key, self._renamings, self._converters)
+        return name if pattern is None else None
+
+    def experts(self, key: str, layer: str) -> str | None:
+        """The module that holds this expert's weights, or this stack, with those of the others."""
+        name, pattern = self._rename(key, self._renamings, self._converters)
+        if pattern is not None and not all(map(_is_stacking, self._converter_of[pattern].operations)):
+            return None
+        down = f"{layer}.down_proj"
+        as_linear = f"{layer.removesuffix('.experts')}.down_proj.weight"  # as Step stores its stacks
+        candidates = name, *(self._rename(own, self._renamings, [])[0] for own in (down, as_linear)), down
+        return next((own.rpartition(".")[0] for own in candidates if own in self._state), None)
+
+    def regrouping(self, key: str) -> Regrouping | None:
+        """None unless all that happens to these weights is that their rows are cut apart, or joined."""
+        name, pattern = self._rename(key, self._renamings, self._converters)
+        if pattern is None or name not in self._state:
+            return None
+        converter = self._converter_of[pattern]
+        sources, targets = converter.source_patterns, converter.target_patterns
+        steps = [(type(own).__name__, getattr(own, "dim", None)) for own in converter.operations]
+        if steps not in _ON_ROWS or any("*" in own for own in (*sources, *targets)):
+            return None
+        paths = tuple(name.replace(targets[0], target).removesuffix(".weight") for target in targets)
+        return Regrouping(paths, sources.index(pattern), len(sources))
+
+    def _rename(self, key: str, renamings: list[Any], converters: list[Any]) -> tuple[str, str | None]:
+        return rename_source_key(key, renamings, converters, self._prefix, self._state)
+
+
+class StoredNames:
+    """The names that `save_pretrained` would give a model's layers."""
+
+    def __init__(self, model: Any, linear_layers: Collection[str]) -> None:
+        conversions = getattr(model, "_weight_conversions", None)
+        if conversions is None:
+            usual = get_model_conversion_mapping(model, add_legacy=False)
+            conversions = [conversion for conversion in usual if not isinstance(conversion, PrefixChange)]
+        self._renamings, self._converters = _split(
+            [conversion.reverse_transform() for conversion in conversions[::-1]]
+        )
+        # Packed layers cannot be cut or joined as dense ones would be. The model's own names load too.
+        self.regrouped = list(filter(self.is_regrouped, linear_layers))
+        self.are_the_models = bool(self.regrouped)
+        self._numbered = any(".w1." in pattern for own in self._converters for pattern in own.target_patterns)
+
+    def is_regrouped(self, path: str) -> bool:
+        """Whether a dense checkpoint has this layer fused with others, or cut into several."""
+        return rename_source_key(f"{path}.weight", [], self._converters)[1] is not None
+
+    def module(self, path: str) -> str:
+        if self.are_the_models:
+            return path
+        return rename_source_key(f"{path}.weight", self._renamings, [])[0].removesuffix(".weight")
+
+    def expert(self, path: str) -> str:
+        """Of one of its projections."""
+        expert, _, projection = path.rpartition(".")
+        if self._numbered and not self.are_the_models:
+            projection = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[projection]
+        layer, _, number = expert.rpartition(".")
+        stack = rename_source_key(f"{layer}.down_proj", self._renamings, [])[0]
+        if stack.endswith(".weight") and not self.are_the_models:  # The stacks are stored as linear layers.
+            return f"{stack.rsplit('.', 2)[0].removesuffix('.experts')}.experts.{number}.{projection}"
+        # A rule for some other layer's gate_proj must not give it a name that no reader knows.
+        return f"{self.module(f'{expert}.{projection}').rpartition('.')[0]}.{projection}"
+
+
+def of_linear_layers(model: torch.nn.Module) -> tuple[dict[str, str], set[str]]:
+    """In any transformers models within this module: their stored names, and those not stored one to one."""
+    stored, regrouped = {}, set()
+    for prefix, owner in transformers_models(model):
+        names = StoredNames(owner, ())
+        for path in (path for path, module in owner.named_modules() if isinstance(module, torch.nn.Linear)):
+            stored[prefix + unwrapped(path)] = prefix + names.module(unwrapped(path))
+            regrouped |= {prefix + path} if names.is_regrouped(unwrapped(path)) else set()
+    return stored, regrouped
+
+
+class Hiding(WeightRenaming):
+    """Gives the tensors that we load ourselves one name, which the model is told to ignore."""
+
+    NAME = "loaded_by_fp4kit"
+
+    def __init__(self, keys: Collection[str]) -> None:
+        super().__init__(self.NAME, self.NAME)
+        self._keys = keys
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return self.NAME if source_key in self._keys else source_key, None
+
+
+def _is_stacking(operation: Any) -> bool:
+    return type(operation).__name__ in _STACKING and getattr(operation, "check_dims", True)
+
+
+def _split(conversions: list[Any]) -> tuple[list[Any], list[Any]]:
+    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+    return renamings, [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]

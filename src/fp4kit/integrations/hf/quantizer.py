@@ -1,0 +1,195 @@
+"""FP4Config, and the hooks through which `from_pretrained` loads our layers."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, modeling_utils
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ...checkpoints.errors import CheckpointError, some_of
+from ...checkpoints.files.folder import WEIGHTS
+from ...checkpoints.files.shard_list import NAMED_WEIGHTS
+from ...checkpoints.reader import Checkpoint
+from ...core.checks import check_dtype
+from ...core.formats import FLOAT_DTYPES
+from ...models.exclusions import transformers_models
+from ...models.export import fp4_modules
+from ...models.layers import Target
+from ...models.migration import accept_old_states
+from ...models.recipe import Recipe
+from .naming import Hiding
+from .tying import untie
+from .weight_loader import Divider, Filling
+
+METHOD = "fp4kit"
+_OPTIONS = "format", "rule", "include", "exclude", "activations", "share_global_scales"
+# The one that `load_model` has opened already, while it calls `from_pretrained`.
+being_loaded: ContextVar[Checkpoint | None] = ContextVar("being_loaded", default=None)
+
+
+@register_quantization_config(METHOD)
+class FP4Config(QuantizationConfigMixin):
+    """For `from_pretrained(..., quantization_config=FP4Config())`.
+
+    An FP4 checkpoint of any producer is loaded as it is stored, and only `activations` applies. Any other is
+    quantized as it loads, as by `quantize_model`, whose arguments these are.
+    """
+
+    _quantizes = True
+    _divider: Divider | None = None
+
+    def __init__(
+        self,
+        format: str | None = None,
+        *,
+        rule: str | None = None,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
+        activations: str | None = None,
+        share_global_scales: bool = True,
+    ) -> None:
+        recipe = Recipe.of(format, rule, include, exclude, activations, share_global_scales)
+        self.__dict__.update(_options(recipe), quant_method=METHOD)
+        self._is_default_format = recipe.is_default_format
+
+    def _recipe(self) -> Recipe:
+        recipe = Recipe.of(**{name: getattr(self, name) for name in _OPTIONS})
+        return replace(recipe, is_default_format=self._is_default_format)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        options = {name: value for name, value in config_dict.items() if name != "quant_method"}
+        return super().from_dict(options, *args, **kwargs)
+
+
+@register_quantizer(METHOD)
+class _Quantizer(HfQuantizer):
+    quantization_config: Any
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        check_dtype("dtype", dtype, FLOAT_DTYPES)
+        self._dtype = dtype
+        return dtype
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:  # it would give wrong results
+            raise ValueError("transformers cannot share out FP4 layers; use fp4kit.parallel.load_model")
+        config = self.quantization_config
+        blank = Target(torch.device("meta"), self._dtype, config.activations)
+        recipe = config._recipe().for_model(model) if config._quantizes else None
+        config.format = config.format if recipe is None else recipe.format
+        with torch.device("cpu"):  # transformers has made meta the default
+            checkpoint = _checkpoint(kwargs.get("checkpoint_files"), model.config)
+            self._filling = Filling(checkpoint, model, blank, recipe, config._divider)
+        vars(model)["set_use_kernels"] = functools.partial(_use_only_chosen_kernels, model)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        hiding = [Hiding(self._filling.hidden)] if hasattr(self, "_filling") else []
+        return [*hiding, *weight_conversions]
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        """A hidden tensor is still loaded if the model has its very name. This lets its shape differ."""
+        return hasattr(self, "_filling") and param_name in self._filling.ours
+
+    def get_quantize_ops(self) -> None:
+        return None
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        with torch.device("cpu"), torch.no_grad():
+            self._filling.finish(model)
+        del self._filling
+        model._weight_conversions = None  # it lacks those of the tensors that we hid
+        del model.is_quantized  # which forbids casts that are safe here
+        self.quantization_config._divider = None
+        if not fp4_modules(model):
+            self.remove_quantization_config(model)
+        elif self.quantization_config._quantizes:
+            accept_old_states(model, self.quantization_config.activations)
+        return model
+
+    def is_serializable(self) -> bool:
+        """Adapters are. transformers' own refusal of the rest would give no advice."""
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
+        if not getattr(model, "_hf_peft_config_loaded", False):
+            raise ValueError("save_pretrained cannot write FP4 layers; use fp4kit.save_model(model, path)")
+        return None, {}
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def adopt(model: Any, recipe: Recipe) -> None:
+    """After `quantize_model`, so that transformers treats a model as one that we loaded."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and (paths := fp4_modules(module)):
+            untie(module, paths)
+            vars(module)["hf_quantizer"] = _Quantizer(FP4Config(**_options(recipe)))
+    for _, module in transformers_models(model):
+        accept_old_states(module, recipe.activations)
+
+
+def _options(recipe: Recipe) -> dict[str, Any]:
+    return {name: getattr(recipe, name) for name in _OPTIONS}
+
+
+def _checkpoint(files: list[str] | None, config: Any) -> Checkpoint:
+    if not files:
+        raise ValueError("FP4Config loads a checkpoint's files; for a state_dict, use quantize_model")
+    opened, origin = being_loaded.get(), config.name_or_path
+    if opened is not None and {*map(os.path.realpath, files)} == {
+        *map(os.path.realpath, opened.shards.files)
+    }:
+        return opened
+    for file in map(Path, files):
+        if ".." in file.relative_to(origin).parts if file.is_relative_to(origin) else Path(origin).is_dir():
+            raise CheckpointError(f"{origin}: its index names a shard outside the folder")
+    # The config can name a weights file in a subfolder.
+    named = Path(getattr(config, NAMED_WEIGHTS, None) or WEIGHTS)
+    folder = Path(files[0]).parents[len(named.parts) - 1 if named.suffix == ".safetensors" else 0]
+    checkpoint = Checkpoint(folder)
+    if strangers := set(map(Path, files)) - set(checkpoint.shards.files):
+        raise CheckpointError(
+            f"{folder}: {some_of(sorted(map(str, strangers)))} is not one of the model's shards"
+        )
+    return checkpoint
+
+
+def _use_only_chosen_kernels(model: Any, wanted: bool, kernel_config: Any, *args: Any, **kwargs: Any) -> None:
+    """For `from_pretrained`'s one call. By default it takes the Hub's kernels, which expect dense weights."""
+    del model.set_use_kernels
+    model.set_use_kernels(wanted and kernel_config is not None, kernel_config, *args, **kwargs)
+
+
+def _preferring_ours(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers lets a checkpoint's own quantization_config overrule the caller's, with no hook."""
+
+    @functools.wraps(get_hf_quantizer)
+    def choose(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(quantization_config, FP4Config):
+            for holder in config, config.get_text_config(decoder=True):
+                vars(holder).pop("quantization_config", None)
+            quantization_config = copy.copy(quantization_config)
+        return get_hf_quantizer(config, quantization_config, *args, **kwargs)
+
+    return choose
+
+
+vars(modeling_utils)["get_hf_quantizer"] = _preferring_ours(vars(modeling_utils)["get_hf_quantizer"])

@@ -1,0 +1,51 @@
+"""Cuts or joins the rows of stored matrices, where a model has other linear layers than its checkpoint."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ...checkpoints.matrix import ALL, Matrix
+from ...core.tensor import FP4Tensor
+
+
+def cut(matrix: Matrix, sizes: Sequence[int]) -> Iterator[Matrix]:
+    start = 0
+    for size in sizes:
+        yield matrix.part(slice(start, start + size))
+        start += size
+
+
+def can_join(matrices: Sequence[Matrix]) -> bool:
+    return (
+        len({(own.format if own.is_fp4 else None, own.shape[1], own.bias is None) for own in matrices}) == 1
+    )
+
+
+def joined(matrices: Sequence[Matrix]) -> Matrix:
+    """Each keeps its global scale. They have one input, which takes the largest of the calibrated scales."""
+    first = matrices[0]
+
+    def read(rows: slice, columns: slice) -> FP4Tensor | torch.Tensor:
+        parts = [matrix.read(ALL, columns) for matrix in matrices]
+        if not first.is_fp4:
+            return torch.cat([part.float() for part in parts])[rows]
+        codes, scales = (
+            torch.cat([getattr(q, name).view(torch.uint8) for q in parts])[rows].clone()
+            for name in ("codes", "scales")
+        )
+        global_scales = [q.global_scale.expand(len(q)) for q in parts if q.global_scale is not None]
+        global_scale = torch.cat(global_scales)[rows].clone() if global_scales else None
+        return FP4Tensor(codes, scales, parts[0].format, global_scale)
+
+    biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
+    return Matrix(
+        first.name,
+        (sum(matrix.shape[0] for matrix in matrices), first.shape[1]),
+        first.format,
+        read,
+        (lambda: torch.cat([bias() for bias in biases])) if biases else None,
+        max((own.activation_scale for own in matrices if own.activation_scale is not None), default=None),
+        tuple(key for matrix in matrices for key in matrix.keys),
+        file=first.file,
+        bias_key=first.bias_key,
+    )

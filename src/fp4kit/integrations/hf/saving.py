@@ -1,0 +1,154 @@
+"""What `save_model` does."""
+
+import copy
+import json
+import os
+import warnings
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from ...checkpoints import draft_layers, writer
+from ...checkpoints.errors import some_of
+from ...checkpoints.files import output
+from ...checkpoints.files.documents import objects
+from ...checkpoints.files.shard_list import NAMED_WEIGHTS
+from ...checkpoints.matrix import Matrix
+from ...checkpoints.writer import LazyTensor
+from ...core.formats import MXFP4
+from ...models.export import fp4_layer, fp4_modules
+from ...models.layers import LinearLayer
+from ...nn.linear import FP4Linear
+from ...nn.shards import Shard
+from . import own_code, review
+from .naming import StoredNames
+from .tying import untie
+
+
+def save(
+    model: Any,
+    path: str | os.PathLike[str],
+    to: str | None,
+    tokenizer: Any,
+    overwrite: bool,
+    shard_bytes: int,
+) -> None:
+    _check_savable(model)
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must be a tokenizer or a processor, got {type(tokenizer).__name__}")
+    skeleton, own_class = _rebuilt(model)
+    # A model keeps the names that it was loaded from, unless its config now has another model type.
+    contents = _contents(model, model if model.config.model_type == skeleton.config.model_type else skeleton)
+    architecture = review.of_output(skeleton, contents)._replace(own_class=own_class)
+    if skeleton is not model:
+        untie(skeleton, fp4_modules(model))
+        review.check_loadable(skeleton, contents, f"this {type(model).__name__}")
+        _check_rebuilt_whole(model, skeleton)
+    config = _config(
+        model, type(skeleton).__name__, [*contents.tensors, *(own.name for own in contents.matrices)]
+    )
+    with output.new_folder(path, overwrite) as draft:
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft)
+        if model.can_generate():
+            model.generation_config.to_json_file(draft / "generation_config.json")
+        config = own_code.save(model, config, draft)
+        writer.write(replace(contents, config=config, architecture=architecture), draft, to, shard_bytes)
+
+
+def _contents(model: Any, namesake: Any) -> writer.Model:
+    """The model's matrices and tensors, under the names that `save_pretrained` would give the namesake's."""
+    modules = fp4_modules(model)
+    names = StoredNames(namesake, [path for path, module in modules.items() if isinstance(module, FP4Linear)])
+    if names.regrouped:
+        reason = f"they expect these layers fused or cut as in a dense one: {some_of(names.regrouped)}"
+        warnings.warn(f"vLLM and SGLang may not load this checkpoint, as {reason}", stacklevel=4)
+    matrices: list[Matrix] = []
+    for path, module in modules.items():
+        layer = fp4_layer(path, module)
+        rename = names.module if isinstance(layer, LinearLayer) else names.expert
+        matrices += (replace(matrix, name=rename(matrix.name)) for matrix in layer.matrices())
+    for matrix in matrices:
+        if matrix.format == MXFP4.name and matrix.activation_scale is not None:
+            raise matrix.fault("is MXFP4 with a scale for NVFP4 activations, which no checkpoint holds")
+
+    ours = {f"{path}.{name}" for path, module in modules.items() for name in module.state_dict()}
+    state = {name: tensor for name, tensor in model.state_dict().items() if name not in ours}
+    state = remove_tied_weights_from_state_dict(state, model)
+    state = state if names.are_the_models else revert_weight_conversion(namesake, state)
+    tensors = {name: LazyTensor(tuple(tensor.shape), tensor.detach) for name, tensor in state.items()}
+    quantizes_to_mxfp4 = any(getattr(module, "activations", None) == "mxfp4" for module in model.modules())
+    return writer.Model({}, matrices, tensors, quantizes_to_mxfp4)
+
+
+def _rebuilt(model: Any) -> tuple[Any, str | None]:
+    """The model as its readers will build it; and its class's name, if only its user has that code."""
+    skeleton = _skeleton(own_code.class_to_load(model), model)
+    if type(skeleton) is type(model) or own_code.computes_alike(model, skeleton):
+        return skeleton, None
+    try:
+        return _skeleton(type(model), model), type(model).__name__
+    except TypeError:  # It takes more than a config, so the model must stand for itself.
+        return model, type(model).__name__
+
+
+def _skeleton(kind: Any, model: Any) -> Any:
+    """The dense model that a reader would build from the config, on the meta device."""
+    config = copy.deepcopy(model.config)
+    config.model_type = config.to_dict()["model_type"]
+    with torch.device("meta"):
+        return kind(config)
+
+
+def _check_rebuilt_whole(model: Any, skeleton: Any) -> None:
+    """A module that was added beside the model's own is harmless, as its `forward` cannot call that."""
+    rebuilt, quantized = skeleton.state_dict().keys(), fp4_modules(model)
+    modules = dict(skeleton.named_modules(remove_duplicate=False))
+    inner = tuple(f"{path}." for path in quantized)
+    added = [name for name in model.state_dict() if name not in rebuilt and not name.startswith(inner)]
+    added += [path for path in quantized if path not in modules]
+    if lost := [
+        name for name in added if name.partition(".")[0] in modules and not draft_layers.is_named_so(name)
+    ]:
+        raise ValueError(
+            f"the config does not describe {some_of(lost)}, so the model would load without them"
+        )
+
+
+def _check_savable(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"model must be a transformers model, got {type(model).__name__}; save its state_dict"
+        )
+    for path, module in model.named_modules():
+        if "base_layer" in module._modules:
+            raise ValueError(f"{path} has an adapter; save that with PEFT, and unload it to save the base")
+        if isinstance(module, Shard):
+            raise ValueError(f"{path} is only this rank's part of a layer; save the model before sharding it")
+    for name, tensor in model.state_dict().items():
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on the meta device, so it has no values to save")
+
+
+def _config(model: Any, class_name: str, keys: Collection[str]) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(model.config.to_json_string())
+    for holder in objects(config):
+        holder.pop("quantization_config", None)
+    config.pop(NAMED_WEIGHTS, None)
+    if not draft_layers.among(keys, config) and (without := draft_layers.undeclared(config)) != config:
+        config = without
+        if model.name_or_path:
+            warnings.warn(
+                f"{type(model).__name__} holds no draft (MTP) layers, so the saved config declares none. The "
+                f"quantize and convert commands keep any that {model.name_or_path} has",
+                stacklevel=4,
+            )
+    return config | {
+        "architectures": [class_name],
+        "dtype": str(model.dtype).removeprefix("torch."),
+    }

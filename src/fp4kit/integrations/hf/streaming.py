@@ -1,0 +1,61 @@
+"""Quantizes a checkpoint without loading it. The architecture says which tensors are linear layers."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...checkpoints import rewriting, writer
+from ...checkpoints.errors import some_of
+from ...checkpoints.reader import Checkpoint
+from ...models.layers import Layer, LinearLayer
+from ...models.quantizing import Magnitudes, Observer, quantized
+from ...models.recipe import Recipe, warn_unquantized
+from ...models.scale_groups import scale_groups
+from . import architecture, review
+from .placement import Placement
+from .tying import untie
+
+
+def quantized_checkpoint(
+    checkpoint: Checkpoint, recipe: Recipe, device: torch.device, observer: Observer, trust_remote_code: bool
+) -> writer.Model:
+    """Each matrix is quantized when it is written."""
+    if checkpoint.matrices:
+        first = next(iter(checkpoint.matrices.values()))
+        raise first.fault(f"is already {first.format}; `fp4kit convert` rewrites FP4")
+    model = architecture.skeleton(checkpoint, trust_remote_code)
+    architecture.generation_config(checkpoint)  # It is copied, so it must be one that loads.
+    placement = Placement(checkpoint, model)
+    layers = quantizing_layers(placement, model, recipe.for_model(model), device, observer)
+    placement.check_floats(dict(model.named_parameters()))
+    matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
+    result = rewriting.with_matrices(checkpoint, matrices)
+    config = rewriting.untied(checkpoint.config) if untie(model, layers) else checkpoint.config
+    result = replace(result, config=config, architecture=review.of_output(model, result))
+    review.check_loadable(model, result, checkpoint.folder, lambda key: checkpoint.shards[key].file)
+    if left_out := result.architecture.left_out:
+        note = f"are copied as they are, but {type(model).__name__} does not run them"
+        warnings.warn(f"{checkpoint.folder}: these tensors {note}: {some_of(left_out)}", stacklevel=2)
+    return result
+
+
+def quantizing_layers(
+    placement: Placement,
+    model: Any,
+    recipe: Recipe,
+    device: torch.device | None = None,
+    observer: Observer | None = None,
+) -> dict[str, Layer]:
+    """Those of a dense checkpoint that the recipe selects, which are quantized when read."""
+    forms = recipe.select(model)
+    stored = placement.dense_layers(forms)
+    reason = "the checkpoint lacks their weights, or stores them fused with others"
+    warn_unquantized([path for path in forms if path not in stored], reason)
+    if len(stored) < len(forms):
+        forms = recipe.completed(model, {path: form for path, form in forms.items() if path in stored})
+    names = {path: layer.matrix.name for path, layer in stored.items() if isinstance(layer, LinearLayer)}
+    layers = {path: stored[path] for path in forms}
+    magnitudes = Magnitudes(layers, scale_groups(model, layers, forms, names, recipe.share_global_scales))
+    return {path: quantized(layer, recipe, magnitudes, device, observer) for path, layer in layers.items()}

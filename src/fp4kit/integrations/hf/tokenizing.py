@@ -1,0 +1,51 @@
+"""A checkpoint's tokenizer, and the tokens of a prompt or a file."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ...checkpoints.errors import CheckpointError
+from ...checkpoints.files.folder import check_is_downloaded
+
+_MOST_CHARACTERS_A_TOKEN = 32  # bounds what is read of a huge file
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool) -> Any:
+    for file in Path(name_or_path).glob("tokenizer.*"):
+        check_is_downloaded(file)
+    try:
+        loaded = transformers.AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=trust_remote_code)
+    except Exception as error:  # its type depends on what is missing
+        raise CheckpointError(f"{name_or_path} has no tokenizer that loads: {error}") from error
+    if len(loaded) <= len(loaded.all_special_ids):  # with no files, some classes make an empty one
+        raise CheckpointError(f"{name_or_path} has no tokenizer")
+    return loaded
+
+
+def tokens_of_prompt(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
+    prompt.encode()  # bytes that were not UTF-8 on the command line raise here, rather than in the tokenizer
+    if chat and tokenizer.chat_template:
+        conversation = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, return_dict=False)
+    else:
+        ids = tokenizer(prompt).input_ids
+    if not ids:
+        raise ValueError("the prompt is empty")
+    return torch.tensor([ids])
+
+
+def tokens_of_file(tokenizer: Any, file: Path, limit: int) -> torch.Tensor:
+    try:
+        with file.open(encoding="utf-8-sig") as opened:
+            text = opened.read(limit * _MOST_CHARACTERS_A_TOKEN)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text: {error}") from None
+    if "\0" in text:
+        raise ValueError(f"{file} is not UTF-8 text: it holds NUL bytes")
+    ids = tokenizer(text, verbose=False).input_ids[:limit]
+    if len(ids) < 2:
+        raise ValueError(f"{file} must hold at least 2 tokens, got {len(ids)}")
+    return torch.tensor(ids)

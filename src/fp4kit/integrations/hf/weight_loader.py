@@ -1,0 +1,180 @@
+"""Puts a checkpoint's FP4 layers into the model that `from_pretrained` is making.
+
+transformers builds the model and loads its dense tensors. Before that we put blank FP4 modules in and hide
+their tensors from it, and afterwards we read those ourselves, one matrix at a time.
+"""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...checkpoints.errors import some_of
+from ...checkpoints.matrix import Matrix
+from ...checkpoints.reader import Checkpoint
+from ...core.formats import FLOAT_DTYPES, NVFP4
+from ...models.inheriting import inherit
+from ...models.layers import Layer, LinearLayer, Part, Target
+from ...models.matching import LinearForm, form_of
+from ...models.recipe import Recipe
+from ...nn.fusion.fuse import fuse
+from ...ops.functional import dequantize
+from .architecture import kept_dtype
+from .naming import Hiding
+from .placement import Placement
+from .streaming import quantizing_layers
+from .tying import untie
+
+# From the dense model on the meta device, and its FP4 layers: what this process is to hold of them.
+Divider = Callable[[torch.nn.Module, Mapping[str, Layer]], Mapping[str, Part]]
+
+
+class Filling:
+    """Made before transformers loads anything, and finished after. A recipe applies to a dense checkpoint."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        blank: Target,
+        recipe: Recipe | None,
+        divider: Divider | None,
+    ) -> None:
+        self._checkpoint, self._blank = checkpoint, blank
+        placement = self._placement = Placement(checkpoint, model)
+        layers, self._expanded = placement.quantized_layers(), placement.expanded
+        if recipe is not None and not checkpoint.matrices:
+            layers = quantizing_layers(placement, model, recipe)
+        matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
+        left_out = placement.left_out()
+        self._warn(model, matrices, left_out)
+        self.hidden = {key for matrix in (*matrices, *checkpoint.matrices.values()) for key in matrix.keys}
+        self.hidden |= {*left_out, *placement.unused, *checkpoint.redundant}
+
+        parts = {} if divider is None else divider(model, layers)
+        self._layers = {path: layer.part(parts.get(path, Part())) for path, layer in layers.items()}
+        untie(model, {*layers, *placement.expanded_apart()})
+        for path, layer in self._layers.items():
+            new = layer.build(self._target(model, path))
+            inherit(path, model.get_submodule(path), new)
+            model.set_submodule(path, new)
+            if not isinstance(layer, LinearLayer):  # some blocks would initialize their dense experts
+                model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
+        self.ours = self._names_of_ours(model)
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        placement.check_floats(dense := self._dense_parameters(model))
+        if recipe is None:  # `load_model` refuses a wrong config before its sizes are allocated
+            self._check_shapes(placement.stored_shapes())
+            placement.check_present(dense)
+        missing, unexpected = self._ignored = (
+            model._keys_to_ignore_on_load_missing,
+            model._keys_to_ignore_on_load_unexpected,
+        )
+        model._keys_to_ignore_on_load_missing = {*(missing or ()), *_patterns(self.ours, self._shapes)}
+        model._keys_to_ignore_on_load_unexpected = {*(unexpected or ()), Hiding.NAME}
+
+    def finish(self, model: Any) -> None:
+        model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected = self._ignored
+        # With a quantizer, transformers 5.17 checks none.
+        state, tied = model.state_dict(), model.all_tied_weights_keys
+        self._check_shapes({name: tensor.shape for name, tensor in state.items() if name not in tied})
+        for parameter, matrix in self._expanded.items():
+            _expand(model, parameter, matrix, self._blank.dtype)
+        if any(source in self._expanded for source in model.all_tied_weights_keys.values()):
+            model.tie_weights()  # transformers does not tie to what it has not loaded
+        for path, layer in self._layers.items():
+            blank = model.get_submodule(path)
+            devices = {tensor.device for tensor in (*blank.buffers(), *blank.parameters())}
+            if _is_offloaded(model, path) or len(devices) > 1 or (device := devices.pop()).type == "meta":
+                raise ValueError(
+                    f"{path} is offloaded, which FP4 layers cannot be; give device_map enough room"
+                )
+            blank.to("meta")
+            filled = layer.build(self._target(model, path)._replace(device=device))
+            # The blank stays, for the hooks that accelerate may have put on it.
+            for name, source in filled.named_modules():
+                own = blank.get_submodule(name)
+                own._buffers, own._parameters = source._buffers, source._parameters
+        self._checkpoint.shards.close()
+        fuse(model)
+
+    def _target(self, model: Any, path: str) -> Target:
+        """Some layers stay in float32, as T5's last of each block, whose results overflow float16."""
+        kept = kept_dtype(model, f"{path}.weight", self._blank.dtype)
+        return self._blank if kept is None else self._blank._replace(dtype=kept)
+
+    def _names_of_ours(self, model: Any) -> set[str]:
+        """In the model's state."""
+        names = {*self._expanded, *(f"{name.rpartition('.')[0]}.bias" for name in self._expanded)}
+        names |= {target for target, source in model.all_tied_weights_keys.items() if source in names}
+        return names.union(
+            *(model.get_submodule(path).state_dict(prefix=f"{path}.") for path in self._layers)
+        )
+
+    def _dense_parameters(self, model: Any) -> dict[str, torch.Tensor]:
+        skipped = self.ours | model.all_tied_weights_keys.keys()
+        return {name: own for name, own in model.named_parameters() if name not in skipped}
+
+    def _check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        for name, found in shapes.items():
+            if name not in self.ours and list(found) != list(wanted := self._shapes.get(name, found)):
+                raise self._placement.wrong_shape(name, found, wanted)
+
+    def _warn(self, model: Any, matrices: Collection[Matrix], left_out: Collection[str]) -> None:
+        checkpoint, unused = self._checkpoint, self._placement.unused
+        if not any(matrix.is_fp4 for matrix in matrices):
+            warnings.warn(f"{checkpoint.folder} has no FP4 layers; quantize_model makes them", stacklevel=2)
+        notes: dict[str, Collection[str]] = {
+            "does not use these scales, as it quantizes neither the KV cache nor to FP8": unused,
+            f"leaves out what {type(model).__name__} does not run": left_out,
+            "expands these FP4 weights, as their modules are not plain linear layers": [
+                matrix.name for matrix in self._expanded.values() if matrix.is_fp4
+            ],
+        }
+        if checkpoint.matrices and self._blank.activations == NVFP4.name:
+            notes["has no calibrated activation scale for these, and uses its fallback"] = [
+                f"{matrix.name}.input_scale"
+                for matrix in matrices
+                if matrix.format == NVFP4.name and matrix.activation_scale is None
+            ]
+        for note, names in notes.items():
+            if names:
+                warnings.warn(f"{checkpoint.folder}: fp4kit {note}: {some_of(names)}", stacklevel=2)
+
+
+def _is_offloaded(model: Any, path: str) -> bool:
+    """Beside an accelerator, the CPU only stores a layer."""
+    places = {name: str(place) for name, place in getattr(model, "hf_device_map", {}).items()}
+    stores = {"disk", "cpu"} if set(places.values()) - {"disk", "cpu"} else {"disk"}
+    return any(not name or f"{path}.".startswith(f"{name}.") for name in places if places[name] in stores)
+
+
+def _patterns(ours: Collection[str], names: Collection[str]) -> set[str]:
+    """They match only ours. With one for each name, the time of loading would grow with their square."""
+
+    def in_any_layer(name: str) -> str:
+        return re.sub(r"\d+", r"\\d+", re.escape(name))
+
+    exceptions = defaultdict(list)
+    for name in names:
+        if name not in ours:
+            exceptions[in_any_layer(name)].append(re.escape(name))
+    return {f"^(?!(?:{'|'.join(exceptions[own])})$){own}$" for own in set(map(in_any_layer, ours))}
+
+
+def _expand(model: Any, parameter: str, matrix: Matrix, dtype: torch.dtype) -> None:
+    """In place, as the parameter may be tied to another."""
+    module = model.get_submodule(parameter.rpartition(".")[0])
+    values = dequantize(matrix.whole()) if matrix.is_fp4 else matrix.whole()
+    if module.weight.is_meta:
+        raise ValueError(
+            f"{parameter} is offloaded, which quantized weights cannot be; give device_map enough room"
+        )
+    transposed = isinstance(form := form_of(module), LinearForm) and form.transposed
+    own_dtype = module.weight.dtype if module.weight.dtype in FLOAT_DTYPES else dtype
+    module.weight.data = (values.T if transposed else values).to(module.weight.device, own_dtype).contiguous()
+    if matrix.bias is not None:
+        module.bias.copy_(matrix.bias())

@@ -1,0 +1,103 @@
+"""Tells which modules of a dense model are products that an FP4 module can stand for."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import reference
+from ..core import validation
+from ..core.problems import GATINGS
+from ..nn.experts_base import Activation
+from ..nn.linear import FP4Linear
+
+_FLAGS = "has_gate", "has_bias", "is_transposed"
+
+
+@dataclass(frozen=True)
+class LinearForm:
+    shape: tuple[int, int]  # [N, K]
+    transposed: bool  # its own weight is [K, N]
+    biased: bool
+
+
+@dataclass(frozen=True)
+class ExpertsForm:
+    """transformers' experts, which hold each projection as one 3-D parameter."""
+
+    count: int
+    shapes: dict[str, tuple[int, int]]  # [N, K] of "gate", if there is one, "up" and "down"
+    transposed: bool
+    interleaved: bool
+    biased: bool
+    routed: bool  # it is called with ids and weights
+    activation: torch.nn.Module
+    gating: dict[str, Any] | None  # the arguments with which `moe` has that activation, if it can
+
+
+Form = LinearForm | ExpertsForm
+
+
+def form_of(module: torch.nn.Module) -> Form | None:
+    kind = type(module)
+    if isinstance(module, FP4Linear):
+        return None
+    # Other subclasses do more than multiply, and nn.MultiheadAttention never calls its own.
+    plain = kind.forward is torch.nn.Linear.forward and kind.__name__ != "NonDynamicallyQuantizableLinear"
+    transposed = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    if plain or transposed or kind.__name__ == "FalconLinear":
+        weight = module._parameters.get("weight")
+        if weight is None or torch.nn.parameter.is_lazy(weight):
+            return None
+        n, k = weight.shape[::-1] if transposed else weight.shape
+        return LinearForm((n, k), transposed, module.bias is not None)
+    return _experts_form(module)
+
+
+def _experts_form(module: Any) -> ExpertsForm | None:
+    routed = type(module).__name__ != "Llama4TextExperts"
+    if routed and not all(hasattr(module, flag) for flag in _FLAGS):
+        return None
+    if any(name.startswith("has_") and name not in _FLAGS and on for name, on in vars(module).items()):
+        return None  # it has a further step, such as a norm, which may have no weights to give it away
+    gated, biased, transposed, concatenated = (
+        (module.has_gate, module.has_bias, module.is_transposed, module.is_concatenated)
+        if routed
+        else (True, False, True, True)
+    )
+    names = ["gate_up_proj" if gated else "up_proj", "down_proj"]
+    if set(module.state_dict()) != {*names, *(f"{name}_bias" for name in names if biased)}:
+        return None
+    count, hidden, inner = (module.down_proj.mT if transposed else module.down_proj).shape
+    k = getattr(module, names[0]).shape[1 if transposed else 2]
+    shapes = dict.fromkeys(("gate", "up") if gated else ("up",), (inner, k)) | {"down": (hidden, inner)}
+    activation, gating = Activation(module), _gating(module) if gated and routed else None
+    return ExpertsForm(count, shapes, transposed, not concatenated, biased, routed, activation, gating)
+
+
+def _gating(module: torch.nn.Module) -> dict[str, Any] | None:
+    """Found by trying it on inputs from tiny to huge, as each architecture spells it differently."""
+    activation: Any = Activation(module)
+    if any(own.is_replaced() for own in (activation.dense_apply_gate, *activation.child_forwards.values())):
+        return None
+    # Hooks must not see this self_test. The FP4 experts look for them on each call.
+    for name, child in module.named_children():
+        vars(activation.bare)[name] = functools.partial(type(child).forward, child)
+    sizes = torch.logspace(-3, 5, 49, dtype=torch.float64, device="cpu")
+    gate, up = torch.meshgrid([torch.cat((-sizes, sizes))] * 2, indexing="ij")
+    expected = activation.forward(gate, up)
+
+    def candidates(name: str, usual: float) -> list[float]:
+        given = (getattr(module, attribute, None) for attribute in (name, f"swiglu_{name}"))
+        return [usual, *(value for value in given if isinstance(value, int | float) and value > 0)]
+
+    for name, alpha, limit in itertools.product(
+        GATINGS, candidates("alpha", 1.0), candidates("limit", math.inf)
+    ):
+        ours = reference.gated(gate, up, validation.gating_of(name, alpha, limit))
+        if torch.allclose(ours, expected.double(), rtol=1e-6, atol=1e-12):
+            return {"gating": name, "swiglu_alpha": alpha, "swiglu_limit": limit}
+    return None

@@ -1,0 +1,134 @@
+"""Decides how each FP4 layer is cut among the ranks."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..core.checks import check_name
+from ..core.formats import FORMATS
+from ..nn.fusion.patterns import gated_mlp
+from .layers import ExpertsLayer, Layer, LinearLayer, Part
+from .recipe import matches
+
+COLUMN, GATHERED, ROW, EXPERTS = STYLES = "column", "column-gather", "row", "experts"
+# Whole blocks of both formats. NVFP4's 16 would do, but a GPU's fast kernels need K in multiples of 32.
+_UNIT = max(format.block for format in FORMATS.values())
+_ATTENTION = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
+# A model splits their results itself, which a rank cannot do with only some of them.
+_SEVERAL_IN_ONE = (
+    "gate_up_proj",
+    "qkv_proj",
+    "qkv",
+    "query_key_value",
+    "c_attn",
+    "in_proj",
+    "kv_a_proj_with_mqa",
+)
+
+
+class Cut(NamedTuple):
+    style: str
+    run: slice
+    total: int
+
+    @property
+    def part(self) -> Part:
+        return Part(**{{ROW: "columns", EXPERTS: "experts"}.get(self.style, "rows"): self.run})
+
+
+class Cutter(NamedTuple):
+    """Every rank makes the same decisions, and raises the same errors."""
+
+    rank: int
+    ranks: int
+
+    def by_plan(self, layers: Mapping[str, Layer], plan: Mapping[str, str]) -> dict[str, Cut]:
+        cuts = {}
+        for pattern, style in plan.items():
+            check_name(f"the style for {pattern!r}", style, STYLES)
+            if not (paths := [path for path in layers if matches(path, pattern)]):
+                raise ValueError(f"the pattern {pattern!r} matches no FP4 layer")
+            for path in paths:
+                if (cut := self._cut(layers[path], style)) is None:
+                    raise ValueError(f"{path} cannot be cut among {self.ranks} ranks in the style {style!r}")
+                cuts[path] = cut
+        for path, cut in cuts.items():
+            if cut.style == COLUMN and path.rpartition(".")[2] in _SEVERAL_IN_ONE:
+                raise ValueError(f"{path} holds several projections, so its style must be {GATHERED!r}")
+        return cuts
+
+    def automatic(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, Cut]:
+        """Pairs that need one sum where a module allows it, and else each layer on its own."""
+        cuts = {}
+        for path, layer in layers.items():
+            if path.endswith(".dt_proj"):  # Mamba reads its weight, rather than calling it
+                continue
+            if cut := self._cut(layer, GATHERED if isinstance(layer, LinearLayer) else EXPERTS):
+                cuts[path] = cut
+        for group in self.groups(model, layers).values():
+            cuts |= group
+        return cuts
+
+    def groups(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, dict[str, Cut]]:
+        """The MLPs and attentions that can be columns and a row, each with the cuts of its layers."""
+        groups = {}
+        for path, module in model.named_modules():
+            prefix = f"{path}." if path else ""
+            own = {name: layers.get(prefix + name) for name, _ in module.named_children()}
+            linears = {name: layer for name, layer in own.items() if isinstance(layer, LinearLayer)}
+            if len(linears) >= 3:
+                group = dict(self._mlp(module, linears)) or dict(self._attention(module, linears))
+                if group and all(group.values()):
+                    groups[path] = {prefix + name: cut for name, cut in group.items() if cut}
+        return groups
+
+    def _mlp(
+        self, module: torch.nn.Module, linears: Mapping[str, LinearLayer]
+    ) -> Iterator[tuple[str, Cut | None]]:
+        if (mlp := gated_mlp(module)) is not None and set(mlp[:3]) == set(linears):
+            for name, style in (mlp.gate, COLUMN), (mlp.up, COLUMN), (mlp.down, ROW):
+                yield name, self._cut(linears[name], style)
+
+    def _attention(self, module: Any, linears: Mapping[str, LinearLayer]) -> Iterator[tuple[str, Cut | None]]:
+        """By heads, if the architecture says that they are independent, and nothing else in it is by head."""
+        plan = getattr(getattr(module, "config", None), "base_model_tp_plan", None) or {}
+        styles = {
+            name: style for name in _ATTENTION for key, style in plan.items() if key.endswith(f"attn.{name}")
+        }
+        if getattr(getattr(module, "config", None), "num_kv_shared_layers", 0):
+            return  # other layers, which are not cut by heads, use this one's keys and values
+        head = getattr(module, "head_dim", None)
+        if styles != _ATTENTION or set(linears) != set(_ATTENTION) or not isinstance(head, int):
+            return
+        others = {
+            name: own for name, own in module.state_dict().items() if name.partition(".")[0] not in linears
+        }
+        (q, _), (k, _), (v, _), (_, o) = (linears[name].matrix.shape for name in _ATTENTION)
+        block = FORMATS[str(linears["o_proj"].matrix.format)].block
+        fits = q == o and k == v and k % (head * self.ranks) == 0 and q % (block * self.ranks) == 0
+        if fits and all("_norm." in name and tensor.shape == (head,) for name, tensor in others.items()):
+            for name, size in zip(_ATTENTION, (q, k, v, o), strict=True):
+                yield name, self._share(ROW if name == "o_proj" else COLUMN, size, size // self.ranks)
+
+    def _cut(self, layer: Layer, style: str) -> Cut | None:
+        if isinstance(layer, ExpertsLayer):
+            return (
+                self._share(style, len(layer.projections["down"]), 1)
+                if style == EXPERTS and layer.routed
+                else None
+            )
+        if style == EXPERTS:
+            return None
+        # A column's outputs are the next row's inputs, so both must arrive at the same cuts.
+        size = layer.matrix.shape[style == ROW]
+        unit = next((unit for unit in (_UNIT, 16) if size % unit == 0 and size >= unit * self.ranks), 1)
+        if style == ROW and unit % FORMATS[str(layer.matrix.format)].block:
+            return None
+        return self._share(style, size, unit)
+
+    def _share(self, style: str, total: int, unit: int) -> Cut | None:
+        units = total // unit
+        start, stop = (math.ceil(units * rank / self.ranks) * unit for rank in (self.rank, self.rank + 1))
+        return Cut(style, slice(start, stop), total) if units >= self.ranks else None

@@ -1,0 +1,41 @@
+"""Makes gated MLPs call `swiglu`, and the q, k and v of an attention share one launch.
+
+A module keeps its children, attributes and state, and its class becomes a subclass of what it was. That
+checks on each call that fusing is still right, so adapters, hooks and replaced layers simply work.
+"""
+
+import torch
+
+from ..linear import FP4Linear
+from ..overrides import Method, undecorated
+from ..subclasses import mix_in
+from .attention_source import norms_between_projections
+from .fused_mlp import FusedMLP
+from .joined_qkv import JoinedQKV, is_self_attention
+from .patterns import gated_mlp
+
+
+def fuse(model: torch.nn.Module) -> None:
+    """It may be called again, after layers were replaced."""
+    for module in model.modules():
+        if not any(isinstance(child, FP4Linear) for child in module.children()):
+            continue
+        if not isinstance(module, JoinedQKV | FusedMLP):
+            _fuse(module)
+        if isinstance(module, JoinedQKV):
+            module._join()
+
+
+def _fuse(module: torch.nn.Module) -> None:
+    if (forward := Method(type(module))).is_replaced():
+        return
+    if is_self_attention(module):
+        norms = norms_between_projections(undecorated(type(module).forward))
+        if norms is not None and all(name in module._modules for name in norms):
+            mix_in(JoinedQKV, module)
+            module.register_load_state_dict_post_hook(JoinedQKV._join)
+            vars(module).update(_unfused=forward, _norms=norms)
+    elif (mlp := gated_mlp(module)) is not None and mlp.is_silu:
+        mix_in(FusedMLP, module)
+        activation = None if mlp.activation is None else Method(type(module._modules[mlp.activation]))
+        vars(module).update(_unfused=forward, _mlp=mlp, _silu=activation)

@@ -1,0 +1,51 @@
+"""The forward pass of a gated MLP that calls `swiglu`."""
+
+from typing import Any
+
+import torch
+
+from ...core.tensor import FP4Tensor
+from ...ops.functional import swiglu
+from ..base import is_plain
+from ..linear import can_fuse
+from ..overrides import Method
+from .patterns import GatedMLP
+
+
+class FusedMLP(torch.nn.Module):
+    _mlp: GatedMLP
+    _unfused: Method  # the `forward` in which the formula was found
+    _silu: Method | None  # that of the activation, if it is a module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        mlp = self._mlp
+        children: dict[str, Any] = self._modules
+        gate: Any = children.get(mlp.gate)
+        up: Any = children.get(mlp.up)
+        fusable = len(args) == 1 and not kwargs and can_fuse((gate, up)) and not self._unfused.is_replaced()
+        if fusable and self._silu is not None and (name := mlp.activation) is not None:
+            # An attribute of the class would hide the child.
+            fusable = self._silu.is_all_that_runs(children.get(name)) and not hasattr(type(self), name)
+        # A hook may change the input in place, which the backward pass of `swiglu` needs as it was.
+        fusable = fusable and not (self._forward_hooks and torch.is_grad_enabled())
+        if not fusable or gate.out_features != up.out_features:
+            return super().forward(*args, **kwargs)
+        weights, biases = (gate.fp4_weight, up.fp4_weight), (gate.bias, up.bias)
+        if mlp.gate == mlp.up:
+            if not is_plain(weights[0]):
+                return super().forward(*args)
+            weights, biases = _halves(weights[0]), biases if gate.bias is None else gate.bias.chunk(2)
+        x = gate._tokens(args[0])
+        hidden = swiglu(x, *weights, gate_bias=biases[0], up_bias=biases[1], activations=gate.activations)
+        return getattr(self, mlp.down)(hidden)
+
+
+def _halves(w: FP4Tensor) -> tuple[FP4Tensor, FP4Tensor]:
+    """Indexing would check each view again, which takes longer than the launch."""
+    scale = w.global_scale
+    scales = (scale, scale) if scale is None or scale.numel() == 1 else scale.chunk(2)
+    first, second = (
+        FP4Tensor._unchecked(codes, block_scales, w.format, own)
+        for codes, block_scales, own in zip(w.codes.chunk(2), w.scales.chunk(2), scales, strict=True)
+    )
+    return first, second

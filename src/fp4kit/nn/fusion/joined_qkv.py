@@ -1,0 +1,141 @@
+"""The forward pass of an attention whose q, k and v share one launch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+from ...core.tensor import FP4Tensor
+from ...ops.functional import linear
+from ..base import is_plain
+from ..linear import FP4Linear, are_alike, can_fuse, scope
+from ..overrides import Method, is_watched
+from .attention_source import QKV
+
+
+def is_self_attention(module: torch.nn.Module) -> bool:
+    """Others may give k and v another input, or none, and their share of the launch would be wasted."""
+    causal = getattr(module, "is_causal", None) is True and not getattr(module, "is_kv_shared_layer", False)
+    return causal and all(name in module._modules for name in QKV)
+
+
+def _addresses(weights: Sequence[FP4Tensor]) -> tuple[int, ...]:
+    tensors = (own for w in weights for own in (w.codes, w.scales, w.global_scale))
+    return tuple(own.data_ptr() for own in tensors if type(own) is torch.Tensor)
+
+
+class SharedLaunch:
+    """Lasts for one call of an attention. Whichever of its layers is called first computes for all."""
+
+    def __init__(self, layers: list[FP4Linear], weights: FP4Tensor) -> None:
+        self.layers, self.weights = layers, weights
+        self.tokens: Any = None
+        self.results: list[torch.Tensor | None] = []
+
+    def result(self, layer: FP4Linear, x: torch.Tensor) -> torch.Tensor | None:
+        """None unless it is the first time that one of the layers is given the same tensor."""
+        for place, member in enumerate(self.layers):
+            if member is layer:
+                if self.tokens is None:
+                    self._launch(x)
+                if self.tokens is x:
+                    result, self.results[place] = self.results[place], None
+                    return result
+        return None
+
+    def _launch(self, x: torch.Tensor) -> None:
+        first, start = self.layers[0], 0
+        bias = None if first.bias is None else torch.cat([layer.bias for layer in self.layers])
+        y = linear(first._tokens(x), self.weights, bias, activations=first.activations)
+        self.tokens = x
+        for layer in self.layers:
+            self.results.append(y.narrow(-1, start, layer.out_features))
+            start += layer.out_features
+
+
+class JoinedQKV(torch.nn.Module):
+    """The three layers' buffers are consecutive rows of one weight. If one is replaced, they run apart."""
+
+    _unfused: Method  # the `forward` that is known to leave its input alone between q, k and v
+    _norms: tuple[str, ...]  # the children that it calls between them
+    _joined: FP4Tensor | None = None
+    _views: tuple[FP4Tensor, ...] = ()  # what each layer was given
+    _addresses: tuple[int, ...] = ()  # of those, as a new `.data` keeps a tensor's identity
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        layers: list[Any] = [self._modules.get(name) for name in QKV]
+        if not self._can_share(layers):
+            return super().forward(*args, **kwargs)
+        assert self._joined is not None
+        outer, scope.launch = scope.launch, SharedLaunch(layers, self._joined)
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            scope.launch = outer
+
+    def _can_share(self, layers: list[Any]) -> bool:
+        """A hook or an adapter might change the input in place after the product for all three is made.
+
+        With gradients they run apart too, since autograd would take a write to one result as a write to all.
+        """
+        if torch.is_grad_enabled() or self._unfused.is_replaced() or not can_fuse(layers):
+            return False
+        for name in self._norms:
+            if (norm := self._modules.get(name)) is not None and is_watched(norm):
+                return False
+        return self._are_joined(layers)
+
+    def _are_joined(self, layers: list[FP4Linear]) -> bool:
+        if self._joined is None:
+            return False
+        for layer, view in zip(layers, self._views, strict=True):
+            w = layer.fp4_weight
+            if (
+                w.codes is not view.codes
+                or w.scales is not view.scales
+                or w.global_scale is not view.global_scale
+            ):
+                return False
+            if (layer.bias is None) != (layers[0].bias is None):
+                return False
+        return torch.compiler.is_compiling() or self._addresses == _addresses(self._views)
+
+    def _join(self, *_: Any) -> None:
+        children = [self._modules.get(name) for name in QKV]
+        # Layers stay joined beneath PEFT's adapters, to share a launch again once those are unloaded.
+        layers: list[Any] = [getattr(child, "base_layer", child) for child in children]
+        if (alike := are_alike(layers)) and self._are_joined(layers):
+            return
+        self._joined, self._views = None, ()
+        if not alike:
+            return
+        weights = [layer.fp4_weight for layer in layers]
+        kinds = {
+            (w.shape[1], w.device, w.global_scale is None, layer.bias is None)
+            for layer, w in zip(layers, weights, strict=True)
+        }
+        if len(kinds) > 1 or len(set(layers)) < len(layers) or not is_plain(weights[0]):
+            return
+        rows = [len(w) for w in weights]
+        parts = {"codes": [w.codes for w in weights], "scales": [w.scales for w in weights]}
+        if weights[0].global_scale is not None:
+            parts["global_scale"] = [w.global_scale.expand(len(w)) for w in weights]
+        joined = {name: torch.cat(tensors) for name, tensors in parts.items()}
+        for name, tensor in joined.items():
+            for layer, view in zip(layers, tensor.split(rows), strict=True):
+                layer._buffers[name] = view.detach()
+        self._joined = FP4Tensor(
+            joined["codes"], joined["scales"], weights[0].format, joined.get("global_scale")
+        )
+        self._views = tuple(layer.fp4_weight for layer in layers)
+        self._addresses = _addresses(self._views)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call, unused-ignore]
+        self._join()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """pickle gives each view memory of its own."""
+        super().__setstate__(state | {"_joined": None})  # type: ignore[no-untyped-call, unused-ignore]
+        self._join()

@@ -1,0 +1,97 @@
+"""Recognizes gated MLPs by what their `forward` does. Names would not do: many add a clamp or a factor."""
+
+import copy
+import dis
+import operator
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from ..overrides import Method
+
+_OTHER_NAMES = "torch", "nn", "functional", "F", "silu", "chunk"
+
+
+class GatedMLP(NamedTuple):
+    """The children in `down(activation(gate(x)) * up(x))`."""
+
+    gate: str
+    up: str  # the same as `gate` if they are the two halves of one layer
+    down: str
+    activation: str | None  # None for a call of F.silu
+    is_silu: bool
+
+
+class _ChildTracer(fx.Tracer):
+    def is_leaf_module(self, module: torch.nn.Module, name: str) -> bool:
+        return True
+
+
+def gated_mlp(module: torch.nn.Module) -> GatedMLP | None:
+    if isinstance(known := vars(module).get("_mlp"), GatedMLP):  # it is fused, so its forward is ours
+        silu = vars(module)["_silu"]
+        return (
+            known if silu is None or type(module._modules.get(str(known.activation))) is silu.kind else None
+        )
+    children = list(module.children())
+    if len(children) > 4 or sum(isinstance(child, torch.nn.Linear) for child in children) not in (2, 3):
+        return None
+    if Method(type(module)).is_replaced() or not _is_fixed_formula(module):
+        return None
+    try:
+        x, *steps, output = _ChildTracer().trace(copy.copy(module)).nodes
+    except Exception:  # whatever cannot be traced is more than this pattern
+        return None
+    match output.args:
+        case [fx.Node(op="call_module", args=[fx.Node(target=operator.mul) as product]) as down] if (
+            not down.kwargs
+        ):
+            for activated, up in product.args, product.args[::-1]:
+                match activated:
+                    case fx.Node(args=[fx.Node() as gate]) if isinstance(up, fx.Node):
+                        layers = _projections(x, gate, up)
+                        if layers is not None and len(steps) == (7 if layers[0] == layers[1] else 5):
+                            return _with_activation(module, (*layers, str(down.target)), activated)
+    return None
+
+
+def _is_fixed_formula(module: torch.nn.Module) -> bool:
+    """A trace shows only one branch, and neither settings that change later nor side effects."""
+    code = getattr(type(module).forward, "__code__", None)
+    if code is None or code.co_freevars or not set(code.co_names) <= {*module._modules, *_OTHER_NAMES}:
+        return False
+    return not any(
+        "JUMP" in step.opname or "STORE_ATTR" in step.opname for step in dis.get_instructions(code)
+    )
+
+
+def _projections(x: fx.Node, gate: fx.Node, up: fx.Node) -> tuple[str, str] | None:
+    def projects(node: object) -> bool:
+        return isinstance(node, fx.Node) and (node.op, node.args, node.kwargs) == ("call_module", (x,), {})
+
+    if projects(gate) and projects(up) and gate.target != up.target:
+        return str(gate.target), str(up.target)
+    match gate, up:
+        case (
+            fx.Node(target=operator.getitem, args=[fx.Node(target="chunk") as halves, 0]),
+            fx.Node(target=operator.getitem, args=[other, 1]),
+        ) if other is halves and halves.op == "call_method":
+            both, *options = *halves.args, *halves.kwargs.values()
+            if options == [2, -1] and isinstance(both, fx.Node) and projects(both):
+                return str(both.target), str(both.target)
+    return None
+
+
+def _with_activation(module: torch.nn.Module, layers: tuple[str, str, str], node: fx.Node) -> GatedMLP | None:
+    if not all(name in module._modules for name in layers):
+        return None
+    if node.target is torch.nn.functional.silu:
+        return GatedMLP(*layers, None, True)
+    if node.op != "call_module" or node.kwargs or node.target not in module._modules:
+        return None
+    kind = type(module._modules[str(node.target)])
+    if not kind.__module__.startswith(("torch.nn.modules.activation", "transformers.activations")):
+        return None
+    is_silu = kind.__name__ in ("SiLU", "SiLUActivation")
+    return GatedMLP(*layers, str(node.target), is_silu) if is_silu or "GELU" in kind.__name__ else None

@@ -1,0 +1,1 @@
+"""The public functions, and the torch.library operators and gradients behind them."""

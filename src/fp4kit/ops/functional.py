@@ -1,0 +1,227 @@
+"""The public functions."""
+
+import torch
+
+from ..core import validation
+from ..core.checks import check_tensor
+from ..core.formats import FLOAT_DTYPES, ID_DTYPES
+from ..core.problems import Dequantization, Explanation, Gating, Linear, MoE, Quantization
+from ..core.tensor import FP4Tensor, is_number, number_to_tensor
+from ..dispatch import plan_cache
+from . import library
+
+
+def quantize(
+    x: torch.Tensor,
+    format: str = "nvfp4",
+    *,
+    rule: str | None = None,
+    global_scale: torch.Tensor | float | None = None,
+    scale_layout: str = "plain",
+) -> FP4Tensor:
+    """Quantize along the last axis. Every device gives the same bytes.
+
+    A block that holds NaN or Inf gets a NaN scale.
+
+    Args:
+        x: [..., K] in bfloat16, float16 or float32, with K a multiple of the format's block.
+        format: "nvfp4" or "mxfp4".
+        rule: how block scales are chosen. MXFP4: "even" (default), "floor", "ceil" or "rceil".
+            NVFP4: "nearest" (default). Both: "mse", which tries nearby scales too.
+        global_scale: NVFP4 only. A positive number, or a float32 tensor that broadcasts against
+            `x.shape[:-1]`. `None` takes the largest finite magnitude over 2688; pass 1.0 for none.
+        scale_layout: "plain", "cublas" or "aiter", which like aiter takes [E, N, K] as [E * N, K].
+    """
+    if is_number(global_scale):
+        check_tensor("x", x, FLOAT_DTYPES)
+        if not global_scale > 0:
+            raise ValueError(f"global_scale must be positive and finite in float32, got {global_scale}")
+    problem = Quantization(x, format, rule, number_to_tensor(global_scale, x), scale_layout)
+    if not library.is_traced(problem):
+        plan = plan_cache.quantize.eager_plan(problem, validation.check_quantization)
+        if plan is not None:
+            return plan.run(problem)
+    return library.quantize(problem)
+
+
+def dequantize(q: FP4Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Expand to bfloat16, float16 or float32: `code * block scale * global scale`, computed in float32."""
+    problem = Dequantization(q, dtype)
+    if not library.is_traced(problem):
+        plan = plan_cache.dequantize.eager_plan(problem, validation.check_dequantization)
+        if plan is not None:
+            return plan.run(problem)
+    return library.dequantize(problem)
+
+
+def linear(
+    x: torch.Tensor | FP4Tensor,
+    w: FP4Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    allow_fp8: bool = False,
+) -> torch.Tensor:
+    """`x w^T + bias`, like `torch.nn.functional.linear`, with exact products and one final rounding.
+
+    Args:
+        x: [..., K]. A bfloat16, float16 or float32 tensor (weight-only), or an FP4Tensor (FP4 x FP4).
+        w: [N, K]; or [L, N, K] with x [L, M, K], for a batched product.
+        bias: [N], or [L, N] in a batched product, in any of the three float dtypes.
+        activations: "nvfp4" or "mxfp4" quantizes a float x on the way, as `quantize(x, activations)` would.
+        out_dtype: the result's dtype. By default x's, or bfloat16 for an FP4Tensor.
+        out: a tensor of the result's shape and dtype to fill and return.
+        allow_fp8: lets a large MXFP4 x MXFP4 product with a 16-bit result run on Hopper's FP8 tensor cores.
+            That is quicker, but their accumulator is narrower, so the numerical contract no longer holds.
+    """
+    return _product(Linear(x, w, bias, None, None, activations, out_dtype, out, allow_fp8))
+
+
+def swiglu(
+    x: torch.Tensor | FP4Tensor,
+    gate: FP4Tensor,
+    up: FP4Tensor,
+    *,
+    gate_bias: torch.Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    allow_fp8: bool = False,
+) -> torch.Tensor:
+    """`silu(x gate^T + gate_bias) * (x up^T + up_bias)`, fused, and float32 until the last rounding.
+
+    `gate` and `up` share a shape and a format. Each keeps its own global scale, and they may be strided
+    views of one tensor. The other arguments are those of `linear`.
+    """
+    if up is None:
+        raise TypeError("up must be an FP4Tensor, got None")
+    return _product(Linear(x, gate, gate_bias, up, up_bias, activations, out_dtype, out, allow_fp8))
+
+
+def grouped_linear(
+    x: torch.Tensor | FP4Tensor,
+    w: FP4Tensor,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`linear` with other weights for each group of consecutive rows of x, whose sizes stay on the device.
+
+    Rows past the last offset give zeros. Offsets that fall, or lie outside 0 to M, raise ValueError on the
+    CPU. On a GPU they make the whole result NaN. NVFP4 `activations` take their global scale from all rows,
+    so fill the unused ones with zeros.
+
+    Args:
+        x: [M, K].
+        w: [E, N, K].
+        offsets: int32 [E], on x's device. The end of each group; the first starts at row 0.
+        bias: [E, N] or [N].
+
+    The other arguments are those of `linear`.
+    """
+    if offsets is None:
+        raise TypeError("offsets must be a torch.Tensor, got None")
+    return _product(Linear(x, w, bias, None, None, activations, out_dtype, out, offsets=offsets))
+
+
+def moe(
+    x: torch.Tensor | FP4Tensor,
+    gate: FP4Tensor,
+    up: FP4Tensor,
+    down: FP4Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    *,
+    gate_bias: torch.Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    gating: str = "swiglu",
+    swiglu_alpha: float | None = None,
+    swiglu_limit: float | None = None,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """A mixture-of-experts layer: for each token, the weighted sum of its experts' gated MLPs.
+
+    The hidden values between the two products are rounded to x's dtype, or to bfloat16 for an FP4Tensor. All
+    else is float32 until the last rounding. Only experts that have tokens are read, and the routing stays on
+    the device.
+
+    Args:
+        x: [..., K], a float tensor or an FP4Tensor.
+        gate, up: [E, I, K], in one format. They may be views of one concatenated or interleaved tensor.
+        down: [E, N, I].
+        topk_ids: [..., top k], int32 or int64. A negative id is an empty slot, and a repeated one counts each
+            time. One of E or more raises ValueError on the CPU. On a GPU it makes that token's result NaN.
+        topk_weights: the shape of `topk_ids`, in any float dtype. They also weigh `down_bias`.
+        gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, N].
+        gating: with `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`, "swiglu" is
+            `g * sigmoid(alpha * g) * u`, and "gpt-oss" is `g * sigmoid(alpha * g) * (u + 1)`.
+        swiglu_alpha, swiglu_limit: by default 1 and no limit for "swiglu", and 1.702 and 7 for "gpt-oss".
+        activations: "nvfp4" or "mxfp4" quantizes the hidden values, and x unless it is an FP4Tensor. NVFP4's
+            global scale comes from all tokens, so fill any padding with zeros.
+        out_dtype, out: as in `linear`.
+    """
+    biases, activation = (
+        (gate_bias, up_bias, down_bias),
+        validation.gating_of(gating, swiglu_alpha, swiglu_limit),
+    )
+    problem = MoE(x, gate, up, down, topk_ids, topk_weights, *biases, activation, activations, out_dtype, out)
+    if not library.is_traced(problem):
+        plan = plan_cache.moe.eager_plan(problem, validation.check_moe)
+        if plan is not None:
+            return plan.run(problem)
+    return library.moe(problem)
+
+
+def explain(
+    x: torch.Tensor | FP4Tensor,
+    w: FP4Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    up: FP4Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    activations: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    allow_fp8: bool = False,
+    offsets: torch.Tensor | None = None,
+    down: FP4Tensor | None = None,
+    topk_ids: torch.Tensor | None = None,
+) -> Explanation:
+    """Say which kernel `linear` would run, and why; with `up`, which `swiglu` would, `w` being its gate.
+
+    With `offsets` it answers for `grouped_linear`, and with `up`, `down` and `topk_ids` for `moe`.
+
+    The product is not computed. Print the result, or read its `backend`, `kernel`, `reason` and
+    `launches`.
+    """
+    if up is None and up_bias is not None:
+        raise ValueError("up_bias must be None without up, got a tensor")
+    if offsets is not None and not (up is None and down is None and topk_ids is None):
+        raise ValueError("offsets must be None with up, down or topk_ids, got a tensor")
+    if down is not None or topk_ids is not None:
+        check_tensor("topk_ids", topk_ids, ID_DTYPES)
+        assert topk_ids is not None
+        routing = topk_ids, torch.empty_like(topk_ids, dtype=torch.float32)
+        layer = MoE._make(
+            (x, w, up, down, *routing, bias, up_bias, None, Gating(), activations, out_dtype, out)
+        )
+        return plan_cache.moe.plan(layer, validation.check_moe).explanation
+    problem = Linear(x, w, bias, up, up_bias, activations, out_dtype, out, allow_fp8, offsets)
+    return plan_cache.linear.plan(problem, validation.check_linear).explanation
+
+
+def _product(problem: Linear) -> torch.Tensor:
+    if not library.is_traced(problem):
+        plan = plan_cache.linear.eager_plan(problem, validation.check_linear)
+        if plan is not None:
+            return plan.run(problem)
+    return library.linear(problem)

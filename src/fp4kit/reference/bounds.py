@@ -1,0 +1,120 @@
+"""The numerical contract: the float64 value of a product, and how far each element may be from it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import reference
+from ..core.problems import Gating, Linear, MoE, Unpermute, float_dtype
+from ..core.tensor import FP4Tensor
+
+Dequantize = Callable[[FP4Tensor], torch.Tensor]
+Index = slice | torch.Tensor
+ALL = slice(None)
+
+# The error allowed to a sum, as a share of sum|x * w|. The second is tight enough to catch TF32.
+_SUM_ERROR = 2.0**-13
+_FLOAT32_SUM_ERROR = 2.0**-18
+_STEEPEST_SILU_SLOPE = 1.1
+_ACTIVATION_ERROR = 2.0**-20  # its few float32 roundings, which show where biases outweigh the sums
+
+
+class Expected(NamedTuple):
+    value: torch.Tensor
+    bound: torch.Tensor
+
+    def worst_share(self, result: torch.Tensor) -> float:
+        """The largest error as a share of its element's bound. NaN if the result holds one."""
+        return float(((result.to(self.value.device).double() - self.value).abs() / self.bound).max())
+
+
+def expect(
+    problem: Linear | MoE,
+    rows: Index = ALL,
+    columns: Index = ALL,
+    dequantize: Dequantize = reference.dequantize,
+) -> Expected:
+    """Of these rows and columns of the result, on the problem's device. `dequantize` is for the weights.
+
+    A mixture's tokens are a matrix, and it quantizes nothing.
+    """
+    x = problem.x
+    if problem.activations is not None and isinstance(x, torch.Tensor):
+        x = reference.quantize(x, problem.activations)
+    sum_error = _FLOAT32_SUM_ERROR if isinstance(x, torch.Tensor) and x.dtype == torch.float32 else _SUM_ERROR
+    tokens = (reference.dequantize(x) if isinstance(x, FP4Tensor) else x)[..., rows, :].double()
+    layers = _Layers(dequantize, sum_error)
+    if isinstance(problem, MoE):
+        value, slack = _mixed(problem, tokens, rows, columns, layers)
+    elif problem.offsets is None:
+        value, slack = layers.product(problem, tokens, ..., columns)
+    else:
+        indices = torch.arange(len(x), dtype=torch.int32, device=x.device)[rows]
+        groups = torch.searchsorted(problem.offsets.contiguous(), indices.contiguous(), right=True)
+        value, slack = _blank(problem, len(tokens), columns)
+        for group in groups[groups < len(problem.w)].unique().tolist():
+            own = groups == group
+            value[own], slack[own] = layers.product(problem, tokens[own], group, columns)
+    return _rounded(value, slack, problem.result_dtype)
+
+
+class _Layers(NamedTuple):
+    """Exact values, each with the error that it may have before it is rounded."""
+
+    dequantize: Dequantize
+    sum_error: float
+
+    def linear(
+        self, x: Expected, w: FP4Tensor, bias: torch.Tensor | None, matrix: Any, columns: Index
+    ) -> Expected:
+        weights = self.dequantize(w)[matrix][..., columns, :].double().mT
+        sums = x.value @ weights
+        if bias is not None:
+            sums += bias.expand(w.shape[:-1])[matrix][..., columns].unsqueeze(-2)
+        return Expected(sums, (x.bound + (x.value.abs() + x.bound) * self.sum_error) @ weights.abs())
+
+    def product(self, problem: Linear, tokens: torch.Tensor, matrix: Any, columns: Index) -> Expected:
+        x = Expected(tokens, tokens.new_zeros(()))
+        gate, gate_slack = self.linear(x, problem.w, problem.bias, matrix, columns)
+        if problem.up is None:
+            return Expected(gate, gate_slack)
+        up, up_slack = self.linear(x, problem.up, problem.up_bias, matrix, columns)
+        alpha, limit, shift = problem.gating or Gating()
+        first = gate.clamp(max=limit) * (alpha * gate.clamp(max=limit)).sigmoid()
+        second, first_slack = up.clamp(-limit, limit) + shift, _STEEPEST_SILU_SLOPE * gate_slack
+        up_slack += _ACTIVATION_ERROR * shift  # adding it can cancel all but the rounding of `up`
+        slack = first.abs() * up_slack + first_slack * (second.abs() + up_slack)
+        return Expected(first * second, slack + _ACTIVATION_ERROR * (first * second).abs())
+
+
+def _mixed(problem: MoE, tokens: torch.Tensor, rows: Index, columns: Index, layers: _Layers) -> Expected:
+    assert problem.activations is None
+    ids, weights = problem.ids[rows], problem.weights[rows].double()
+    projections = problem.gate, problem.gate_bias, problem.up, problem.up_bias
+    gated = Linear(problem.x, *projections, gating=problem.gating)
+    value, slack = _blank(problem, len(tokens), columns)
+    for expert in ids[ids >= 0].unique().tolist():
+        token, slot = (ids == expert).nonzero().unbind(1)
+        hidden = _rounded(*layers.product(gated, tokens[token], expert, ALL), float_dtype(problem.x))
+        own, own_slack = layers.linear(hidden, problem.down, problem.down_bias, expert, columns)
+        weight = weights[token, slot, None]
+        value.index_add_(0, token, own * weight)
+        slack.index_add_(0, token, (own_slack + _ACTIVATION_ERROR * own.abs()) * weight.abs())
+    return Expected(value, slack)
+
+
+def expect_unpermute(problem: Unpermute) -> Expected:
+    exact = problem._replace(values=problem.values.double(), result_dtype=torch.float64, out=None)
+    sizes = reference.unpermute(exact._replace(values=exact.values.abs(), weights=exact.weights.abs()))
+    return _rounded(reference.unpermute(exact), _ACTIVATION_ERROR * sizes, problem.result_dtype)
+
+
+def _blank(problem: Linear | MoE, rows: int, columns: Index) -> tuple[torch.Tensor, torch.Tensor]:
+    row = torch.zeros(problem.result_shape[-1], dtype=torch.float64, device=problem.x.device)[columns]
+    return row.repeat(rows, 1), row.repeat(rows, 1)
+
+
+def _rounded(value: torch.Tensor, slack: torch.Tensor, dtype: torch.dtype) -> Expected:
+    info = torch.finfo(dtype)
+    return Expected(value, info.eps * (value.abs() + info.smallest_normal) + slack)

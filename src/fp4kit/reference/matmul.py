@@ -1,0 +1,116 @@
+"""Plain, batched, grouped and gated products."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+
+from ..core.formats import FORMATS
+from ..core.problems import Gating, Linear
+from ..core.tensor import FP4Tensor
+from .decoding import decoded
+from .encoding import quantize
+from .panels import Index, panels, row_multiple_of
+
+_PRODUCT_COLUMNS = 1024  # square panels decode each operand the fewest times
+
+
+def linear(problem: Linear) -> torch.Tensor:
+    """Sums in float64, which neither TF32 settings nor autocast can degrade."""
+    x, w = problem.x, problem.w
+    if problem.activations is not None:
+        assert isinstance(x, torch.Tensor)
+        x = quantize(x, problem.activations)
+    projections = [
+        (q, None if bias is None else bias.detach().expand(w.shape[:-1]))
+        for q, bias in ((w, problem.bias), (problem.up, problem.up_bias))
+        if q is not None
+    ]
+    result, gating = w.codes.new_empty(problem.result_shape, dtype=problem.result_dtype), problem.gating
+    if problem.offsets is None:
+        _multiply(x, projections, gating, result)
+    elif (runs := groups(problem.offsets, len(result))) is None:
+        result.fill_(math.nan)
+    else:
+        x = x._plain() if isinstance(x, FP4Tensor) else x
+        result.zero_()
+        for group, rows in runs:
+            own = [(q[group], None if bias is None else bias[group]) for q, bias in projections]
+            _multiply(x[rows], own, gating, result[rows])
+    return result if problem.out is None else problem.out.copy_(result)
+
+
+def groups(offsets: torch.Tensor, tokens: int) -> list[tuple[int, slice]] | None:
+    """Those that have rows, with their rows. Invalid offsets raise on the CPU, and elsewhere give None."""
+    if offsets.is_meta or not (tokens or offsets.is_cpu):  # reading a GPU's would break a graph's capture
+        return []
+    runs = list(enumerate(itertools.pairwise([0, *offsets.tolist()])))
+    for group, (start, end) in runs:
+        if not start <= end <= tokens:
+            if offsets.device.type != "cpu":
+                return None
+            raise ValueError(
+                f"offsets must not fall, and must lie from 0 to the {tokens} rows of x, "
+                f"got offsets[{group}] = {end}" + (f" after {start}" if group else "")
+            )
+    return [(group, slice(start, end)) for group, (start, end) in runs if end > start]
+
+
+def gated(gate: torch.Tensor, up: torch.Tensor, gating: Gating | None) -> torch.Tensor:
+    alpha, limit, shift = gating or Gating()
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate * (alpha * gate).sigmoid() * (up + shift if shift else up)
+
+
+def _multiply(
+    x: torch.Tensor | FP4Tensor,
+    projections: list[tuple[FP4Tensor, torch.Tensor | None]],
+    gating: Gating | None,
+    out: torch.Tensor,
+) -> None:
+    shape = projections[0][0].shape
+    for panel in _product_panels(shape[:-1], shape[-1], max(row_multiple_of(q) for q, _ in projections)):
+        weights = [q[panel]._plain() for q, _ in projections]
+        biases = [None if bias is None else bias[panel] for _, bias in projections]
+        _multiply_panel(x[panel[:-1]], weights, biases, gating, out[panel[:-1]][..., panel[-1]])
+
+
+def _multiply_panel(
+    x: torch.Tensor | FP4Tensor,
+    weights: list[FP4Tensor],
+    biases: list[torch.Tensor | None],
+    gating: Gating | None,
+    out: torch.Tensor,
+) -> None:
+    """Second weights are the up projection's."""
+    *batch, rows, k = weights[0].shape
+    for panel in _product_panels(x.shape[:-1], k, row_multiple_of(x), rows):
+        part, entries = x[panel], panel[: len(batch)]
+        tokens = part._plain() if isinstance(part, FP4Tensor) else part.detach()
+        sums = out.new_zeros((len(weights), *out[panel].shape), dtype=torch.float64).unbind()
+        for start in range(0, k, _PRODUCT_COLUMNS):
+            columns = _columns(tokens, start)
+            for own, w in zip(sums, weights, strict=True):
+                own += columns @ _columns(w[entries], start).mT
+        for own, bias in zip(sums, biases, strict=True):
+            if bias is not None:
+                own += bias[entries] if bias[entries].dim() == 1 else bias[entries].unsqueeze(-2)
+        out[panel] = sums[0] if len(sums) == 1 else gated(sums[0], sums[1], gating)
+
+
+def _product_panels(rows: tuple[int, ...], k: int, row_multiple: int, sums: int = 1) -> Iterator[Index]:
+    """Each row has a run of columns, or its `sums`, in float64, which counts double."""
+    return panels((*rows, 2 * max(min(k, _PRODUCT_COLUMNS), sums)), row_multiple)
+
+
+def _columns(x: torch.Tensor | FP4Tensor, start: int) -> torch.Tensor:
+    """One run of them, in float64."""
+    end = start + _PRODUCT_COLUMNS
+    if isinstance(x, torch.Tensor):
+        return x[..., start:end].double()
+    block, codes, scales = FORMATS[x.format].block, x.codes.view(torch.uint8), x._scale_bytes()
+    part = x._like(
+        codes[..., start // 2 : end // 2], scales[..., start // block : end // block], x.global_scale
+    )
+    return decoded(part, torch.float64)

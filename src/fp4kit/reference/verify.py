@@ -1,0 +1,134 @@
+"""Holds any op's result to the contract, or to the reference's bytes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import reference
+from ..core.problems import (
+    Dequantization,
+    Linear,
+    LinearList,
+    MoE,
+    Permute,
+    Problem,
+    Quantization,
+    Unpermute,
+)
+from ..core.tensor import FP4Tensor
+from .bounds import ALL, Dequantize, Expected, Index, expect, expect_unpermute
+
+Parts = Callable[[int, int], list[tuple[Index, Index]]]  # the rows and columns to check of an [m, n] result
+
+
+class WrongResult(Exception):
+    pass
+
+
+def judge(
+    problem: Any,
+    result: Any,
+    parts: Parts = lambda m, n: [(ALL, ALL)],
+    dequantize: Dequantize = reference.dequantize,
+    finite: bool = True,
+) -> float | None:
+    """The worst error as a share of the bound, or None from an op that must be bit-exact.
+
+    The reference runs on the problem's device. Raises WrongResult if the result breaks the contract. Unless
+    it must be `finite`, a product may overflow, or be NaN, where its exact value does.
+    """
+    if isinstance(problem, LinearList):
+        return max(
+            judge(*pair, parts, dequantize, finite) or 0.0 for pair in zip(problem, result, strict=True)
+        )
+    if isinstance(problem, Quantization):
+        _require_same_tokens(result, reference.quantize(*problem))
+        return None
+    if isinstance(problem, Permute):
+        tokens, offsets, positions = reference.permute(problem)
+        _require_same_bytes("the offsets", result.offsets, offsets)
+        _require_same_bytes("the positions", result.positions, positions)
+        _require_same_tokens(result.tokens, tokens)
+        return None
+    if isinstance(problem, Unpermute):
+        _require_kind("the result", result, problem.result_shape, problem.result_dtype)
+        return _require_within_bound(expect_unpermute(problem).worst_share(result))
+    if isinstance(problem, Dequantization):
+        _require_same_bytes("the result", result, reference.dequantize(*problem))
+        return None
+    return (
+        _require_contract(problem, result, parts, dequantize) if finite else _require_match(problem, result)
+    )
+
+
+def reason(error: Exception) -> str:
+    return str(error) if isinstance(error, WrongResult) else f"{type(error).__name__}: {error}"
+
+
+def moved(problem: Problem, device: torch.device) -> Problem:
+    def move(field: Any) -> Any:
+        # An FP4Tensor's `to` always gives a new object, which a caching `dequantize` would not know.
+        elsewhere = isinstance(field, torch.Tensor | FP4Tensor) and field.device != device
+        return field.to(device) if elsewhere else field
+
+    if isinstance(problem, LinearList):
+        return LinearList(moved(product, device) for product in problem)  # type: ignore[return-value]
+    return type(problem)(*map(move, problem))  # type: ignore[call-overload]
+
+
+def _require_contract(
+    problem: Linear | MoE, result: torch.Tensor, parts: Parts, dequantize: Dequantize
+) -> float:
+    _require_kind("the result", result, problem.result_shape, problem.result_dtype)
+    if unwritten := int(result.isnan().sum()):
+        raise WrongResult(f"{unwritten} of {result.numel()} elements are NaN or unwritten")
+    shares = [
+        expect(problem, rows, columns, dequantize).worst_share(result[..., rows, columns])
+        for rows, columns in parts(*result.shape[-2:])
+    ]
+    if any(map(math.isnan, shares)):
+        raise WrongResult("the reference's result is not finite")
+    return _require_within_bound(max(shares))
+
+
+def _require_match(problem: Linear, result: torch.Tensor) -> float:
+    _require_kind("the result", result, problem.result_shape, problem.result_dtype)
+    value, bound = expect(problem)
+    got = result.to(value.device).double()
+    if wrong := int((got.isnan() != value.isnan()).sum()):
+        raise WrongResult(f"{wrong} of {got.numel()} elements are wrongly NaN, unwritten, or not NaN")
+    overflowed = (value.abs() + bound > torch.finfo(result.dtype).max) & (got == value.sign() * math.inf)
+    judged = ~(value.isnan() | overflowed)
+    return _require_within_bound(Expected(value[judged], bound[judged]).worst_share(got[judged]))
+
+
+def _require_within_bound(share: float) -> float:
+    if not share <= 1:
+        raise WrongResult(f"the worst error is {share:.3g} times the bound")
+    return share
+
+
+def _require_same_tokens(result: Any, expected: torch.Tensor | FP4Tensor) -> None:
+    if isinstance(expected, torch.Tensor):
+        _require_same_bytes("the tokens", result, expected)
+        return
+    for part in ("codes", "scales", "global_scale"):
+        _require_same_bytes(part, getattr(result, part), getattr(expected, part))
+
+
+def _require_same_bytes(name: str, result: torch.Tensor | None, expected: torch.Tensor | None) -> None:
+    if result is None or expected is None:
+        if result is not expected:
+            raise WrongResult(f"{name} is {result}, expected {expected}")
+        return
+    _require_kind(name, result, expected.shape, expected.dtype)
+    ours, theirs = (torch.atleast_1d(tensor).view(torch.uint8) for tensor in (result, expected))
+    if wrong := int((ours.to(theirs.device) != theirs).sum()):
+        raise WrongResult(f"{wrong} of {theirs.numel()} bytes of {name} differ from the reference")
+
+
+def _require_kind(name: str, result: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    if (result.shape, result.dtype) != (shape, dtype):
+        raise WrongResult(f"{name} is {result.dtype} {tuple(result.shape)}, expected {dtype} {tuple(shape)}")

@@ -1,0 +1,100 @@
+"""Each kind of kernel that other chips get, on ragged operands that fill their allocations exactly.
+
+Like cuda/test_bounds.py, these are for compute-sanitizer, and results are checked on the CPU.
+"""
+
+import oracle
+import pytest
+from operands import (
+    BF16,
+    assert_equal,
+    assert_linear_contract,
+    assert_moe_contract,
+    assert_same_bytes,
+    each,
+    random_experts,
+    random_floats,
+    random_fp4,
+    random_list,
+    random_routing,
+    random_tokens,
+)
+
+from fp4kit import dequantize, explain, linear, moe, quantize, use_backend
+from fp4kit.backends import triton
+from fp4kit.backends.triton import launch
+from fp4kit.core import validation
+from fp4kit.dispatch import plan_cache
+from fp4kit.runtime.device import GpuFacts
+
+pytestmark = pytest.mark.gpu
+
+
+def product(device, kind, format, m, n, k):
+    x, w = random_tokens(kind, (m, k), "cpu"), random_fp4(format, (n, k), "cpu", scale_layout="cublas")
+    assert_linear_contract(linear(x.to(device), w.to(device)).cpu(), x, w)
+
+
+def layer(device):
+    x, stacks = random_floats((19, 128), BF16, "cpu"), random_experts("nvfp4", "cpu", n=21)
+    ids, shares = random_routing((19,), "cpu")
+    ids[0, 0], ids[-1, -1] = -1, 2**40
+    result = moe(*(given.to(device) for given in (x, *stacks, ids, shares)))
+    assert_moe_contract(result.cpu(), x, *stacks, ids, shares)
+
+
+def listed(device):
+    problem = random_list([(3, 8, 64), (131, 136, 320)], device)
+    results = plan_cache.linear_list.plan(problem, validation.check_linear_list).run(problem)
+    for out, (x, w, *_) in zip(results, problem, strict=True):
+        assert_linear_contract(out.cpu(), x.to("cpu"), w.to("cpu"))
+
+
+def conversions(device):
+    x = random_floats((131, 96), BF16, "cpu")
+    q = quantize(x.to(device))
+    assert_same_bytes(q.codes, oracle.quantize(x, "nvfp4")[0])
+    assert_equal(dequantize(q), oracle.decode(q.to("cpu")).float())
+
+
+def portable(device):
+    with use_backend("triton"):
+        for sizes in (70, 72, 96), (3, 24, 4160), (515, 24, 96):
+            product(device, BF16, "nvfp4", *sizes)
+        layer(device)
+        listed(device)
+        conversions(device)
+
+
+def blackwell(device):
+    product(device, "nvfp4", "nvfp4", 131, 136, 320)
+    listed(device)
+
+
+def mi355x(device):
+    product(device, "mxfp4", "mxfp4", 70, 72, 288)
+
+
+def names(architecture):
+    return {kernel.name for kernel in triton.catalog(GpuFacts.typical(architecture))}
+
+
+@each("architecture", ["sm_80", "sm_100", "gfx950"])
+def test_every_triton_kernel(device, as_chip, monkeypatch, architecture):
+    as_chip(architecture)
+    launched, call = set(), launch.Launch.__call__
+
+    def recording(self, *arguments):
+        launched.add(self.kernel.name)
+        call(self, *arguments)
+
+    monkeypatch.setattr(launch.Launch, "__call__", recording)
+    {"sm_80": portable, "sm_100": blackwell, "gfx950": mi355x}[architecture](device)
+    assert launched >= names(architecture) - (set() if architecture == "sm_80" else names("sm_80"))
+
+
+def test_gemv_without_clusters(device, as_chip):
+    as_chip("sm_80")
+    x, w = random_floats((13, 8224), BF16, "cpu"), random_fp4("nvfp4", (20, 8224), "cpu")
+    assert "gemv_sum" in explain(x.to(device), w.to(device)).launches[-1]
+    assert_linear_contract(linear(x.to(device), w.to(device)).cpu(), x, w)
