@@ -60,8 +60,10 @@ def test_scales_that_gguf_would_misread(format, byte):
         layouts.to_gguf(*random(format, 2, scale_bytes=(byte, byte + 1)), format)
 
 
-def write(file, global_scales=(0.1, 0.2), mxfp4_byte=None):
-    writer = gguf.GGUFWriter(file, "llama")
+def write(file, global_scales=(0.1, 0.2), mxfp4_byte=None, order="LITTLE", alignment=32):
+    writer = gguf.GGUFWriter(file, "llama", endianess=gguf.GGUFEndian[order])
+    writer.add_custom_alignment(alignment)
+    writer.add_token_scores([0.5, 0.25])
     writer.add_token_list(["a", "b"])
     writer.add_tensor("norm.weight", np.ones(128, np.float32))
     for name, format, shape in (
@@ -79,6 +81,19 @@ def write(file, global_scales=(0.1, 0.2), mxfp4_byte=None):
     writer.write_tensors_to_file()
     writer.close()
     return file
+
+
+@pytest.mark.parametrize(("order", "alignment"), [("LITTLE", 32), ("LITTLE", 256), ("BIG", 64)])
+def test_the_header_is_read_as_gguf_reads_it(order, alignment, tmp_path):
+    from fp4kit.checkpoints.files.gguf import read_gguf  # It imports gguf, which is optional.
+
+    file = write(tmp_path / "model.gguf", order=order, alignment=alignment)
+    architecture, tensors = read_gguf(file)
+    assert architecture == "llama"
+    for (name, tensor), wanted in zip(tensors.items(), gguf.GGUFReader(file).tensors, strict=True):
+        assert (name, tensor.kind) == (wanted.name, wanted.tensor_type.name.lower())
+        assert tensor.shape == tuple(wanted.shape[::-1])
+        assert np.array_equal(tensor.data, wanted.data.flatten())
 
 
 def test_inspect(tmp_path):
@@ -103,7 +118,7 @@ def test_inspect_finds_bad_scales(options, said, tmp_path):
 
 def test_damaged_files(tmp_path):
     whole = (file := write(tmp_path / "model.gguf")).read_bytes()
-    for length in *range(0, 400, 7), len(whole) - 40:
+    for length in *range(0, 480, 7), len(whole) - 40:
         file.write_bytes(whole[:length])
         result = folders.run("inspect", file)
         assert (result.exit_code, str(file) in result.stderr) == (1, True), length
@@ -113,7 +128,7 @@ def test_random_damage(tmp_path):
     """FP4KIT_FUZZ_CASES=5000 runs more cases."""
     whole = (file := write(tmp_path / "model.gguf")).read_bytes()
     for seed in range(int(os.environ.get("FP4KIT_FUZZ_CASES", "200"))):
-        file.write_bytes(mutations.damaged(whole, 400, Random(seed)))
+        file.write_bytes(mutations.damaged(whole, 480, Random(seed)))
         result = folders.run("inspect", file)
         is_named = str(file) in result.stderr or "Invalid: " in result.stdout
         assert (result.exit_code, is_named) in ((0, False), (1, True)), (seed, result.output)
@@ -122,10 +137,10 @@ def test_random_damage(tmp_path):
 def test_tensors_that_overlap(tmp_path):
     whole = (file := write(tmp_path / "model.gguf")).read_bytes()
     place = whole.index(b"row.weight") + len(b"row.weight") + 4 + 8 + 4
-    for offset in 0, 2**64 - 32:
+    for offset, said in (0, "overlaps"), (2**64 - 32, "ends early"):
         file.write_bytes(whole[:place] + struct.pack("<Q", offset) + whole[place + 8 :])
         result = folders.run("inspect", file)
-        assert (result.exit_code, "overlaps" in result.stderr) == (1, True), result.output
+        assert (result.exit_code, said in result.stderr) == (1, True), result.output
 
 
 def test_blocks_of_any_shape(format):

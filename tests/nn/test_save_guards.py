@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import tiny
@@ -58,6 +59,10 @@ def test_the_parent_of_a_quantized_part_refuses(tmp_path):
     fp4kit.quantize_model((model := OnTheHub()).block)
     assert_refused(model.save_pretrained, tmp_path)
     fp4kit.quantize_model((llama := tiny.build("llama")).model.layers[0])
+    assert_refused(llama.save_pretrained, tmp_path, "save_model")
+    # With a state given, the layers take no part in saving, so a hook of theirs could not refuse.
+    assert_refused(partial(llama.save_pretrained, state_dict=llama.state_dict()), tmp_path, "save_model")
+    llama.hf_quantizer = object()  # Another library's quantizer would not know of the FP4 layers.
     assert_refused(llama.save_pretrained, tmp_path, "save_model")
 
     class DefinedLater(nn.Sequential):

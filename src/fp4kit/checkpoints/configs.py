@@ -72,12 +72,12 @@ def check_layout_in_headers(shards: Shards) -> None:
             f"{shards.files[0]} is in ComfyUI's layout, with the high nibble first and swizzled scales, "
             "which is not implemented"
         )
-    # torchao's metadata has an entry for each tensor, under its key.
-    _check_layout(shards.files[0], {name: own for name, own in shards.metadata.items() if "." not in name})
+    _check_layout(shards.files[0], shards.metadata)
 
 
 def _check_layout(file: Path, settings: Json) -> None:
     for name, value in (item for own in objects(settings) for item in own.items()):
+        # A name with a dot is the key of a layer or a tensor, as in torchao's metadata.
         is_setting = "." not in name and isinstance(value, str | int | list)
         if is_setting and _LAYOUT.search(name) and value and str(value).lower() not in _PLAIN_LAYOUTS:
             raise CheckpointError(f"{file}: {name} declares the layout {value!r}, which is not implemented")
@@ -101,9 +101,8 @@ def _declare(declared: Declared, file: Path, quantization: object, evidence: str
         raise CheckpointError(f"{file}: quant_method {method!r} is not implemented")
     if (obstacle := dialect.obstacle(quantization)) is not None:
         raise CheckpointError(f"{file}: {obstacle}" + f" (it needs {evidence})" * (evidence is not None))
-    if (
-        dialect is not dialects.torchao.DIALECT
-    ):  # Its metadata gives each tensor's layout, and we follow that.
+    # torchao's metadata gives the layout of each tensor, and the reader follows that.
+    if dialect is not dialects.torchao.DIALECT:
         _check_layout(file, quantization)
     declared.kv_cache = declared.kv_cache or dialect.kv_cache(quantization)
     declared.producer = declared.producer or dialect.name

@@ -21,34 +21,23 @@ from .survey import Entry, Finding, Survey, scale_findings
 def of_file(file: Path, progress: Progress) -> Survey:
     check_is_downloaded(file)
     extras.require("models", "gguf", "reading GGUF")
-    from .files.gguf import open_gguf
+    from .files.gguf import read_gguf
 
-    reader = open_gguf(file)
-    tensors = {tensor.name: tensor for tensor in reader.tensors}
-    entries = [
-        Entry(name, own.tensor_type.name.lower(), tuple(own.shape.tolist()[::-1]), own.n_bytes)
-        for name, own in tensors.items()
-    ]
+    architecture, tensors = read_gguf(file)
+    entries = [Entry(name, tensor.kind, tensor.shape, tensor.data.nbytes) for name, tensor in tensors.items()]
     fp4 = [entry for entry in entries if entry.kind in FORMATS and entry.bytes]
     check_limit(file, sum(math.prod(entry.shape[:-2]) for entry in fp4), "matrices", limits.MATRICES)
     findings = [finding for entry in progress(fp4) for finding in _findings(entry, tensors)]
-    field = reader.get_field("general.architecture")
-    architecture = (
-        "unknown" if field is None else bytes(field.parts[-1][: limits.NAME_LENGTH]).decode(errors="replace")
-    )
     return Survey({"Format": "GGUF", "Architecture": architecture}, entries, findings)
 
 
 def _findings(entry: Entry, tensors: dict[str, Any]) -> Iterator[Finding]:
-    rows = tensors[entry.name].data
-    matrices = rows.reshape(-1, *rows.shape[-2:])
+    matrices = tensors[entry.name].data.reshape(math.prod(entry.shape[:-2]), *entry.shape[-2:-1], -1)
     stored = tensors.get(f"{entry.name.removesuffix('.weight')}.scale") if entry.kind == NVFP4.name else None
     if stored is not None and (stored.data.dtype.kind != "f" or stored.data.size not in (1, len(matrices))):
-        yield Finding(
-            entry.name, f"has {stored.n_elements} global scales of type {stored.tensor_type.name}", True
-        )
+        yield Finding(entry.name, f"has {math.prod(stored.shape)} global scales of type {stored.kind}", True)
         return
-    global_scales = [None] if stored is None else stored.data.flatten().tolist()
+    global_scales = [None] if stored is None else stored.data.tolist()
     for number, matrix in enumerate(matrices):
         _, scales = layouts.from_gguf(torch.from_numpy(np.array(matrix)), entry.kind)
         name = entry.name if len(matrices) == 1 else f"{entry.name}[{number}]"

@@ -71,32 +71,29 @@ def warn_of_layers(
     architecture: Architecture,
 ) -> None:
     """`dense` has the dense matrices' numbers of inputs."""
-    names = {
-        format: [own.name for own in matrices if own.format == format] for format in (NVFP4.name, MXFP4.name)
-    }
-    uncalibrated = [own.name for own in matrices if own.format == NVFP4.name and own.activation_scale is None]
-    is_gpt_oss = model_type == gpt_oss.MODEL_TYPE
-    fp4_experts = [own.name for own in matrices if own.is_fp4 and experts.parse(own.name)]
-    unloadable = {
-        "they build these layers dense": architecture.dense_in_servers,
-        "they fuse these layers, which differ in format": _described(_mixed_groups(matrices, dense)),
-        "they take no MXFP4 in ModelOpt's format": names[MXFP4.name] if to == MODELOPT else (),
-        "Quark's NVFP4 needs calibrated activation scales": uncalibrated if to == QUARK else (),
-        "they build the output layer dense in Quark's format": [
-            own.name for own in matrices if to == QUARK and is_head(own.name)
-        ],
-        "they transpose these layers' codes in this format": architecture.transposed
-        if to != COMPRESSED_TENSORS
-        else (),
-        "they take gpt-oss's experts only in MXFP4, in its own format or Quark's": fp4_experts
-        if is_gpt_oss and (to not in (GPT_OSS, QUARK) or set(fp4_experts) & set(names[NVFP4.name]))
-        else (),
-        "they expect all of gpt-oss's experts packed": dense_experts if to == GPT_OSS else (),
-    }
-    for reason, culprits in unloadable.items():
-        if culprits:
-            message = f"vLLM and SGLang may not load this checkpoint, as {reason}: {some_of(culprits)}"
-            warnings.warn(message, stacklevel=2)
+
+    def warn(reason: str, names: Collection[str]) -> None:
+        if names:
+            message = f"vLLM and SGLang may not load this checkpoint, as {reason}: {some_of(names)}"
+            warnings.warn(message, stacklevel=3)
+
+    warn("they build these layers dense", architecture.dense_in_servers)
+    warn("they fuse these layers, which differ in format", _described(_mixed_groups(matrices, dense)))
+    if to == MODELOPT:
+        warn("they take no MXFP4 in ModelOpt's format", [m.name for m in matrices if m.format == MXFP4.name])
+    if to == QUARK:
+        uncalibrated = [m.name for m in matrices if m.format == NVFP4.name and m.activation_scale is None]
+        warn("Quark's NVFP4 needs calibrated activation scales", uncalibrated)
+        heads = [m.name for m in matrices if is_head(m.name)]
+        warn("they build the output layer dense in Quark's format", heads)
+    if to != COMPRESSED_TENSORS:
+        warn("they transpose these layers' codes in this format", architecture.transposed)
+    if model_type == gpt_oss.MODEL_TYPE:
+        formats = {m.name: m.format for m in matrices if m.is_fp4 and experts.parse(m.name)}
+        if to not in (GPT_OSS, QUARK) or NVFP4.name in formats.values():
+            warn("they take gpt-oss's experts only in MXFP4, in its own format or Quark's", formats)
+    if to == GPT_OSS:
+        warn("they expect all of gpt-oss's experts packed", dense_experts)
 
 
 def warn_of_scales(matrices: Sequence[Matrix], global_scales: Mapping[str, float]) -> None:

@@ -100,12 +100,8 @@ class Checkpoint:
             return self.redundant
         if is_unused:
             return self.unused
-        if (
-            owner
-            and last == "weight_shape"
-            and stored.size == 2
-            and shards.read(key).tolist() == [*owner.shape]
-        ):
+        is_shape = last == "weight_shape" and stored.size == 2
+        if owner and is_shape and shards.read(key).tolist() == [*owner.shape]:
             return self.redundant
         if _OTHER_SCHEME.search(key):
             raise shards.fault(key, "belongs to a scheme that is not implemented, such as AWQ or rotations")

@@ -30,11 +30,8 @@ def with_matrices(checkpoint: Checkpoint, matrices: Sequence[Matrix]) -> writer.
 
 def without_lost_draft_layers(model: writer.Model, draft: Path) -> writer.Model:
     """For an output that lacks some of the source's weights files, which may have held the draft layers."""
-    names = [
-        *model.tensors,
-        *(matrix.name for matrix in model.matrices),
-        *(own.name for own in draft.iterdir()),
-    ]
+    names = [*model.tensors, *(matrix.name for matrix in model.matrices)]
+    names += (file.name for file in draft.iterdir())
     if model.architecture.left_out or draft_layers.among(names, model.config):
         return model
     return replace(model, config=draft_layers.undeclared(model.config))

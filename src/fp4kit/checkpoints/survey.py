@@ -52,19 +52,16 @@ def of_checkpoint(checkpoint: Checkpoint, progress: Progress) -> Survey:
     nvfp4 = [matrix for matrix in matrices if matrix.format == NVFP4.name]
     uncalibrated = [matrix for matrix in nvfp4 if matrix.activation_scale is None]
     findings = [finding for matrix in progress(matrices) for finding in _findings(matrix)]
-    if is_calibrated := len(uncalibrated) < len(nvfp4):
-        findings += (
-            Finding(m.name, "has no activation scale, though others do", False) for m in uncalibrated
-        )
+    activations = "MXFP4" if checkpoint.declared.mxfp4_activations else "not FP4"
+    if len(uncalibrated) < len(nvfp4):
+        activations = "NVFP4, with calibrated scales"
+        problem = "has no activation scale, though others do"
+        findings += (Finding(matrix.name, problem, False) for matrix in uncalibrated)
     facts = {
         "Format": checkpoint.declared.producer or ("not declared" if matrices else "not quantized"),
         "Architecture": str(checkpoint.config.get("model_type", "unknown")),
         "Files": str(len(shards.files)),
-        "Activations": "NVFP4, with calibrated scales"
-        if is_calibrated
-        else "MXFP4"
-        if checkpoint.declared.mxfp4_activations
-        else "not FP4",
+        "Activations": activations,
     }
     return Survey(facts, entries, findings)
 

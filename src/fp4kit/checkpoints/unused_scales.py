@@ -21,9 +21,8 @@ _ADVICE = "choose another format, or give --drop-unused-scales"
 
 def dropped(model: Model, checkpoint: Checkpoint) -> Model:
     unused = set(checkpoint.unused)
-    return replace(
-        model, tensors={key: own for key, own in model.tensors.items() if key not in unused}, kv_cache=None
-    )
+    tensors = {key: tensor for key, tensor in model.tensors.items() if key not in unused}
+    return replace(model, tensors=tensors, kv_cache=None)
 
 
 def converted(model: Model, checkpoint: Checkpoint, to: str) -> Model:
@@ -61,12 +60,11 @@ def converted(model: Model, checkpoint: Checkpoint, to: str) -> Model:
 
 def _fp8_input_key(shards: Shards, matrix: Matrix) -> str | None:
     """Of an MXFP4 matrix that was calibrated for FP8 activations, alone or in a stack."""
-    keys = (
-        (f"{matrix.name}.input_scale", f"{matrix.keys[0]}_input_scale") if matrix.format == MXFP4.name else ()
-    )
-    return next(
-        (key for key in keys if key in shards and shards[key].size == 1 and shards[key].dtype in FLOATS), None
-    )
+    if matrix.format == MXFP4.name:
+        for key in f"{matrix.name}.input_scale", f"{matrix.keys[0]}_input_scale":
+            if key in shards and shards[key].size == 1 and shards[key].dtype in FLOATS:
+                return key
+    return None
 
 
 def _kv_scales(checkpoint: Checkpoint, to: str, writer: Writer) -> dict[str, tuple[str, LazyTensor]]:

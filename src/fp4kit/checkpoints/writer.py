@@ -78,14 +78,14 @@ def write(
     for name, document in (documents | writer.side_files(contents)).items():
         write_json(folder / name, document)
 
-    shards = ShardWriter(
-        folder, shard_bytes, notes.as_metadata(architecture.left_out, architecture.own_class)
-    )
+    metadata = notes.as_metadata(architecture.left_out, architecture.own_class)
+    shards = ShardWriter(folder, shard_bytes, metadata)
     for item in progress([*model.tensors, *items]):
-        for tensors in (
-            [{item: model.tensors[item].read()}] if isinstance(item, str) else _tensors(writer, item)
-        ):
-            shards.add(tensors)
+        if isinstance(item, str):
+            shards.add({item: model.tensors[item].read()})
+        else:
+            for tensors in _tensors(writer, item):
+                shards.add(tensors)
     shards.finish()
     other_readers.warn_of_scales(matrices, global_scales)
     return to
@@ -118,11 +118,8 @@ def _storable(matrix: Matrix, global_scales: dict[str, float]) -> Matrix:
 
 def _dense_matrices(model: Model) -> dict[str, int]:
     """Each one's number of inputs."""
-    shapes = {
-        key.removesuffix(".weight"): own.shape
-        for key, own in model.tensors.items()
-        if key.endswith(".weight")
-    }
+    weights = (key for key in model.tensors if key.endswith(".weight"))
+    shapes = {key.removesuffix(".weight"): model.tensors[key].shape for key in weights}
     shapes |= {matrix.name: matrix.shape for matrix in model.matrices if matrix.format is None}
     return {name: shape[1] for name, shape in shapes.items() if len(shape) == 2}
 

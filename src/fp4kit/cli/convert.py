@@ -52,7 +52,7 @@ def _architecture(checkpoint: Checkpoint, model: writer.Model) -> Architecture:
     try:
         from ..integrations.hf import architecture, review
 
-        known = review.of_output(architecture.skeleton(checkpoint), model)
+        known = review.OutputReview(architecture.skeleton(checkpoint), model).architecture()
     except (ImportError, CheckpointError):
         nvfp4 = (matrix.name for matrix in model.matrices if matrix.format == NVFP4.name)
         known = Architecture(misread=list(filter(experts.parse, nvfp4)))

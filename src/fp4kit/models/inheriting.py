@@ -55,13 +55,12 @@ def obstacle_to_quantizing(model: torch.nn.Module, path: str) -> str | None:
     parts = path.split(".")
     if any(_holds(model.get_submodule(".".join(parts[:depth])), module) for depth in range(len(parts))):
         return "a parent whose replaced forward holds the dense layer itself"
-    if _PEFT_TRAINS.intersection(path.split(".")):
+    if _PEFT_TRAINS.intersection(parts):
         return "weights that an adapter trains"
     if is_linear and (module._modules or not _tensor_names(module) <= {"weight", "bias"}):
         return "a parametrization, or tensors or modules beside its weight and bias"
-    if not is_linear and any(
-        _has_tensor_hook(own) for name, own in module.named_parameters() if "bias" in name
-    ):
+    biases = (parameter for name, parameter in module.named_parameters() if "bias" in name)
+    if not is_linear and any(map(_has_tensor_hook, biases)):
         return "a hook on a bias"
     return None
 
@@ -119,18 +118,12 @@ def _has_own_forward(module: Any) -> bool:
 
 def _holds(parent: torch.nn.Module, layer: torch.nn.Module) -> bool:
     """Whether a `forward` that was assigned to the parent has captured the layer, and would keep it."""
-    if (forward := vars(parent).get("forward")) is None:
-        return False
+    forward = vars(parent).get("forward")
+    held = []
     if isinstance(forward, functools.partial):
         held = [*forward.args, *forward.keywords.values()]
-    else:
-        function = getattr(forward, "__func__", forward)
-        is_plain = inspect.isfunction(function)
-        held = (
-            [*inspect.getclosurevars(function).nonlocals.values(), *(function.__defaults__ or ())]
-            if is_plain
-            else []
-        )
+    elif inspect.isfunction(function := getattr(forward, "__func__", forward)):
+        held = [*inspect.getclosurevars(function).nonlocals.values(), *(function.__defaults__ or ())]
     return any(getattr(own, "__self__", own) is layer for own in held)
 
 

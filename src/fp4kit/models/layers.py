@@ -46,13 +46,14 @@ class LinearLayer:
     def build(self, target: Target) -> torch.nn.Linear:
         matrix, bias = self.matrix, _biases([self.matrix], target)
         bias = None if bias is None else bias.squeeze(0)
+        is_meta = target.device.type == "meta"
         if not matrix.is_fp4:
             dense = torch.nn.Linear(*matrix.shape[::-1], bias is not None, device="meta", dtype=target.dtype)
-            if target.device.type != "meta":
+            if not is_meta:
                 dense.weight = torch.nn.Parameter(matrix.whole().to(target.device, target.dtype).contiguous())
                 dense.bias = None if bias is None else torch.nn.Parameter(bias)  # type: ignore[assignment]
             return dense
-        weight = _blank(matrix, (), target.device) if target.device.type == "meta" else _read(matrix, target)
+        weight = _blank(matrix, (), target.device) if is_meta else matrix.whole().to(target.device)
         scale = _activation_scales([matrix], target)
         scale = None if scale is None else scale.squeeze(0)
         layer = FP4Linear(weight, bias, activations=target.activations, activation_scale=scale)
@@ -132,11 +133,6 @@ def _blank(matrix: Matrix, stack: tuple[int, ...], device: torch.device) -> FP4T
     return FP4Tensor(codes, scales, format.name, global_scale)
 
 
-def _read(matrix: Matrix, target: Target) -> FP4Tensor:
-    q: FP4Tensor = matrix.whole()
-    return q.to(target.device)
-
-
 def _stack(matrices: list[Matrix], target: Target) -> FP4Tensor:
     """Filled an expert at a time, so that nothing is held twice."""
     stack = _blank(matrices[0], (len(matrices),), target.device)
@@ -144,7 +140,7 @@ def _stack(matrices: list[Matrix], target: Target) -> FP4Tensor:
         return stack
     global_scales = []
     for expert, matrix in enumerate(matrices):
-        q = _read(matrix, target)
+        q = matrix.whole().to(target.device)
         stack.codes[expert], stack.scales[expert] = q.codes.view(torch.uint8), q.scales.view(torch.uint8)
         global_scales += [] if q.global_scale is None else [q.global_scale.view(-1)]
     stack.global_scale = torch.stack(torch.broadcast_tensors(*global_scales)) if global_scales else None

@@ -47,7 +47,7 @@ def form_of(module: torch.nn.Module) -> Form | None:
         return None
     # Other subclasses do more than multiply, and nn.MultiheadAttention never calls its own.
     plain = kind.forward is torch.nn.Linear.forward and kind.__name__ != "NonDynamicallyQuantizableLinear"
-    transposed = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    transposed = is_transposed_linear(module)
     if plain or transposed or kind.__name__ == "FalconLinear":
         weight = module._parameters.get("weight")
         if weight is None or torch.nn.parameter.is_lazy(weight):
@@ -55,6 +55,11 @@ def form_of(module: torch.nn.Module) -> Form | None:
         n, k = weight.shape[::-1] if transposed else weight.shape
         return LinearForm((n, k), transposed, module.bias is not None)
     return _experts_form(module)
+
+
+def is_transposed_linear(module: torch.nn.Module) -> bool:
+    """Returns whether the module is a linear layer whose dense weight is [K, N], as in GPT-2."""
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
 def _experts_form(module: Any) -> ExpertsForm | None:

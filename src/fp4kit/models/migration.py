@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..core.formats import FORMATS, MXFP4, NVFP4
+from ..core.formats import MXFP4, NVFP4
 from ..nn.experts import FP4Experts
 from ..nn.fusion.fuse import fuse
 from . import inheriting
@@ -28,7 +28,7 @@ def _follow_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> No
         if f"{prefix}{path}.codes" in state and isinstance(form := form_of(module), LinearForm):
             if (format := _format(state, f"{prefix}{path}.", form.shape[1])) is not None:
                 layers[path] = _as(dense_layer(path, module, form), format)
-        elif isinstance(module, FP4Experts):
+        elif f"{prefix}{path}.gate_codes" in state and isinstance(module, FP4Experts):
             stored = _format(state, f"{prefix}{path}.gate_", module.gate.shape[-1])
             if (module.gate.format, stored) == (MXFP4.name, NVFP4.name):
                 layers[path] = _as(fp4_layer(path, module), NVFP4.name)
@@ -46,9 +46,9 @@ def _follow_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> No
 def _format(state: dict[str, Any], prefix: str, k: int) -> str | None:
     """Of FP4 weights with so many inputs, if the state has them whole, since a blank must be filled."""
     scales, has_global_scale = state.get(f"{prefix}scales"), f"{prefix}global_scale" in state
-    format = FORMATS[NVFP4.name if has_global_scale else MXFP4.name]
+    format = NVFP4 if has_global_scale else MXFP4
     fits = isinstance(scales, torch.Tensor) and scales.shape[-1:] == (k // format.block,)
-    return format.name if fits and f"{prefix}codes" in state else None
+    return format.name if fits else None
 
 
 def _as(layer: Layer, format: str) -> Layer:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 
@@ -42,11 +43,9 @@ class Recipe:
             check_name(f"rule for {name}", rule, FORMATS[name].rules)
         if activations is not None:
             check_name("activations", activations, FORMATS)
-        patterns = (
-            _patterns("include", "*" if include is None else include),
-            _patterns("exclude", exclude or ()),
-        )
-        return Recipe(name, rule, *patterns, activations, share_global_scales, format is None)
+        included = _patterns("include", "*" if include is None else include)
+        excluded = _patterns("exclude", exclude or ())
+        return Recipe(name, rule, included, excluded, activations, share_global_scales, format is None)
 
     def for_model(self, model: torch.nn.Module) -> "Recipe":
         """Servers take gpt-oss's experts only in MXFP4, so that is its default, unless options need NVFP4."""
@@ -63,22 +62,15 @@ class Recipe:
             if not any(matches(path, pattern) for path in modules):
                 raise ValueError(f"the pattern {pattern!r} matches no module of the model")
         forms = {path: form for path, module in modules.items() if (form := form_of(module))}
-        asked = [
-            path
-            for path in modules
-            if _matches_any(path, self.include) and not _matches_any(path, self.exclude)
-        ]
         kept = self._kept_by_default(model, forms, {*exclusions.dense_in_servers(model), *unservable})
         block = max(FORMATS[own].block for own in (self.format, self.activations) if own)
         chosen: dict[str, Form] = {}
         ragged, unknown = [], []
-        for path in asked:
-            if path in kept:
+        for path, module in modules.items():
+            if path in kept or not self._is_requested(path):
                 continue
             if (form := forms.get(path)) is None:
-                if "expert" in path and any(
-                    own.dim() == 3 for own in modules[path].parameters(recurse=False)
-                ):
+                if "expert" in path and any(w.dim() == 3 for w in module.parameters(recurse=False)):
                     unknown.append(path)
                 continue
             shapes = [form.shape] if isinstance(form, LinearForm) else form.shapes.values()
@@ -99,16 +91,10 @@ class Recipe:
             if isinstance(module, torch.nn.Linear) and path not in done
         }
         # A group that the caller's patterns cut is their choice, and saving names it.
-        broken = {
-            path: None
-            for group in (fused_groups(linears) if any(exclusions.transformers_models(model)) else ())
-            if any(
-                own not in chosen and _matches_any(own, self.include) and not _matches_any(own, self.exclude)
-                for own in group
-            )
-            for path in group
-            if path in chosen
-        }
+        broken: list[str] = []
+        for group in fused_groups(linears) if any(exclusions.transformers_models(model)) else ():
+            if any(path not in chosen and self._is_requested(path) for path in group):
+                broken += (path for path in group if path in chosen)
         warn_unquantized(broken, "servers fuse them with a layer that stays dense")
         result = {path: form for path, form in chosen.items() if path not in broken}
         for pattern in self.include:
@@ -120,6 +106,9 @@ class Recipe:
         if not result:
             raise ValueError("the model has no layer that is left to quantize")
         return result
+
+    def _is_requested(self, path: str) -> bool:
+        return _matches_any(path, self.include) and not _matches_any(path, self.exclude)
 
     def _kept_by_default(self, model: torch.nn.Module, forms: Collection[str], servers: set[str]) -> set[str]:
         sensitive = exclusions.sensitive(model)
@@ -138,9 +127,8 @@ def warn_unquantized(paths: Collection[str], reason: str) -> None:
 
 
 def _patterns(argument: str, patterns: str | Iterable[str]) -> tuple[str, ...]:
-    listed = (
-        (patterns,) if isinstance(patterns, str) or not isinstance(patterns, Iterable) else tuple(patterns)
-    )
+    is_single = isinstance(patterns, str) or not isinstance(patterns, Iterable)
+    listed: tuple[Any, ...] = (patterns,) if is_single else tuple(patterns)
     for pattern in listed:
         if not isinstance(pattern, str):
             raise TypeError(f"{argument} must be a string or several, got {type(pattern).__name__}")

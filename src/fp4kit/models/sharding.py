@@ -35,7 +35,9 @@ class Cut(NamedTuple):
 
     @property
     def part(self) -> Part:
-        return Part(**{{ROW: "columns", EXPERTS: "experts"}.get(self.style, "rows"): self.run})
+        if self.style == EXPERTS:
+            return Part(experts=self.run)
+        return Part(columns=self.run) if self.style == ROW else Part(rows=self.run)
 
 
 class Cutter(NamedTuple):
@@ -93,18 +95,18 @@ class Cutter(NamedTuple):
 
     def _attention(self, module: Any, linears: Mapping[str, LinearLayer]) -> Iterator[tuple[str, Cut | None]]:
         """By heads, if the architecture says that they are independent, and nothing else in it is by head."""
-        plan = getattr(getattr(module, "config", None), "base_model_tp_plan", None) or {}
+        config = getattr(module, "config", None)
+        plan = getattr(config, "base_model_tp_plan", None) or {}
         styles = {
             name: style for name in _ATTENTION for key, style in plan.items() if key.endswith(f"attn.{name}")
         }
-        if getattr(getattr(module, "config", None), "num_kv_shared_layers", 0):
+        if getattr(config, "num_kv_shared_layers", 0):
             return  # other layers, which are not cut by heads, use this one's keys and values
         head = getattr(module, "head_dim", None)
         if styles != _ATTENTION or set(linears) != set(_ATTENTION) or not isinstance(head, int):
             return
-        others = {
-            name: own for name, own in module.state_dict().items() if name.partition(".")[0] not in linears
-        }
+        state = module.state_dict().items()
+        others = {name: tensor for name, tensor in state if name.partition(".")[0] not in linears}
         (q, _), (k, _), (v, _), (_, o) = (linears[name].matrix.shape for name in _ATTENTION)
         block = FORMATS[str(linears["o_proj"].matrix.format)].block
         fits = q == o and k == v and k % (head * self.ranks) == 0 and q % (block * self.ranks) == 0
@@ -114,11 +116,8 @@ class Cutter(NamedTuple):
 
     def _cut(self, layer: Layer, style: str) -> Cut | None:
         if isinstance(layer, ExpertsLayer):
-            return (
-                self._share(style, len(layer.projections["down"]), 1)
-                if style == EXPERTS and layer.routed
-                else None
-            )
+            count = len(layer.projections["down"])
+            return self._share(style, count, 1) if style == EXPERTS and layer.routed else None
         if style == EXPERTS:
             return None
         # A column's outputs are the next row's inputs, so both must arrive at the same cuts.

@@ -64,8 +64,9 @@ class DenseView(torch.Tensor):
 
         if not (func.is_view and isinstance(base := args[0], cls)):
             return run()
-        if func._can_decompose():  # in inference mode, ops that may or may not copy arrive whole
-            return func.decompose(*args, **kwargs)
+        # In inference mode, ops such as `reshape`, which may either copy or make a view, arrive undecomposed.
+        if (decomposed := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return decomposed
         like = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
         results = func(like, *args[1:], **kwargs)
         views = [cls(own, base.device, partial(_nth, run, n)) for n, own in enumerate(_listed(results))]

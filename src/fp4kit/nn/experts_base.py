@@ -81,9 +81,8 @@ class Experts(torch.nn.Module):
             vars(activation)["bare"] = copy.copy(activation.bare)
             vars(activation.bare)["_modules"] = self._modules
         vars(self)["_activation"] = activation
-        vars(self).update(
-            {name: vars(old)[name] for name in ("_apply_gate", "_has_new_settings") if name in vars(old)}
-        )
+        for name in vars(old).keys() & {"_apply_gate", "_has_new_settings"}:
+            vars(self)[name] = vars(old)[name]
 
     def _apply_gate(self, gate_up: torch.Tensor) -> Any:
         """transformers' name for the activation, by which callers wrap or replace it."""

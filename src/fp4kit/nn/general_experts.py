@@ -1,6 +1,7 @@
 """Experts that `moe` cannot run: with another activation, with no gate, or not all in one format."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,9 +75,7 @@ class GeneralExperts(Experts):
         out_dtype: torch.dtype | None,
         common_scale: CommonScale | None = None,
     ) -> torch.Tensor:
-        def mlp(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-            return self._mlp(rows, offsets, common_scale)
-
+        mlp = partial(self._mlp, common_scale=common_scale)
         return unfused_moe.moe(x, ids, weights, self._count, mlp).to(out_dtype or x.dtype)
 
     def _mlp(

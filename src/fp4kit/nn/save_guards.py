@@ -63,9 +63,8 @@ def _guard_class(kind: type) -> None:
             continue
         _guarded.add(owner)
         library = _library(owner)
-        for name in (
-            ("save_pretrained", "save") if library == "sentence_transformers" else ("save_pretrained",)
-        ):
+        names = ("save_pretrained", "save") if library == "sentence_transformers" else ("save_pretrained",)
+        for name in names:
             if library != "peft" and inspect.isfunction(save := vars(owner).get(name)):
                 setattr(owner, name, _refusing(save, library))
 
@@ -95,8 +94,6 @@ def _written_fp4_layers(saved: Any, library: str) -> Iterator[str]:
             if isinstance(component, torch.nn.Module):
                 yield from (f"{name}.{path}" for path in _written_fp4_layers(component, library))
         return
-    if library == "transformers" and getattr(saved, "hf_quantizer", None) is not None:
-        return  # the quantizer decides
     # Of a model that has an adapter, these two libraries save only the adapter.
     saves_adapters = library in ("transformers", "sentence_transformers") or _is_peft_model(saved)
     skipped: set[torch.nn.Module] = set()

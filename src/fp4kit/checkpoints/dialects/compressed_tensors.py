@@ -56,10 +56,9 @@ def _find(shards: Shards) -> Iterator[StoredFP4]:
 def _obstacle(config: Json) -> str | None:
     if config.get("transform_config"):
         return "transform_config asks for rotations, which are not implemented"
+    known = [name for name, _, _ in _SETTINGS.values()]
     for group in config, *objects(config.get("config_groups")):
-        if "fp4" in (format := str(group.get("format"))) and format not in (
-            own[0] for own in _SETTINGS.values()
-        ):
+        if "fp4" in (format := str(group.get("format"))) and format not in known:
             return f"the format {format!r} is not implemented"
         if isinstance(weights := group.get("weights"), dict) and weights.get("type", "float") != "float":
             return f"weights of type {weights['type']!r} are not implemented"

@@ -115,10 +115,8 @@ def _stack_tensors(stack: Stack) -> Tensors | None:
 def _description(scheme: Scheme) -> Json:
     block = {"group_size": _GROUP_SIZES[scheme.format]} if scheme.format in _GROUP_SIZES else {}
     is_mixed = (scheme.format, scheme.activations) == (MXFP4.name, FP8)
-    return {
-        "quant_algo": _MXFP4_FP8 if is_mixed else _ALGORITHMS[scheme.format][bool(scheme.activations)],
-        **block,
-    }
+    algorithm = _MXFP4_FP8 if is_mixed else _ALGORITHMS[scheme.format][bool(scheme.activations)]
+    return {"quant_algo": algorithm, **block}
 
 
 def _summary(contents: Contents) -> Json:
@@ -145,16 +143,15 @@ def _config(contents: Contents) -> Json:
         f"group_{number}": _group(scheme, names if len(contents.schemes) > 1 else ["Linear"])
         for number, (scheme, names) in enumerate(contents.schemes.items())
     }
+    kv_cache: Json = {}
+    if contents.kv_cache is not None:
+        kv_cache = contents.kv_cache.settings or {"kv_cache_scheme": _FP8_NUMBERS}
     return {
         "quant_method": "modelopt",
         "producer": _PRODUCER,
         "config_groups": groups,
         "ignore": contents.excluded(TOWER_GLOB),
-        **(
-            {}
-            if contents.kv_cache is None
-            else contents.kv_cache.settings or {"kv_cache_scheme": _FP8_NUMBERS}
-        ),
+        **kv_cache,
         **_summary(contents),
     }
 

@@ -75,9 +75,8 @@ def _declares_mxfp4_activations(config: Json) -> bool:
 def _kv_cache(config: Json) -> KVCache | None:
     """Quark declares it as quantized outputs of the key and value projections."""
     export = config.get("export")
-    if not config.get("kv_cache_quant_config") and not (
-        isinstance(export, dict) and export.get("kv_cache_group")
-    ):
+    has_group = isinstance(export, dict) and export.get("kv_cache_group")
+    if not config.get("kv_cache_quant_config") and not has_group:
         return None
     outputs = (own for layer in objects(config) for own in objects(layer.get("output_tensors")))
     kinds = {
@@ -105,9 +104,8 @@ def _stack_tensors(stack: Stack) -> Tensors | None:
                 return None
             own["weight_scale_2"] = global_scale
         if first.activation_scale is not None:
-            own["input_scale_2" if first.format == NVFP4.name else "input_scale"] = scalar(
-                first.activation_scale
-            )
+            key = "input_scale_2" if first.format == NVFP4.name else "input_scale"
+            own[key] = scalar(first.activation_scale)
         tensors |= {f"{expert_name(stack.name, expert)}.{key}": tensor for key, tensor in own.items()}
     return tensors
 

@@ -16,13 +16,8 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 
 # Published folders often hold the model again for other runtimes, or the state of its training.
 SECOND_COPIES = (
-    *(
-        "pytorch_model*.bin",
-        "consolidated*.safetensors",
-        "consolidated*.pth",
-        "optimizer*.pt",
-        "optimizer*.bin",
-    ),
+    *("pytorch_model*.bin", "consolidated*.safetensors", "consolidated*.pth"),
+    *("optimizer*.pt", "optimizer*.bin"),
     *("*.gguf", "*.onnx", "*.onnx?data", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.nemo"),
     *("original/*", "metal/*", "onnx/*", "openvino/*", "coreml/*", "checkpoint-*/*"),
 )

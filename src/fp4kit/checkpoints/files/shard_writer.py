@@ -57,10 +57,8 @@ class ShardWriter:
         # Without an index, vLLM would take the file of an adapter or a draft model for one more shard.
         if len(list(self._folder.glob("*.safetensors"))) > 1:
             weight_map = {key: names[number] for key, number in self._shard_of.items()}
-            write_json(
-                self._folder / INDEX,
-                {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map},
-            )
+            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
+            write_json(self._folder / INDEX, index)
 
     def _flush(self) -> None:
         if not self._held:

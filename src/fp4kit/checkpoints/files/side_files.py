@@ -93,11 +93,9 @@ def _reason_to_leave_out(source: Path, name: str) -> str | None:
     is_own_part = "/" in name or _matches(name, _ADAPTER) or draft_layers.is_named_so(name)
     if _matches(name, folder.SECOND_COPIES) or (_matches(name, _WEIGHT_FILES) and not is_own_part):
         return _OTHER_WEIGHTS
-    return (
-        "git-lfs pointers, which `git lfs pull` replaces with their files,"
-        if folder.is_lfs_pointer(path)
-        else None
-    )
+    if folder.is_lfs_pointer(path):
+        return "git-lfs pointers, which `git lfs pull` replaces with their files,"
+    return None
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

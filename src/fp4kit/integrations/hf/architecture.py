@@ -24,12 +24,6 @@ from . import own_code
 from .naming import ModelNames
 
 
-def _is_known(checkpoint: Checkpoint) -> bool:
-    return (
-        isinstance(name := checkpoint.config.get("model_type"), str) and name in transformers.CONFIG_MAPPING
-    )
-
-
 def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     path, settings = inside(checkpoint.folder, CONFIG), checkpoint.config
     remote = trust_remote_code and "auto_map" in settings
@@ -37,10 +31,11 @@ def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[A
         raise CheckpointError(
             f"{path}: {name} is the folder's own code, which runs only with trust_remote_code"
         )
-    if not remote and not _is_known(checkpoint):
+    model_type = settings.get("model_type")
+    if not remote and not (isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING):
         advice = "; the folder's own code runs only with trust_remote_code" * ("auto_map" in settings)
-        version, name = transformers.__version__, settings.get("model_type")
-        raise CheckpointError(f"{path}: transformers {version} has no model_type {name!r}{advice}")
+        problem = f"transformers {transformers.__version__} has no model_type {model_type!r}"
+        raise CheckpointError(f"{path}: {problem}{advice}")
     try:
         if remote:
             config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
@@ -127,7 +122,4 @@ def generation_config(checkpoint: Checkpoint) -> Any:
 
 
 def _chooses_code(setting: str) -> bool:
-    return "_implementation" in setting or setting in (
-        "auto_map",
-        "fusion_config",
-    )
+    return "_implementation" in setting or setting in ("auto_map", "fusion_config")

@@ -127,9 +127,8 @@ def _load_adapter(model: Any, path: Path, divider: Divider | None) -> None:
         report = model.load_adapter(str(path))
     except Exception as error:  # Its type depends on what is wrong.
         raise CheckpointError(f"{path}: the adapter beside the weights does not load: {error}") from error
-    if names := sorted(
-        {*report.missing_keys, *report.unexpected_keys, *(own[0] for own in report.mismatched_keys)}
-    ):
+    mismatched = (name for name, *_ in report.mismatched_keys)
+    if names := sorted({*report.missing_keys, *report.unexpected_keys, *mismatched}):
         raise CheckpointError(f"{path}: the adapter beside the weights does not fit them: {some_of(names)}")
 
 
@@ -146,10 +145,8 @@ def _preferring_our_shards(list_shards: Callable[..., Any]) -> Callable[..., Any
         if (checkpoint := being_loaded.get()) is None:
             return list_shards(*args, **kwargs)
         places = {key: str(own.file.relative_to(checkpoint.folder)) for key, own in checkpoint.shards.items()}
-        return list(map(str, checkpoint.shards.files)), {
-            "all_checkpoint_keys": [*places],
-            "weight_map": places,
-        }
+        metadata = {"all_checkpoint_keys": [*places], "weight_map": places}
+        return list(map(str, checkpoint.shards.files)), metadata
 
     return choose
 

@@ -90,7 +90,6 @@ class StoredNames:
         )
         # Packed layers cannot be cut or joined as dense ones would be. The model's own names load too.
         self.regrouped = list(filter(self.is_regrouped, linear_layers))
-        self.are_the_models = bool(self.regrouped)
         self._numbered = any(".w1." in pattern for own in self._converters for pattern in own.target_patterns)
 
     def is_regrouped(self, path: str) -> bool:
@@ -98,18 +97,18 @@ class StoredNames:
         return rename_source_key(f"{path}.weight", [], self._converters)[1] is not None
 
     def module(self, path: str) -> str:
-        if self.are_the_models:
+        if self.regrouped:
             return path
         return rename_source_key(f"{path}.weight", self._renamings, [])[0].removesuffix(".weight")
 
     def expert(self, path: str) -> str:
         """Of one of its projections."""
         expert, _, projection = path.rpartition(".")
-        if self._numbered and not self.are_the_models:
+        if self._numbered and not self.regrouped:
             projection = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[projection]
         layer, _, number = expert.rpartition(".")
         stack = rename_source_key(f"{layer}.down_proj", self._renamings, [])[0]
-        if stack.endswith(".weight") and not self.are_the_models:  # The stacks are stored as linear layers.
+        if stack.endswith(".weight") and not self.regrouped:  # The stacks are stored as linear layers.
             return f"{stack.rsplit('.', 2)[0].removesuffix('.experts')}.experts.{number}.{projection}"
         # A rule for some other layer's gate_proj must not give it a name that no reader knows.
         return f"{self.module(f'{expert}.{projection}').rpartition('.')[0]}.{projection}"

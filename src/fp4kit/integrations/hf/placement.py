@@ -16,7 +16,7 @@ from ...checkpoints.files.shards import FLOATS
 from ...checkpoints.matrix import Matrix
 from ...checkpoints.reader import Checkpoint
 from ...models.layers import ExpertsLayer, Layer, LinearLayer
-from ...models.matching import ExpertsForm, LinearForm, form_of
+from ...models.matching import ExpertsForm, LinearForm, form_of, is_transposed_linear
 from . import regrouping
 from .naming import ModelNames, StoredNames
 
@@ -53,6 +53,7 @@ class Placement:
                 members[path].append(matrix)
             elif (group := self._names.regrouping(key)) is not None:
                 regrouped[group.paths, group.total][group.place] = matrix
+            # A model's patterns are written for the dense key, but draft layers are found by the stored one.
             elif not self._is_ignored(key) and not self._is_ignored(matrix.keys[0]):
                 raise self._misfit(matrix)
         for (paths, total), places in regrouped.items():
@@ -67,7 +68,9 @@ class Placement:
                 layers[path] = LinearLayer(self._fitting(matrix, form.shape, form.biased))
             else:
                 self.expanded[parameter] = self._for_parameter(matrix, parameter)
-        return layers | self._experts_layers(members)
+        for path, matrix in self._dense_experts(members):  # Some experts of an FP4 layer may be stored dense.
+            members[path].append(matrix)
+        return layers | {path: self._experts_layer(path, matrices) for path, matrices in members.items()}
 
     def dense_layers(self, paths: Collection[str]) -> dict[str, Layer]:
         """Of those modules, the ones whose weights are stored as the module has them."""
@@ -175,12 +178,6 @@ class Placement:
         path = None if parsed is None else self._names.experts(f"{name}.weight", parsed.layer)
         return path if isinstance(self._forms.get(path), ExpertsForm) else None
 
-    def _experts_layers(self, members: dict[str, list[Matrix]]) -> dict[str, Layer]:
-        """Each from the members that it is given, and those that are stored dense."""
-        for path, matrix in self._dense_experts(members):
-            members[path].append(matrix)
-        return {path: self._experts_layer(path, own) for path, own in members.items() if own}
-
     def _dense_experts(self, paths: Collection[str]) -> Iterator[tuple[str, Matrix]]:
         checkpoint = self._checkpoint
         for key in checkpoint.tensors:
@@ -229,7 +226,7 @@ class Placement:
     def _for_parameter(self, matrix: Matrix, parameter: str) -> Matrix:
         path, shape = parameter.rpartition(".")[0], tuple(self._model.get_parameter(parameter).shape)
         biased = getattr(self._model.get_submodule(path), "bias", None) is not None
-        transposed = isinstance(form := self._forms.get(path), LinearForm) and form.transposed
+        transposed = is_transposed_linear(self._model.get_submodule(path))
         return self._fitting(matrix, shape[::-1] if transposed else shape, biased)
 
     def _fitting(self, matrix: Matrix, shape: tuple[int, ...], biased: bool) -> Matrix:

@@ -88,7 +88,8 @@ class _Quantizer(HfQuantizer):
         config = self.quantization_config
         blank = Target(torch.device("meta"), self._dtype, config.activations)
         recipe = config._recipe().for_model(model) if config._quantizes else None
-        config.format = config.format if recipe is None else recipe.format
+        if recipe is not None:
+            config.format = recipe.format
         with torch.device("cpu"):  # transformers has made meta the default
             checkpoint = _checkpoint(kwargs.get("checkpoint_files"), model.config)
             self._filling = Filling(checkpoint, model, blank, recipe, config._divider)
@@ -154,9 +155,8 @@ def _checkpoint(files: list[str] | None, config: Any) -> Checkpoint:
     if not files:
         raise ValueError("FP4Config loads a checkpoint's files; for a state_dict, use quantize_model")
     opened, origin = being_loaded.get(), config.name_or_path
-    if opened is not None and {*map(os.path.realpath, files)} == {
-        *map(os.path.realpath, opened.shards.files)
-    }:
+    real_files = set(map(os.path.realpath, files))
+    if opened is not None and real_files == set(map(os.path.realpath, opened.shards.files)):
         return opened
     for file in map(Path, files):
         if ".." in file.relative_to(origin).parts if file.is_relative_to(origin) else Path(origin).is_dir():

@@ -16,9 +16,8 @@ def cut(matrix: Matrix, sizes: Sequence[int]) -> Iterator[Matrix]:
 
 
 def can_join(matrices: Sequence[Matrix]) -> bool:
-    return (
-        len({(own.format if own.is_fp4 else None, own.shape[1], own.bias is None) for own in matrices}) == 1
-    )
+    kinds = {(m.format if m.is_fp4 else None, m.shape[1], m.bias is None) for m in matrices}
+    return len(kinds) == 1
 
 
 def joined(matrices: Sequence[Matrix]) -> Matrix:

@@ -25,8 +25,9 @@ from ...models.export import fp4_layer, fp4_modules
 from ...models.layers import LinearLayer
 from ...nn.linear import FP4Linear
 from ...nn.shards import Shard
-from . import own_code, review
+from . import own_code
 from .naming import StoredNames
+from .review import OutputReview
 from .tying import untie
 
 
@@ -44,10 +45,11 @@ def save(
     skeleton, own_class = _rebuilt(model)
     # A model keeps the names that it was loaded from, unless its config now has another model type.
     contents = _contents(model, model if model.config.model_type == skeleton.config.model_type else skeleton)
-    architecture = review.of_output(skeleton, contents)._replace(own_class=own_class)
+    review = OutputReview(skeleton, contents)
+    architecture = review.architecture()._replace(own_class=own_class)
     if skeleton is not model:
         untie(skeleton, fp4_modules(model))
-        review.check_loadable(skeleton, contents, f"this {type(model).__name__}")
+        review.check_loadable(f"this {type(model).__name__}")
         _check_rebuilt_whole(model, skeleton)
     config = _config(
         model, type(skeleton).__name__, [*contents.tensors, *(own.name for own in contents.matrices)]
@@ -80,7 +82,7 @@ def _contents(model: Any, namesake: Any) -> writer.Model:
     ours = {f"{path}.{name}" for path, module in modules.items() for name in module.state_dict()}
     state = {name: tensor for name, tensor in model.state_dict().items() if name not in ours}
     state = remove_tied_weights_from_state_dict(state, model)
-    state = state if names.are_the_models else revert_weight_conversion(namesake, state)
+    state = state if names.regrouped else revert_weight_conversion(namesake, state)
     tensors = {name: LazyTensor(tuple(tensor.shape), tensor.detach) for name, tensor in state.items()}
     quantizes_to_mxfp4 = any(getattr(module, "activations", None) == "mxfp4" for module in model.modules())
     return writer.Model({}, matrices, tensors, quantizes_to_mxfp4)
@@ -148,7 +150,4 @@ def _config(model: Any, class_name: str, keys: Collection[str]) -> dict[str, Any
                 f"quantize and convert commands keep any that {model.name_or_path} has",
                 stacklevel=4,
             )
-    return config | {
-        "architectures": [class_name],
-        "dtype": str(model.dtype).removeprefix("torch."),
-    }
+    return config | {"architectures": [class_name], "dtype": str(model.dtype).removeprefix("torch.")}

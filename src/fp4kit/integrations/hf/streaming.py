@@ -13,8 +13,9 @@ from ...models.layers import Layer, LinearLayer
 from ...models.quantizing import Magnitudes, Observer, quantized
 from ...models.recipe import Recipe, warn_unquantized
 from ...models.scale_groups import scale_groups
-from . import architecture, review
+from . import architecture
 from .placement import Placement
+from .review import OutputReview
 from .tying import untie
 
 
@@ -33,8 +34,9 @@ def quantized_checkpoint(
     matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
     result = rewriting.with_matrices(checkpoint, matrices)
     config = rewriting.untied(checkpoint.config) if untie(model, layers) else checkpoint.config
-    result = replace(result, config=config, architecture=review.of_output(model, result))
-    review.check_loadable(model, result, checkpoint.folder, lambda key: checkpoint.shards[key].file)
+    review = OutputReview(model, result)
+    result = replace(result, config=config, architecture=review.architecture())
+    review.check_loadable(checkpoint.folder, lambda key: checkpoint.shards[key].file)
     if left_out := result.architecture.left_out:
         note = f"are copied as they are, but {type(model).__name__} does not run them"
         warnings.warn(f"{checkpoint.folder}: these tensors {note}: {some_of(left_out)}", stacklevel=2)

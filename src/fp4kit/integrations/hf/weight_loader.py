@@ -18,7 +18,7 @@ from ...checkpoints.reader import Checkpoint
 from ...core.formats import FLOAT_DTYPES, NVFP4
 from ...models.inheriting import inherit
 from ...models.layers import Layer, LinearLayer, Part, Target
-from ...models.matching import LinearForm, form_of
+from ...models.matching import is_transposed_linear
 from ...models.recipe import Recipe
 from ...nn.fusion.fuse import fuse
 from ...ops.functional import dequantize
@@ -69,10 +69,8 @@ class Filling:
         if recipe is None:  # `load_model` refuses a wrong config before its sizes are allocated
             self._check_shapes(placement.stored_shapes())
             placement.check_present(dense)
-        missing, unexpected = self._ignored = (
-            model._keys_to_ignore_on_load_missing,
-            model._keys_to_ignore_on_load_unexpected,
-        )
+        self._ignored = model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected
+        missing, unexpected = self._ignored
         model._keys_to_ignore_on_load_missing = {*(missing or ()), *_patterns(self.ours, self._shapes)}
         model._keys_to_ignore_on_load_unexpected = {*(unexpected or ()), Hiding.NAME}
 
@@ -173,8 +171,8 @@ def _expand(model: Any, parameter: str, matrix: Matrix, dtype: torch.dtype) -> N
         raise ValueError(
             f"{parameter} is offloaded, which quantized weights cannot be; give device_map enough room"
         )
-    transposed = isinstance(form := form_of(module), LinearForm) and form.transposed
+    values = values.T if is_transposed_linear(module) else values
     own_dtype = module.weight.dtype if module.weight.dtype in FLOAT_DTYPES else dtype
-    module.weight.data = (values.T if transposed else values).to(module.weight.device, own_dtype).contiguous()
+    module.weight.data = values.to(module.weight.device, own_dtype).contiguous()
     if matrix.bias is not None:
         module.bias.copy_(matrix.bias())

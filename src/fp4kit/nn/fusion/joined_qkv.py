@@ -90,11 +90,8 @@ class JoinedQKV(torch.nn.Module):
             return False
         for layer, view in zip(layers, self._views, strict=True):
             w = layer.fp4_weight
-            if (
-                w.codes is not view.codes
-                or w.scales is not view.scales
-                or w.global_scale is not view.global_scale
-            ):
+            is_view = w.codes is view.codes and w.scales is view.scales
+            if not is_view or w.global_scale is not view.global_scale:
                 return False
             if (layer.bias is None) != (layers[0].bias is None):
                 return False

@@ -31,9 +31,8 @@ class _ChildTracer(fx.Tracer):
 def gated_mlp(module: torch.nn.Module) -> GatedMLP | None:
     if isinstance(known := vars(module).get("_mlp"), GatedMLP):  # it is fused, so its forward is ours
         silu = vars(module)["_silu"]
-        return (
-            known if silu is None or type(module._modules.get(str(known.activation))) is silu.kind else None
-        )
+        is_same = silu is None or type(module._modules.get(str(known.activation))) is silu.kind
+        return known if is_same else None
     children = list(module.children())
     if len(children) > 4 or sum(isinstance(child, torch.nn.Linear) for child in children) not in (2, 3):
         return None
@@ -61,9 +60,8 @@ def _is_fixed_formula(module: torch.nn.Module) -> bool:
     code = getattr(type(module).forward, "__code__", None)
     if code is None or code.co_freevars or not set(code.co_names) <= {*module._modules, *_OTHER_NAMES}:
         return False
-    return not any(
-        "JUMP" in step.opname or "STORE_ATTR" in step.opname for step in dis.get_instructions(code)
-    )
+    opnames = (step.opname for step in dis.get_instructions(code))
+    return not any("JUMP" in name or name == "STORE_ATTR" for name in opnames)
 
 
 def _projections(x: fx.Node, gate: fx.Node, up: fx.Node) -> tuple[str, str] | None:
