@@ -75,7 +75,7 @@ def test_two_ranks_agree_with_one_process(tmp_path):
 
     pairs = kinds("ct_nvfp4", "self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj")
     assert pairs == ["ColumnShard", "RowShard"] * 2
-    # Its attention has a sink for each head, which is not cut.
+    # Its attention has a sink for each head, which is not sharded.
     assert kinds("modelopt_nvfp4_gpt_oss", "self_attn.q_proj", "mlp.experts") == [
         "GatheredShard",
         "ExpertShard",
@@ -109,7 +109,8 @@ def test_cuts_cover_a_layer_in_whole_blocks(format, style):
         }
         for count in range(1, 9):
             runs = [
-                sharding.Cutter(rank, count).by_plan(layers, {"*": style})[""].run for rank in range(count)
+                sharding.ShardPlanner(rank, count).by_plan(layers, {"*": style})[""].span
+                for rank in range(count)
             ]
             assert [run.start for run in runs] + [size] == [0] + [run.stop for run in runs]
             assert all(run.start % block == 0 for run in runs)

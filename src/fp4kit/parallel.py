@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .models import inheriting, sharding
+from .models import module_swap, sharding
 from .models.export import fp4_layer, fp4_modules
 from .models.layers import Layer, Part, Target
 from .nn import shards
 from .nn.experts import FP4Experts
 from .nn.fusion.fuse import fuse
-from .nn.gathering import gather_when_needed
+from .nn.gather_hooks import gather_when_needed
 from .nn.overrides import has_hooks
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 __all__ = ["load_model", "shard"]
 
-_Cuts = Mapping[str, sharding.Cut]
-_Groups = Mapping[str, _Cuts]  # by the path of an MLP or an attention
+_Partitions = Mapping[str, sharding.Partition]
+_Groups = Mapping[str, _Partitions]  # by the path of an MLP or an attention
 _LINEAR_SHARDS = {
     sharding.COLUMN: shards.ColumnShard,
     sharding.GATHERED: shards.GatheredShard,
@@ -53,18 +53,18 @@ def load_model(
     """
     from .integrations.hf import loading
 
-    cutter, chosen = _cutter(mesh), {}
-    groups: dict[str, _Cuts] = {}
+    planner, chosen = _planner(mesh), {}
+    groups: dict[str, _Partitions] = {}
 
-    def divide(model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, Part]:
-        chosen.update(cutter.automatic(model, layers) if plan is None else cutter.by_plan(layers, plan))
-        groups.update(_chosen_groups(cutter.groups(model, layers), chosen))
-        return {path: cut.part for path, cut in chosen.items()}
+    def choose_parts(model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, Part]:
+        chosen.update(planner.automatic(model, layers) if plan is None else planner.by_plan(layers, plan))
+        groups.update(_chosen_groups(planner.groups(model, layers), chosen))
+        return {path: partition.part for path, partition in chosen.items()}
 
     options.setdefault("device", mesh.device_type)
-    model = loading.load(name_or_path, divide, **options)
-    for path, cut in chosen.items():
-        _make_shard(path, model.get_submodule(path), cut, mesh)
+    model = loading.load(name_or_path, choose_parts, **options)
+    for path, partition in chosen.items():
+        _make_shard(path, model.get_submodule(path), partition, mesh)
     _connect(model, chosen, groups)
     return model
 
@@ -82,22 +82,22 @@ def shard(
         plan: styles by pattern, of which the last match counts; other layers stay whole. By default, gated
             MLPs and attention become columns and a row, experts are dealt out, and other layers are gathered.
     """
-    cutter, modules = _cutter(mesh), fp4_modules(model)
+    planner, modules = _planner(mesh), fp4_modules(model)
     if not modules or any(isinstance(module, shards.Shard) for module in model.modules()):
         raise ValueError("model must have FP4 layers, and none that is sharded already")
     layers = {path: fp4_layer(path, module) for path, module in modules.items()}
-    obstacles = inheriting.obstacles_to_cutting(model, modules)
+    obstacles = module_swap.obstacles_to_sharding(model, modules)
     if plan is None:
         layers = {path: layer for path, layer in layers.items() if path not in obstacles}
-    chosen = cutter.automatic(model, layers) if plan is None else cutter.by_plan(layers, plan)
-    groups = _chosen_groups(cutter.groups(model, layers), chosen)
-    _check_cuts(modules, chosen, groups, obstacles)
-    aliases = inheriting.paths_by_id(model)
-    for path, cut in chosen.items():
+    chosen = planner.automatic(model, layers) if plan is None else planner.by_plan(layers, plan)
+    groups = _chosen_groups(planner.groups(model, layers), chosen)
+    _check_partitions(modules, chosen, groups, obstacles)
+    aliases = module_swap.paths_by_id(model)
+    for path, partition in chosen.items():
         old = modules.pop(path)
-        new = layers.pop(path).part(cut.part).build(_target(old))
-        inheriting.inherit(path, old, new)
-        _make_shard(path, new, cut, mesh)
+        new = layers.pop(path).part(partition.part).build(_target(old))
+        module_swap.inherit(path, old, new)
+        _make_shard(path, new, partition, mesh)
         if not path:
             return new
         for alias in aliases[id(old)]:
@@ -107,62 +107,68 @@ def shard(
     return model
 
 
-def _cutter(mesh: "DeviceMesh") -> sharding.Cutter:
+def _planner(mesh: "DeviceMesh") -> sharding.ShardPlanner:
     if not isinstance(mesh, torch.distributed.device_mesh.DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(f"mesh must have one dimension, got shape {tuple(mesh.shape)}; index it by a name")
-    return sharding.Cutter(mesh.get_local_rank(), mesh.size())
+    return sharding.ShardPlanner(mesh.get_local_rank(), mesh.size())
 
 
 def _target(module: torch.nn.Module) -> Target:
-    dtypes = [own.dtype for own in module.parameters()] + [getattr(module, "_dense_dtype", torch.float32)]
-    activations = next(filter(None, (getattr(own, "activations", None) for own in module.modules())), None)
+    dtypes = [p.dtype for p in module.parameters()] + [getattr(module, "_dense_dtype", torch.float32)]
+    activations = next(
+        filter(None, (getattr(child, "activations", None) for child in module.modules())), None
+    )
     return Target(next(module.buffers()).device, dtypes[0], activations)
 
 
-def _chosen_groups(groups: _Groups, chosen: _Cuts) -> _Groups:
+def _chosen_groups(groups: _Groups, chosen: _Partitions) -> _Groups:
     """Those whose layers have the styles that the default plan would give them."""
     return {
         owner: group
         for owner, group in groups.items()
-        if all(path in chosen and chosen[path].style == cut.style for path, cut in group.items())
+        if all(path in chosen and chosen[path].style == partition.style for path, partition in group.items())
     }
 
 
-def _check_cuts(
-    modules: Mapping[str, torch.nn.Module], chosen: _Cuts, groups: _Groups, obstacles: Mapping[str, str]
+def _check_partitions(
+    modules: Mapping[str, torch.nn.Module], chosen: _Partitions, groups: _Groups, obstacles: Mapping[str, str]
 ) -> None:
     grouped = {path for group in groups.values() for path in group}
-    has_column = any(cut.style == sharding.COLUMN and path not in grouped for path, cut in chosen.items())
-    for path, cut in chosen.items():
+    has_column = any(
+        partition.style == sharding.COLUMN and path not in grouped for path, partition in chosen.items()
+    )
+    for path, partition in chosen.items():
         if path in obstacles:
             raise ValueError(f"{path or 'model'} cannot be sharded, as it has {obstacles[path]}")
-        sees_part = has_column and cut.style in (sharding.COLUMN, sharding.ROW) and path not in grouped
+        sees_part = has_column and partition.style in (sharding.COLUMN, sharding.ROW) and path not in grouped
         if sees_part and (has_hooks(modules[path]) or path.endswith(".base_layer")):
             raise ValueError(
                 f"{path or 'model'} has a hook or an adapter, which would see only one rank's part in the "
-                f"style {cut.style!r}; use {sharding.GATHERED!r}"
+                f"style {partition.style!r}; use {sharding.GATHERED!r}"
             )
 
 
-def _make_shard(path: str, module: torch.nn.Module, cut: sharding.Cut, mesh: "DeviceMesh") -> None:
-    if cut.style == sharding.EXPERTS:
+def _make_shard(
+    path: str, module: torch.nn.Module, partition: sharding.Partition, mesh: "DeviceMesh"
+) -> None:
+    if partition.style == sharding.EXPERTS:
         module.__class__ = shards.ExpertShard if isinstance(module, FP4Experts) else shards.GeneralExpertShard
     else:
-        module.__class__ = _LINEAR_SHARDS[cut.style]
-    vars(module).update(_mesh=mesh, _run=cut.run, _total=cut.total, _path=path or "this layer")
+        module.__class__ = _LINEAR_SHARDS[partition.style]
+    vars(module).update(_mesh=mesh, _span=partition.span, _total=partition.total, _path=path or "this layer")
     module._mark_biases()  # type: ignore[operator, unused-ignore]
 
 
-def _connect(model: torch.nn.Module, chosen: _Cuts, groups: _Groups) -> None:
+def _connect(model: torch.nn.Module, chosen: _Partitions, groups: _Groups) -> None:
     """Makes sure that what lies between a column and its row is either right or refused."""
     for owner in groups:
         gather_when_needed(model.get_submodule(owner))
     grouped = {path for group in groups.values() for path in group}
-    columns = [path for path, cut in chosen.items() if cut.style == sharding.COLUMN]
-    for path, cut in chosen.items():
-        if cut.style == sharding.ROW and columns:
+    columns = [path for path, partition in chosen.items() if partition.style == sharding.COLUMN]
+    for path, partition in chosen.items():
+        if partition.style == sharding.ROW and columns:
             doubtful = path not in grouped and _has_dense_parameters(_module_around(model, path, columns))
             vars(model.get_submodule(path)).update(_follows_column=True, _has_parameters_before=doubtful)
 
@@ -177,5 +183,7 @@ def _module_around(model: torch.nn.Module, row: str, columns: list[str]) -> torc
 
 def _has_dense_parameters(module: torch.nn.Module) -> bool:
     return any(
-        list(own.parameters(recurse=False)) for own in module.modules() if not isinstance(own, shards.Shard)
+        list(child.parameters(recurse=False))
+        for child in module.modules()
+        if not isinstance(child, shards.Shard)
     )

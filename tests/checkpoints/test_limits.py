@@ -195,6 +195,6 @@ def test_we_write_no_more_shards_than_we_read(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "SHARDS", 2)
     result = folders.run("convert", folders.DATA / "ct_nvfp4", tmp_path / "out", "--to", "quark")
     assert result.exit_code == 0
-    monkeypatch.setattr("fp4kit.checkpoints.rewriting.shard_bytes", lambda _: 1000)
+    monkeypatch.setattr("fp4kit.checkpoints.carry_over.shard_bytes", lambda _: 1000)
     result = folders.run("convert", tmp_path / "out", tmp_path / "small", "--to", "quark")
     assert (result.exit_code, "over 2 shards" in result.stderr) == (1, True)

@@ -48,7 +48,7 @@ def assert_same_gradients(part, whole):
     for name, expected in found[1].items():
         owner = part.get_submodule(name.rpartition(".")[0].partition(".stacks")[0])
         if isinstance(owner, Shard) and not isinstance(owner, RowShard):
-            expected = tuple(own[owner._run] for own in expected)
+            expected = tuple(own[owner._span] for own in expected)
         assert_close(found[0][name], expected, **CLOSE, msg=lambda text, name=name: f"{name}: {text}")
 
 

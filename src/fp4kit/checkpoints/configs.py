@@ -7,8 +7,8 @@ from pathlib import Path
 from . import dialects
 from .errors import CheckpointError, check_limit
 from .files import limits
-from .files.documents import Json, objects, parse_json
 from .files.folder import CONFIG, has, read_json
+from .files.json_io import Json, objects, parse_json
 from .files.shards import Shards
 from .fp8_scales import KVCache
 
@@ -76,7 +76,7 @@ def check_layout_in_headers(shards: Shards) -> None:
 
 
 def _check_layout(file: Path, settings: Json) -> None:
-    for name, value in (item for own in objects(settings) for item in own.items()):
+    for name, value in (item for node in objects(settings) for item in node.items()):
         # A name with a dot is the key of a layer or a tensor, as in torchao's metadata.
         is_setting = "." not in name and isinstance(value, str | int | list)
         if is_setting and _LAYOUT.search(name) and value and str(value).lower() not in _PLAIN_LAYOUTS:
@@ -84,7 +84,7 @@ def _check_layout(file: Path, settings: Json) -> None:
 
 
 def _check_counts(file: Path, config: Json) -> None:
-    for name, count in (item for own in objects(config) for item in own.items()):
+    for name, count in (item for node in objects(config) for item in node.items()):
         for pattern, what, limit in _COUNTS if isinstance(count, int) else ():
             if pattern.fullmatch(name):
                 check_limit(f"{file}: {name}", count, what, limit)
@@ -111,9 +111,9 @@ def _declare(declared: Declared, file: Path, quantization: object, evidence: str
 
 def _fp8_blocks(file: Path, quantization: Json) -> list[tuple[int, int]]:
     blocks: dict[tuple[int, int], None] = {}
-    for own in objects(quantization):
+    for node in objects(quantization):
         for name in _FP8_BLOCK_SETTINGS:
-            match own.get(name):
+            match node.get(name):
                 case [int(rows), int(columns)] if 0 < rows <= limits.EXTENT and 0 < columns <= limits.EXTENT:
                     blocks[int(rows), int(columns)] = None
     check_limit(file, len(blocks), "shapes of FP8 blocks", limits.FP8_BLOCK_SHAPES)

@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Collection, Iterator
 
-from .files.documents import Json, objects
+from .files.json_io import Json, objects
 
 _NAME = re.compile(r"(^|[._-])(mtp|nextn|draft|eagle|medusa)(\d*)([._-]|$)")
 _NUMBERED_LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
@@ -13,14 +13,14 @@ _OWN_MODULES = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head)\.")
 _COUNT = re.compile(r"(\w+_)?(mtp|nextn)_(\w+_)?(layers|modules)|use_mtp")
 
 
-def is_named_so(name: str) -> bool:
+def has_draft_name(name: str) -> bool:
     return _NAME.search(name) is not None
 
 
-def among(keys: Collection[str], config: Json) -> set[str]:
+def find_keys(keys: Collection[str], config: Json) -> set[str]:
     """The keys of draft layers, which have a name of their own or are numbered on from the last layer."""
-    text = own if isinstance(own := config.get("text_config"), dict) else config
-    found = {key for key in keys if is_named_so(key)}
+    text = nested if isinstance(nested := config.get("text_config"), dict) else config
+    found = {key for key in keys if has_draft_name(key)}
     if not isinstance(depth := text.get("num_hidden_layers"), int):
         return found
     numbers = {key: int(match[1]) for key in keys if (match := _NUMBERED_LAYER.search(key))}
@@ -33,7 +33,7 @@ def among(keys: Collection[str], config: Json) -> set[str]:
     }
 
 
-def undeclared(config: Json) -> Json:
+def removed_from_config(config: Json) -> Json:
     """The same config with no draft layers. A server would otherwise look for their weights."""
     config = copy.deepcopy(config)
     for holder, name in list(_counts(config)):

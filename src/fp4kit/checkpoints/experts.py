@@ -47,7 +47,9 @@ class Stack(NamedTuple):
                 self._join([q.codes for q in parts]),
                 self._join([q.scales.view(torch.uint8) for q in parts]),
             )
-            tensors = tensors or [own.new_empty(len(self.experts), *own.shape, device="cpu") for own in rows]
+            tensors = tensors or [
+                part.new_empty(len(self.experts), *part.shape, device="cpu") for part in rows
+            ]
             tensors[0][expert], tensors[1][expert] = rows
             global_scales += [q.global_scale for q in parts]
         return tensors[0], tensors[1], global_scales
@@ -55,7 +57,7 @@ class Stack(NamedTuple):
     def biases(self) -> dict[str, torch.Tensor]:
         """Under their key, if there are any."""
         rows = [[matrix.bias() for matrix in matrices if matrix.bias] for matrices in self.experts]
-        return {f"{self.name}_bias": torch.stack([self._join(own) for own in rows])} if rows[0] else {}
+        return {f"{self.name}_bias": torch.stack([self._join(parts) for parts in rows])} if rows[0] else {}
 
     def _join(self, parts: list[torch.Tensor]) -> torch.Tensor:
         return torch.stack(parts, int(self.interleaved)).flatten(0, 1)
@@ -97,8 +99,8 @@ def gate_and_up(fused: Matrix, interleaved: bool) -> tuple[Matrix, Matrix]:
     half, prefix = fused.shape[0] // 2, fused.name.rpartition(".")[0]
     rows = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
     gate, up = (
-        replace(fused.part(own), name=f"{prefix}.{role}_proj")
-        for own, role in zip(rows, ("gate", "up"), strict=True)
+        replace(fused.part(half_rows), name=f"{prefix}.{role}_proj")
+        for half_rows, role in zip(rows, ("gate", "up"), strict=True)
     )
     return gate, up
 

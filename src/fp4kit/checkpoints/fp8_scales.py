@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from .files.documents import Json
+from .files.json_io import Json
 
 FP8 = "FP8"
 # How compressed-tensors declares a static FP8 scale for a whole tensor.

@@ -69,7 +69,7 @@ def fused_groups(
 
 def _by_name(names: Iterable[str], spelling: Mapping[str, str]) -> Iterator[list[str]]:
     layers = {spelling.get(name, name): name for name in names}
-    for parent, dot, last in (own.rpartition(".") for own in layers):
+    for parent, dot, last in (layer.rpartition(".") for layer in layers):
         if last in _FUSED_WITH:
             members = [last] * (last != _NOT_A_MEMBER) + _FUSED_WITH[last].split()
-            yield [layers[key] for own in members if (key := parent + dot + own) in layers]
+            yield [layers[key] for member in members if (key := parent + dot + member) in layers]

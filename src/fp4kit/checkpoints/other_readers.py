@@ -56,9 +56,9 @@ def dense_towers(dense: Iterable[str], quantized: Iterable[str]) -> list[str]:
     quantized_parents = {part for name in quantized for part in name.split(".")}
     # A server may match a name that merely ends so. Other characters would be read as a pattern.
     return sorted(
-        own
-        for own in towers
-        if own.isidentifier() and not any(part.endswith(own) for part in quantized_parents)
+        tower
+        for tower in towers
+        if tower.isidentifier() and not any(part.endswith(tower) for part in quantized_parents)
     )
 
 
@@ -78,7 +78,7 @@ def warn_of_layers(
             warnings.warn(message, stacklevel=3)
 
     warn("they build these layers dense", architecture.dense_in_servers)
-    warn("they fuse these layers, which differ in format", _described(_mixed_groups(matrices, dense)))
+    warn("they fuse these layers, which differ in format", _summarize_groups(_mixed_groups(matrices, dense)))
     if to == MODELOPT:
         warn("they take no MXFP4 in ModelOpt's format", [m.name for m in matrices if m.format == MXFP4.name])
     if to == QUARK:
@@ -97,13 +97,15 @@ def warn_of_layers(
 
 
 def warn_of_scales(matrices: Sequence[Matrix], global_scales: Mapping[str, float]) -> None:
-    nvfp4 = {own.name: own for own in matrices if own.format == NVFP4.name}
-    groups = fused_groups({name: own.shape[1] for name, own in nvfp4.items()})
+    nvfp4 = {m.name: m for m in matrices if m.format == NVFP4.name}
+    groups = fused_groups({name: m.shape[1] for name, m in nvfp4.items()})
     for what, scales in (
         ("global scales", global_scales),
-        ("activation scales", {name: own.activation_scale for name, own in nvfp4.items()}),
+        ("activation scales", {name: m.activation_scale for name, m in nvfp4.items()}),
     ):
-        if differing := _described(group for group in groups if len({scales[name] for name in group}) > 1):
+        if differing := _summarize_groups(
+            group for group in groups if len({scales[name] for name in group}) > 1
+        ):
             warnings.warn(
                 f"vLLM gives wrong results with this checkpoint, and SGLang refuses it, as they fuse layers "
                 f"whose {what} differ: {'; '.join(differing)}",
@@ -115,7 +117,7 @@ def warn_of_transformers(to: str, matrices: Sequence[Matrix], architecture: Arch
     """For a dialect that was asked for by name."""
     is_refused = to != COMPRESSED_TENSORS and (to != MODELOPT or architecture.refuses_modelopt)
     if architecture.misread and not is_refused:
-        has_experts = any(own.format == NVFP4.name and experts.parse(own.name) for own in matrices)
+        has_experts = any(m.format == NVFP4.name and experts.parse(m.name) for m in matrices)
         fault = "ignore the global scales of NVFP4 experts" if has_experts else "pass over these layers"
         warnings.warn(
             f"in the {to} format, transformers' own loaders {fault}, and give wrong results with no error: "
@@ -125,12 +127,12 @@ def warn_of_transformers(to: str, matrices: Sequence[Matrix], architecture: Arch
 
 
 def _mixed_groups(matrices: Sequence[Matrix], dense: Mapping[str, int]) -> Iterator[list[str]]:
-    formats = dict.fromkeys(dense, None) | {own.name: own.format for own in matrices}
+    formats = dict.fromkeys(dense, None) | {m.name: m.format for m in matrices}
     layers = defaultdict(list)
     for name in formats:
         if (expert := experts.parse(name)) is not None:
             layers[expert.layer].append(name)
-    inputs = {**dense, **{own.name: own.shape[1] for own in matrices}}
+    inputs = {**dense, **{m.name: m.shape[1] for m in matrices}}
     for group in fused_groups(inputs):
         if len({formats[name] for name in group}) > 1:
             yield group
@@ -138,10 +140,10 @@ def _mixed_groups(matrices: Sequence[Matrix], dense: Mapping[str, int]) -> Itera
     yield from ([layer] for layer, names in layers.items() if len({formats[name] for name in names}) > 1)
 
 
-def _described(groups: Iterable[list[str]]) -> list[str]:
+def _summarize_groups(groups: Iterable[list[str]]) -> list[str]:
     """Names each kind of group once, as a model repeats it in every layer and expert."""
     kinds = defaultdict(list)
     for first, *others in groups:
         name = " + ".join([first, *(other.rpartition(".")[2] for other in others)])
         kinds[re.sub(r"\.\d+\.", ".", name)].append(name)
-    return [own[0] + f" and {len(own) - 1} more like it" * (len(own) > 1) for own in kinds.values()]
+    return [names[0] + f" and {len(names) - 1} more like it" * (len(names) > 1) for names in kinds.values()]

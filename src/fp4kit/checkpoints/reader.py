@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from . import configs, dialects, experts, fp8_scales, stored_fp8
-from .companions import bias_reader
 from .errors import check_limit
 from .files import limits
 from .files.notes import read_notes
 from .files.shard_list import NAMED_WEIGHTS, weights_file
 from .files.shards import FLOATS, Shards
 from .matrix import Matrix
+from .side_tensors import bias_reader
 
 _PART_OF_A_WEIGHT = re.compile(
     r"weight_(scale|global_scale|per_tensor|zero_point|g_idx)|_proj_scales$|_qdata$"
@@ -59,15 +59,15 @@ class Checkpoint:
         self.redundant: list[str] = []
         for key in self.shards:
             if key not in claimed:
-                self._list_of(key).append(key)
+                self._classify(key).append(key)
 
     def owner(self, key: str) -> Matrix | None:
         """The quantized matrix that a tensor is named after, or the first of such a stack."""
         module, _, last = key.rpartition(".")
         projection, suffix, _ = last.partition("_proj")
         names = [module, f"{module}.0.{projection}{suffix}"] if suffix else [module]
-        places = (own for name in names for own in experts.places(name))
-        return next((self._holders[own] for own in places if own in self._holders), None)
+        places = (place for name in names for place in experts.places(name))
+        return next((self._holders[place] for place in places if place in self._holders), None)
 
     def dense_matrix(self, key: str, transposed: bool = False, expert: int | None = None) -> Matrix:
         """One of `tensors`, or one expert of it, seen as [N, K]."""
@@ -91,7 +91,7 @@ class Checkpoint:
             bias_key=bias,
         )
 
-    def _list_of(self, key: str) -> list[str]:
+    def _classify(self, key: str) -> list[str]:
         """Raises for a tensor without which the model would be wrong."""
         shards, stored, last = self.shards, self.shards[key], key.rpartition(".")[2]
         owner = self.owner(key)

@@ -11,11 +11,11 @@ from ..core import swizzles
 from ..core.formats import E4M3_NAN_BYTE, E8M0_NAN_BYTE, MXFP4, NVFP4, Format
 from ..core.tensor import FP4Tensor
 from . import experts
-from .companions import activation_scale, bias_reader, check_one_float_each, one_float
 from .errors import check_limit
 from .files import limits
 from .files.shards import PACKED, Shards
 from .matrix import Matrix, packed_columns
+from .side_tensors import activation_scale, bias_reader, check_one_float_each, one_float
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .companions import activation_scale, bias_reader, check_one_float_each
 from .files.shards import FLOATS, Shards
 from .matrix import Matrix
+from .side_tensors import activation_scale, bias_reader, check_one_float_each
 
 # By what a scale covers.
 PER_TENSOR, PER_ROW, PER_BLOCK = "fp8", "fp8-row", "fp8-block"
@@ -33,7 +33,7 @@ def find(shards: Shards, declared_blocks: list[tuple[int, int]]) -> Iterator[Mat
 def _matrix(shards: Shards, name: str, blocks: list[tuple[int, int]]) -> Matrix:
     key, bias, input_key = f"{name}.weight", f"{name}.bias", f"{name}.input_scale"
     # Despite its name, the second multiplies too.
-    scale_key = next((own for own in (f"{key}_scale", f"{key}_scale_inv") if own in shards), None)
+    scale_key = next((option for option in (f"{key}_scale", f"{key}_scale_inv") if option in shards), None)
     if scale_key is None:
         raise shards.fault(key, f"is FP8 with no scale: {key}_scale is missing")
     n, k = shards[key].shape

@@ -8,12 +8,12 @@ import torch
 
 from ..core.formats import MXFP4
 from . import dialects, fp8_scales
-from .companions import activation_scale
 from .dialects.interface import Writer
 from .errors import CheckpointError, some_of
 from .files.shards import FLOATS, Shards
 from .matrix import Matrix
 from .reader import Checkpoint
+from .side_tensors import activation_scale
 from .writer import LazyTensor, Model
 
 _ADVICE = "choose another format, or give --drop-unused-scales"
@@ -30,18 +30,14 @@ def converted(model: Model, checkpoint: Checkpoint, to: str) -> Model:
     shards, writer = checkpoint.shards, dialects.WRITABLE[to].writer
     assert writer is not None
     # A writer of matrices writes their activation scales too.
-    inputs = {
-        own.name: key for own in model.matrices if writer.matrix and (key := _fp8_input_key(shards, own))
-    }
+    inputs = {m.name: key for m in model.matrices if writer.matrix and (key := _fp8_input_key(shards, m))}
     matrices = [
-        replace(own, activation_scale=activation_scale(shards, inputs[own.name]))
-        if own.name in inputs
-        else own
-        for own in model.matrices
+        replace(m, activation_scale=activation_scale(shards, inputs[m.name])) if m.name in inputs else m
+        for m in model.matrices
     ]
     kv_scales = _kv_scales(checkpoint, to, writer)
     translated = {*inputs.values(), *kv_scales}
-    tensors = {key: own for key, own in model.tensors.items() if key not in translated}
+    tensors = {key: tensor for key, tensor in model.tensors.items() if key not in translated}
     for key, (new, tensor) in kv_scales.items():
         if tensors.setdefault(new, tensor) is not tensor:
             raise shards.fault(key, f"and another tensor would both be written as {new}")

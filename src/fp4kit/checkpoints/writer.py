@@ -17,8 +17,8 @@ from .dialects.interface import Contents, Scheme, Tensors, Writer
 from .errors import CheckpointError
 from .experts import STACKED_MODELS, Stack
 from .files import notes
-from .files.documents import write_json
 from .files.folder import CONFIG
+from .files.json_io import write_json
 from .files.shard_writer import ShardWriter
 from .matrix import Matrix
 from .other_readers import Architecture
@@ -136,7 +136,7 @@ def _contents(model: Model, matrices: Sequence[Matrix], dense: Mapping[str, int]
     return Contents(
         dict(sorted(schemes.items(), key=lambda scheme: -len(scheme[1]))),
         sorted({*dense, *head, *model.architecture.dense_linears}),
-        experts.dense_layers({key: own.shape for key, own in model.tensors.items()}, quantized),
+        experts.dense_layers({key: tensor.shape for key, tensor in model.tensors.items()}, quantized),
         other_readers.dense_towers(dense, quantized),
         model.kv_cache,
     )

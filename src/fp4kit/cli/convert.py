@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..checkpoints import experts, rewriting, unused_scales, writer
+from ..checkpoints import carry_over, experts, unused_scales, writer
 from ..checkpoints.errors import CheckpointError
 from ..checkpoints.files import folder
 from ..checkpoints.other_readers import Architecture
@@ -37,7 +37,7 @@ def convert_command(
             raise ValueError(
                 f"{checkpoint.folder} has no FP4 weights to convert; `fp4kit quantize` makes them"
             )
-        model = rewriting.with_matrices(checkpoint, list(checkpoint.matrices.values()))
+        model = carry_over.with_matrices(checkpoint, list(checkpoint.matrices.values()))
         model = replace(model, architecture=_architecture(checkpoint, model))
         if drop_unused_scales:
             model = unused_scales.dropped(model, checkpoint)

@@ -57,12 +57,12 @@ def generate_command(
     if not math.isfinite(temperature):
         raise typer.BadParameter("it must be finite", param_hint="--temperature")
     with reporting_errors():
-        from ..integrations.hf import generation, loading, tokenizing
+        from ..integrations.hf import generation, loading, text_input
 
         loading.keep_bars_out_of_logs()
         path = folder.find(source)
-        tokenizer = tokenizing.load_tokenizer(tokenizer_source or path, trust_remote_code)
-        tokens = tokenizing.tokens_of_prompt(tokenizer, prompt, chat)
+        tokenizer = text_input.load_tokenizer(tokenizer_source or path, trust_remote_code)
+        tokens = text_input.tokens_of_prompt(tokenizer, prompt, chat)
         model = load_model(
             path,
             device=device,

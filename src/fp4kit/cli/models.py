@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from ..checkpoints import dialects, rewriting, writer
+from ..checkpoints import carry_over, dialects, writer
 from ..checkpoints.files import output, side_files
 from ..checkpoints.reader import Checkpoint
 from ..core.checks import check_name
@@ -49,14 +49,14 @@ def write_checkpoint(
     overwrite: bool,
 ) -> str:
     """Returns a line that says what was written."""
-    shard_bytes = rewriting.shard_bytes(checkpoint) if shard_mb is None else shard_mb * 10**6
+    shard_bytes = carry_over.shard_bytes(checkpoint) if shard_mb is None else shard_mb * 10**6
     # The source's files may be links into the output, or lie in a subfolder that is the output.
     links = filter(Path.is_symlink, checkpoint.folder.iterdir())
     with output.new_folder(
         destination, overwrite, (checkpoint.folder, *checkpoint.shards.files, *links)
     ) as draft:
         if side_files.copy_side_files(checkpoint, draft):
-            model = rewriting.without_lost_draft_layers(model, draft)
+            model = carry_over.without_lost_draft_layers(model, draft)
         to = writer.write(model, draft, to, shard_bytes, partial(with_progress, label))
         after = sum(file.stat().st_size for file in draft.glob("*.safetensors"))
     before = sum(file.stat().st_size for file in checkpoint.shards.files)

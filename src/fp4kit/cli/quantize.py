@@ -97,14 +97,16 @@ def quantize_command(
         recipe = Recipe.of(format, rule, include or None, exclude, share_global_scales=share_global_scales)
     check_dialect(to)
     with reporting_errors():
-        from ..integrations.hf import loading, perplexity, streaming, tokenizing
+        from ..integrations.hf import loading, perplexity, quantize_checkpoint, text_input
 
         loading.keep_bars_out_of_logs()
         checkpoint = Checkpoint(folder.find(source, whole=True))
         if perplexity_file is not None:
-            tokenizer = tokenizing.load_tokenizer(checkpoint.folder, trust_remote_code)
-            tokens = tokenizing.tokens_of_file(tokenizer, perplexity_file, windows * perplexity.WINDOW)
-        model = streaming.quantized_checkpoint(checkpoint, recipe, device, errors.record, trust_remote_code)
+            tokenizer = text_input.load_tokenizer(checkpoint.folder, trust_remote_code)
+            tokens = text_input.tokens_of_file(tokenizer, perplexity_file, windows * perplexity.WINDOW)
+        model = quantize_checkpoint.quantized_checkpoint(
+            checkpoint, recipe, device, errors.record, trust_remote_code
+        )
         written = write_checkpoint("quantizing", checkpoint, model, destination, to, shard_mb, overwrite)
         _print_errors(console, errors)
         console.print(written, soft_wrap=True)

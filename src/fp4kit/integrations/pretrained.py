@@ -8,8 +8,8 @@ import torch
 
 from ..checkpoints.writer import MAX_SHARD_BYTES
 from ..models.exclusions import transformers_models
+from ..models.in_place import replace_layers
 from ..models.recipe import Recipe
-from ..models.replacing import replace_layers
 
 
 def load_model(
@@ -72,10 +72,10 @@ def quantize_model(
     recipe = Recipe.of(format, rule, include, exclude, activations, share_global_scales).for_model(model)
     if not any(transformers_models(model)):
         return replace_layers(model, recipe.select(model), recipe, {})
-    from .hf import naming, quantizer
+    from .hf import key_mapping, quantizer
 
-    stored_names, regrouped = naming.of_linear_layers(model)
-    replace_layers(model, recipe.select(model, regrouped), recipe, stored_names)
+    stored_names, split_or_fused = key_mapping.linear_layer_names(model)
+    replace_layers(model, recipe.select(model, split_or_fused), recipe, stored_names)
     quantizer.adopt(model, recipe)
     return model
 

@@ -63,8 +63,8 @@ def dense_in_servers(model: torch.nn.Module) -> set[str]:
 def transformers_models(model: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The outermost ones, each after the prefix of its paths. This does not import transformers."""
     if any(
-        own.__name__ == "PreTrainedModel" and own.__module__.startswith("transformers.")
-        for own in type(model).__mro__
+        base.__name__ == "PreTrainedModel" and base.__module__.startswith("transformers.")
+        for base in type(model).__mro__
     ):
         yield prefix, model
     else:

@@ -12,29 +12,29 @@ from ..nn.experts import FP4Experts
 from ..nn.general_experts import FP4Stack, GeneralExperts, UnroutedExperts
 from ..nn.linear import FP4Linear
 from .layers import ExpertsLayer, Layer, LinearLayer
-from .matching import Form, LinearForm
+from .matching import LayerSpec, LinearSpec
 
 
-def dense_layer(name: str, module: Any, form: Form) -> Layer:
-    if isinstance(form, LinearForm):
-        return LinearLayer(_dense(name, module.weight.T if form.transposed else module.weight, module.bias))
+def dense_layer(name: str, module: Any, spec: LayerSpec) -> Layer:
+    if isinstance(spec, LinearSpec):
+        return LinearLayer(_dense(name, module.weight.T if spec.transposed else module.weight, module.bias))
 
     def stack(role: str) -> list[Matrix]:
         weights, biases = getattr(module, f"{role}_proj"), getattr(module, f"{role}_proj_bias", None)
-        weights = weights.mT if form.transposed else weights
+        weights = weights.mT if spec.transposed else weights
         return [
             _dense(
                 f"{name}.{expert}.{role}_proj", weights[expert], None if biases is None else biases[expert]
             )
-            for expert in range(form.count)
+            for expert in range(spec.count)
         ]
 
-    if "gate" in form.shapes:
-        pairs = [experts.gate_and_up(fused, form.interleaved) for fused in stack(experts.GATE_UP)]
+    if "gate" in spec.shapes:
+        pairs = [experts.gate_and_up(fused, spec.interleaved) for fused in stack(experts.GATE_UP)]
         projections = {"gate": [gate for gate, _ in pairs], "up": [up for _, up in pairs]}
     else:
         projections = {"up": stack("up")}
-    return ExpertsLayer(projections | {"down": stack("down")}, form.gating, form.activation, form.routed)
+    return ExpertsLayer(projections | {"down": stack("down")}, spec.gating, spec.activation, spec.routed)
 
 
 def fp4_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:

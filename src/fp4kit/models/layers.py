@@ -73,18 +73,18 @@ class ExpertsLayer:
 
     def map(self, change: Callable[[Matrix], Matrix]) -> "ExpertsLayer":
         return replace(
-            self, projections={role: list(map(change, own)) for role, own in self.projections.items()}
+            self, projections={role: list(map(change, stack)) for role, stack in self.projections.items()}
         )
 
     def part(self, part: Part) -> "ExpertsLayer":
-        calibrated = {role: _with_fallback_scale(own) for role, own in self.projections.items()}
-        return replace(self, projections={role: own[part.experts] for role, own in calibrated.items()})
+        calibrated = {role: _with_fallback_scale(stack) for role, stack in self.projections.items()}
+        return replace(self, projections={role: stack[part.experts] for role, stack in calibrated.items()})
 
     def build(self, target: Target) -> FP4Experts | GeneralExperts:
-        projections = {role: _with_fallback_scale(own) for role, own in self.projections.items()}
+        projections = {role: _with_fallback_scale(stack) for role, stack in self.projections.items()}
         if self.gating is None or not self._fits_moe():
             assert self.activation is not None
-            stacks = {role: _stack_module(own, target) for role, own in projections.items()}
+            stacks = {role: _stack_module(stack, target) for role, stack in projections.items()}
             return (GeneralExperts if self.routed else UnroutedExperts)(stacks, self.activation)
         roles = "gate", "up", "down"
         options: dict[str, Any] = {f"{role}_bias": _biases(projections[role], target) for role in roles}

@@ -18,14 +18,14 @@ _FLAGS = "has_gate", "has_bias", "is_transposed"
 
 
 @dataclass(frozen=True)
-class LinearForm:
+class LinearSpec:
     shape: tuple[int, int]  # [N, K]
     transposed: bool  # its own weight is [K, N]
     biased: bool
 
 
 @dataclass(frozen=True)
-class ExpertsForm:
+class ExpertsSpec:
     """transformers' experts, which hold each projection as one 3-D parameter."""
 
     count: int
@@ -38,10 +38,10 @@ class ExpertsForm:
     gating: dict[str, Any] | None  # the arguments with which `moe` has that activation, if it can
 
 
-Form = LinearForm | ExpertsForm
+LayerSpec = LinearSpec | ExpertsSpec
 
 
-def form_of(module: torch.nn.Module) -> Form | None:
+def layer_spec(module: torch.nn.Module) -> LayerSpec | None:
     kind = type(module)
     if isinstance(module, FP4Linear):
         return None
@@ -53,8 +53,8 @@ def form_of(module: torch.nn.Module) -> Form | None:
         if weight is None or torch.nn.parameter.is_lazy(weight):
             return None
         n, k = weight.shape[::-1] if transposed else weight.shape
-        return LinearForm((n, k), transposed, module.bias is not None)
-    return _experts_form(module)
+        return LinearSpec((n, k), transposed, module.bias is not None)
+    return _experts_spec(module)
 
 
 def is_transposed_linear(module: torch.nn.Module) -> bool:
@@ -62,7 +62,7 @@ def is_transposed_linear(module: torch.nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
-def _experts_form(module: Any) -> ExpertsForm | None:
+def _experts_spec(module: Any) -> ExpertsSpec | None:
     routed = type(module).__name__ != "Llama4TextExperts"
     if routed and not all(hasattr(module, flag) for flag in _FLAGS):
         return None
@@ -80,13 +80,15 @@ def _experts_form(module: Any) -> ExpertsForm | None:
     k = getattr(module, names[0]).shape[1 if transposed else 2]
     shapes = dict.fromkeys(("gate", "up") if gated else ("up",), (inner, k)) | {"down": (hidden, inner)}
     activation, gating = Activation(module), _gating(module) if gated and routed else None
-    return ExpertsForm(count, shapes, transposed, not concatenated, biased, routed, activation, gating)
+    return ExpertsSpec(count, shapes, transposed, not concatenated, biased, routed, activation, gating)
 
 
 def _gating(module: torch.nn.Module) -> dict[str, Any] | None:
     """Found by trying it on inputs from tiny to huge, as each architecture spells it differently."""
     activation: Any = Activation(module)
-    if any(own.is_replaced() for own in (activation.dense_apply_gate, *activation.child_forwards.values())):
+    if any(
+        method.is_replaced() for method in (activation.dense_apply_gate, *activation.child_forwards.values())
+    ):
         return None
     # Hooks must not see this self_test. The FP4 experts look for them on each call.
     for name, child in module.named_children():
@@ -102,7 +104,7 @@ def _gating(module: torch.nn.Module) -> dict[str, Any] | None:
     for name, alpha, limit in itertools.product(
         GATINGS, candidates("alpha", 1.0), candidates("limit", math.inf)
     ):
-        ours = reference.gated(gate, up, validation.gating_of(name, alpha, limit))
-        if torch.allclose(ours, expected.double(), rtol=1e-6, atol=1e-12):
+        fused = reference.gated(gate, up, validation.gating_of(name, alpha, limit))
+        if torch.allclose(fused, expected.double(), rtol=1e-6, atol=1e-12):
             return {"gating": name, "swiglu_alpha": alpha, "swiglu_limit": limit}
     return None

@@ -8,36 +8,36 @@ import torch
 from ..core.formats import MXFP4, NVFP4
 from ..nn.experts import FP4Experts
 from ..nn.fusion.fuse import fuse
-from . import inheriting
+from . import module_swap
 from .export import dense_layer, fp4_layer
 from .layers import Layer, Target
-from .matching import LinearForm, form_of
+from .matching import LinearSpec, layer_spec
 
 
 def accept_old_states(model: torch.nn.Module, activations: str | None) -> None:
     """For a model that has just been quantized."""
     if "_fp4_activations" not in vars(model):
-        model.register_load_state_dict_pre_hook(_follow_state)  # type: ignore[no-untyped-call, unused-ignore]
+        model.register_load_state_dict_pre_hook(_match_state)  # type: ignore[no-untyped-call, unused-ignore]
     vars(model)["_fp4_activations"] = activations
 
 
-def _follow_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _match_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Puts in blank FP4 layers where the state has them, before torch loads it into the model's children."""
     layers: dict[str, Layer] = {}
     for path, module in model.named_modules():
-        if f"{prefix}{path}.codes" in state and isinstance(form := form_of(module), LinearForm):
-            if (format := _format(state, f"{prefix}{path}.", form.shape[1])) is not None:
-                layers[path] = _as(dense_layer(path, module, form), format)
+        if f"{prefix}{path}.codes" in state and isinstance(spec := layer_spec(module), LinearSpec):
+            if (format := _format(state, f"{prefix}{path}.", spec.shape[1])) is not None:
+                layers[path] = _with_format(dense_layer(path, module, spec), format)
         elif f"{prefix}{path}.gate_codes" in state and isinstance(module, FP4Experts):
             stored = _format(state, f"{prefix}{path}.gate_", module.gate.shape[-1])
             if (module.gate.format, stored) == (MXFP4.name, NVFP4.name):
-                layers[path] = _as(fp4_layer(path, module), NVFP4.name)
+                layers[path] = _with_format(fp4_layer(path, module), NVFP4.name)
     for path, layer in layers.items():
         old = model.get_submodule(path)
         device = (*old.buffers(), *old.parameters())[0].device
-        dtype = next((own.dtype for own in old.parameters()), getattr(model, "dtype", torch.float32))
+        dtype = next((p.dtype for p in old.parameters()), getattr(model, "dtype", torch.float32))
         new = layer.build(Target(torch.device("meta"), dtype, model._fp4_activations)).to_empty(device=device)
-        inheriting.inherit(path, old, new)
+        module_swap.inherit(path, old, new)
         model.set_submodule(path, new)
     if layers:
         fuse(model)
@@ -51,5 +51,5 @@ def _format(state: dict[str, Any], prefix: str, k: int) -> str | None:
     return format.name if fits else None
 
 
-def _as(layer: Layer, format: str) -> Layer:
+def _with_format(layer: Layer, format: str) -> Layer:
     return layer.map(lambda matrix: replace(matrix, format=format))

@@ -15,7 +15,7 @@ from ..core.checks import check_name
 from ..core.formats import FORMATS, MXFP4, NVFP4
 from . import exclusions
 from .export import fp4_modules
-from .matching import Form, LinearForm, form_of
+from .matching import LayerSpec, LinearSpec, layer_spec
 
 
 @dataclass(frozen=True)
@@ -49,40 +49,40 @@ class Recipe:
 
     def for_model(self, model: torch.nn.Module) -> "Recipe":
         """Servers take gpt-oss's experts only in MXFP4, so that is its default, unless options need NVFP4."""
-        kinds = {own.config.model_type for _, own in exclusions.transformers_models(model)}
+        kinds = {owner.config.model_type for _, owner in exclusions.transformers_models(model)}
         suits_mxfp4 = self.rule in (None, *MXFP4.rules) and self.activations != NVFP4.name
         if self.is_default_format and gpt_oss.MODEL_TYPE in kinds and suits_mxfp4:
             return replace(self, format=MXFP4.name)
         return self
 
-    def select(self, model: torch.nn.Module, unservable: Collection[str] = ()) -> dict[str, Form]:
+    def select(self, model: torch.nn.Module, unservable: Collection[str] = ()) -> dict[str, LayerSpec]:
         """`unservable` names further layers that stay dense by default, since servers could not load them."""
         modules = dict(model.named_modules())
         for pattern in *self.include, *self.exclude:
             if not any(matches(path, pattern) for path in modules):
                 raise ValueError(f"the pattern {pattern!r} matches no module of the model")
-        forms = {path: form for path, module in modules.items() if (form := form_of(module))}
-        kept = self._kept_by_default(model, forms, {*exclusions.dense_in_servers(model), *unservable})
-        block = max(FORMATS[own].block for own in (self.format, self.activations) if own)
-        chosen: dict[str, Form] = {}
+        specs = {path: spec for path, module in modules.items() if (spec := layer_spec(module))}
+        kept = self._kept_by_default(model, specs, {*exclusions.dense_in_servers(model), *unservable})
+        block = max(FORMATS[name].block for name in (self.format, self.activations) if name)
+        chosen: dict[str, LayerSpec] = {}
         ragged, unknown = [], []
         for path, module in modules.items():
             if path in kept or not self._is_requested(path):
                 continue
-            if (form := forms.get(path)) is None:
+            if (spec := specs.get(path)) is None:
                 if "expert" in path and any(w.dim() == 3 for w in module.parameters(recurse=False)):
                     unknown.append(path)
                 continue
-            shapes = [form.shape] if isinstance(form, LinearForm) else form.shapes.values()
+            shapes = [spec.shape] if isinstance(spec, LinearSpec) else spec.shapes.values()
             if any(k % block or not n * k for n, k in shapes):
                 ragged.append(path)
             else:
-                chosen[path] = form
+                chosen[path] = spec
         warn_unquantized(ragged, f"their inputs are not whole blocks of {block}")
         warn_unquantized(unknown, "their kind is unknown")
         return self.completed(model, chosen)
 
-    def completed(self, model: torch.nn.Module, chosen: Mapping[str, Form]) -> dict[str, Form]:
+    def completed(self, model: torch.nn.Module, chosen: Mapping[str, LayerSpec]) -> dict[str, LayerSpec]:
         """The chosen layers without those whose fused group cannot be whole. Raises for an idle pattern."""
         done = fp4_modules(model)
         linears = {
@@ -96,7 +96,7 @@ class Recipe:
             if any(path not in chosen and self._is_requested(path) for path in group):
                 broken += (path for path in group if path in chosen)
         warn_unquantized(broken, "servers fuse them with a layer that stays dense")
-        result = {path: form for path, form in chosen.items() if path not in broken}
+        result = {path: spec for path, spec in chosen.items() if path not in broken}
         for pattern in self.include:
             if pattern != "*" and not any(matches(path, pattern) for path in (*result, *done)):
                 raise ValueError(
@@ -110,14 +110,20 @@ class Recipe:
     def _is_requested(self, path: str) -> bool:
         return _matches_any(path, self.include) and not _matches_any(path, self.exclude)
 
-    def _kept_by_default(self, model: torch.nn.Module, forms: Collection[str], servers: set[str]) -> set[str]:
+    def _kept_by_default(self, model: torch.nn.Module, specs: Collection[str], servers: set[str]) -> set[str]:
         sensitive = exclusions.sensitive(model)
         usual = [
-            path for path in (*forms, *fp4_modules(model)) if path not in servers and path not in sensitive
+            path for path in (*specs, *fp4_modules(model)) if path not in servers and path not in sensitive
         ]
         # A pattern such as "*" or "mlp" is taken to mean the usual layers alone.
-        aimed = [own for own in self.include if own != "*" and not any(matches(path, own) for path in usual)]
-        named = {path for path in sensitive if any(f".{path}".endswith(f".{own}") for own in self.include)}
+        aimed = [
+            pattern
+            for pattern in self.include
+            if pattern != "*" and not any(matches(path, pattern) for path in usual)
+        ]
+        named = {
+            path for path in sensitive if any(f".{path}".endswith(f".{pattern}") for pattern in self.include)
+        }
         return (sensitive | {path for path in servers if not _matches_any(path, aimed)}) - named
 
 

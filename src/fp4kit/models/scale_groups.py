@@ -13,13 +13,13 @@ from ..checkpoints.fused_groups import fused_groups
 from ..checkpoints.matrix import Matrix
 from .exclusions import transformers_models
 from .layers import ExpertsLayer, Layer
-from .matching import Form
+from .matching import LayerSpec
 
 
 def scale_groups(
     model: torch.nn.Module,
     layers: Mapping[str, Layer],
-    forms: Mapping[str, Form],
+    specs: Mapping[str, LayerSpec],
     stored_names: Mapping[str, str],
     share_global_scales: bool,
 ) -> dict[str, str]:
@@ -36,7 +36,7 @@ def scale_groups(
         for group in fused_groups(inputs, stored_names, _with_one_input(model)):
             group_of |= {matrices[name].name: group[0] for name in group}
     for path, layer in layers.items():
-        if isinstance(layer, ExpertsLayer) and forms[path].transposed:
+        if isinstance(layer, ExpertsLayer) and specs[path].transposed:
             # ModelOpt stores these experts as two stacks, with one global scale for each.
             for role, stack in layer.projections.items():
                 name = f"{path}.{'down' if role == 'down' else 'gate_up'}"
@@ -56,7 +56,9 @@ def _with_one_input(model: torch.nn.Module) -> Iterator[list[str]]:
             forwards = (vars(kind).get("forward") for kind in type(module).__mro__)
             # A module that is fused already has a forward of ours in front of its own.
             forward = next(
-                own for own in forwards if own and "fp4kit.nn" not in str(getattr(own, "__module__", ""))
+                function
+                for function in forwards
+                if function and "fp4kit.nn" not in str(getattr(function, "__module__", ""))
             )
             for names in _calls_by_argument(forward):
                 yield [f"{path}.{name}".removeprefix(".") for name in names]

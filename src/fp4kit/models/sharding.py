@@ -17,7 +17,7 @@ COLUMN, GATHERED, ROW, EXPERTS = STYLES = "column", "column-gather", "row", "exp
 _UNIT = max(format.block for format in FORMATS.values())
 _ATTENTION = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
 # A model splits their results itself, which a rank cannot do with only some of them.
-_SEVERAL_IN_ONE = (
+_FUSED_PROJECTIONS = (
     "gate_up_proj",
     "qkv_proj",
     "qkv",
@@ -28,72 +28,76 @@ _SEVERAL_IN_ONE = (
 )
 
 
-class Cut(NamedTuple):
+class Partition(NamedTuple):
     style: str
-    run: slice
+    span: slice
     total: int
 
     @property
     def part(self) -> Part:
         if self.style == EXPERTS:
-            return Part(experts=self.run)
-        return Part(columns=self.run) if self.style == ROW else Part(rows=self.run)
+            return Part(experts=self.span)
+        return Part(columns=self.span) if self.style == ROW else Part(rows=self.span)
 
 
-class Cutter(NamedTuple):
+class ShardPlanner(NamedTuple):
     """Every rank makes the same decisions, and raises the same errors."""
 
     rank: int
     ranks: int
 
-    def by_plan(self, layers: Mapping[str, Layer], plan: Mapping[str, str]) -> dict[str, Cut]:
-        cuts = {}
+    def by_plan(self, layers: Mapping[str, Layer], plan: Mapping[str, str]) -> dict[str, Partition]:
+        partitions = {}
         for pattern, style in plan.items():
             check_name(f"the style for {pattern!r}", style, STYLES)
             if not (paths := [path for path in layers if matches(path, pattern)]):
                 raise ValueError(f"the pattern {pattern!r} matches no FP4 layer")
             for path in paths:
-                if (cut := self._cut(layers[path], style)) is None:
+                if (partition := self._partition(layers[path], style)) is None:
                     raise ValueError(f"{path} cannot be cut among {self.ranks} ranks in the style {style!r}")
-                cuts[path] = cut
-        for path, cut in cuts.items():
-            if cut.style == COLUMN and path.rpartition(".")[2] in _SEVERAL_IN_ONE:
+                partitions[path] = partition
+        for path, partition in partitions.items():
+            if partition.style == COLUMN and path.rpartition(".")[2] in _FUSED_PROJECTIONS:
                 raise ValueError(f"{path} holds several projections, so its style must be {GATHERED!r}")
-        return cuts
+        return partitions
 
-    def automatic(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, Cut]:
+    def automatic(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, Partition]:
         """Pairs that need one sum where a module allows it, and else each layer on its own."""
-        cuts = {}
+        partitions = {}
         for path, layer in layers.items():
             if path.endswith(".dt_proj"):  # Mamba reads its weight, rather than calling it
                 continue
-            if cut := self._cut(layer, GATHERED if isinstance(layer, LinearLayer) else EXPERTS):
-                cuts[path] = cut
+            if partition := self._partition(layer, GATHERED if isinstance(layer, LinearLayer) else EXPERTS):
+                partitions[path] = partition
         for group in self.groups(model, layers).values():
-            cuts |= group
-        return cuts
+            partitions |= group
+        return partitions
 
-    def groups(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, dict[str, Cut]]:
+    def groups(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, dict[str, Partition]]:
         """The MLPs and attentions that can be columns and a row, each with the cuts of its layers."""
         groups = {}
         for path, module in model.named_modules():
             prefix = f"{path}." if path else ""
-            own = {name: layers.get(prefix + name) for name, _ in module.named_children()}
-            linears = {name: layer for name, layer in own.items() if isinstance(layer, LinearLayer)}
+            children = {name: layers.get(prefix + name) for name, _ in module.named_children()}
+            linears = {name: layer for name, layer in children.items() if isinstance(layer, LinearLayer)}
             if len(linears) >= 3:
                 group = dict(self._mlp(module, linears)) or dict(self._attention(module, linears))
                 if group and all(group.values()):
-                    groups[path] = {prefix + name: cut for name, cut in group.items() if cut}
+                    groups[path] = {
+                        prefix + name: partition for name, partition in group.items() if partition
+                    }
         return groups
 
     def _mlp(
         self, module: torch.nn.Module, linears: Mapping[str, LinearLayer]
-    ) -> Iterator[tuple[str, Cut | None]]:
+    ) -> Iterator[tuple[str, Partition | None]]:
         if (mlp := gated_mlp(module)) is not None and set(mlp[:3]) == set(linears):
             for name, style in (mlp.gate, COLUMN), (mlp.up, COLUMN), (mlp.down, ROW):
-                yield name, self._cut(linears[name], style)
+                yield name, self._partition(linears[name], style)
 
-    def _attention(self, module: Any, linears: Mapping[str, LinearLayer]) -> Iterator[tuple[str, Cut | None]]:
+    def _attention(
+        self, module: Any, linears: Mapping[str, LinearLayer]
+    ) -> Iterator[tuple[str, Partition | None]]:
         """By heads, if the architecture says that they are independent, and nothing else in it is by head."""
         config = getattr(module, "config", None)
         plan = getattr(config, "base_model_tp_plan", None) or {}
@@ -112,12 +116,12 @@ class Cutter(NamedTuple):
         fits = q == o and k == v and k % (head * self.ranks) == 0 and q % (block * self.ranks) == 0
         if fits and all("_norm." in name and tensor.shape == (head,) for name, tensor in others.items()):
             for name, size in zip(_ATTENTION, (q, k, v, o), strict=True):
-                yield name, self._share(ROW if name == "o_proj" else COLUMN, size, size // self.ranks)
+                yield name, self._split_evenly(ROW if name == "o_proj" else COLUMN, size, size // self.ranks)
 
-    def _cut(self, layer: Layer, style: str) -> Cut | None:
+    def _partition(self, layer: Layer, style: str) -> Partition | None:
         if isinstance(layer, ExpertsLayer):
             count = len(layer.projections["down"])
-            return self._share(style, count, 1) if style == EXPERTS and layer.routed else None
+            return self._split_evenly(style, count, 1) if style == EXPERTS and layer.routed else None
         if style == EXPERTS:
             return None
         # A column's outputs are the next row's inputs, so both must arrive at the same cuts.
@@ -125,9 +129,9 @@ class Cutter(NamedTuple):
         unit = next((unit for unit in (_UNIT, 16) if size % unit == 0 and size >= unit * self.ranks), 1)
         if style == ROW and unit % FORMATS[str(layer.matrix.format)].block:
             return None
-        return self._share(style, size, unit)
+        return self._split_evenly(style, size, unit)
 
-    def _share(self, style: str, total: int, unit: int) -> Cut | None:
+    def _split_evenly(self, style: str, total: int, unit: int) -> Partition | None:
         units = total // unit
         start, stop = (math.ceil(units * rank / self.ranks) * unit for rank in (self.rank, self.rank + 1))
-        return Cut(style, slice(start, stop), total) if units >= self.ranks else None
+        return Partition(style, slice(start, stop), total) if units >= self.ranks else None

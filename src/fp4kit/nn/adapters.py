@@ -24,7 +24,7 @@ _FOR_EXPERTS = (
     "PEFT adapts experts through target_parameters, also for 'all-linear' and for names such as 'down_proj'. "
     "Name only the attention's projections, as in target_modules=['q_proj', 'k_proj', 'v_proj', 'o_proj']"
 )
-_WAY_OUT = (
+_ALTERNATIVES = (
     "or keep the layer dense with `exclude`, or merge the adapter into the dense model and quantize that"
 )
 
@@ -58,7 +58,7 @@ def _guard_new_tuner(parent: torch.nn.Module, name: str, child: torch.nn.Module 
 
 
 def _fp4_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    return {path: own for path, own in model.named_modules() if isinstance(own, FP4Linear | Experts)}
+    return {path: layer for path, layer in model.named_modules() if isinstance(layer, FP4Linear | Experts)}
 
 
 def _refusal(model: Any, config: Any) -> str | None:
@@ -71,16 +71,17 @@ def _refusal(model: Any, config: Any) -> str | None:
         copied += tuple(modules)
     for path, layer in layers.items():
         parts = [part for part in path.split(".") if part != "base_layer"]
-        for name in (".".join((*parts, own)) for own in _dense_parameters(layer)):
+        for name in (".".join((*parts, matrix)) for matrix in _dense_parameters(layer)):
             if f".{name}".endswith(targets):
+                advice = _FOR_LINEAR if isinstance(layer, FP4Linear) else _FOR_EXPERTS
                 return (
                     f"the adapter targets the parameter {name}, which is FP4, so its tensors would be "
-                    f"dropped. {_FOR_LINEAR if isinstance(layer, FP4Linear) else _FOR_EXPERTS}, {_WAY_OUT}"
+                    f"dropped. {advice}, {_ALTERNATIVES}"
                 )
         if any(".".join(parts[: depth + 1]).endswith(copied) for depth in range(len(parts))):
             return (
                 f"the adapter copies {path} whole, as for modules_to_save, but FP4 weights can be neither "
-                f"trained nor loaded from an adapter. Take it out of the adapter, {_WAY_OUT}"
+                f"trained nor loaded from an adapter. Take it out of the adapter, {_ALTERNATIVES}"
             )
     return None
 

@@ -14,7 +14,7 @@ from ..ops.functional import grouped_linear, linear, quantize
 from .save_guards import guard_saving
 
 
-class _Packing(NamedTuple):
+class _WeightBuffers(NamedTuple):
     """The names of a weight's buffers, and what they hold."""
 
     codes: str
@@ -32,14 +32,14 @@ class FP4Module(torch.nn.Module):
 
     def __init__(self) -> None:
         torch.nn.Module.__init__(self)  # not nn.Linear's, which would allocate a dense weight
-        self._packings: dict[str, _Packing] = {}
+        self._weight_buffers: dict[str, _WeightBuffers] = {}
         guard_saving()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
         guard_saving()
 
-    def _hold(
+    def _register_weight(
         self, prefix: str, w: FP4Tensor, bias: torch.Tensor | None, activation_scale: torch.Tensor | None
     ) -> None:
         if activation_scale is not None:
@@ -50,21 +50,21 @@ class FP4Module(torch.nn.Module):
             return prefix + (part if layout == "plain" else f"{layout}_{part}")
 
         names = name(w.code_layout, "codes"), name(w.scale_layout, "scales"), f"{prefix}global_scale"
-        self._packings[prefix] = _Packing(*names, w.format, w.scale_layout, w.code_layout)
+        self._weight_buffers[prefix] = _WeightBuffers(*names, w.format, w.scale_layout, w.code_layout)
         tensors = w.codes.view(torch.uint8), w.scales.view(torch.uint8), w.global_scale, activation_scale
         for buffer, tensor in zip((*names, f"{prefix}activation_scale"), tensors, strict=True):
-            self.register_buffer(buffer, None if tensor is None else self._own(tensor).detach())
-        if bias is not None and not isinstance(bias := self._own(bias), torch.nn.Parameter):
+            self.register_buffer(buffer, None if tensor is None else self._unaliased(tensor).detach())
+        if bias is not None and not isinstance(bias := self._unaliased(bias), torch.nn.Parameter):
             bias = torch.nn.Parameter(bias.detach())
         self.register_parameter(f"{prefix}bias", bias)
 
-    def _own(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _unaliased(self, tensor: torch.Tensor) -> torch.Tensor:
         """One that is given twice is copied, or loading a state would write both to the same memory."""
-        held = map(_start, (*self.buffers(), *self.parameters()))
-        return tensor.detach().clone() if _start(tensor) in held else tensor
+        held = map(_address, (*self.buffers(), *self.parameters()))
+        return tensor.detach().clone() if _address(tensor) in held else tensor
 
     def _weights(self, prefix: str) -> FP4Tensor:
-        codes, scales, global_scale, format, scale_layout, code_layout = self._packings[prefix]
+        codes, scales, global_scale, format, scale_layout, code_layout = self._weight_buffers[prefix]
         buffers: dict[str, Any] = self._buffers
         return FP4Tensor._unchecked(
             buffers[codes], buffers[scales], format, buffers[global_scale], scale_layout, code_layout
@@ -102,16 +102,16 @@ class FP4Module(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """torch would convert float8 scales to bytes by their values."""
-        for packing in self._packings.values():
+        for buffers in self._weight_buffers.values():
             for key, dtypes in (
-                (prefix + packing.codes, CODE_DTYPES),
-                (prefix + packing.scales, (FORMATS[packing.format].scale_dtype, torch.uint8)),
+                (prefix + buffers.codes, CODE_DTYPES),
+                (prefix + buffers.scales, (FORMATS[buffers.format].scale_dtype, torch.uint8)),
             ):
                 if key in state_dict:
                     check_tensor(key, state_dict[key], dtypes)
                     state_dict[key] = state_dict[key].view(torch.uint8)
-        for name, packing in self._packings.items():
-            if (key := prefix + packing.scales) in state_dict:
+        for name, buffers in self._weight_buffers.items():
+            if (key := prefix + buffers.scales) in state_dict:
                 state_dict[key] = self._weights(name)._padded_like_own(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -163,5 +163,5 @@ def _check_activation_scale(argument: str, scale: torch.Tensor, w: FP4Tensor) ->
         )
 
 
-def _start(tensor: torch.Tensor) -> tuple[torch.UntypedStorage, int]:
+def _address(tensor: torch.Tensor) -> tuple[torch.UntypedStorage, int]:
     return tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize

@@ -12,7 +12,7 @@ from ..ops.functional import dequantize
 _READ_ONLY = (
     "an FP4Linear's weight is read-only. Keep adapters unmerged, or merge them before quantizing the model"
 )
-_PAST_THE_DISPATCHER = "numpy", "__array__", "tolist", "__reduce_ex__", "__deepcopy__"
+_UNDISPATCHED_READS = "numpy", "__array__", "tolist", "__reduce_ex__", "__deepcopy__"
 
 
 class DenseView(torch.Tensor):
@@ -41,7 +41,7 @@ class DenseView(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ == "__set__":
             raise RuntimeError(_READ_ONLY)
-        if func.__name__ in _PAST_THE_DISPATCHER:
+        if func.__name__ in _UNDISPATCHED_READS:
             args = args[0]._expand(), *args[1:]
         # A Parameter's handler just calls the function. A Tensor's would make every result a DenseView.
         plain_call: Any = torch.nn.Parameter.__torch_function__
@@ -56,7 +56,7 @@ class DenseView(torch.Tensor):
         given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         for parameter in parameters:
             written = parameter.alias_info is not None and parameter.alias_info.is_write
-            if written and any(isinstance(own, cls) for own in _listed(given.get(parameter.name))):
+            if written and any(isinstance(arg, cls) for arg in _listed(given.get(parameter.name))):
                 raise RuntimeError(_READ_ONLY)
 
         def run() -> Any:
@@ -69,7 +69,7 @@ class DenseView(torch.Tensor):
             return decomposed
         like = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
         results = func(like, *args[1:], **kwargs)
-        views = [cls(own, base.device, partial(_nth, run, n)) for n, own in enumerate(_listed(results))]
+        views = [cls(view, base.device, partial(_nth, run, n)) for n, view in enumerate(_listed(results))]
         return views[0] if isinstance(results, torch.Tensor) else type(results)(views)
 
 
@@ -81,7 +81,7 @@ def dense_view(source: FP4Tensor, dtype: torch.dtype) -> DenseView:
 def _expanded(argument: Any) -> Any:
     """An operator's arguments are nested only in lists and tuples."""
     if isinstance(argument, list | tuple):
-        return [_expanded(own) for own in argument]
+        return [_expanded(item) for item in argument]
     return argument._expand() if isinstance(argument, DenseView) else argument
 
 

@@ -9,7 +9,7 @@ from ..core.tensor import FP4Tensor
 from ..ops import unfused_moe
 from ..ops.functional import dequantize, moe
 from .base import FP4Module, autocast
-from .experts_base import CommonScale, Experts, taking_dense_names, zero_unused_rows
+from .experts_base import CommonScale, Experts, accept_dense_argument_names, zero_unused_rows
 
 _PREFIXES = "gate_", "up_", "down_"
 
@@ -51,7 +51,7 @@ class FP4Experts(FP4Module, Experts):
         self.activations = activations
         self._has_activation_scales = any(scale is not None for scale in activation_scales)
         for projection in zip(_PREFIXES, (gate, up, down), biases, activation_scales, strict=True):
-            self._hold(*projection)
+            self._register_weight(*projection)
 
     @property
     def gate(self) -> FP4Tensor:
@@ -65,13 +65,13 @@ class FP4Experts(FP4Module, Experts):
     def down(self) -> FP4Tensor:
         return self._weights("down_")
 
-    @taking_dense_names
+    @accept_dense_argument_names
     def forward(
         self, x: torch.Tensor | FP4Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
     ) -> torch.Tensor:
         if self._forward_hooks and isinstance(x, torch.Tensor) and x.requires_grad:
             x = x.clone()  # A hook may change the input in place, which the backward pass needs as it was.
-        return self._mix(autocast(x), topk_ids, topk_weights, None)
+        return self._moe(autocast(x), topk_ids, topk_weights, None)
 
     def extra_repr(self) -> str:
         experts, inner, hidden = self.gate.shape
@@ -79,7 +79,7 @@ class FP4Experts(FP4Module, Experts):
         quantized = f", activations={self.activations}" if self.activations else ""
         return f"{sizes}, {self.gate.format}, gating={self.gating}{quantized}"
 
-    def _mix(
+    def _moe(
         self,
         x: torch.Tensor | FP4Tensor,
         ids: torch.Tensor,
@@ -93,7 +93,7 @@ class FP4Experts(FP4Module, Experts):
         )
         if self._is_activation_changed() or (has_own_scales and isinstance(x, torch.Tensor)):
             x = dequantize(x, torch.bfloat16) if isinstance(x, FP4Tensor) else x
-            return self._mix_unfused(x, ids, weights, common_scale).to(out_dtype or x.dtype)
+            return self._unfused_moe(x, ids, weights, common_scale).to(out_dtype or x.dtype)
         return moe(
             x,
             self.gate,
@@ -111,7 +111,7 @@ class FP4Experts(FP4Module, Experts):
             out_dtype=out_dtype,
         )
 
-    def _mix_unfused(
+    def _unfused_moe(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, common_scale: CommonScale | None
     ) -> torch.Tensor:
         """For what `moe` does not take: global scales for the activations, or another activation."""

@@ -20,10 +20,10 @@ _OUR_NAMES |= dict.fromkeys(("top_k_weights", "routing_weights"), "topk_weights"
 Forward = TypeVar("Forward", bound=Callable[..., torch.Tensor])
 
 
-def taking_dense_names(forward: Forward) -> Forward:
+def accept_dense_argument_names(forward: Forward) -> Forward:
     @functools.wraps(forward)
     def renaming(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return forward(self, *args, **{_OUR_NAMES.get(name, name): own for name, own in kwargs.items()})
+        return forward(self, *args, **{_OUR_NAMES.get(name, name): arg for name, arg in kwargs.items()})
 
     return cast(Forward, renaming)
 
@@ -71,7 +71,7 @@ class Experts(torch.nn.Module):
         if is_new:
             self._has_new_settings = True
 
-    def _follow(self, old: torch.nn.Module) -> None:
+    def _adopt_activation(self, old: torch.nn.Module) -> None:
         """Takes the activation and the children of dense experts, or of the FP4 ones that it is a part of."""
         activation: Any = old._activation if isinstance(old, Experts) else Activation(old)
         if isinstance(activation, Activation):

@@ -10,7 +10,7 @@ from .. import reference
 from ..core.tensor import FP4Tensor
 from ..ops import unfused_moe
 from .base import FP4Module, autocast
-from .experts_base import CommonScale, Experts, taking_dense_names, zero_unused_rows
+from .experts_base import CommonScale, Experts, accept_dense_argument_names, zero_unused_rows
 from .overrides import call_private
 
 
@@ -26,7 +26,7 @@ class FP4Stack(FP4Module):
     ) -> None:
         super().__init__()
         self.activations = activations
-        self._hold("", w, bias, activation_scale)
+        self._register_weight("", w, bias, activation_scale)
 
     def __len__(self) -> int:
         return len(self._weights(""))
@@ -49,8 +49,8 @@ class MixedStack(torch.nn.ModuleList):
         first: Any = self[0]
         # Zeros that depend on the rows: a rank without tokens must still take part in the backward pass.
         result = rows[:, :0].sum(1, keepdim=True, dtype=torch.float32).repeat(1, first.out_features)
-        for expert, own in reference.groups(offsets, len(rows)) or ():
-            result[own] = call_private(self[expert], rows[own])
+        for expert, span in reference.groups(offsets, len(rows)) or ():
+            result[span] = call_private(self[expert], rows[span])
         return result
 
 
@@ -63,11 +63,11 @@ class GeneralExperts(Experts):
         vars(self)["_activation"] = activation
         self._count = len(stacks["down"])
 
-    @taking_dense_names
+    @accept_dense_argument_names
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
-        return self._mix(autocast(x), topk_ids, topk_weights, None)
+        return self._moe(autocast(x), topk_ids, topk_weights, None)
 
-    def _mix(
+    def _moe(
         self,
         x: torch.Tensor,
         ids: torch.Tensor,
@@ -92,7 +92,7 @@ class GeneralExperts(Experts):
 class UnroutedExperts(GeneralExperts):
     """Llama 4's, whose input has the same number of rows for each expert, already weighted."""
 
-    @taking_dense_names
+    @accept_dense_argument_names
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         rows = autocast(x).flatten(0, -2)
         ends = torch.arange(1, self._count + 1, dtype=torch.int32, device=x.device)

@@ -54,7 +54,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         self.out_features, self.in_features = weight.shape
         self.activations = activations
         self._dense_dtype = torch.float32 if bias is None else bias.dtype
-        self._hold("", weight, bias, activation_scale)
+        self._register_weight("", weight, bias, activation_scale)
 
     @classmethod
     def from_linear(
@@ -99,7 +99,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         return f"{super().extra_repr()}, {self.fp4_weight.format}{quantized}"
 
     def _multiply(self, x: Any) -> torch.Tensor:
-        return self._project("", self._tokens(x), self.activations)
+        return self._project("", self._prepare_input(x), self.activations)
 
     def _run_replaced_forward(self, x: Any) -> torch.Tensor:
         """Code that was written for nn.Linear reads `weight`, which dequantizes."""
@@ -111,7 +111,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
             )
         return kind.forward(self, x)
 
-    def _tokens(self, x: Any) -> Any:
+    def _prepare_input(self, x: Any) -> Any:
         """The input as it is multiplied, by this layer or by a fused op in its place."""
         return autocast(x)
 
@@ -120,12 +120,12 @@ class FP4Linear(FP4Module, torch.nn.Linear):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """A layer that shares a launch has its global scale once for each row, and others have a scalar."""
-        key, own = f"{prefix}global_scale", self._buffers["global_scale"]
-        if own is not None and isinstance(given := state_dict.get(key), torch.Tensor):
-            if given.shape == () and own.shape == (self.out_features,):
-                state_dict[key] = given.expand(own.shape).contiguous()
-            elif given.shape == (self.out_features,) and own.shape == ():
-                self._buffers["global_scale"] = own.expand(given.shape).clone()
+        key, current = f"{prefix}global_scale", self._buffers["global_scale"]
+        if current is not None and isinstance(given := state_dict.get(key), torch.Tensor):
+            if given.shape == () and current.shape == (self.out_features,):
+                state_dict[key] = given.expand(current.shape).contiguous()
+            elif given.shape == (self.out_features,) and current.shape == ():
+                self._buffers["global_scale"] = current.expand(given.shape).clone()
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -143,7 +143,7 @@ def are_alike(layers: Sequence[Any]) -> bool:
     if not isinstance(first, FP4Linear) or not first._is_fusable:
         return False
     for layer in layers:
-        if type(layer) is not type(first) or layer._packings != first._packings:
+        if type(layer) is not type(first) or layer._weight_buffers != first._weight_buffers:
             return False
         if layer.activations != first.activations or layer._is_calibrated():
             return False

@@ -66,10 +66,10 @@ def _guard_class(kind: type) -> None:
         names = ("save_pretrained", "save") if library == "sentence_transformers" else ("save_pretrained",)
         for name in names:
             if library != "peft" and inspect.isfunction(save := vars(owner).get(name)):
-                setattr(owner, name, _refusing(save, library))
+                setattr(owner, name, _guard_method(save, library))
 
 
-def _refusing(save: Callable[..., Any], library: str) -> Callable[..., Any]:
+def _guard_method(save: Callable[..., Any], library: str) -> Callable[..., Any]:
     @functools.wraps(save)
     def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (path := next(_written_fp4_layers(self, library), None)) is not None:
@@ -100,7 +100,7 @@ def _written_fp4_layers(saved: Any, library: str) -> Iterator[str]:
     for path, module in saved.named_modules():
         if saves_adapters and (_is_peft_model(module) or vars(module).get("_hf_peft_config_loaded")):
             skipped.update(module.modules())
-        if "_packings" in vars(module) and module not in skipped:
+        if "_weight_buffers" in vars(module) and module not in skipped:
             yield path
 
 

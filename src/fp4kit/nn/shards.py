@@ -21,7 +21,7 @@ _PARTIAL_GRADIENT = (
 
 class Shard(torch.nn.Module):
     _mesh: Any  # a DeviceMesh of one dimension
-    _run: slice  # this rank's rows, columns or experts
+    _span: slice  # this rank's rows, columns or experts
     _total: int  # of all ranks
     _path: str
 
@@ -39,13 +39,13 @@ class Shard(torch.nn.Module):
             raise RuntimeError(f"{prefix or 'this layer'} is one rank's part; load a state before sharding")
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _shared(self, x: torch.Tensor) -> torch.Tensor:
+    def _sum_gradients(self, x: torch.Tensor) -> torch.Tensor:
         """Of a tensor that every rank has: its gradient is the sum of theirs."""
         if x.requires_grad and torch.is_grad_enabled():
             x = _SumGradients.apply(x, self._mesh.get_group())  # type: ignore[no-untyped-call, unused-ignore]
         return x
 
-    def _summed(self, partial: torch.Tensor) -> torch.Tensor:
+    def _sum_over_ranks(self, partial: torch.Tensor) -> torch.Tensor:
         result: torch.Tensor = _Sum.apply(partial, self._mesh.get_group())  # type: ignore[no-untyped-call, unused-ignore]
         return result
 
@@ -56,7 +56,7 @@ class Shard(torch.nn.Module):
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self._mesh.get_group())
         return reference.automatic_global_scale(largest)
 
-    def _checked(self, part: torch.Tensor) -> torch.Tensor:
+    def _refuse_partial_gradient(self, part: torch.Tensor) -> torch.Tensor:
         """The same values, whose backward pass raises if it would leave a tensor with a partial gradient."""
         if part.requires_grad and not torch.compiler.is_compiling() and _reaches_unshared_leaf(part):
             return _Refuse.apply(part, _PARTIAL_GRADIENT.format(self._path))  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
@@ -84,15 +84,17 @@ class ColumnShard(_LinearShard):
     def _is_fusable(self) -> bool:  # type: ignore[override]
         return not self._gathers
 
-    def _tokens(self, x: Any) -> Any:
-        return self._shared(autocast(x))
+    def _prepare_input(self, x: Any) -> Any:
+        return self._sum_gradients(autocast(x))
 
     def _multiply(self, x: Any) -> torch.Tensor:
-        own = super()._multiply(x)
+        local = super()._multiply(x)
         if not self._gathers:
-            return own
+            return local
         # all_gather needs parts of one size. A sum with zeros is exact.
-        return self._summed(torch.nn.functional.pad(own, (self._run.start, self._total - self._run.stop)))
+        return self._sum_over_ranks(
+            torch.nn.functional.pad(local, (self._span.start, self._total - self._span.stop))
+        )
 
 
 class GatheredShard(ColumnShard):
@@ -117,7 +119,7 @@ class RowShard(_LinearShard):
     def _multiply(self, x: Any) -> torch.Tensor:
         x = autocast(x)
         if x.shape[-1] == self._total:
-            x = self._shared(x)[..., self._run]
+            x = self._sum_gradients(x)[..., self._span]
         elif self._follows_column:
             if self._has_parameters_before and x.requires_grad and torch.compiler.is_compiling():
                 raise RuntimeError(
@@ -125,23 +127,23 @@ class RowShard(_LinearShard):
                     "only one rank's share of its gradient; train without it, or use the style "
                     "'column-gather'"
                 )
-            x = self._checked(x)
-        own = self._project("", x, self.activations, None, torch.float32, False, self._common_scale)
-        y = self._summed(own)
+            x = self._refuse_partial_gradient(x)
+        local = self._project("", x, self.activations, None, torch.float32, False, self._common_scale)
+        y = self._sum_over_ranks(local)
         return (y if self.bias is None else y + self.bias).to(x.dtype)
 
 
 class _ExpertShard(Shard):
     """Takes all tokens, and runs them through this rank's experts."""
 
-    def _mix(self, x: Any, ids: torch.Tensor, weights: torch.Tensor, *_: Any) -> torch.Tensor:
+    def _moe(self, x: Any, ids: torch.Tensor, weights: torch.Tensor, *_: Any) -> torch.Tensor:
         # An id past the last expert stays one on every rank.
-        elsewhere = (ids >= self._run.stop) & (ids < self._total)
-        own_ids = (ids - self._run.start).masked_fill(elsewhere, -1)
-        own = super()._mix(  # type: ignore[misc]
-            self._shared(x), own_ids, self._shared(weights), torch.float32, self._common_scale
+        elsewhere = (ids >= self._span.stop) & (ids < self._total)
+        own_ids = (ids - self._span.start).masked_fill(elsewhere, -1)
+        local = super()._moe(  # type: ignore[misc]
+            self._sum_gradients(x), own_ids, self._sum_gradients(weights), torch.float32, self._common_scale
         )
-        return self._summed(self._checked(own)).to(x.dtype)
+        return self._sum_over_ranks(self._refuse_partial_gradient(local)).to(x.dtype)
 
 
 class ExpertShard(_ExpertShard, FP4Experts):  # type: ignore[misc, unused-ignore]
@@ -161,7 +163,7 @@ def _reaches_unshared_leaf(part: torch.Tensor) -> bool:
         if hasattr(node, "variable") and not hasattr(node.variable, "_is_one_ranks_part"):
             return True
         if not hasattr(node, "sums_over_ranks"):
-            earlier = {own for own, _ in node.next_functions if own is not None} - seen
+            earlier = {parent for parent, _ in node.next_functions if parent is not None} - seen
             seen |= earlier
             nodes += earlier
     return False

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...core.formats import FORMATS, MXFP4, NVFP4
-from ..files.documents import Json, objects
+from ..files.json_io import Json, objects
 from ..files.shards import Shards
 from ..fp8_scales import FP8, STATIC_FP8, KVCache
 from ..matrix import Matrix
@@ -67,8 +67,8 @@ def _obstacle(config: Json) -> str | None:
 
 def _declares_mxfp4_activations(config: Json) -> bool:
     return any(
-        isinstance(own := group.get("input_activations"), dict)
-        and (own.get("num_bits"), own.get("group_size")) == (4, MXFP4.block)
+        isinstance(inputs := group.get("input_activations"), dict)
+        and (inputs.get("num_bits"), inputs.get("group_size")) == (4, MXFP4.block)
         for group in objects(config.get("config_groups"))
     )
 

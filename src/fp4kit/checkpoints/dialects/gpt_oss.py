@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...core.formats import MXFP4
 from ..experts import Stack
-from ..files.documents import Json
+from ..files.json_io import Json
 from ..files.shards import Shards
 from ..stored_fp4 import StoredFP4
 from .interface import TOWER_GLOB, Contents, Dialect, Tensors, Writer, named

@@ -8,7 +8,7 @@ import torch
 
 from ...core.formats import NVFP4
 from ..experts import Stack
-from ..files.documents import Json
+from ..files.json_io import Json
 from ..files.shards import Shards
 from ..fp8_scales import KVCache
 from ..matrix import Matrix

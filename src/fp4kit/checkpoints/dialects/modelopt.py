@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...core.formats import FORMATS, MXFP4, NVFP4
 from ..experts import Stack
-from ..files.documents import Json, objects
+from ..files.json_io import Json, objects
 from ..files.shards import PACKED, Shards
 from ..fp8_scales import FP8, KVCache
 from ..matrix import Matrix
@@ -59,8 +59,8 @@ def _obstacle(config: Json) -> str | None:
 
 def _kv_cache(config: Json) -> KVCache | None:
     """config.json describes the numbers or names an algorithm, and hf_quant_config.json names one."""
-    for own in objects(config):
-        if declared := own.get("kv_cache_quant_algo") or own.get("kv_cache_scheme"):
+    for node in objects(config):
+        if declared := node.get("kv_cache_quant_algo") or node.get("kv_cache_scheme"):
             if isinstance(declared, dict):
                 is_fp8 = (declared.get("num_bits"), declared.get("type")) == (8, "float")
                 declared = FP8 if is_fp8 else NVFP4.name if declared.get("num_bits") == 4 else "INT8"

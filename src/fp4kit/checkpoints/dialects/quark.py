@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core.formats import MXFP4, NVFP4
 from ..experts import Stack, expert_name
-from ..files.documents import Json, objects
+from ..files.json_io import Json, objects
 from ..fp8_scales import FP8, KVCache
 from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR
 from .interface import TOWER_REGEX, Contents, Dialect, Scheme, Tensors, Writer, scalar, stored_scales
@@ -68,8 +68,8 @@ def _obstacle(config: Json) -> str | None:
 
 
 def _declares_mxfp4_activations(config: Json) -> bool:
-    specifications = (own for layer in objects(config) for own in objects(layer.get("input_tensors")))
-    return any((own.get("dtype"), own.get("group_size")) == ("fp4", MXFP4.block) for own in specifications)
+    specifications = (spec for layer in objects(config) for spec in objects(layer.get("input_tensors")))
+    return any((spec.get("dtype"), spec.get("group_size")) == ("fp4", MXFP4.block) for spec in specifications)
 
 
 def _kv_cache(config: Json) -> KVCache | None:
@@ -78,10 +78,10 @@ def _kv_cache(config: Json) -> KVCache | None:
     has_group = isinstance(export, dict) and export.get("kv_cache_group")
     if not config.get("kv_cache_quant_config") and not has_group:
         return None
-    outputs = (own for layer in objects(config) for own in objects(layer.get("output_tensors")))
+    outputs = (spec for layer in objects(config) for spec in objects(layer.get("output_tensors")))
     kinds = {
-        f"{own.get('dtype')} {own.get('qscheme')}" + " dynamic" * bool(own.get("is_dynamic"))
-        for own in outputs
+        f"{spec.get('dtype')} {spec.get('qscheme')}" + " dynamic" * bool(spec.get("is_dynamic"))
+        for spec in outputs
     }
     return KVCache(min(kinds - {"fp8_e4m3 per_tensor"}, default=FP8), {})
 
@@ -89,24 +89,24 @@ def _kv_cache(config: Json) -> KVCache | None:
 def _stack_tensors(stack: Stack) -> Tensors | None:
     """Each of gpt-oss's experts is apart, but its gate and up stay one matrix, with one global scale."""
     if not stack.interleaved or any(
-        own[0].activation_scale != own[-1].activation_scale for own in stack.experts
+        parts[0].activation_scale != parts[-1].activation_scale for parts in stack.experts
     ):
         return None
     (codes, scales, global_scales), biases = stack.read(), stack.biases()
     tensors: Tensors = {}
     for expert, (first, *others) in enumerate(stack.experts):
         place = expert * (1 + len(others))
-        own = {"weight": codes[expert], "weight_scale": stored_scales(scales[expert], str(first.format))}
+        parts = {"weight": codes[expert], "weight_scale": stored_scales(scales[expert], str(first.format))}
         if biases:
-            own["bias"] = biases[f"{stack.name}_bias"][expert]
+            parts["bias"] = biases[f"{stack.name}_bias"][expert]
         if (global_scale := global_scales[place]) is not None:
             if global_scale != global_scales[place + len(others)]:
                 return None
-            own["weight_scale_2"] = global_scale
+            parts["weight_scale_2"] = global_scale
         if first.activation_scale is not None:
             key = "input_scale_2" if first.format == NVFP4.name else "input_scale"
-            own[key] = scalar(first.activation_scale)
-        tensors |= {f"{expert_name(stack.name, expert)}.{key}": tensor for key, tensor in own.items()}
+            parts[key] = scalar(first.activation_scale)
+        tensors |= {f"{expert_name(stack.name, expert)}.{key}": tensor for key, tensor in parts.items()}
     return tensors
 
 
@@ -129,14 +129,16 @@ def _config(contents: Contents) -> Json:
         else:
             layers[pattern] = _layer(commonest)
         layers |= {
-            name: own | {"output_tensors": _FP8} for name, own in layers.items() if fnmatchcase(name, pattern)
+            name: layer | {"output_tensors": _FP8}
+            for name, layer in layers.items()
+            if fnmatchcase(name, pattern)
         }
     return {
         "quant_method": "quark",
         "quant_mode": "eager_mode",
         "global_quant_config": _layer(commonest),
         "layer_quant_config": layers,
-        "kv_cache_quant_config": {name: own for name, own in layers.items() if own["output_tensors"]},
+        "kv_cache_quant_config": {name: layer for name, layer in layers.items() if layer["output_tensors"]},
         "layer_type_quant_config": {},
         "exclude": contents.excluded(TOWER_REGEX),
         "algo_config": None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..files.documents import Json, objects, parse_json
+from ..files.json_io import Json, objects, parse_json
 from ..files.shards import Shards
 from ..stored_fp4 import StoredFP4
 from .interface import Dialect, named
@@ -11,7 +11,7 @@ from .interface import Dialect, named
 def _find(shards: Shards) -> Iterator[StoredFP4]:
     for name, key in named(shards, "._weight_qdata"):
         scales, global_scale, activation_scale = (
-            f"{name}._weight_{own}" for own in ("scale", "per_tensor_scale", "act_per_tensor_scale")
+            f"{name}._weight_{suffix}" for suffix in ("scale", "per_tensor_scale", "act_per_tensor_scale")
         )
         if (text := shards.metadata.get(f"{name}.weight")) is None:
             swizzled, optional = _looks_swizzled(shards, key, scales), False

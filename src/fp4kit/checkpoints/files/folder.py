@@ -7,7 +7,7 @@ from typing import Any
 from ...core import extras
 from ..errors import CheckpointError, check_limit
 from . import limits
-from .documents import Json, parse_json
+from .json_io import Json, parse_json
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

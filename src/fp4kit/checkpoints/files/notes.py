@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..errors import CheckpointError
-from .documents import parse_json
+from .json_io import parse_json
 from .shards import Shards
 
 _KEY = "fp4kit"

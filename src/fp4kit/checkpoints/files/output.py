@@ -11,11 +11,11 @@ from pathlib import Path
 from ..errors import some_of
 from .folder import CONFIG, INDEX, WEIGHTS
 
-_DRAFT_PREFIX = ".fp4kit-partial-"
+_STAGING_PREFIX = ".fp4kit-partial-"
 # What is being replaced waits apart from the draft, so that deleting a draft never loses anything.
 _REPLACED_PREFIX = "fp4kit-replaced-"
 # Nothing loads without the config, and a folder with either of the others can be overwritten.
-_ORDER_OF_ARRIVAL = {WEIGHTS: -1, INDEX: -1, CONFIG: 1}
+_MOVE_ORDER = {WEIGHTS: -1, INDEX: -1, CONFIG: 1}
 
 
 @contextlib.contextmanager
@@ -29,12 +29,12 @@ def new_folder(path: str | os.PathLike[str], overwrite: bool, sources: Iterable[
     target.parent.mkdir(parents=True, exist_ok=True)
     home = target if _must_stay(target) else target.parent
     _warn_of_leftovers(home)
-    with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=home, ignore_cleanup_errors=True) as work:
-        draft = Path(work, "new")
+    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=home, ignore_cleanup_errors=True) as work:
+        staging = Path(work, "new")
         try:
-            draft.mkdir()
-            yield draft
-            for file in filter(Path.is_file, draft.rglob("*")):
+            staging.mkdir()
+            yield staging
+            for file in filter(Path.is_file, staging.rglob("*")):
                 with file.open("rb+") as opened:
                     os.fsync(opened.fileno())
         except OSError as error:
@@ -42,7 +42,7 @@ def new_folder(path: str | os.PathLike[str], overwrite: bool, sources: Iterable[
             failure.errno = error.errno
             raise failure from error
         _check_free(target, overwrite)
-        _replace(target, draft)
+        _replace(target, staging)
 
 
 def _must_stay(target: Path) -> bool:
@@ -57,7 +57,7 @@ def _must_stay(target: Path) -> bool:
 
 def _warn_of_leftovers(home: Path) -> None:
     for prefix, meaning in (
-        (_DRAFT_PREFIX, "unfinished output, which can be deleted unless another run is writing it"),
+        (_STAGING_PREFIX, "unfinished output, which can be deleted unless another run is writing it"),
         (_REPLACED_PREFIX, "the old files that an interrupted run was replacing"),
     ):
         if names := sorted(entry.name for entry in home.glob(f"{prefix}*")):
@@ -65,8 +65,10 @@ def _warn_of_leftovers(home: Path) -> None:
 
 
 def _contents(folder: Path) -> list[Path]:
-    entries = (own for own in folder.iterdir() if not own.name.startswith((_DRAFT_PREFIX, _REPLACED_PREFIX)))
-    return sorted(entries, key=lambda entry: (_ORDER_OF_ARRIVAL.get(entry.name, 0), entry.name))
+    entries = (
+        entry for entry in folder.iterdir() if not entry.name.startswith((_STAGING_PREFIX, _REPLACED_PREFIX))
+    )
+    return sorted(entries, key=lambda entry: (_MOVE_ORDER.get(entry.name, 0), entry.name))
 
 
 def _check_free(target: Path, overwrite: bool) -> None:
@@ -80,17 +82,17 @@ def _check_free(target: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{target} holds no checkpoint, so it is not overwritten even when asked")
 
 
-def _replace(target: Path, draft: Path) -> None:
-    work = draft.parent
-    replaced = work.with_name(_REPLACED_PREFIX + work.name.removeprefix(_DRAFT_PREFIX))
+def _replace(target: Path, staging: Path) -> None:
+    work = staging.parent
+    replaced = work.with_name(_REPLACED_PREFIX + work.name.removeprefix(_STAGING_PREFIX))
     if work.parent == target:
         moves = [(old, replaced / old.name) for old in reversed(_contents(target))]
-        moves += [(new, target / new.name) for new in _contents(draft)]
+        moves += [(new, target / new.name) for new in _contents(staging)]
     elif target.exists():
-        shutil.copymode(target, draft)
-        moves = [(target, replaced / target.name), (draft, target)]
+        shutil.copymode(target, staging)
+        moves = [(target, replaced / target.name), (staging, target)]
     else:
-        draft.rename(target)
+        staging.rename(target)
         return
     try:
         replaced.mkdir()

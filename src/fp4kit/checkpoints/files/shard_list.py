@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ..errors import CheckpointError, check_limit
 from . import limits
-from .documents import Json
 from .folder import CONFIG, INDEX, WEIGHTS, has, inside, read_json
+from .json_io import Json
 
 NAMED_WEIGHTS = "transformers_weights"
 _LARGEST_HEADER = 100_000_000  # safetensors refuses a file with more

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 from ..errors import CheckpointError
 from . import limits
-from .documents import write_json
 from .folder import CONFIG, INDEX, WEIGHTS
+from .json_io import write_json
 
 _TRIM_EVERY_BYTES = 2 << 20
 

@@ -20,7 +20,7 @@ _MAPPED_BYTES = 16 << 20
 _BYTES_PER_TENSOR = 1 << 14  # more in a file of many tensors, so that opening it again stays cheap
 
 
-class Stored(NamedTuple):
+class TensorInfo(NamedTuple):
     file: Path
     dtype: str  # in safetensors' spelling
     shape: tuple[int, ...]  # F4 counts the bytes that it is read as
@@ -38,13 +38,13 @@ class Stored(NamedTuple):
         return f"{self.dtype} {list(self.shape)}"
 
 
-class Shards(Mapping[str, Stored]):
+class Shards(Mapping[str, TensorInfo]):
     """Opening reads and checks only the headers."""
 
     def __init__(self, folder: Path, weights: str) -> None:
         self.folder = folder
         self.metadata: dict[str, str] = {}
-        self._tensors: dict[str, Stored] = {}
+        self._tensors: dict[str, TensorInfo] = {}
         self._open: dict[Path, Any] = {}
         self._touched, self._budget = 0, _MAPPED_BYTES
         self.files, listed = list_shards(folder, weights)
@@ -54,7 +54,7 @@ class Shards(Mapping[str, Stored]):
             if key not in self._tensors:
                 raise CheckpointError(f"{folder / name}: {key} is missing, though {weights} lists it")
 
-    def __getitem__(self, key: str) -> Stored:
+    def __getitem__(self, key: str) -> TensorInfo:
         return self._tensors[key]
 
     def __contains__(self, key: object) -> bool:
@@ -106,10 +106,10 @@ class Shards(Mapping[str, Stored]):
         for key in keys:
             if key in self._tensors:
                 raise self.fault(key, f"is also in {file.name}")
-            self._tensors[key] = _stored(file, key, handle.get_slice(key))
+            self._tensors[key] = _tensor_info(file, key, handle.get_slice(key))
 
 
-def _stored(file: Path, key: str, header: Any) -> Stored:
+def _tensor_info(file: Path, key: str, header: Any) -> TensorInfo:
     dtype, shape, origin = header.get_dtype(), tuple(header.get_shape()), f"{file}: {key}"
     check_limit(origin, len(key), "characters in its name", limits.NAME_LENGTH)
     check_limit(origin, len(shape), "dimensions", limits.DIMENSIONS)
@@ -117,10 +117,10 @@ def _stored(file: Path, key: str, header: Any) -> Stored:
     if not key:
         raise CheckpointError(f"{file} has a tensor with no name")
     if dtype == "F4" and shape and shape[-1] % 2 == 0:
-        return Stored(file, dtype, (*shape[:-1], shape[-1] // 2))
+        return TensorInfo(file, dtype, (*shape[:-1], shape[-1] // 2))
     if dtype.startswith(("F4", "F6")):
         raise CheckpointError(f"{origin} is {dtype} {list(shape)}, which torch cannot hold")
-    return Stored(file, dtype, shape)
+    return TensorInfo(file, dtype, shape)
 
 
 def _open(file: Path) -> Any:

@@ -20,7 +20,7 @@ _ADAPTER, _UNAPPLIED = (folder.ADAPTER_CONFIG, "adapter_model.*"), "unapplied_ad
 _OTHER_WEIGHTS = "other weights"
 
 
-def copy_side_files(checkpoint: Checkpoint, draft: Path) -> bool:
+def copy_side_files(checkpoint: Checkpoint, staging: Path) -> bool:
     """Warns of each file that it leaves out, except for hidden ones. Returns whether it left any out."""
     source, shards = checkpoint.folder, set(checkpoint.shards.files)
     left_out: dict[str, list[str]] = defaultdict(list)
@@ -36,7 +36,9 @@ def copy_side_files(checkpoint: Checkpoint, draft: Path) -> bool:
         if (reason := _reason_to_leave_out(source, name)) is not None:
             left_out[reason].append(name)
         else:
-            copy = draft / _UNAPPLIED / name if moves_adapter and _matches(name, _ADAPTER) else draft / name
+            copy = (
+                staging / _UNAPPLIED / name if moves_adapter and _matches(name, _ADAPTER) else staging / name
+            )
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
     for reason, names in left_out.items():
@@ -77,7 +79,7 @@ def _is_second_copy(checkpoint: Checkpoint, subfolder: Path) -> bool:
         return False
     sizes = {name for name, value in config.items() if type(value) is int} & checkpoint.config.keys()
     is_alike = all(config.get(name) == checkpoint.config.get(name) for name in ("model_type", *sizes))
-    return is_alike and bool(sizes) and not draft_layers.is_named_so(subfolder.name)
+    return is_alike and bool(sizes) and not draft_layers.has_draft_name(subfolder.name)
 
 
 def _reason_to_leave_out(source: Path, name: str) -> str | None:
@@ -90,7 +92,7 @@ def _reason_to_leave_out(source: Path, name: str) -> str | None:
     if _matches(name, _ADAPTER) and not folder.has_adapter(source):
         return f"adapter files without a valid {folder.ADAPTER_CONFIG}"
     # Beside the shards, servers would take another weights file for one of them.
-    is_own_part = "/" in name or _matches(name, _ADAPTER) or draft_layers.is_named_so(name)
+    is_own_part = "/" in name or _matches(name, _ADAPTER) or draft_layers.has_draft_name(name)
     if _matches(name, folder.SECOND_COPIES) or (_matches(name, _WEIGHT_FILES) and not is_own_part):
         return _OTHER_WEIGHTS
     if folder.is_lfs_pointer(path):

@@ -15,19 +15,19 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.models.auto import modeling_auto
 
 from ...checkpoints.errors import CheckpointError
-from ...checkpoints.files.documents import objects
 from ...checkpoints.files.folder import CONFIG, has, inside, read_json
+from ...checkpoints.files.json_io import objects
 from ...checkpoints.files.shards import FLOATS
 from ...checkpoints.reader import Checkpoint
 from ...core.formats import FLOAT_DTYPES
-from . import own_code
-from .naming import ModelNames
+from . import remote_code
+from .key_mapping import ModelNames
 
 
 def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     path, settings = inside(checkpoint.folder, CONFIG), checkpoint.config
     remote = trust_remote_code and "auto_map" in settings
-    if not remote and (name := own_code.class_of_checkpoint(settings)) is not None:
+    if not remote and (name := remote_code.class_of_checkpoint(settings)) is not None:
         raise CheckpointError(
             f"{path}: {name} is the folder's own code, which runs only with trust_remote_code"
         )
@@ -39,12 +39,12 @@ def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[A
     try:
         if remote:
             config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
-            return config, own_code.auto_class(config)
+            return config, remote_code.auto_class(config)
         # These would make transformers fetch kernels or code.
         safe = copy.deepcopy(settings)
-        for own in objects(safe):
-            for name in list(filter(_chooses_code, own)):
-                del own[name]
+        for node in objects(safe):
+            for name in list(filter(_chooses_code, node)):
+                del node[name]
         with tempfile.TemporaryDirectory() as folder:  # only a file gets all of transformers' migrations
             Path(folder, CONFIG).write_text(json.dumps(safe), encoding="utf-8")
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -52,16 +52,16 @@ def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[A
     except Exception as error:  # each config validates itself, in its own way
         raise CheckpointError(f"{path} is not a valid config: {error}") from error
     fitting = [
-        own for own in named if isinstance(own, type) and getattr(own, "config_class", None) is type(config)
+        cls for cls in named if isinstance(cls, type) and getattr(cls, "config_class", None) is type(config)
     ]
     if not fitting and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         # Some model types have a config of their own, but the class of another type.
-        fitting = [own for own in named if isinstance(own, type) and _has_class(config.model_type, own)]
+        fitting = [cls for cls in named if isinstance(cls, type) and _has_class(config.model_type, cls)]
     return config, fitting[0] if fitting else transformers.AutoModelForCausalLM
 
 
 def _has_class(model_type: str, kind: type) -> bool:
-    tables = (own for name, own in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES"))
+    tables = (table for name, table in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES"))
     return any(table.get(model_type) == kind.__name__ for table in tables)
 
 
@@ -104,7 +104,7 @@ def stored_dtype(checkpoint: Checkpoint, config: Any, trust_remote_code: bool) -
 
 def stored_keys(checkpoint: Checkpoint, model: Any, names: Collection[str]) -> list[str]:
     """Those that transformers renamed to these."""
-    renamings = [own for own in get_model_conversion_mapping(model) if isinstance(own, WeightRenaming)]
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     wanted = set(names)
     return [key for key in checkpoint.tensors if wanted & {key, rename_source_key(key, renamings, [])[0]}]
 

@@ -21,7 +21,7 @@ from ...core.checks import check_dtype
 from ...core.formats import FLOAT_DTYPES
 from . import architecture
 from .quantizer import FP4Config, being_loaded
-from .weight_loader import Divider
+from .weight_loader import Sharder
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
 # Options of `from_pretrained` that would be ignored, or go round our checks; and what to do instead.
@@ -39,7 +39,7 @@ _REFUSED_OPTIONS = {
 
 def load(
     name_or_path: str | os.PathLike[str],
-    divider: Divider | None,
+    sharder: Sharder | None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | None = None,
     activations: str | None = None,
@@ -50,7 +50,7 @@ def load(
         if name in options:
             raise TypeError(f"load_model takes no {name}; {advice}")
     quantization = FP4Config(activations=activations)
-    quantization._quantizes, quantization._divider = False, divider
+    quantization._quantizes, quantization._sharder = False, sharder
     if dtype is not None:
         check_dtype("dtype", dtype, FLOAT_DTYPES)
     if device is not None and "device_map" in options:
@@ -60,9 +60,10 @@ def load(
     hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     # Checked before transformers opens any file that the index names.
     checkpoint = Checkpoint(folder.find(name_or_path, **hub_options))
-    if (own := checkpoint.notes.own_class) is not None:
-        advice = f"use {own}.from_pretrained with quantization_config=fp4kit.FP4Config()"
-        raise CheckpointError(f"{checkpoint.folder} was saved from {own}, whose code it lacks; {advice}")
+    if (class_name := checkpoint.notes.own_class) is not None:
+        advice = f"use {class_name}.from_pretrained with quantization_config=fp4kit.FP4Config()"
+        problem = f"was saved from {class_name}, whose code it lacks"
+        raise CheckpointError(f"{checkpoint.folder} {problem}; {advice}")
     generation_config = None if "generation_config" in options else architecture.generation_config(checkpoint)
     config, kind = architecture.config_and_class(checkpoint, trust_remote_code)
     for name in [name for name in options if hasattr(config, name)]:
@@ -101,7 +102,7 @@ def load(
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     vars(model.config).pop(NAMED_WEIGHTS, None)
     if folder.has_adapter(checkpoint.folder):
-        _load_adapter(model, checkpoint.folder, divider)
+        _load_adapter(model, checkpoint.folder, sharder)
     return model
 
 
@@ -118,9 +119,9 @@ def _without_adapter(path: Path) -> Iterator[Path]:
         yield Path(links)
 
 
-def _load_adapter(model: Any, path: Path, divider: Divider | None) -> None:
+def _load_adapter(model: Any, path: Path, sharder: Sharder | None) -> None:
     """As `from_pretrained` does for a dense model."""
-    if divider is not None:
+    if sharder is not None:
         raise CheckpointError(f"{path} also holds an adapter; use load_model, and then parallel.shard")
     folder.inside(path, folder.ADAPTER_WEIGHTS)
     try:
@@ -137,20 +138,22 @@ def keep_bars_out_of_logs() -> None:
         transformers.logging.disable_progress_bar()
 
 
-def _preferring_our_shards(list_shards: Callable[..., Any]) -> Callable[..., Any]:
+def _use_checked_shards(list_shards: Callable[..., Any]) -> Callable[..., Any]:
     """transformers would parse the index again, and crash on one with no metadata or a byte-order mark."""
 
     @functools.wraps(list_shards)
     def choose(*args: Any, **kwargs: Any) -> Any:
         if (checkpoint := being_loaded.get()) is None:
             return list_shards(*args, **kwargs)
-        places = {key: str(own.file.relative_to(checkpoint.folder)) for key, own in checkpoint.shards.items()}
+        places = {
+            key: str(info.file.relative_to(checkpoint.folder)) for key, info in checkpoint.shards.items()
+        }
         metadata = {"all_checkpoint_keys": [*places], "weight_map": places}
         return list(map(str, checkpoint.shards.files)), metadata
 
     return choose
 
 
-vars(modeling_utils)["get_checkpoint_shard_files"] = _preferring_our_shards(
+vars(modeling_utils)["get_checkpoint_shard_files"] = _use_checked_shards(
     vars(modeling_utils)["get_checkpoint_shard_files"]
 )

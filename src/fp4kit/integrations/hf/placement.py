@@ -16,11 +16,11 @@ from ...checkpoints.files.shards import FLOATS
 from ...checkpoints.matrix import Matrix
 from ...checkpoints.reader import Checkpoint
 from ...models.layers import ExpertsLayer, Layer, LinearLayer
-from ...models.matching import ExpertsForm, LinearForm, form_of, is_transposed_linear
-from . import regrouping
-from .naming import ModelNames, StoredNames
+from ...models.matching import ExpertsSpec, LinearSpec, is_transposed_linear, layer_spec
+from . import split_concat
+from .key_mapping import ModelNames, StoredNames
 
-_CHEAP_TO_MAKE_UP = 1 << 24  # weights; transformers' report of the missing ones is then exact
+_CHEAP_TO_INITIALIZE = 1 << 24  # weights; transformers' report of the missing ones is then exact
 
 
 class Placement:
@@ -28,11 +28,13 @@ class Placement:
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._checkpoint, self._model, self._names = checkpoint, model, ModelNames(model)
-        self._forms = {path: form for path, module in model.named_modules() if (form := form_of(module))}
+        self._specs = {path: spec for path, module in model.named_modules() if (spec := layer_spec(module))}
         # A model can have a parameter that is named like a KV cache's scale.
         self.unused = [key for key in checkpoint.unused if not self._names.targets(key)]
         self._key_of = self._keys_by_parameter()
-        self._not_run = draft_layers.among(checkpoint.shards, checkpoint.config) | checkpoint.notes.left_out
+        self._not_run = (
+            draft_layers.find_keys(checkpoint.shards, checkpoint.config) | checkpoint.notes.left_out
+        )
         for matrix in checkpoint.matrices.values():  # The notes have a matrix under its dense weight's key.
             key = f"{matrix.name}.weight"
             if key in self._not_run and not self._names.targets(key):
@@ -43,7 +45,7 @@ class Placement:
         """Also fills `expanded`."""
         by_parameter: dict[str, Matrix] = {}
         members: dict[str, list[Matrix]] = defaultdict(list)
-        regrouped: dict[tuple[tuple[str, ...], int], dict[int, Matrix]] = defaultdict(dict)
+        split_or_fused: dict[tuple[tuple[str, ...], int], dict[int, Matrix]] = defaultdict(dict)
         for matrix in self._checkpoint.matrices.values():
             key = f"{matrix.name}.weight"
             if (parameter := self._names.parameter(key)) is not None:
@@ -51,21 +53,23 @@ class Placement:
                     raise matrix.fault(f"and {other.keys[0]} both hold {parameter}")
             elif (path := self._experts_of(matrix.name)) is not None:
                 members[path].append(matrix)
-            elif (group := self._names.regrouping(key)) is not None:
-                regrouped[group.paths, group.total][group.place] = matrix
+            elif (group := self._names.row_mapping(key)) is not None:
+                split_or_fused[group.paths, group.total][group.place] = matrix
             # A model's patterns are written for the dense key, but draft layers are found by the stored one.
             elif not self._is_ignored(key) and not self._is_ignored(matrix.keys[0]):
-                raise self._misfit(matrix)
-        for (paths, total), places in regrouped.items():
-            by_parameter |= self._regrouped([places[place] for place in sorted(places)], total, paths)
+                raise self._no_layer_error(matrix)
+        for (paths, total), places in split_or_fused.items():
+            by_parameter |= self._split_or_concatenate(
+                [places[place] for place in sorted(places)], total, paths
+            )
 
         layers: dict[str, Layer] = {}
         for parameter, matrix in by_parameter.items():
             if parameter in self._key_of:
                 raise matrix.fault(f"and {self._key_of[parameter]} both hold {parameter}")
             path = parameter.rpartition(".")[0]
-            if isinstance(form := self._forms.get(path), LinearForm) and matrix.is_fp4:
-                layers[path] = LinearLayer(self._fitting(matrix, form.shape, form.biased))
+            if isinstance(spec := self._specs.get(path), LinearSpec) and matrix.is_fp4:
+                layers[path] = LinearLayer(self._check_fits(matrix, spec.shape, spec.biased))
             else:
                 self.expanded[parameter] = self._for_parameter(matrix, parameter)
         for path, matrix in self._dense_experts(members):  # Some experts of an FP4 layer may be stored dense.
@@ -74,20 +78,20 @@ class Placement:
 
     def dense_layers(self, paths: Collection[str]) -> dict[str, Layer]:
         """Of those modules, the ones whose weights are stored as the module has them."""
-        linears = {path: form for path in paths if isinstance(form := self._forms[path], LinearForm)}
+        linears = {path: spec for path in paths if isinstance(spec := self._specs[path], LinearSpec)}
         layers: dict[str, Layer] = {
-            path: LinearLayer(self._fitting(matrix, form.shape, form.biased))
-            for path, form in linears.items()
-            if (matrix := self._dense_linear(path, form)) is not None
+            path: LinearLayer(self._check_fits(matrix, spec.shape, spec.biased))
+            for path, spec in linears.items()
+            if (matrix := self._dense_linear(path, spec)) is not None
         }
         members: dict[str, list[Matrix]] = defaultdict(list)
         for path, matrix in self._dense_experts({path for path in paths if path not in linears}):
             members[path].append(matrix)
         # With only their down projections found, the others are stored in a form that transformers converts.
-        found = {path: own for path, own in members.items() if not all(map(_is_down, own))}
-        return layers | {path: self._experts_layer(path, own) for path, own in found.items()}
+        found = {path: matrices for path, matrices in members.items() if not all(map(_is_down, matrices))}
+        return layers | {path: self._experts_layer(path, matrices) for path, matrices in found.items()}
 
-    def expanded_apart(self) -> set[str]:
+    def expanded_tied_modules(self) -> set[str]:
         """The modules with expanded weights that the config ties to another, which is stored too."""
         stored = {*self._key_of, *self.expanded}
         return {
@@ -117,9 +121,9 @@ class Placement:
         """transformers would make up what is missing."""
         shards = self._checkpoint.shards
         # Its converters join and cut tensors, so before loading, only sizes show that some are missing.
-        absent = {name: own for name, own in dense.items() if name not in self._key_of}
-        needed = sum(own.numel() for own in absent.values())
-        if needed > sum(shards[key].size for key in self._checkpoint.tensors) + _CHEAP_TO_MAKE_UP:
+        absent = {name: tensor for name, tensor in dense.items() if name not in self._key_of}
+        needed = sum(tensor.numel() for tensor in absent.values())
+        if needed > sum(shards[key].size for key in self._checkpoint.tensors) + _CHEAP_TO_INITIALIZE:
             raise CheckpointError(f"{self._checkpoint.folder} lacks {some_of(absent)}, by its {CONFIG}")
 
     def wrong_shape(self, parameter: str, found: Sequence[int], wanted: Sequence[int]) -> CheckpointError:
@@ -141,28 +145,32 @@ class Placement:
     def _is_ignored(self, key: str) -> bool:
         """Whether the model may leave it out, as it does draft layers."""
         patterns = self._model._keys_to_ignore_on_load_unexpected or ()
-        return key in self._not_run or any(re.search(own, key) for own in patterns)
+        return key in self._not_run or any(re.search(pattern, key) for pattern in patterns)
 
-    def _regrouped(self, matrices: list[Matrix], total: int, paths: Sequence[str]) -> dict[str, Matrix]:
-        forms = [form for path in paths if isinstance(form := self._forms.get(path), LinearForm)]
-        if len(forms) < len(paths) or any(form.transposed for form in forms):
-            raise self._misfit(matrices[0])
-        if len(matrices) < total or not regrouping.can_join(matrices):
+    def _split_or_concatenate(
+        self, matrices: list[Matrix], total: int, paths: Sequence[str]
+    ) -> dict[str, Matrix]:
+        specs = [spec for path in paths if isinstance(spec := self._specs.get(path), LinearSpec)]
+        if len(specs) < len(paths) or any(spec.transposed for spec in specs):
+            raise self._no_layer_error(matrices[0])
+        if len(matrices) < total or not split_concat.can_concatenate(matrices):
             raise matrices[0].fault(f"is a part of {paths[0]}, whose other parts are not stored alike")
-        whole = regrouping.joined(matrices) if total > 1 else matrices[0]
-        sizes = [form.shape[0] for form in forms]
-        parts = regrouping.cut(self._fitting(whole, (sum(sizes), forms[0].shape[1]), forms[0].biased), sizes)
+        whole = split_concat.concatenate(matrices) if total > 1 else matrices[0]
+        sizes = [spec.shape[0] for spec in specs]
+        parts = split_concat.split(
+            self._check_fits(whole, (sum(sizes), specs[0].shape[1]), specs[0].biased), sizes
+        )
         return {f"{path}.weight": part for path, part in zip(paths, parts, strict=True)}
 
-    def _dense_linear(self, path: str, form: LinearForm) -> Matrix | None:
+    def _dense_linear(self, path: str, spec: LinearSpec) -> Matrix | None:
         shards, tied = self._checkpoint.shards, self._model.all_tied_weights_keys
         names = f"{path}.weight", f"{path}.bias"
-        weight, bias = (self._key_of.get(own) or self._key_of.get(tied.get(own, own)) for own in names)
+        weight, bias = (self._key_of.get(name) or self._key_of.get(tied.get(name, name)) for name in names)
         if weight is None:
             return None
         if len(shards[weight].shape) != 2:
             raise shards.fault(weight, f"must be a matrix, got {shards[weight]}")
-        matrix = self._checkpoint.dense_matrix(weight, form.transposed)
+        matrix = self._checkpoint.dense_matrix(weight, spec.transposed)
         if names[0] in self._key_of and (bias is None or matrix.bias is not None):
             return matrix
         # What it is tied to keeps its tensor.
@@ -170,13 +178,13 @@ class Placement:
             matrix,
             name=matrix.name if names[0] in self._key_of else StoredNames(self._model, ()).module(path),
             bias=None if bias is None else partial(shards.read, bias),
-            keys=tuple(self._key_of[own] for own in names if own in self._key_of),
+            keys=tuple(self._key_of[name] for name in names if name in self._key_of),
         )
 
     def _experts_of(self, name: str) -> str | None:
         parsed = experts.parse(name)
         path = None if parsed is None else self._names.experts(f"{name}.weight", parsed.layer)
-        return path if isinstance(self._forms.get(path), ExpertsForm) else None
+        return path if isinstance(self._specs.get(path), ExpertsSpec) else None
 
     def _dense_experts(self, paths: Collection[str]) -> Iterator[tuple[str, Matrix]]:
         checkpoint = self._checkpoint
@@ -191,45 +199,45 @@ class Placement:
                     name = self._names.parameter(key) or name
                 layer, _, projection = name.rpartition(".")
                 path = self._names.experts(key, layer) if projection in experts.ROLES else None
-                if path is not None and path in paths and isinstance(form := self._forms[path], ExpertsForm):
-                    n, k = _shape(form, experts.ROLES[projection])
-                    transposed = form.transposed if n == k else stored.shape[1:] == (k, n)
+                if path is not None and path in paths and isinstance(spec := self._specs[path], ExpertsSpec):
+                    n, k = _shape(spec, experts.ROLES[projection])
+                    transposed = spec.transposed if n == k else stored.shape[1:] == (k, n)
                     name = name if "experts" in layer else f"{layer}.experts.{projection}"
                     for expert in range(stored.shape[0]):
                         matrix = checkpoint.dense_matrix(key, transposed, expert)
                         yield path, replace(matrix, name=experts.expert_name(name, expert))
 
     def _experts_layer(self, path: str, members: list[Matrix]) -> ExpertsLayer:
-        form = self._forms[path]
-        assert isinstance(form, ExpertsForm)
+        spec = self._specs[path]
+        assert isinstance(spec, ExpertsSpec)
         found: dict[tuple[int, str], Matrix] = {}
         for member in members:
             name = experts.parse(member.name)
             assert name is not None
-            self._fitting(member, _shape(form, name.role), form.biased)
-            own = {name.role: member}
+            self._check_fits(member, _shape(spec, name.role), spec.biased)
+            parts = {name.role: member}
             if name.role == experts.GATE_UP:
-                own = dict(zip(("gate", "up"), experts.gate_and_up(member, form.interleaved), strict=True))
-            for role, matrix in own.items():
-                if name.expert >= form.count or role not in form.shapes or (name.expert, role) in found:
-                    raise member.fault(f"is one too many for the {form.count} experts of {path}")
+                parts = dict(zip(("gate", "up"), experts.gate_and_up(member, spec.interleaved), strict=True))
+            for role, matrix in parts.items():
+                if name.expert >= spec.count or role not in spec.shapes or (name.expert, role) in found:
+                    raise member.fault(f"is one too many for the {spec.count} experts of {path}")
                 found[name.expert, role] = matrix
-        for expert in range(form.count):
-            for role in form.shapes:
+        for expert in range(spec.count):
+            for role in spec.shapes:
                 if (expert, role) not in found:
                     raise members[0].fault(
                         f"is there, but the {role} projection of expert {expert} is missing"
                     )
-        projections = {role: [found[expert, role] for expert in range(form.count)] for role in form.shapes}
-        return ExpertsLayer(projections, form.gating, form.activation, form.routed)
+        projections = {role: [found[expert, role] for expert in range(spec.count)] for role in spec.shapes}
+        return ExpertsLayer(projections, spec.gating, spec.activation, spec.routed)
 
     def _for_parameter(self, matrix: Matrix, parameter: str) -> Matrix:
         path, shape = parameter.rpartition(".")[0], tuple(self._model.get_parameter(parameter).shape)
         biased = getattr(self._model.get_submodule(path), "bias", None) is not None
         transposed = is_transposed_linear(self._model.get_submodule(path))
-        return self._fitting(matrix, shape[::-1] if transposed else shape, biased)
+        return self._check_fits(matrix, shape[::-1] if transposed else shape, biased)
 
-    def _fitting(self, matrix: Matrix, shape: tuple[int, ...], biased: bool) -> Matrix:
+    def _check_fits(self, matrix: Matrix, shape: tuple[int, ...], biased: bool) -> Matrix:
         if matrix.shape != shape:
             raise matrix.fault(
                 f"holds weights of shape {list(matrix.shape)}, but config.json needs {list(shape)}"
@@ -239,7 +247,7 @@ class Placement:
             raise matrix.fault(f"is there, but {matrix.bias_key} {problem}")
         return matrix
 
-    def _misfit(self, matrix: Matrix) -> CheckpointError:
+    def _no_layer_error(self, matrix: Matrix) -> CheckpointError:
         kind = type(self._model).__name__
         return matrix.fault(f"fits no layer of {kind} that can be loaded from quantized weights")
 
@@ -248,6 +256,6 @@ def _is_down(matrix: Matrix) -> bool:
     return (name := experts.parse(matrix.name)) is not None and name.role == "down"
 
 
-def _shape(form: ExpertsForm, role: str) -> tuple[int, int]:
-    n, k = form.shapes.get(role, form.shapes["up"])
+def _shape(spec: ExpertsSpec, role: str) -> tuple[int, int]:
+    n, k = spec.shapes.get(role, spec.shapes["up"])
     return 2 * n if role == experts.GATE_UP else n, k

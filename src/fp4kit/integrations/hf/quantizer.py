@@ -25,9 +25,9 @@ from ...models.export import fp4_modules
 from ...models.layers import Target
 from ...models.migration import accept_old_states
 from ...models.recipe import Recipe
-from .naming import Hiding
-from .tying import untie
-from .weight_loader import Divider, Filling
+from .key_mapping import HideKeys
+from .tied_weights import untie
+from .weight_loader import Sharder, WeightLoader
 
 METHOD = "fp4kit"
 _OPTIONS = "format", "rule", "include", "exclude", "activations", "share_global_scales"
@@ -44,7 +44,7 @@ class FP4Config(QuantizationConfigMixin):
     """
 
     _quantizes = True
-    _divider: Divider | None = None
+    _sharder: Sharder | None = None
 
     def __init__(
         self,
@@ -92,27 +92,27 @@ class _Quantizer(HfQuantizer):
             config.format = recipe.format
         with torch.device("cpu"):  # transformers has made meta the default
             checkpoint = _checkpoint(kwargs.get("checkpoint_files"), model.config)
-            self._filling = Filling(checkpoint, model, blank, recipe, config._divider)
+            self._loader = WeightLoader(checkpoint, model, blank, recipe, config._sharder)
         vars(model)["set_use_kernels"] = functools.partial(_use_only_chosen_kernels, model)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        hiding = [Hiding(self._filling.hidden)] if hasattr(self, "_filling") else []
-        return [*hiding, *weight_conversions]
+        hide_keys = [HideKeys(self._loader.hidden)] if hasattr(self, "_loader") else []
+        return [*hide_keys, *weight_conversions]
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         """A hidden tensor is still loaded if the model has its very name. This lets its shape differ."""
-        return hasattr(self, "_filling") and param_name in self._filling.ours
+        return hasattr(self, "_loader") and param_name in self._loader.loaded_by_us
 
     def get_quantize_ops(self) -> None:
         return None
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         with torch.device("cpu"), torch.no_grad():
-            self._filling.finish(model)
-        del self._filling
+            self._loader.finish(model)
+        del self._loader
         model._weight_conversions = None  # it lacks those of the tensors that we hid
         del model.is_quantized  # which forbids casts that are safe here
-        self.quantization_config._divider = None
+        self.quantization_config._sharder = None
         if not fp4_modules(model):
             self.remove_quantization_config(model)
         elif self.quantization_config._quantizes:
@@ -178,7 +178,7 @@ def _use_only_chosen_kernels(model: Any, wanted: bool, kernel_config: Any, *args
     model.set_use_kernels(wanted and kernel_config is not None, kernel_config, *args, **kwargs)
 
 
-def _preferring_ours(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
+def _prefer_fp4_config(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
     """transformers lets a checkpoint's own quantization_config overrule the caller's, with no hook."""
 
     @functools.wraps(get_hf_quantizer)
@@ -192,4 +192,4 @@ def _preferring_ours(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]
     return choose
 
 
-vars(modeling_utils)["get_hf_quantizer"] = _preferring_ours(vars(modeling_utils)["get_hf_quantizer"])
+vars(modeling_utils)["get_hf_quantizer"] = _prefer_fp4_config(vars(modeling_utils)["get_hf_quantizer"])

@@ -13,9 +13,9 @@ from ...checkpoints.matrix import Matrix
 from ...checkpoints.other_readers import Architecture
 from ...core.formats import MXFP4
 from ...models.exclusions import dense_in_servers
-from ...models.matching import LinearForm, form_of, is_transposed_linear
+from ...models.matching import LinearSpec, is_transposed_linear, layer_spec
 from ...nn.linear import FP4Linear
-from .naming import ModelNames
+from .key_mapping import ModelNames
 
 
 class OutputReview:
@@ -73,9 +73,9 @@ class OutputReview:
                 raise CheckpointError(f"{file_of(key) if file_of else origin}: {key} {problem}")
         for matrix in output.matrices:
             if (name := names.parameter(f"{matrix.name}.weight")) is not None:
-                form = form_of(model.get_submodule(name.rpartition(".")[0]))
+                spec = layer_spec(model.get_submodule(name.rpartition(".")[0]))
                 stored = matrix.shape, matrix.bias is not None
-                if isinstance(form, LinearForm) and (form.shape, form.biased) != stored:
+                if isinstance(spec, LinearSpec) and (spec.shape, spec.biased) != stored:
                     raise matrix.fault(f"has another shape or bias than its {CONFIG} describes")
         quantized = {path for _, paths in self._placed for path in paths}
         present = {name for key in output.tensors for name in names.targets(key)}

@@ -16,7 +16,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from ...checkpoints import draft_layers, writer
 from ...checkpoints.errors import some_of
 from ...checkpoints.files import output
-from ...checkpoints.files.documents import objects
+from ...checkpoints.files.json_io import objects
 from ...checkpoints.files.shard_list import NAMED_WEIGHTS
 from ...checkpoints.matrix import Matrix
 from ...checkpoints.writer import LazyTensor
@@ -25,10 +25,10 @@ from ...models.export import fp4_layer, fp4_modules
 from ...models.layers import LinearLayer
 from ...nn.linear import FP4Linear
 from ...nn.shards import Shard
-from . import own_code
-from .naming import StoredNames
+from . import remote_code
+from .key_mapping import StoredNames
 from .review import OutputReview
-from .tying import untie
+from .tied_weights import untie
 
 
 def save(
@@ -52,23 +52,25 @@ def save(
         review.check_loadable(f"this {type(model).__name__}")
         _check_rebuilt_whole(model, skeleton)
     config = _config(
-        model, type(skeleton).__name__, [*contents.tensors, *(own.name for own in contents.matrices)]
+        model, type(skeleton).__name__, [*contents.tensors, *(m.name for m in contents.matrices)]
     )
-    with output.new_folder(path, overwrite) as draft:
+    with output.new_folder(path, overwrite) as staging:
         if tokenizer is not None:
-            tokenizer.save_pretrained(draft)
+            tokenizer.save_pretrained(staging)
         if model.can_generate():
-            model.generation_config.to_json_file(draft / "generation_config.json")
-        config = own_code.save(model, config, draft)
-        writer.write(replace(contents, config=config, architecture=architecture), draft, to, shard_bytes)
+            model.generation_config.to_json_file(staging / "generation_config.json")
+        config = remote_code.save(model, config, staging)
+        writer.write(replace(contents, config=config, architecture=architecture), staging, to, shard_bytes)
 
 
-def _contents(model: Any, namesake: Any) -> writer.Model:
+def _contents(model: Any, name_source: Any) -> writer.Model:
     """The model's matrices and tensors, under the names that `save_pretrained` would give the namesake's."""
     modules = fp4_modules(model)
-    names = StoredNames(namesake, [path for path, module in modules.items() if isinstance(module, FP4Linear)])
-    if names.regrouped:
-        reason = f"they expect these layers fused or cut as in a dense one: {some_of(names.regrouped)}"
+    names = StoredNames(
+        name_source, [path for path, module in modules.items() if isinstance(module, FP4Linear)]
+    )
+    if names.split_or_fused:
+        reason = f"they expect these layers fused or cut as in a dense one: {some_of(names.split_or_fused)}"
         warnings.warn(f"vLLM and SGLang may not load this checkpoint, as {reason}", stacklevel=4)
     matrices: list[Matrix] = []
     for path, module in modules.items():
@@ -79,10 +81,10 @@ def _contents(model: Any, namesake: Any) -> writer.Model:
         if matrix.format == MXFP4.name and matrix.activation_scale is not None:
             raise matrix.fault("is MXFP4 with a scale for NVFP4 activations, which no checkpoint holds")
 
-    ours = {f"{path}.{name}" for path, module in modules.items() for name in module.state_dict()}
-    state = {name: tensor for name, tensor in model.state_dict().items() if name not in ours}
+    fp4_keys = {f"{path}.{name}" for path, module in modules.items() for name in module.state_dict()}
+    state = {name: tensor for name, tensor in model.state_dict().items() if name not in fp4_keys}
     state = remove_tied_weights_from_state_dict(state, model)
-    state = state if names.regrouped else revert_weight_conversion(namesake, state)
+    state = state if names.split_or_fused else revert_weight_conversion(name_source, state)
     tensors = {name: LazyTensor(tuple(tensor.shape), tensor.detach) for name, tensor in state.items()}
     quantizes_to_mxfp4 = any(getattr(module, "activations", None) == "mxfp4" for module in model.modules())
     return writer.Model({}, matrices, tensors, quantizes_to_mxfp4)
@@ -90,8 +92,8 @@ def _contents(model: Any, namesake: Any) -> writer.Model:
 
 def _rebuilt(model: Any) -> tuple[Any, str | None]:
     """The model as its readers will build it; and its class's name, if only its user has that code."""
-    skeleton = _skeleton(own_code.class_to_load(model), model)
-    if type(skeleton) is type(model) or own_code.computes_alike(model, skeleton):
+    skeleton = _skeleton(remote_code.class_to_load(model), model)
+    if type(skeleton) is type(model) or remote_code.computes_alike(model, skeleton):
         return skeleton, None
     try:
         return _skeleton(type(model), model), type(model).__name__
@@ -115,7 +117,7 @@ def _check_rebuilt_whole(model: Any, skeleton: Any) -> None:
     added = [name for name in model.state_dict() if name not in rebuilt and not name.startswith(inner)]
     added += [path for path in quantized if path not in modules]
     if lost := [
-        name for name in added if name.partition(".")[0] in modules and not draft_layers.is_named_so(name)
+        name for name in added if name.partition(".")[0] in modules and not draft_layers.has_draft_name(name)
     ]:
         raise ValueError(
             f"the config does not describe {some_of(lost)}, so the model would load without them"
@@ -142,7 +144,10 @@ def _config(model: Any, class_name: str, keys: Collection[str]) -> dict[str, Any
     for holder in objects(config):
         holder.pop("quantization_config", None)
     config.pop(NAMED_WEIGHTS, None)
-    if not draft_layers.among(keys, config) and (without := draft_layers.undeclared(config)) != config:
+    if (
+        not draft_layers.find_keys(keys, config)
+        and (without := draft_layers.removed_from_config(config)) != config
+    ):
         config = without
         if model.name_or_path:
             warnings.warn(

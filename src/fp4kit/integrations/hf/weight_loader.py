@@ -16,23 +16,23 @@ from ...checkpoints.errors import some_of
 from ...checkpoints.matrix import Matrix
 from ...checkpoints.reader import Checkpoint
 from ...core.formats import FLOAT_DTYPES, NVFP4
-from ...models.inheriting import inherit
 from ...models.layers import Layer, LinearLayer, Part, Target
 from ...models.matching import is_transposed_linear
+from ...models.module_swap import inherit
 from ...models.recipe import Recipe
 from ...nn.fusion.fuse import fuse
 from ...ops.functional import dequantize
 from .architecture import kept_dtype
-from .naming import Hiding
+from .key_mapping import HideKeys
 from .placement import Placement
-from .streaming import quantizing_layers
-from .tying import untie
+from .quantize_checkpoint import lazily_quantized_layers
+from .tied_weights import untie
 
 # From the dense model on the meta device, and its FP4 layers: what this process is to hold of them.
-Divider = Callable[[torch.nn.Module, Mapping[str, Layer]], Mapping[str, Part]]
+Sharder = Callable[[torch.nn.Module, Mapping[str, Layer]], Mapping[str, Part]]
 
 
-class Filling:
+class WeightLoader:
     """Made before transformers loads anything, and finished after. A recipe applies to a dense checkpoint."""
 
     def __init__(
@@ -41,29 +41,29 @@ class Filling:
         model: Any,
         blank: Target,
         recipe: Recipe | None,
-        divider: Divider | None,
+        sharder: Sharder | None,
     ) -> None:
         self._checkpoint, self._blank = checkpoint, blank
         placement = self._placement = Placement(checkpoint, model)
         layers, self._expanded = placement.quantized_layers(), placement.expanded
         if recipe is not None and not checkpoint.matrices:
-            layers = quantizing_layers(placement, model, recipe)
+            layers = lazily_quantized_layers(placement, model, recipe)
         matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
         left_out = placement.left_out()
         self._warn(model, matrices, left_out)
         self.hidden = {key for matrix in (*matrices, *checkpoint.matrices.values()) for key in matrix.keys}
         self.hidden |= {*left_out, *placement.unused, *checkpoint.redundant}
 
-        parts = {} if divider is None else divider(model, layers)
+        parts = {} if sharder is None else sharder(model, layers)
         self._layers = {path: layer.part(parts.get(path, Part())) for path, layer in layers.items()}
-        untie(model, {*layers, *placement.expanded_apart()})
+        untie(model, {*layers, *placement.expanded_tied_modules()})
         for path, layer in self._layers.items():
             new = layer.build(self._target(model, path))
             inherit(path, model.get_submodule(path), new)
             model.set_submodule(path, new)
             if not isinstance(layer, LinearLayer):  # some blocks would initialize their dense experts
                 model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
-        self.ours = self._names_of_ours(model)
+        self.loaded_by_us = self._loaded_names(model)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         placement.check_floats(dense := self._dense_parameters(model))
         if recipe is None:  # `load_model` refuses a wrong config before its sizes are allocated
@@ -71,8 +71,11 @@ class Filling:
             placement.check_present(dense)
         self._ignored = model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected
         missing, unexpected = self._ignored
-        model._keys_to_ignore_on_load_missing = {*(missing or ()), *_patterns(self.ours, self._shapes)}
-        model._keys_to_ignore_on_load_unexpected = {*(unexpected or ()), Hiding.NAME}
+        model._keys_to_ignore_on_load_missing = {
+            *(missing or ()),
+            *_patterns(self.loaded_by_us, self._shapes),
+        }
+        model._keys_to_ignore_on_load_unexpected = {*(unexpected or ()), HideKeys.NAME}
 
     def finish(self, model: Any) -> None:
         model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected = self._ignored
@@ -94,8 +97,8 @@ class Filling:
             filled = layer.build(self._target(model, path)._replace(device=device))
             # The blank stays, for the hooks that accelerate may have put on it.
             for name, source in filled.named_modules():
-                own = blank.get_submodule(name)
-                own._buffers, own._parameters = source._buffers, source._parameters
+                target = blank.get_submodule(name)
+                target._buffers, target._parameters = source._buffers, source._parameters
         self._checkpoint.shards.close()
         fuse(model)
 
@@ -104,7 +107,7 @@ class Filling:
         kept = kept_dtype(model, f"{path}.weight", self._blank.dtype)
         return self._blank if kept is None else self._blank._replace(dtype=kept)
 
-    def _names_of_ours(self, model: Any) -> set[str]:
+    def _loaded_names(self, model: Any) -> set[str]:
         """In the model's state."""
         names = {*self._expanded, *(f"{name.rpartition('.')[0]}.bias" for name in self._expanded)}
         names |= {target for target, source in model.all_tied_weights_keys.items() if source in names}
@@ -113,12 +116,12 @@ class Filling:
         )
 
     def _dense_parameters(self, model: Any) -> dict[str, torch.Tensor]:
-        skipped = self.ours | model.all_tied_weights_keys.keys()
-        return {name: own for name, own in model.named_parameters() if name not in skipped}
+        skipped = self.loaded_by_us | model.all_tied_weights_keys.keys()
+        return {name: tensor for name, tensor in model.named_parameters() if name not in skipped}
 
     def _check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
         for name, found in shapes.items():
-            if name not in self.ours and list(found) != list(wanted := self._shapes.get(name, found)):
+            if name not in self.loaded_by_us and list(found) != list(wanted := self._shapes.get(name, found)):
                 raise self._placement.wrong_shape(name, found, wanted)
 
     def _warn(self, model: Any, matrices: Collection[Matrix], left_out: Collection[str]) -> None:
@@ -150,7 +153,7 @@ def _is_offloaded(model: Any, path: str) -> bool:
     return any(not name or f"{path}.".startswith(f"{name}.") for name in places if places[name] in stores)
 
 
-def _patterns(ours: Collection[str], names: Collection[str]) -> set[str]:
+def _patterns(loaded_by_us: Collection[str], names: Collection[str]) -> set[str]:
     """They match only ours. With one for each name, the time of loading would grow with their square."""
 
     def in_any_layer(name: str) -> str:
@@ -158,9 +161,12 @@ def _patterns(ours: Collection[str], names: Collection[str]) -> set[str]:
 
     exceptions = defaultdict(list)
     for name in names:
-        if name not in ours:
+        if name not in loaded_by_us:
             exceptions[in_any_layer(name)].append(re.escape(name))
-    return {f"^(?!(?:{'|'.join(exceptions[own])})$){own}$" for own in set(map(in_any_layer, ours))}
+    return {
+        f"^(?!(?:{'|'.join(exceptions[pattern])})$){pattern}$"
+        for pattern in set(map(in_any_layer, loaded_by_us))
+    }
 
 
 def _expand(model: Any, parameter: str, matrix: Matrix, dtype: torch.dtype) -> None:

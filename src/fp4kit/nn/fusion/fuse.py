@@ -11,7 +11,7 @@ from ..overrides import Method, undecorated
 from ..subclasses import mix_in
 from .attention_source import norms_between_projections
 from .fused_mlp import FusedMLP
-from .joined_qkv import JoinedQKV, is_self_attention
+from .fused_qkv import FusedQKV, is_self_attention
 from .patterns import gated_mlp
 
 
@@ -20,10 +20,10 @@ def fuse(model: torch.nn.Module) -> None:
     for module in model.modules():
         if not any(isinstance(child, FP4Linear) for child in module.children()):
             continue
-        if not isinstance(module, JoinedQKV | FusedMLP):
+        if not isinstance(module, FusedQKV | FusedMLP):
             _fuse(module)
-        if isinstance(module, JoinedQKV):
-            module._join()
+        if isinstance(module, FusedQKV):
+            module._fuse_weights()
 
 
 def _fuse(module: torch.nn.Module) -> None:
@@ -32,8 +32,8 @@ def _fuse(module: torch.nn.Module) -> None:
     if is_self_attention(module):
         norms = norms_between_projections(undecorated(type(module).forward))
         if norms is not None and all(name in module._modules for name in norms):
-            mix_in(JoinedQKV, module)
-            module.register_load_state_dict_post_hook(JoinedQKV._join)
+            mix_in(FusedQKV, module)
+            module.register_load_state_dict_post_hook(FusedQKV._fuse_weights)
             vars(module).update(_unfused=forward, _norms=norms)
     elif (mlp := gated_mlp(module)) is not None and mlp.is_silu:
         mix_in(FusedMLP, module)

@@ -35,7 +35,7 @@ class FusedMLP(torch.nn.Module):
             if not is_plain(weights[0]):
                 return super().forward(*args)
             weights, biases = _halves(weights[0]), biases if gate.bias is None else gate.bias.chunk(2)
-        x = gate._tokens(args[0])
+        x = gate._prepare_input(args[0])
         hidden = swiglu(x, *weights, gate_bias=biases[0], up_bias=biases[1], activations=gate.activations)
         return getattr(self, mlp.down)(hidden)
 
@@ -45,7 +45,7 @@ def _halves(w: FP4Tensor) -> tuple[FP4Tensor, FP4Tensor]:
     scale = w.global_scale
     scales = (scale, scale) if scale is None or scale.numel() == 1 else scale.chunk(2)
     first, second = (
-        FP4Tensor._unchecked(codes, block_scales, w.format, own)
-        for codes, block_scales, own in zip(w.codes.chunk(2), w.scales.chunk(2), scales, strict=True)
+        FP4Tensor._unchecked(codes, block_scales, w.format, half_scale)
+        for codes, block_scales, half_scale in zip(w.codes.chunk(2), w.scales.chunk(2), scales, strict=True)
     )
     return first, second

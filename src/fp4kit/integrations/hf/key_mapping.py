@@ -15,7 +15,7 @@ _STACKING = "MergeModulelist", "Concatenate", "Transpose"
 _ON_ROWS = [("Chunk", 0)], [("Split", 0)], [("Concatenate", 0)]
 
 
-class Regrouping(NamedTuple):
+class RowMapping(NamedTuple):
     """The rows of `total` stored matrices, one after another, are those of these modules."""
 
     paths: tuple[str, ...]
@@ -29,7 +29,7 @@ class ModelNames:
     def __init__(self, model: Any) -> None:
         self._renamings, self._converters = _split(get_model_conversion_mapping(model))
         self._prefix, self._state = model.base_model_prefix, model.state_dict()
-        self._converter_of = {pattern: own for own in self._converters for pattern in own.source_patterns}
+        self._converter_of = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
 
     def parameter(self, key: str) -> str | None:
         """None unless it is loaded as it is."""
@@ -43,7 +43,7 @@ class ModelNames:
         name, pattern = self._rename(key, self._renamings, self._converters)
         targets = [] if pattern is None else self._converter_of[pattern].target_patterns
         found = {name, *(name.replace(targets[0], other) for other in targets[1:])}
-        return {own for own in found if own in self._state} or {key} & self._state.keys()
+        return {target for target in found if target in self._state} or {key} & self._state.keys()
 
     def renamed(self, key: str) -> str | None:
         """What the renamings make of it, whether or not the model has that. None if it is converted too."""
@@ -57,21 +57,25 @@ class ModelNames:
             return None
         down = f"{layer}.down_proj"
         as_linear = f"{layer.removesuffix('.experts')}.down_proj.weight"  # as Step stores its stacks
-        candidates = name, *(self._rename(own, self._renamings, [])[0] for own in (down, as_linear)), down
-        return next((own.rpartition(".")[0] for own in candidates if own in self._state), None)
+        candidates = (
+            name,
+            *(self._rename(option, self._renamings, [])[0] for option in (down, as_linear)),
+            down,
+        )
+        return next((option.rpartition(".")[0] for option in candidates if option in self._state), None)
 
-    def regrouping(self, key: str) -> Regrouping | None:
+    def row_mapping(self, key: str) -> RowMapping | None:
         """None unless all that happens to these weights is that their rows are cut apart, or joined."""
         name, pattern = self._rename(key, self._renamings, self._converters)
         if pattern is None or name not in self._state:
             return None
         converter = self._converter_of[pattern]
         sources, targets = converter.source_patterns, converter.target_patterns
-        steps = [(type(own).__name__, getattr(own, "dim", None)) for own in converter.operations]
-        if steps not in _ON_ROWS or any("*" in own for own in (*sources, *targets)):
+        steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
+        if steps not in _ON_ROWS or any("*" in template for template in (*sources, *targets)):
             return None
         paths = tuple(name.replace(targets[0], target).removesuffix(".weight") for target in targets)
-        return Regrouping(paths, sources.index(pattern), len(sources))
+        return RowMapping(paths, sources.index(pattern), len(sources))
 
     def _rename(self, key: str, renamings: list[Any], converters: list[Any]) -> tuple[str, str | None]:
         return rename_source_key(key, renamings, converters, self._prefix, self._state)
@@ -89,43 +93,45 @@ class StoredNames:
             [conversion.reverse_transform() for conversion in conversions[::-1]]
         )
         # Packed layers cannot be cut or joined as dense ones would be. The model's own names load too.
-        self.regrouped = list(filter(self.is_regrouped, linear_layers))
-        self._numbered = any(".w1." in pattern for own in self._converters for pattern in own.target_patterns)
+        self.split_or_fused = list(filter(self.is_split_or_fused, linear_layers))
+        self._numbered = any(
+            ".w1." in pattern for rule in self._converters for pattern in rule.target_patterns
+        )
 
-    def is_regrouped(self, path: str) -> bool:
+    def is_split_or_fused(self, path: str) -> bool:
         """Whether a dense checkpoint has this layer fused with others, or cut into several."""
         return rename_source_key(f"{path}.weight", [], self._converters)[1] is not None
 
     def module(self, path: str) -> str:
-        if self.regrouped:
+        if self.split_or_fused:
             return path
         return rename_source_key(f"{path}.weight", self._renamings, [])[0].removesuffix(".weight")
 
     def expert(self, path: str) -> str:
         """Of one of its projections."""
         expert, _, projection = path.rpartition(".")
-        if self._numbered and not self.regrouped:
+        if self._numbered and not self.split_or_fused:
             projection = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[projection]
         layer, _, number = expert.rpartition(".")
         stack = rename_source_key(f"{layer}.down_proj", self._renamings, [])[0]
-        if stack.endswith(".weight") and not self.regrouped:  # The stacks are stored as linear layers.
+        if stack.endswith(".weight") and not self.split_or_fused:  # The stacks are stored as linear layers.
             return f"{stack.rsplit('.', 2)[0].removesuffix('.experts')}.experts.{number}.{projection}"
         # A rule for some other layer's gate_proj must not give it a name that no reader knows.
         return f"{self.module(f'{expert}.{projection}').rpartition('.')[0]}.{projection}"
 
 
-def of_linear_layers(model: torch.nn.Module) -> tuple[dict[str, str], set[str]]:
+def linear_layer_names(model: torch.nn.Module) -> tuple[dict[str, str], set[str]]:
     """In any transformers models within this module: their stored names, and those not stored one to one."""
-    stored, regrouped = {}, set()
+    stored, split_or_fused = {}, set()
     for prefix, owner in transformers_models(model):
         names = StoredNames(owner, ())
         for path in (path for path, module in owner.named_modules() if isinstance(module, torch.nn.Linear)):
             stored[prefix + unwrapped(path)] = prefix + names.module(unwrapped(path))
-            regrouped |= {prefix + path} if names.is_regrouped(unwrapped(path)) else set()
-    return stored, regrouped
+            split_or_fused |= {prefix + path} if names.is_split_or_fused(unwrapped(path)) else set()
+    return stored, split_or_fused
 
 
-class Hiding(WeightRenaming):
+class HideKeys(WeightRenaming):
     """Gives the tensors that we load ourselves one name, which the model is told to ignore."""
 
     NAME = "loaded_by_fp4kit"

@@ -25,23 +25,25 @@ def inherit(path: str, old: Any, new: Any) -> None:
     """The two share their dicts of hooks, so that a handle still removes its hook."""
     new.train(old.training)
     _inherit_biases(old, new)
-    own = vars(new)
-    own.update({name: vars(old)[name] for name in HOOK_ATTRIBUTES})
+    attributes = vars(new)
+    attributes.update({name: vars(old)[name] for name in HOOK_ATTRIBUTES})
     for hook in new._load_state_dict_pre_hooks.values():
         if isinstance(getattr(hook, "module", None), weakref.ref):  # torch passes this one to the hook
             hook.module = weakref.ref(new)
     # Hooks may read attributes that were put on the layer.
     for name, value in vars(old).items():
         if name not in _FORWARDS and not hasattr(new, name):
-            own[name] = value
+            attributes[name] = value
     if _has_accelerate_hook(old):
-        own["_old_forward"] = new.forward
-        own["forward"] = functools.update_wrapper(functools.partial(old.forward.func, new), new.forward)
-    own["_path"] = path or "this layer"
+        attributes["_old_forward"] = new.forward
+        attributes["forward"] = functools.update_wrapper(
+            functools.partial(old.forward.func, new), new.forward
+        )
+    attributes["_path"] = path or "this layer"
     if isinstance(new, Experts):
-        new._follow(old)
+        new._adopt_activation(old)
     elif type(old) is not torch.nn.Linear:
-        own["_dense_forward"] = old._dense_forward if isinstance(old, FP4Linear) else Method(type(old))
+        attributes["_dense_forward"] = old._dense_forward if isinstance(old, FP4Linear) else Method(type(old))
 
 
 def obstacle_to_quantizing(model: torch.nn.Module, path: str) -> str | None:
@@ -65,9 +67,9 @@ def obstacle_to_quantizing(model: torch.nn.Module, path: str) -> str | None:
     return None
 
 
-def obstacles_to_cutting(model: torch.nn.Module, modules: Mapping[str, torch.nn.Module]) -> dict[str, str]:
+def obstacles_to_sharding(model: torch.nn.Module, modules: Mapping[str, torch.nn.Module]) -> dict[str, str]:
     """For each FP4 layer that has one, what a rank's part of it would lose."""
-    owners = Counter(id(own) for module in model.modules() for own in module.parameters(recurse=False))
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     found = {}
     for path, module in modules.items():
         stacks = list(module.stacks.modules()) if isinstance(module, GeneralExperts) else []
@@ -99,10 +101,10 @@ def _inherit_biases(old: Any, new: torch.nn.Module) -> None:
         new.bias = old.bias
         return
     # Dense experts have one bias for gate and up, so a parameter that has no namesake goes by its role.
-    namesakes = {name: own.requires_grad for name, own in old.named_parameters()}
-    trained = {_role(name): own.requires_grad for name, own in old.named_parameters()}
-    for name, own in new.named_parameters():
-        own.requires_grad_(namesakes.get(name, trained[_role(name)]))
+    by_name = {name: p.requires_grad for name, p in old.named_parameters()}
+    trained = {_role(name): p.requires_grad for name, p in old.named_parameters()}
+    for name, parameter in new.named_parameters():
+        parameter.requires_grad_(by_name.get(name, trained[_role(name)]))
 
 
 def _role(name: str) -> tuple[bool, bool]:
@@ -124,7 +126,7 @@ def _holds(parent: torch.nn.Module, layer: torch.nn.Module) -> bool:
         held = [*forward.args, *forward.keywords.values()]
     elif inspect.isfunction(function := getattr(forward, "__func__", forward)):
         held = [*inspect.getclosurevars(function).nonlocals.values(), *(function.__defaults__ or ())]
-    return any(getattr(own, "__self__", own) is layer for own in held)
+    return any(getattr(value, "__self__", value) is layer for value in held)
 
 
 def _has_accelerate_hook(module: Any) -> bool:

@@ -10,7 +10,7 @@ import transformers
 from ...checkpoints.errors import CheckpointError
 from ...checkpoints.files.folder import check_is_downloaded
 
-_MOST_CHARACTERS_A_TOKEN = 32  # bounds what is read of a huge file
+_MAX_CHARACTERS_PER_TOKEN = 32  # bounds what is read of a huge file
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool) -> Any:
@@ -40,7 +40,7 @@ def tokens_of_prompt(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
 def tokens_of_file(tokenizer: Any, file: Path, limit: int) -> torch.Tensor:
     try:
         with file.open(encoding="utf-8-sig") as opened:
-            text = opened.read(limit * _MOST_CHARACTERS_A_TOKEN)
+            text = opened.read(limit * _MAX_CHARACTERS_PER_TOKEN)
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text: {error}") from None
     if "\0" in text:

@@ -18,7 +18,7 @@ from .recipe import Recipe
 Observer = Callable[[str, torch.Tensor, FP4Tensor], None]  # takes a name, the weights and what they became
 
 
-class Magnitudes:
+class GroupAmax:
     """The largest weight of each group of matrices that share a global scale, found when first asked for."""
 
     def __init__(self, layers: Mapping[str, Layer], group_of: Mapping[str, str]) -> None:
@@ -34,8 +34,8 @@ class Magnitudes:
         if (group := self._group_of[name]) not in self._largest:
             # Popped, so that the dense weights can be freed.
             self._largest[group] = max(
-                _measure(own, whole if whole is not None and own.name == name else own.whole())
-                for own in self._unmeasured.pop(group)
+                _measure(m, whole if whole is not None and m.name == name else m.whole())
+                for m in self._unmeasured.pop(group)
             )
         return self._largest[group]
 
@@ -57,14 +57,14 @@ def _measure(matrix: Matrix, dense: torch.Tensor) -> float:
 def quantized(
     layer: Layer,
     recipe: Recipe,
-    magnitudes: Magnitudes,
+    amax: GroupAmax,
     device: torch.device | None = None,
     observer: Observer | None = None,
 ) -> Layer:
     def lazily(matrix: Matrix) -> Matrix:
         def read(rows: slice, columns: slice) -> FP4Tensor:
             dense = matrix.read(rows, columns)
-            largest = magnitudes.largest(matrix.name, dense if dense.shape == matrix.shape else None)
+            largest = amax.largest(matrix.name, dense if dense.shape == matrix.shape else None)
             dense = dense.to(device, torch.float32 if dense.dtype == torch.float64 else None)
             scale = None
             if recipe.format == NVFP4.name:

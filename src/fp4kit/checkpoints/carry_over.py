@@ -24,22 +24,22 @@ def with_matrices(checkpoint: Checkpoint, matrices: Sequence[Matrix]) -> writer.
     unties = has_own_head and not checkpoint.config.get("is_encoder_decoder")
     config = untied(checkpoint.config) if unties else checkpoint.config
     # Servers find a static FP8 cache's scales under any producer's names.
-    kv_cache = own if (own := checkpoint.declared.kv_cache) and own.kind == fp8_scales.FP8 else None
+    kv_cache = cache if (cache := checkpoint.declared.kv_cache) and cache.kind == fp8_scales.FP8 else None
     return writer.Model(config, matrices, tensors, checkpoint.declared.mxfp4_activations, kv_cache)
 
 
-def without_lost_draft_layers(model: writer.Model, draft: Path) -> writer.Model:
+def without_lost_draft_layers(model: writer.Model, staging: Path) -> writer.Model:
     """For an output that lacks some of the source's weights files, which may have held the draft layers."""
     names = [*model.tensors, *(matrix.name for matrix in model.matrices)]
-    names += (file.name for file in draft.iterdir())
-    if model.architecture.left_out or draft_layers.among(names, model.config):
+    names += (file.name for file in staging.iterdir())
+    if model.architecture.left_out or draft_layers.find_keys(names, model.config):
         return model
-    return replace(model, config=draft_layers.undeclared(model.config))
+    return replace(model, config=draft_layers.removed_from_config(model.config))
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:
     """Other readers would replace a quantized output layer with the embedding."""
-    text = {"text_config": untied(own)} if isinstance(own := config.get("text_config"), dict) else {}
+    text = {"text_config": untied(nested)} if isinstance(nested := config.get("text_config"), dict) else {}
     return config | {"tie_word_embeddings": False} | text
 
 

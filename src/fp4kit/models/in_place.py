@@ -8,12 +8,12 @@ from ..core.checks import check_dtype
 from ..core.formats import FLOAT_DTYPES
 from ..nn.adapters import guard_tuners
 from ..nn.fusion.fuse import fuse
-from . import inheriting
+from . import module_swap
 from .export import dense_layer
 from .layers import Target
-from .matching import Form
+from .lazy_quantize import GroupAmax, quantized
+from .matching import LayerSpec
 from .migration import accept_old_states
-from .quantizing import Magnitudes, quantized
 from .recipe import Recipe, warn_unquantized
 from .scale_groups import scale_groups
 
@@ -21,27 +21,25 @@ _DTYPES = *FLOAT_DTYPES, torch.float64
 
 
 def replace_layers(
-    model: torch.nn.Module, forms: Mapping[str, Form], recipe: Recipe, stored_names: Mapping[str, str]
+    model: torch.nn.Module, specs: Mapping[str, LayerSpec], recipe: Recipe, stored_names: Mapping[str, str]
 ) -> torch.nn.Module:
     """Returns the model, or its replacement if it is itself one of those layers."""
-    for path in forms:
+    for path in specs:
         _check_readable(path, model.get_submodule(path))
         _check_adapter(model, path)
-    forms = _replaceable(model, forms)
-    layers = {path: dense_layer(path, model.get_submodule(path), form) for path, form in forms.items()}
-    magnitudes = Magnitudes(
-        layers, scale_groups(model, layers, forms, stored_names, recipe.share_global_scales)
-    )
-    magnitudes.measure_all()  # bad weights raise before anything has changed
+    specs = _replaceable(model, specs)
+    layers = {path: dense_layer(path, model.get_submodule(path), spec) for path, spec in specs.items()}
+    amax = GroupAmax(layers, scale_groups(model, layers, specs, stored_names, recipe.share_global_scales))
+    amax.measure_all()  # bad weights raise before anything has changed
 
-    aliases = inheriting.paths_by_id(model)
-    for path in forms:
+    aliases = module_swap.paths_by_id(model)
+    for path in specs:
         old = model.get_submodule(path)
         weight = next(old.parameters())
         dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype
         target = Target(weight.device, dtype, recipe.activations)
-        new = quantized(layers.pop(path), recipe, magnitudes).build(target)
-        inheriting.inherit(path, old, new)
+        new = quantized(layers.pop(path), recipe, amax).build(target)
+        module_swap.inherit(path, old, new)
         if not path:
             return new
         for alias in aliases[id(old)]:
@@ -68,12 +66,12 @@ def _check_adapter(model: torch.nn.Module, path: str) -> None:
         )
 
 
-def _replaceable(model: torch.nn.Module, forms: Mapping[str, Form]) -> dict[str, Form]:
+def _replaceable(model: torch.nn.Module, specs: Mapping[str, LayerSpec]) -> dict[str, LayerSpec]:
     """Leaves out the layers that would behave differently as FP4 layers, and names them."""
-    kept = {path: why for path in forms if (why := inheriting.obstacle_to_quantizing(model, path))}
-    if kept and len(kept) == len(forms):
+    kept = {path: why for path in specs if (why := module_swap.obstacle_to_quantizing(model, path))}
+    if kept and len(kept) == len(specs):
         path, why = next(iter(kept.items()))
         raise ValueError(f"the model has no layer that is left to quantize: {path or 'it'} has {why}")
     for why in dict.fromkeys(kept.values()):
         warn_unquantized([path for path in kept if kept[path] == why], f"each has {why}")
-    return {path: form for path, form in forms.items() if path not in kept}
+    return {path: spec for path, spec in specs.items() if path not in kept}

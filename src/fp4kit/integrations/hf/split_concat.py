@@ -8,19 +8,19 @@ from ...checkpoints.matrix import ALL, Matrix
 from ...core.tensor import FP4Tensor
 
 
-def cut(matrix: Matrix, sizes: Sequence[int]) -> Iterator[Matrix]:
+def split(matrix: Matrix, sizes: Sequence[int]) -> Iterator[Matrix]:
     start = 0
     for size in sizes:
         yield matrix.part(slice(start, start + size))
         start += size
 
 
-def can_join(matrices: Sequence[Matrix]) -> bool:
+def can_concatenate(matrices: Sequence[Matrix]) -> bool:
     kinds = {(m.format if m.is_fp4 else None, m.shape[1], m.bias is None) for m in matrices}
     return len(kinds) == 1
 
 
-def joined(matrices: Sequence[Matrix]) -> Matrix:
+def concatenate(matrices: Sequence[Matrix]) -> Matrix:
     """Each keeps its global scale. They have one input, which takes the largest of the calibrated scales."""
     first = matrices[0]
 
@@ -43,7 +43,7 @@ def joined(matrices: Sequence[Matrix]) -> Matrix:
         first.format,
         read,
         (lambda: torch.cat([bias() for bias in biases])) if biases else None,
-        max((own.activation_scale for own in matrices if own.activation_scale is not None), default=None),
+        max((m.activation_scale for m in matrices if m.activation_scale is not None), default=None),
         tuple(key for matrix in matrices for key in matrix.keys),
         file=first.file,
         bias_key=first.bias_key,

@@ -15,12 +15,12 @@ from .shards import ColumnShard, Shard
 
 def gather_when_needed(module: torch.nn.Module) -> None:
     """It uses hooks, which still run if the module's `forward` is replaced."""
-    gathering = _Gathering(module)
-    module.register_forward_pre_hook(gathering.begin, with_kwargs=True, prepend=True)
-    module.register_forward_hook(gathering.end, always_call=True)
+    hooks = _GatherHooks(module)
+    module.register_forward_pre_hook(hooks.begin, with_kwargs=True, prepend=True)
+    module.register_forward_hook(hooks.end, always_call=True)
 
 
-class _Gathering:
+class _GatherHooks:
     def __init__(self, module: torch.nn.Module) -> None:
         # A fused module's class is a subclass, so the model's own class is among these too.
         kinds = [kind for kind in type(module).__mro__ if issubclass(kind, torch.nn.Module)]
@@ -51,7 +51,7 @@ class _Gathering:
             forward = self._children.get(name)
             if forward is None or not forward.is_all_that_runs(child):
                 return True
-            if any(is_watched(own) for own in child.modules()):
+            if any(is_watched(descendant) for descendant in child.modules()):
                 return True
         return False
 
@@ -81,7 +81,7 @@ def _uses_attention_weights(module: Any) -> bool:
 def _is_cache_whole(module: Any, arguments: tuple[Any, ...]) -> bool | None:
     """Whether the keys so far are those of all heads. It is None while there are no keys."""
     # The cache is found by what it holds, since its argument's name differs between versions of transformers.
-    caches = [own.layers for own in arguments if hasattr(own, "layers")]
+    caches = [argument.layers for argument in arguments if hasattr(argument, "layers")]
     index = getattr(module, "layer_idx", None)
     if not caches or index is None or index >= len(caches[0]):
         return None
@@ -92,7 +92,7 @@ def _is_cache_whole(module: Any, arguments: tuple[Any, ...]) -> bool | None:
 
 
 def _trains_replicated_tensor(module: Any, kwargs: dict[str, Any]) -> bool:
-    return torch.is_grad_enabled() and any(own.requires_grad for own in _replicated(module, kwargs))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _replicated(module, kwargs))
 
 
 def _replicated(module: Any, kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
@@ -101,6 +101,6 @@ def _replicated(module: Any, kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
         if not isinstance(child, Shard):
             yield from child.parameters()
     for name, value in kwargs.items():
-        for own in value if isinstance(value, tuple) else (value,):
-            if name != "hidden_states" and isinstance(own, torch.Tensor):
-                yield own
+        for item in value if isinstance(value, tuple) else (value,):
+            if name != "hidden_states" and isinstance(item, torch.Tensor):
+                yield item

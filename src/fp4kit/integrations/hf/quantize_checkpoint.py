@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from ...checkpoints import rewriting, writer
+from ...checkpoints import carry_over, writer
 from ...checkpoints.errors import some_of
 from ...checkpoints.reader import Checkpoint
 from ...models.layers import Layer, LinearLayer
-from ...models.quantizing import Magnitudes, Observer, quantized
+from ...models.lazy_quantize import GroupAmax, Observer, quantized
 from ...models.recipe import Recipe, warn_unquantized
 from ...models.scale_groups import scale_groups
 from . import architecture
 from .placement import Placement
 from .review import OutputReview
-from .tying import untie
+from .tied_weights import untie
 
 
 def quantized_checkpoint(
@@ -29,11 +29,11 @@ def quantized_checkpoint(
     model = architecture.skeleton(checkpoint, trust_remote_code)
     architecture.generation_config(checkpoint)  # It is copied, so it must be one that loads.
     placement = Placement(checkpoint, model)
-    layers = quantizing_layers(placement, model, recipe.for_model(model), device, observer)
+    layers = lazily_quantized_layers(placement, model, recipe.for_model(model), device, observer)
     placement.check_floats(dict(model.named_parameters()))
     matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
-    result = rewriting.with_matrices(checkpoint, matrices)
-    config = rewriting.untied(checkpoint.config) if untie(model, layers) else checkpoint.config
+    result = carry_over.with_matrices(checkpoint, matrices)
+    config = carry_over.untied(checkpoint.config) if untie(model, layers) else checkpoint.config
     review = OutputReview(model, result)
     result = replace(result, config=config, architecture=review.architecture())
     review.check_loadable(checkpoint.folder, lambda key: checkpoint.shards[key].file)
@@ -43,7 +43,7 @@ def quantized_checkpoint(
     return result
 
 
-def quantizing_layers(
+def lazily_quantized_layers(
     placement: Placement,
     model: Any,
     recipe: Recipe,
@@ -51,13 +51,13 @@ def quantizing_layers(
     observer: Observer | None = None,
 ) -> dict[str, Layer]:
     """Those of a dense checkpoint that the recipe selects, which are quantized when read."""
-    forms = recipe.select(model)
-    stored = placement.dense_layers(forms)
+    specs = recipe.select(model)
+    stored = placement.dense_layers(specs)
     reason = "the checkpoint lacks their weights, or stores them fused with others"
-    warn_unquantized([path for path in forms if path not in stored], reason)
-    if len(stored) < len(forms):
-        forms = recipe.completed(model, {path: form for path, form in forms.items() if path in stored})
+    warn_unquantized([path for path in specs if path not in stored], reason)
+    if len(stored) < len(specs):
+        specs = recipe.completed(model, {path: spec for path, spec in specs.items() if path in stored})
     names = {path: layer.matrix.name for path, layer in stored.items() if isinstance(layer, LinearLayer)}
-    layers = {path: stored[path] for path in forms}
-    magnitudes = Magnitudes(layers, scale_groups(model, layers, forms, names, recipe.share_global_scales))
-    return {path: quantized(layer, recipe, magnitudes, device, observer) for path, layer in layers.items()}
+    layers = {path: stored[path] for path in specs}
+    amax = GroupAmax(layers, scale_groups(model, layers, specs, names, recipe.share_global_scales))
+    return {path: quantized(layer, recipe, amax, device, observer) for path, layer in layers.items()}

@@ -20,8 +20,8 @@ def is_self_attention(module: torch.nn.Module) -> bool:
 
 
 def _addresses(weights: Sequence[FP4Tensor]) -> tuple[int, ...]:
-    tensors = (own for w in weights for own in (w.codes, w.scales, w.global_scale))
-    return tuple(own.data_ptr() for own in tensors if type(own) is torch.Tensor)
+    tensors = (tensor for w in weights for tensor in (w.codes, w.scales, w.global_scale))
+    return tuple(tensor.data_ptr() for tensor in tensors if type(tensor) is torch.Tensor)
 
 
 class SharedLaunch:
@@ -29,36 +29,36 @@ class SharedLaunch:
 
     def __init__(self, layers: list[FP4Linear], weights: FP4Tensor) -> None:
         self.layers, self.weights = layers, weights
-        self.tokens: Any = None
+        self.input: Any = None
         self.results: list[torch.Tensor | None] = []
 
     def result(self, layer: FP4Linear, x: torch.Tensor) -> torch.Tensor | None:
         """None unless it is the first time that one of the layers is given the same tensor."""
-        for place, member in enumerate(self.layers):
+        for index, member in enumerate(self.layers):
             if member is layer:
-                if self.tokens is None:
+                if self.input is None:
                     self._launch(x)
-                if self.tokens is x:
-                    result, self.results[place] = self.results[place], None
+                if self.input is x:
+                    result, self.results[index] = self.results[index], None
                     return result
         return None
 
     def _launch(self, x: torch.Tensor) -> None:
         first, start = self.layers[0], 0
         bias = None if first.bias is None else torch.cat([layer.bias for layer in self.layers])
-        y = linear(first._tokens(x), self.weights, bias, activations=first.activations)
-        self.tokens = x
+        y = linear(first._prepare_input(x), self.weights, bias, activations=first.activations)
+        self.input = x
         for layer in self.layers:
             self.results.append(y.narrow(-1, start, layer.out_features))
             start += layer.out_features
 
 
-class JoinedQKV(torch.nn.Module):
+class FusedQKV(torch.nn.Module):
     """The three layers' buffers are consecutive rows of one weight. If one is replaced, they run apart."""
 
     _unfused: Method  # the `forward` that is known to leave its input alone between q, k and v
     _norms: tuple[str, ...]  # the children that it calls between them
-    _joined: FP4Tensor | None = None
+    _fused: FP4Tensor | None = None
     _views: tuple[FP4Tensor, ...] = ()  # what each layer was given
     _addresses: tuple[int, ...] = ()  # of those, as a new `.data` keeps a tensor's identity
 
@@ -66,8 +66,8 @@ class JoinedQKV(torch.nn.Module):
         layers: list[Any] = [self._modules.get(name) for name in QKV]
         if not self._can_share(layers):
             return super().forward(*args, **kwargs)
-        assert self._joined is not None
-        outer, scope.launch = scope.launch, SharedLaunch(layers, self._joined)
+        assert self._fused is not None
+        outer, scope.launch = scope.launch, SharedLaunch(layers, self._fused)
         try:
             return super().forward(*args, **kwargs)
         finally:
@@ -83,10 +83,10 @@ class JoinedQKV(torch.nn.Module):
         for name in self._norms:
             if (norm := self._modules.get(name)) is not None and is_watched(norm):
                 return False
-        return self._are_joined(layers)
+        return self._are_fused(layers)
 
-    def _are_joined(self, layers: list[FP4Linear]) -> bool:
-        if self._joined is None:
+    def _are_fused(self, layers: list[FP4Linear]) -> bool:
+        if self._fused is None:
             return False
         for layer, view in zip(layers, self._views, strict=True):
             w = layer.fp4_weight
@@ -97,13 +97,13 @@ class JoinedQKV(torch.nn.Module):
                 return False
         return torch.compiler.is_compiling() or self._addresses == _addresses(self._views)
 
-    def _join(self, *_: Any) -> None:
+    def _fuse_weights(self, *_: Any) -> None:
         children = [self._modules.get(name) for name in QKV]
         # Layers stay joined beneath PEFT's adapters, to share a launch again once those are unloaded.
         layers: list[Any] = [getattr(child, "base_layer", child) for child in children]
-        if (alike := are_alike(layers)) and self._are_joined(layers):
+        if (alike := are_alike(layers)) and self._are_fused(layers):
             return
-        self._joined, self._views = None, ()
+        self._fused, self._views = None, ()
         if not alike:
             return
         weights = [layer.fp4_weight for layer in layers]
@@ -117,22 +117,20 @@ class JoinedQKV(torch.nn.Module):
         parts = {"codes": [w.codes for w in weights], "scales": [w.scales for w in weights]}
         if weights[0].global_scale is not None:
             parts["global_scale"] = [w.global_scale.expand(len(w)) for w in weights]
-        joined = {name: torch.cat(tensors) for name, tensors in parts.items()}
-        for name, tensor in joined.items():
+        fused = {name: torch.cat(tensors) for name, tensors in parts.items()}
+        for name, tensor in fused.items():
             for layer, view in zip(layers, tensor.split(rows), strict=True):
                 layer._buffers[name] = view.detach()
-        self._joined = FP4Tensor(
-            joined["codes"], joined["scales"], weights[0].format, joined.get("global_scale")
-        )
+        self._fused = FP4Tensor(fused["codes"], fused["scales"], weights[0].format, fused.get("global_scale"))
         self._views = tuple(layer.fp4_weight for layer in layers)
         self._addresses = _addresses(self._views)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call, unused-ignore]
-        self._join()
+        self._fuse_weights()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """pickle gives each view memory of its own."""
-        super().__setstate__(state | {"_joined": None})  # type: ignore[no-untyped-call, unused-ignore]
-        self._join()
+        super().__setstate__(state | {"_fused": None})  # type: ignore[no-untyped-call, unused-ignore]
+        self._fuse_weights()
