@@ -16,7 +16,7 @@ import typer
 from safetensors.torch import load_file
 
 from fp4kit import FP4Tensor, explain, linear, quantize
-from fp4kit.core.problems import Linear
+from fp4kit.core.problems import Epilogue, Linear, Projection
 from fp4kit.reference.bounds import expect
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -59,7 +59,7 @@ def report(name: str, data: Iterable[Operands]) -> None:
     for tokens, weights in data:
         x, w = repeated(tokens, TOKENS), repeated(weights, ROWS)
         for dtype in DTYPES:
-            expected = expect(Linear(x, w, out_dtype=dtype))
+            expected = expect(Linear(x, Projection(w), epilogue=Epilogue(dtype)))
             shares.append(expected.worst_share(linear(x, w, out_dtype=dtype, allow_fp8=True)))
             launches = explain(x, w, out_dtype=dtype, allow_fp8=True).launches
             in_fp8.append(any("KIND=FLOAT8" in launch for launch in launches))

@@ -27,7 +27,8 @@ from fp4kit.backends.cuda.heuristics.grouped_costs import Group
 from fp4kit.backends.cuda.jit import driver
 from fp4kit.bench.operands import Operands, clone
 from fp4kit.bench.timing import COLD_BYTES
-from fp4kit.core.problems import Linear, Plan
+from fp4kit.core.plans import Plan
+from fp4kit.core.problems import Epilogue, Linear, Projection
 
 app = typer.Typer(help=__doc__, add_completion=False)
 
@@ -67,7 +68,7 @@ def _measure_shape(tokens: int, copies: list[list[Any]]) -> Any:
     sizes = torch.randint(experts, (tokens,), device=device).bincount(minlength=experts)
     x, offsets = torch.randn(tokens, k, dtype=torch.bfloat16, device=device), sizes.cumsum(0).int()
     dtype = None if gated else torch.float32
-    problems = [Linear(x, w, None, *up, out_dtype=dtype, offsets=offsets) for w, *up in copies]
+    problems = [Linear(x, *map(Projection, own), epilogue=Epilogue(dtype), offsets=offsets) for own in copies]
 
     def plan(tile: GemmTile, decoding: Decoding) -> Plan[Linear, torch.Tensor]:
         with mock.patch.multiple(grouped_config, choose=lambda *_: tile, choose_decoding=lambda *_: decoding):

@@ -8,7 +8,7 @@ release.
 from typing import TYPE_CHECKING, Any
 
 from . import gpumode, layouts, parallel
-from .core.problems import Explanation
+from .core.plans import Explanation
 from .core.tensor import FP4Tensor
 from .dispatch.routing import use_backend
 from .integrations.pretrained import load_model, quantize_model, save_model

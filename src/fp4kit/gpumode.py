@@ -15,7 +15,7 @@ from .backends.common import abi, linear_plans
 from .core import validation
 from .core.checks import check_tensor
 from .core.formats import CODE_DTYPES, FLOAT_DTYPES, MXFP4, NVFP4
-from .core.problems import Linear, LinearList
+from .core.problems import Epilogue, Linear, LinearList, Projection
 from .core.tensor import FP4Tensor
 from .dispatch import plan_cache
 from .ops import library
@@ -25,6 +25,7 @@ from .runtime.device import BLACKWELL, gpu_facts, is_gpu
 __all__ = ["mxfp4_mm", "nvfp4_dual_gemm", "nvfp4_gemm", "nvfp4_gemv", "nvfp4_group_gemm"]
 
 _OUTPUT_DTYPES = (torch.float16,)
+_TO_FLOAT16 = Epilogue(out_dtype=torch.float16)
 _Entry = TypeVar("_Entry")
 
 
@@ -67,17 +68,17 @@ def nvfp4_group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
     if not all(isinstance(each, tuple | list) and len(each) == len(lists[0]) for each in lists):
         raise ValueError("data must hold four lists with one entry for each group")
     groups = [_group(index, *entries) for index, entries in enumerate(zip(*lists, strict=True))]
-    if problem := LinearList(product for _, own in groups for product in own):
+    if problem := LinearList(matmul for _, own in groups for matmul in own):
         plan = None
         if not any(map(library.is_traced, problem)):
-            plan = plan_cache.linear_list.eager_plan(problem, validation.check_linear_list)
+            plan = plan_cache.linear_list.eager_plan(problem)
         if plan is not None and _outputs_lie_apart(problem):
             plan.run(problem)
             torch.autograd.graph.increment_version([c for c, _ in groups])
         else:
             validation.check_linear_list(problem)
-            for product in problem:
-                linear(product.x, product.w, out_dtype=torch.float16, out=product.out)
+            for matmul in problem:
+                linear(matmul.x, matmul.w, out_dtype=torch.float16, out=matmul.out)
     return [c for c, _ in groups]
 
 
@@ -97,7 +98,7 @@ def mxfp4_mm(data: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _group(index: int, tensors: Any, _: Any, blocked: Any, sizes: Any) -> tuple[torch.Tensor, list[Linear]]:
-    """Its output, and a product for each of its L entries."""
+    """Its output, and a problem for each of its L entries."""
     try:
         a, b, c = _unpack(tensors, "a, b, c", "its tensors")
         sfa_b, sfb_b = _unpack(blocked, "sfa_b, sfb_b", "its blocked scales")
@@ -119,16 +120,17 @@ def _group(index: int, tensors: Any, _: Any, blocked: Any, sizes: Any) -> tuple[
         return FP4Tensor._unchecked(q.codes[at], q.scales[at], "nvfp4", scale_layout="cublas")
 
     return c, [
-        Linear(entry(x, at), entry(w, at), out_dtype=torch.float16, out=out[at]) for at in range(batch)
+        Linear(entry(x, at), Projection(entry(w, at)), epilogue=_TO_FLOAT16, out=out[at])
+        for at in range(batch)
     ]
 
 
 def _outputs_lie_apart(problem: LinearList) -> bool:
     """From one another and from all inputs, which one launch would read in no order."""
     spans = sorted(
-        (tensor.data_ptr(), tensor.data_ptr() + abi.span(tensor), tensor is product.out)
-        for product in problem
-        for tensor in linear_plans.tensors(product, product.out)
+        (tensor.data_ptr(), tensor.data_ptr() + abi.span(tensor), tensor is matmul.out)
+        for matmul in problem
+        for tensor in linear_plans.tensors(matmul, matmul.out)
         if tensor is not None
     )
     reaches = itertools.accumulate((end for _, end, _ in spans), max, initial=0)

@@ -23,7 +23,6 @@ from operands import (
 from fp4kit import dequantize, explain, linear, moe, quantize, use_backend
 from fp4kit.backends import triton
 from fp4kit.backends.triton import launch
-from fp4kit.core import validation
 from fp4kit.dispatch import plan_cache
 from fp4kit.runtime.device import GpuFacts
 
@@ -45,9 +44,9 @@ def layer(device):
 
 def listed(device):
     problem = random_list([(3, 8, 64), (131, 136, 320)], device)
-    results = plan_cache.linear_list.plan(problem, validation.check_linear_list).run(problem)
-    for out, (x, w, *_) in zip(results, problem, strict=True):
-        assert_linear_contract(out.cpu(), x.to("cpu"), w.to("cpu"))
+    results = plan_cache.linear_list.plan(problem).run(problem)
+    for out, entry in zip(results, problem, strict=True):
+        assert_linear_contract(out.cpu(), entry.x.to("cpu"), entry.w.to("cpu"))
 
 
 def conversions(device):

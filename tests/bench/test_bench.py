@@ -268,7 +268,11 @@ def test_only_the_suite_that_is_named_for_it_allows_fp8():
     problems = {
         suite: shapes.cases([suite], [2])[0].shrunk().workload(Operands(CPU)).problem for suite in Suite
     }
-    allowing = [suite for suite, problem in problems.items() if getattr(problem, "allow_fp8", False)]
+    allowing = [
+        suite
+        for suite, problem in problems.items()
+        if hasattr(problem, "prologue") and problem.prologue.allow_fp8
+    ]
     assert allowing == [Suite.LLAMA_W4A4_FP8]
 
 

@@ -6,7 +6,7 @@ import torch
 from fp4kit import gpumode
 from fp4kit.bench import check
 from fp4kit.bench.operands import Operands
-from fp4kit.core.problems import Linear
+from fp4kit.core.problems import Epilogue, Linear, Projection
 from fp4kit.ops import functional
 from fp4kit.reference import bounds
 
@@ -108,7 +108,7 @@ def test_float32_tokens_rounded_like_tf32_fail(monkeypatch):
 
 def test_the_bound_is_the_contracts():
     w = functional.quantize(torch.tensor([[6.0, -3.0] * 8]), global_scale=1.0)
-    value, bound = bounds.expect(Linear(torch.ones(1, 16, dtype=torch.float16), w))
+    value, bound = bounds.expect(Linear(torch.ones(1, 16, dtype=torch.float16), Projection(w)))
     assert value.item() == 24
     assert bound.item() == 2**-10 * 24 + 2**-24 + 2**-13 * 72
 
@@ -117,7 +117,7 @@ def test_the_swiglu_bound_covers_sums_at_the_edge_of_theirs():
     operands = Operands(CPU)
     x = operands.gaussian(8, 64, dtype=torch.float16)
     gate, up = operands.quantized("nvfp4", 32, 64), operands.quantized("nvfp4", 32, 64)
-    expected = bounds.expect(Linear(x, gate, up=up, out_dtype=torch.float32))
+    expected = bounds.expect(Linear(x, Projection(gate), Projection(up), epilogue=Epilogue(torch.float32)))
 
     def sums(w, sign):
         weights = functional.dequantize(w).double().T

@@ -14,7 +14,7 @@ from fp4kit.backends.cuda.jit.compiler import Kernel
 from fp4kit.backends.cuda.jit.driver import Launch
 from fp4kit.bench import floor, precompile, shapes, suites, timing
 from fp4kit.bench.operands import BlankOperands, Operands
-from fp4kit.core.problems import Explanation
+from fp4kit.core.plans import Explanation
 
 CPU = torch.device("cpu")
 

@@ -7,19 +7,18 @@ import torch
 from operands import BF16, assert_equal, each, random_floats, random_fp4
 
 from fp4kit import explain, linear, swiglu
-from fp4kit.core import validation
-from fp4kit.core.problems import Linear
+from fp4kit.core.problems import Linear, Projection
 from fp4kit.dispatch import plan_cache, routing
 
 
 @pytest.fixture
 def planned(monkeypatch):
-    """The products that were planned."""
+    """The problems that were planned."""
     problems = []
 
     def plan(router, problem):
         problems.append(problem)
-        return router._by_definition(problem, "a test is watching")
+        return router._on_reference(problem, "a test is watching")
 
     monkeypatch.setattr(plan_cache.linear, "_plans", {})
     monkeypatch.setattr(routing.Router, "plan", plan)
@@ -66,7 +65,7 @@ def compiled(x, w, **options):
 def test_each_value_of_allow_fp8_has_its_own_plan(planned, op):
     for options in {}, {"allow_fp8": False}, {"allow_fp8": True}, {}:
         op(*operands(), **options)
-    assert [problem.allow_fp8 for problem in planned] == [False, True]
+    assert [problem.prologue.allow_fp8 for problem in planned] == [False, True]
 
 
 @each("op", [linear, gated, explain])
@@ -111,15 +110,19 @@ TENSOR_CHANGES = {
 }
 
 
-def full_product():
+def full_problem():
     x, w = operands()
     w.scales, w.global_scale = w.scales.view(torch.uint8), torch.ones(8)
-    return Linear(x, w, torch.ones(8), out=torch.empty(3, 8, dtype=BF16))
+    return Linear(x, Projection(w, torch.ones(8)), out=torch.empty(3, 8, dtype=BF16))
+
+
+def with_bias(problem, bias):
+    return problem._replace(projection=Projection(problem.w, bias))
 
 
 def outcome(find_plan, problem):
     try:
-        return find_plan(problem, validation.check_linear)
+        return find_plan(problem)
     except (TypeError, ValueError, RuntimeError) as error:
         return repr(error)
 
@@ -137,10 +140,12 @@ def assert_the_signature_decides(problem):
 def test_a_guard_sees_every_change_to_a_tensor(planned, mode, change):
     for name in "x", "bias", "out", "codes", "scales", "global_scale":
         with mode():
-            problem = full_product()
+            problem = full_problem()
             assert_the_signature_decides(problem)
             if name in problem._fields:
                 problem = problem._replace(**{name: TENSOR_CHANGES[change](getattr(problem, name))})
+            elif name == "bias":
+                problem = with_bias(problem, TENSOR_CHANGES[change](problem.projection.bias))
             else:
                 setattr(problem.w, name, TENSOR_CHANGES[change](getattr(problem.w, name)))
             assert_the_signature_decides(problem)
@@ -158,11 +163,13 @@ def test_a_guard_sees_every_change_to_a_tensor(planned, mode, change):
         ("allow_fp8", 0),
     ],
 )
-def test_an_outline_sees_every_change_to_an_option(planned, name, value):
-    problem = full_product()
+def test_a_guard_key_sees_every_change_to_an_option(planned, name, value):
+    problem = full_problem()
     warm = outcome(plan_cache.linear.eager_plan, problem)
-    if name in problem._fields:
-        problem = problem._replace(**{name: value})
+    if name in problem.prologue._fields:
+        problem = problem._replace(prologue=problem.prologue._replace(**{name: value}))
+    elif name in problem.epilogue._fields:
+        problem = problem._replace(epilogue=problem.epilogue._replace(**{name: value}))
     else:
         setattr(problem.w, name, value)
     assert outcome(plan_cache.linear.eager_plan, problem) is not warm
@@ -185,10 +192,10 @@ def test_a_warm_call_needs_no_signature_even_with_one_tensor_twice(planned, monk
 
 
 def test_a_tensor_that_came_twice_may_be_two_different_ones_next(planned):
-    problem = full_product()
-    problem = problem._replace(bias=problem.w.global_scale)
-    for bias in problem.bias, spread(problem.bias), problem.bias.half(), problem.bias.clone():
-        assert_the_signature_decides(problem._replace(bias=bias))
+    problem = full_problem()
+    twice = problem.w.global_scale
+    for bias in twice, spread(twice), twice.half(), twice.clone():
+        assert_the_signature_decides(with_bias(problem, bias))
     assert len(planned) == 3
 
 

@@ -232,7 +232,7 @@ def assert_listed_and_tried(explanation, listed, trials):
 
 
 def list_explanation(sizes):
-    return plan_cache.linear_list.plan(random_list(sizes, "cpu"), id).explanation
+    return plan_cache.linear_list.plan(random_list(sizes, "cpu")).explanation
 
 
 @each("architecture", ARCHITECTURES)
@@ -253,7 +253,7 @@ def test_a_list_of_products_takes_one_gemm(monkeypatch, architecture, count):
 def test_a_list_with_an_odd_product_goes_one_at_a_time(monkeypatch, architecture):
     plan_for(monkeypatch, architecture)
     explanation = list_explanation([(8, 64, 256), (8, 33, 256)])
-    assert (explanation.backend, explanation.reason) == ("cuda", "one product at a time")
+    assert (explanation.backend, explanation.reason) == ("cuda", "one matmul at a time")
 
 
 @each("architecture", [*BLACKWELL, "gfx950"])
@@ -285,8 +285,8 @@ def test_conversions(monkeypatch, architecture, format):
     trials = []
     plan_for(monkeypatch, architecture, trials)
     plans = (
-        plan_cache.quantize.plan(Quantization(blank(BF16, 8, 64), format, None, None, "aiter"), id),
-        plan_cache.dequantize.plan(Dequantization(blank(format, 8, 64), FP32), id),
+        plan_cache.quantize.plan(Quantization(blank(BF16, 8, 64), format, None, None, "aiter")),
+        plan_cache.dequantize.plan(Dequantization(blank(format, 8, 64), FP32)),
     )
     for plan in plans:
         assert plan.explanation.backend == ("triton" if "gfx" in architecture else "cuda")

@@ -27,7 +27,7 @@ from typer.testing import CliRunner
 from fp4kit import cli, dequantize, explain, linear, moe, quantize, reference
 from fp4kit.backends.triton import launch, tiled
 from fp4kit.bench import check
-from fp4kit.core.problems import Sizes
+from fp4kit.core.plans import Sizes
 from fp4kit.dispatch import plan_cache, selftest
 
 
@@ -129,15 +129,15 @@ def test_repairing_negative_scales_does_not_hide_a_broken_grouped_kernel(monkeyp
 
 def test_a_list_whose_kernel_misses_products_goes_one_at_a_time(launched, monkeypatch):
     problem = random_list([(3, 16, 64), (5, 8, 128)], "cpu")
-    assert plan_cache.linear_list.plan(problem, id).explanation.kernel == "listed_decoding_gemm"
+    assert plan_cache.linear_list.plan(problem).explanation.kernel == "listed_decoding_gemm"
     simulator.simulate(monkeypatch, "gfx950", self_test=True)
     break_function(
         monkeypatch, "listed_gemm", "_own_tile", lambda tile: tile._replace(first_row=tile.first_row * 0)
     )
     with pytest.warns(RuntimeWarning, match="listed_decoding_gemm kernel failed"):
-        results = plan_cache.linear_list.plan(problem, id).run(problem)
-    for out, (x, w, *_) in zip(results, problem, strict=True):
-        assert_linear_contract(out, x, w)
+        results = plan_cache.linear_list.plan(problem).run(problem)
+    for out, entry in zip(results, problem, strict=True):
+        assert_linear_contract(out, entry.x, entry.w)
 
 
 @each("count", [2, 9])
@@ -146,8 +146,8 @@ def test_a_list_is_tried_up_to_its_last_place(launched, monkeypatch, count):
     find = kernels._own_entry
     monkeypatch.setattr(kernels, "_own_entry", lambda a, s, capacity: find(a, s, capacity - 1))
     with pytest.warns(RuntimeWarning, match=r"(?s)listed_decoding_gemm kernel failed.*(times the bound|NaN)"):
-        plan = plan_cache.linear_list.plan(random_list([(3, 16, 64)] * count, "cpu"), id)
-    assert plan.explanation.reason == "one product at a time"
+        plan = plan_cache.linear_list.plan(random_list([(3, 16, 64)] * count, "cpu"))
+    assert plan.explanation.reason == "one matmul at a time"
 
 
 BREAKAGES = {

@@ -48,7 +48,7 @@ class Products(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.count += operator.name() == "fp4kit::_product"
+        self.count += operator.name() == "fp4kit::_linear"
         return operator(*args, **kwargs or {})
 
 

@@ -167,7 +167,7 @@ def test_operators_pass_opcheck_with_gradients(device):
         grouped_linear(x, stacks[0], offsets_of((1, 0, 2, 1, 0), device), bias)
         linear(x, stacks[0][0], bias).sum().backward()
     assert {operator.name() for operator, _ in calls} == {
-        f"fp4kit::_{n}" for n in ("product", "mixture", "input_gradient")
+        f"fp4kit::_{n}" for n in ("linear", "moe", "input_gradient")
     }
     for (operator, _), args in calls.items():
         torch.library.opcheck(operator, args)

@@ -21,7 +21,7 @@ from operands import (
 from torch.profiler import ProfilerActivity, profile
 
 from fp4kit import FP4Tensor, dequantize, grouped_linear, linear, moe, quantize, reference, swiglu
-from fp4kit.core.problems import Linear
+from fp4kit.core.problems import Linear, Projection
 
 N = K = 8192
 SELF_TEST_BYTES = 2**22  # of its small problem, in a first call
@@ -77,7 +77,7 @@ def test_scratch_of_the_reference_does_not_grow_with_the_weights(storage):
     def largest_allocation(n):
         x, w = random_floats((1, 2048), BF16, "cpu"), zero_weights("nvfp4", n, 2048, "cpu", storage)
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
-            reference.linear(Linear(x, w))
+            reference.linear(Linear(x, Projection(w)))
         return max(event.self_cpu_memory_usage for event in profiler.events())
 
     assert 0 < largest_allocation(4096) <= largest_allocation(1024)

@@ -190,7 +190,7 @@ def test_routed_operators_pass_opcheck(device):
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator.name() in ("fp4kit::_mixture", "fp4kit::_product"):
+            if operator.name() in ("fp4kit::_moe", "fp4kit::_linear"):
                 calls.append((operator, args))
             return operator(*args, **kwargs or {})
 

@@ -159,7 +159,7 @@ def check_transforms_and_modes():
 
     with Recorder():
         result = product(x)
-    assert "fp4kit::_product" in seen
+    assert "fp4kit::_linear" in seen
     assert torch.equal(result, x @ dense.T)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         fake = product(x)

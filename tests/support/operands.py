@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from fp4kit import FP4Tensor, quantize
-from fp4kit.core.problems import Linear, LinearList
+from fp4kit.core.problems import Epilogue, Linear, LinearList, Projection
 from fp4kit.dispatch import routing
 from fp4kit.runtime.device import BLACKWELL, gpu_facts, is_gpu
 
@@ -151,7 +151,12 @@ def random_list(sizes, device):
     def product(m, n, k):
         options = {"scale_layout": "cublas", "global_scale": None, "scale_bytes": range(0x40)}
         x, w = (random_fp4("nvfp4", (rows, k), device, **options) for rows in (m, n))
-        return Linear(x, w, out_dtype=FP16, out=torch.full((m, n), math.nan, dtype=FP16, device=device))
+        return Linear(
+            x,
+            Projection(w),
+            epilogue=Epilogue(FP16),
+            out=torch.full((m, n), math.nan, dtype=FP16, device=device),
+        )
 
     return LinearList(product(*own) for own in sizes)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..core.formats import FORMATS
-from ..core.problems import Linear, Quantization
+from ..core.problems import Linear, Projection, Prologue, Quantization
 from ..core.tensor import FP4Tensor
 from . import experts, models, tasks, workloads
 from .operands import Operands
@@ -79,7 +79,9 @@ class Case:
         if self.suite is Suite.MOE:
             return experts.workload(operands, self.expert_layer, x, weights)
         assert isinstance(weights[0], FP4Tensor)
-        return workloads.product(Linear(x, weights[0], allow_fp8=self.allows_fp8))
+        return workloads.linear(
+            Linear(x, Projection(weights[0]), prologue=Prologue(allow_fp8=self.allows_fp8))
+        )
 
     def workload(self, operands: Operands) -> Workload:
         m, n, k = self.m, self.n, self.k

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..core.formats import FORMATS
-from ..core.problems import GATINGS, Dequantization, Linear, Quantization
+from ..core.problems import GATINGS, Dequantization, Linear, Projection, Prologue, Quantization
 from ..core.tensor import FP4Tensor
 from ..reference.verify import reason
 from . import experts, tasks, workloads
@@ -150,8 +150,8 @@ def _product(
         x = _tokens(operands, x_type, *batch, tokens, k, layout=layout)
         w, up = (operands.quantized(format, *batch, n, k, scale_layout=layout) for _ in range(2))
         w_bias, up_bias = (operands.gaussian(*batch, n) if bias else None for _ in range(2))
-        problem = Linear(x, w, w_bias, activations=format if quantized else None)
-        return workloads.product(problem._replace(up=up, up_bias=up_bias) if op == "swiglu" else problem)
+        problem = Linear(x, Projection(w, w_bias), prologue=Prologue(format if quantized else None))
+        return workloads.linear(problem._replace(up=Projection(up, up_bias)) if op == "swiglu" else problem)
 
     variant = _operand_types(x_type, format, quantized) + ", bias" * bias + ", batched" * bool(batch)
     return Case(op, variant + _layout_suffix(layout), tokens, build)
@@ -162,7 +162,9 @@ def _grouped(x_type: str, format: str, *, quantized: bool = False, bias: bool = 
         x, w = _tokens(operands, x_type, _MANY, _K), experts.matrices(operands, format, _EXPERTS, _N, _K)
         offsets = torch.tensor(_OFFSETS, dtype=torch.int32, device=operands.device)
         w_bias, activations = operands.gaussian(_EXPERTS, _N) if bias else None, format if quantized else None
-        return workloads.product(Linear(x, w, w_bias, activations=activations, offsets=offsets))
+        return workloads.linear(
+            Linear(x, Projection(w, w_bias), prologue=Prologue(activations), offsets=offsets)
+        )
 
     return Case("grouped_linear", _operand_types(x_type, format, quantized) + ", bias" * bias, _MANY, build)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..core.problems import GATINGS, MoE
+from ..core.problems import GATINGS, Epilogue, MoE, Projection
 from ..core.tensor import FP4Tensor
 from ..ops import functional
 from .models import ExpertLayer
@@ -57,11 +57,20 @@ def workload(operands: Operands, layer: ExpertLayer, x: torch.Tensor | FP4Tensor
         return partial(functional.moe, x, gate, up, down, ids, shares, gating=layer.gating, **biases)
 
     (gate, up, down), biases = parts(*own)
-    return Workload(MoE(x, gate, up, down, chosen, shares, gating=GATINGS[layer.gating], **biases), own, bind)
+    problem = MoE(
+        x,
+        Projection(gate, biases.get("gate_bias")),
+        Projection(up, biases.get("up_bias")),
+        Projection(down, biases.get("down_bias")),
+        chosen,
+        shares,
+        epilogue=Epilogue(gating=GATINGS[layer.gating]),
+    )
+    return Workload(problem, own, bind)
 
 
 def active_bytes(problem: MoE, weight_bytes: int) -> int:
-    return weight_bytes * len(problem.ids.unique()) // len(problem.gate)
+    return weight_bytes * len(problem.ids.unique()) // problem.experts
 
 
 def time_in_turns(
@@ -72,7 +81,7 @@ def time_in_turns(
     A turn renames the experts to ones that earlier turns left idle, so every call has the same loads. When
     too few are left, the next copy starts.
     """
-    counts = problem.ids.flatten().bincount(minlength=len(problem.gate))
+    counts = problem.ids.flatten().bincount(minlength=problem.experts)
     active_first, active = (counts == 0).int().argsort(stable=True), int(counts.count_nonzero())
     ranks = active_first.argsort()[problem.ids]
     turns = [active_first[ranks + turn * active].int() for turn in range(len(counts) // active)]

@@ -10,7 +10,7 @@ import torch
 
 from ..backends.cuda.jit import compiler
 from ..backends.cuda.jit.compiler import Kernel
-from ..core.problems import Explanation
+from ..core.plans import Explanation
 from ..runtime.device import gpu_facts
 from .case import Case
 from .operands import BlankOperands

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from .. import gpumode, layouts
-from ..core.problems import Linear, LinearList
+from ..core.problems import Epilogue, Linear, LinearList, Projection, Prologue
 from ..core.tensor import FP4Tensor
 from .operands import Operands
 from .workloads import Call, Workload
@@ -21,7 +21,7 @@ _GEMV_VECTOR_ROWS = 128
 def nvfp4_gemv(operands: Operands, m: int, n: int, k: int, batch: int = 1) -> Workload:
     a, b = (operands.nvfp4((batch, rows, k), 0x03, 3, whole=True) for rows in (n, _GEMV_VECTOR_ROWS))
     c = _output(operands, batch, n, m)
-    problem = Linear(b[:, :m], a, out_dtype=c.dtype, out=c.mT)
+    problem = Linear(b[:, :m], Projection(a), epilogue=Epilogue(c.dtype), out=c.mT)
     b_parts = _task_parts(b)
     return Workload(problem, (a,), lambda a: _task_call(gpumode.nvfp4_gemv, c, _task_parts(a), b_parts))
 
@@ -29,7 +29,7 @@ def nvfp4_gemv(operands: Operands, m: int, n: int, k: int, batch: int = 1) -> Wo
 def nvfp4_gemm(operands: Operands, m: int, n: int, k: int, batch: int = 1) -> Workload:
     a, b = (operands.nvfp4((batch, rows, k), 0xFF, 4, whole=True) for rows in (m, n))
     c, a_parts = _output(operands, batch, m, n), _task_parts(a)
-    problem = Linear(_as_read(a), _as_read(b), out_dtype=c.dtype, out=c)
+    problem = Linear(_as_read(a), Projection(_as_read(b)), epilogue=Epilogue(c.dtype), out=c)
     return Workload(problem, (b,), lambda b: _task_call(gpumode.nvfp4_gemm, c, a_parts, _task_parts(b)))
 
 
@@ -41,7 +41,9 @@ def nvfp4_dual_gemm(operands: Operands, m: int, n: int, k: int, batch: int = 1) 
     def bind(b1: FP4Tensor, b2: FP4Tensor) -> Call:
         return _task_call(gpumode.nvfp4_dual_gemm, c, a_parts, _task_parts(b1), _task_parts(b2))
 
-    problem = Linear(_as_read(a), _as_read(b1), up=_as_read(b2), out_dtype=c.dtype, out=c)
+    problem = Linear(
+        _as_read(a), Projection(_as_read(b1)), Projection(_as_read(b2)), epilogue=Epilogue(c.dtype), out=c
+    )
     return Workload(problem, (b1, b2), bind)
 
 
@@ -61,7 +63,7 @@ def nvfp4_group_gemm(operands: Operands, sizes: Sequence[tuple[int, int, int]]) 
         return partial(gpumode.nvfp4_group_gemm, (tensors, plain, blocked, [(*size, 1) for size in sizes]))
 
     problem = LinearList(
-        Linear(_blocked(x[0]), _blocked(w[0]), out_dtype=c.dtype, out=c[0])
+        Linear(_blocked(x[0]), Projection(_blocked(w[0])), epilogue=Epilogue(c.dtype), out=c[0])
         for x, w, c in zip(tokens, weights, outputs, strict=True)
     )
     return Workload(problem, tuple(weights), bind)
@@ -75,7 +77,8 @@ def mxfp4_mm(operands: Operands, m: int, n: int, k: int) -> Workload:
         shuffled = layouts.to_aiter_codes(b.codes)
         return partial(gpumode.mxfp4_mm, (a, unquantized, b.codes.view(_F4), shuffled.view(_F4), b.scales))
 
-    return Workload(Linear(a, b, activations="mxfp4", out_dtype=torch.bfloat16), (b,), bind)
+    problem = Linear(a, Projection(b), prologue=Prologue("mxfp4"), epilogue=Epilogue(torch.bfloat16))
+    return Workload(problem, (b,), bind)
 
 
 def _output(operands: Operands, *shape: int) -> torch.Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..core import validation
-from ..core.problems import Dequantization, Explanation, Linear, LinearList, MoE, Quantization
+from ..core.plans import Explanation
+from ..core.problems import Dequantization, Linear, LinearList, MoE, Quantization
 from ..core.tensor import FP4Tensor
 from ..dispatch import plan_cache
 from ..ops import functional
@@ -29,14 +29,14 @@ class Workload:
     def explain(self) -> Explanation:
         problem = self.problem
         if isinstance(problem, Linear):
-            return plan_cache.linear.plan(problem, validation.check_linear).explanation
+            return plan_cache.linear.plan(problem).explanation
         if isinstance(problem, LinearList):
-            return plan_cache.linear_list.plan(problem, validation.check_linear_list).explanation
+            return plan_cache.linear_list.plan(problem).explanation
         if isinstance(problem, MoE):
-            return plan_cache.moe.plan(problem, validation.check_moe).explanation
+            return plan_cache.moe.plan(problem).explanation
         if isinstance(problem, Quantization):
-            return plan_cache.quantize.plan(problem, validation.check_quantization).explanation
-        return plan_cache.dequantize.plan(problem, validation.check_dequantization).explanation
+            return plan_cache.quantize.plan(problem).explanation
+        return plan_cache.dequantize.plan(problem).explanation
 
 
 def kernel_name(explanation: Explanation) -> str:
@@ -45,25 +45,26 @@ def kernel_name(explanation: Explanation) -> str:
     return f"{backend} {explanation.kernel}" if backend in ("cuda", "cpu") else backend
 
 
-def product(problem: Linear) -> Workload:
-    x, w, bias, up = problem.x, problem.w, problem.bias, problem.up
-    options: dict[str, Any] = {
-        name: getattr(problem, name)
-        for name, default in Linear._field_defaults.items()
-        if name not in ("bias", "up", "up_bias", "offsets") and getattr(problem, name) is not default
-    }
+def linear(problem: Linear) -> Workload:
+    x, w, bias = problem.x, problem.w, problem.projection.bias
+    options: dict[str, Any] = {"out_dtype": problem.epilogue.out_dtype, "out": problem.out}
     if (offsets := problem.offsets) is not None:
+        options["activations"] = problem.prologue.activations
         return Workload(
             problem, (w,), lambda w: partial(functional.grouped_linear, x, w, offsets, bias, **options)
         )
-    if up is None:
+    options |= problem.prologue._asdict()
+    if problem.up is None:
         return Workload(problem, (w,), lambda w: partial(functional.linear, x, w, bias, **options))
-    options |= {"gate_bias": bias, "up_bias": problem.up_bias}
-    return Workload(problem, (w, up), lambda gate, up: partial(functional.swiglu, x, gate, up, **options))
+    options |= {"gate_bias": bias, "up_bias": problem.up.bias}
+    return Workload(
+        problem, (w, problem.up.w), lambda gate, up: partial(functional.swiglu, x, gate, up, **options)
+    )
 
 
 def quantization(problem: Quantization) -> Workload:
-    x, format, rule, global_scale, scale_layout = problem
+    x, format, rule = problem.x, problem.format, problem.rule
+    global_scale, scale_layout = problem.global_scale, problem.scale_layout
     options: dict[str, Any] = {"rule": rule, "global_scale": global_scale, "scale_layout": scale_layout}
     return Workload(problem, (x,), lambda x: partial(functional.quantize, x, format, **options))
 

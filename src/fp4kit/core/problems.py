@@ -1,13 +1,39 @@
-"""What the public functions ask of a back end, and what a back end answers."""
+"""The problems that the public functions pose to a back end, and the named parts that they are made of.
+
+Each argument is declared here and nowhere else in Python. The operators' schemas (ops/schema.py) and the keys
+of the plan cache are derived from these fields, so a new option is one more field of a `Prologue` or an
+`Epilogue`. Read fields by name, never by position.
+"""
 
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from .tensor import FP4Tensor
+
+Problem = TypeVar("Problem")
+
+
+class Projection(NamedTuple):
+    """The weights of `x w^T + bias`, with their bias."""
+
+    w: FP4Tensor
+    bias: torch.Tensor | None = None
+
+
+class Prologue(NamedTuple):
+    """How the activations may be rounded on their way into a matmul."""
+
+    activations: str | None = None  # the format to which a float x is quantized
+    allow_fp8: bool = False
+
+    def quantization(self, x: torch.Tensor | FP4Tensor, scale_layout: str = "plain") -> "Quantization":
+        """The problem of quantizing x in a pass of its own."""
+        assert isinstance(x, torch.Tensor)
+        assert self.activations is not None
+        return Quantization(x, self.activations, scale_layout=scale_layout)
 
 
 class Gating(NamedTuple):
@@ -21,43 +47,64 @@ class Gating(NamedTuple):
 GATINGS = {"swiglu": Gating(), "gpt-oss": Gating(1.702, 7.0, 1.0)}
 
 
-class Linear(NamedTuple):
-    """`x w^T + bias`, or with `up`, `silu(x w^T + bias) * (x up^T + up_bias)`.
+class Epilogue(NamedTuple):
+    """How the float32 accumulators become the result."""
 
-    With `offsets` it is "grouped": x is [M, K], and its rows up to each offset meet that matrix of w. Later
-    rows give zeros. Offsets out of order or range raise on the CPU, and on a GPU make every output NaN.
+    out_dtype: torch.dtype | None = None  # None stands for `float_dtype(x)`
+    gating: Gating | None = None  # None stands for plain SwiGLU; only the kernels for experts take another
+
+
+class Linear(NamedTuple):
+    """`x w^T + bias`. With `up`, `projection` is the gate, and the result is `silu(gate(x)) * up(x)`.
+
+    With `offsets` it is a grouped GEMM: x is [M, K], and its rows up to each offset are multiplied by that
+    matrix of w. Later rows give zeros. Offsets that are out of order or out of range raise on the CPU, and on
+    a GPU they make every output NaN.
     """
 
     x: torch.Tensor | FP4Tensor
-    w: FP4Tensor
-    bias: torch.Tensor | None = None
-    up: FP4Tensor | None = None
-    up_bias: torch.Tensor | None = None
-    activations: str | None = None
-    out_dtype: torch.dtype | None = None
-    out: torch.Tensor | None = None
-    allow_fp8: bool = False
+    projection: Projection
+    up: Projection | None = None
+    prologue: Prologue = Prologue()
+    epilogue: Epilogue = Epilogue()
     offsets: torch.Tensor | None = None
-    gating: Gating | None = None  # only if grouped; None is plain SwiGLU
+    out: torch.Tensor | None = None
+
+    @property
+    def w(self) -> FP4Tensor:
+        """The weights, or the gate's. Those of `up` have the same shape and format."""
+        return self.projection.w
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return (self.projection,) if self.up is None else (self.projection, self.up)
+
+    @property
+    def gated(self) -> bool:
+        return self.up is not None
+
+    @property
+    def grouped(self) -> bool:
+        return self.offsets is not None
 
     @property
     def device(self) -> torch.device:
-        return self.w.device
+        return self.x.device
 
     @property
     def batch_axes(self) -> int:
-        """Of x and of the result."""
+        """How many leading axes of x, and of the result, select a matrix of w."""
         return self.w.ndim - 2 if self.offsets is None else 0
 
     @property
-    def token_count(self) -> int:
-        """M: of one entry in a batched product, and of all groups in a grouped one."""
+    def m(self) -> int:
+        """The rows of x in one entry of a batch, or in all the groups together."""
         return math.prod(self.x.shape[self.batch_axes : -1])
 
     @property
-    def tokens_format(self) -> str | None:
-        """As they are multiplied; None for floats."""
-        return self.x.format if isinstance(self.x, FP4Tensor) else self.activations
+    def x_format(self) -> str | None:
+        """The FP4 format in which x is multiplied, or None if it stays a float tensor."""
+        return self.x.format if isinstance(self.x, FP4Tensor) else self.prologue.activations
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -65,69 +112,80 @@ class Linear(NamedTuple):
 
     @property
     def result_dtype(self) -> torch.dtype:
-        return self.out_dtype or float_dtype(self.x)
+        return self.epilogue.out_dtype or float_dtype(self.x)
 
 
 class LinearList(tuple[Linear, ...]):
-    """Unrelated products on one device, of two NVFP4 matrices into a float16 `out`, with no other option.
+    """Unrelated matmuls on one device, each of two NVFP4 matrices into a float16 `out`, with no other option.
 
-    No `out` overlaps another tensor of the list. The result is the list of them.
+    No `out` overlaps another tensor of the list. The result is the list of the outputs.
     """
 
     __slots__ = ()
 
+    @property
+    def device(self) -> torch.device:
+        return self[0].device
+
 
 class MoE(NamedTuple):
-    """A layer of experts. A "slot" is one entry of `ids`: a token's choice of an expert."""
+    """A mixture-of-experts layer. A "slot" is one entry of `ids`: one of a token's top k choices."""
 
     x: torch.Tensor | FP4Tensor
-    gate: FP4Tensor
-    up: FP4Tensor
-    down: FP4Tensor
+    gate: Projection
+    up: Projection
+    down: Projection
     ids: torch.Tensor
     weights: torch.Tensor
-    gate_bias: torch.Tensor | None = None
-    up_bias: torch.Tensor | None = None
-    down_bias: torch.Tensor | None = None
-    gating: Gating = Gating()
-    activations: str | None = None
-    out_dtype: torch.dtype | None = None
+    prologue: Prologue = Prologue()
+    epilogue: Epilogue = Epilogue()
     out: torch.Tensor | None = None
 
     @property
+    def experts(self) -> int:
+        return self.gate.w.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    @property
     def result_shape(self) -> tuple[int, ...]:
-        return (*self.x.shape[:-1], self.down.shape[-2])
+        return (*self.x.shape[:-1], self.down.w.shape[-2])
 
     @property
     def result_dtype(self) -> torch.dtype:
-        return self.out_dtype or float_dtype(self.x)
+        return self.epilogue.out_dtype or float_dtype(self.x)
 
 
 class Permute(NamedTuple):
-    """Sorts the slots by expert, stably, and copies each one's token to its place.
+    """Sorts the slots by expert with a stable sort, and copies each slot's token to its sorted position.
 
     Slots without an expert come last. On the CPU, an id past the last expert raises.
     """
 
-    x: torch.Tensor | FP4Tensor  # [..., K]; if FP4, in the plain layouts
+    x: torch.Tensor | FP4Tensor  # [..., K]; an FP4Tensor has the plain layouts
     ids: torch.Tensor  # [..., top k]
     experts: int
 
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
 
 class Permuted(NamedTuple):
-    """All contiguous."""
+    """The result of a `Permute`. All its tensors are contiguous."""
 
-    tokens: (
-        torch.Tensor | FP4Tensor
-    )  # [slots, K]. A global scale of one element is kept; others become [slots]
-    offsets: torch.Tensor  # int32 [experts]
-    positions: torch.Tensor  # int32 [slots]: each one's row of `tokens`
+    # [slots, K]. A global scale of one element is kept as it is, and any other becomes [slots].
+    tokens: torch.Tensor | FP4Tensor
+    offsets: torch.Tensor  # int32 [experts]: where each expert's rows end
+    positions: torch.Tensor  # int32 [slots]: each slot's row of `tokens`
 
 
 class Unpermute(NamedTuple):
-    """Each token's sum of its slots' rows of `values` times their `weights`, in float32 and in their order.
+    """For each token, adds up its slots' rows of `values` times their `weights`, in float32 and in order.
 
-    A slot with a negative id adds nothing, whatever its row and weight hold. One past the last expert adds
+    A slot with a negative id adds nothing, whatever its row and weight hold. An id past the last expert adds
     NaN.
     """
 
@@ -140,13 +198,12 @@ class Unpermute(NamedTuple):
     out: torch.Tensor | None = None
 
     @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
     def result_shape(self) -> tuple[int, ...]:
         return (*self.ids.shape[:-1], self.values.shape[-1])
-
-
-def float_dtype(x: torch.Tensor | FP4Tensor) -> torch.dtype:
-    """Of what is computed from these tokens, by default."""
-    return torch.bfloat16 if isinstance(x, FP4Tensor) else x.dtype
 
 
 class Quantization(NamedTuple):
@@ -156,53 +213,41 @@ class Quantization(NamedTuple):
     global_scale: torch.Tensor | None = None
     scale_layout: str = "plain"
 
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
 
 class Dequantization(NamedTuple):
     q: FP4Tensor
     dtype: torch.dtype
 
-
-@dataclass(frozen=True)
-class Explanation:
-    """Which kernel runs a call, and why."""
-
-    backend: str
-    kernel: str
-    reason: str
-    launches: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return "\n  ".join((f"{self.backend} {self.kernel}: {self.reason}", *self.launches))
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
 
 
-class Sizes(NamedTuple):
-    tokens: int
-    rows: int
-    k: int
+def float_dtype(x: torch.Tensor | FP4Tensor) -> torch.dtype:
+    """The default dtype of what is computed from x."""
+    return torch.bfloat16 if isinstance(x, FP4Tensor) else x.dtype
 
 
-@dataclass(frozen=True)
-class SelfTest:
-    """How to run a plan's very kernels on a small problem of the same kind."""
-
-    kernels: Hashable
-    sizes: Sizes  # they must reach past the edges of tiles, and suit any layout
-    plan: Callable[[Any], "Plan[Any, Any]"]
-    mode: Hashable = None  # of running them, if they have several; each is tried
-
-
-Problem = TypeVar("Problem")
-Result = TypeVar("Result")
+def operands(problem: tuple[Any, ...]) -> Iterator[torch.Tensor | FP4Tensor]:
+    """Every tensor and FP4Tensor of a problem, those inside its parts too."""
+    for value in problem:
+        if isinstance(value, torch.Tensor | FP4Tensor):
+            yield value
+        elif isinstance(value, Projection | Linear):
+            yield from operands(value)
 
 
-@dataclass(frozen=True)
-class Plan(Generic[Problem, Result]):
-    """Solves every problem that has the shapes, strides, dtypes and alignment of the one it was made for.
+def map_operands(function: Callable[[Any], Any], problem: Problem) -> Problem:
+    """The same problem, with each of its `operands` replaced by what `function` makes of it."""
 
-    A plan holds no tensor.
-    """
+    def mapped(value: Any) -> Any:
+        if isinstance(value, torch.Tensor | FP4Tensor):
+            return function(value)
+        return map_operands(function, value) if isinstance(value, Projection | Linear) else value
 
-    run: Callable[[Problem], Result]
-    explanation: Explanation
-    self_test: SelfTest | None = None  # unless we have run its kernels on this architecture
-    provisional: bool = False  # a better one may be had later, so it must not be kept
+    values = map(mapped, problem)  # type: ignore[call-overload]
+    return LinearList(values) if isinstance(problem, LinearList) else type(problem)(*values)  # type: ignore[return-value]

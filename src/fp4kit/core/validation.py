@@ -5,23 +5,24 @@ import torch
 from . import swizzles
 from .checks import check_blocks, check_broadcasts, check_device, check_dtype, check_name, check_tensor
 from .formats import FLOAT_DTYPES, FORMATS, ID_DTYPES, NVFP4
-from .problems import GATINGS, Dequantization, Gating, Linear, LinearList, MoE, Quantization
+from .problems import GATINGS, Dequantization, Gating, Linear, LinearList, MoE, Projection, Quantization
 from .tensor import FP4Tensor, check_global_scale, is_number
 
 
 def check_quantization(problem: Quantization) -> None:
-    x, format, rule, global_scale, scale_layout = problem
-    check_tensor("x", x, FLOAT_DTYPES)
-    check_name("format", format, FORMATS)
-    check_name("scale_layout", scale_layout, swizzles.SCALE_LAYOUTS)
-    spec = FORMATS[format]
-    check_blocks("x", x.shape, format, spec.block)
-    if rule is not None:
-        check_name(f"rule for {format}", rule, spec.rules)
-    if global_scale is not None:
+    check_tensor("x", problem.x, FLOAT_DTYPES)
+    check_name("format", problem.format, FORMATS)
+    check_name("scale_layout", problem.scale_layout, swizzles.SCALE_LAYOUTS)
+    spec = FORMATS[problem.format]
+    check_blocks("x", problem.x.shape, spec.name, spec.block)
+    if problem.rule is not None:
+        check_name(f"rule for {spec.name}", problem.rule, spec.rules)
+    if problem.global_scale is not None:
         if spec is not NVFP4:
-            raise ValueError(f"global_scale must be None for {format}, whose scales need none, got a value")
-        check_global_scale(global_scale, "x", x)
+            raise ValueError(
+                f"global_scale must be None for {spec.name}, whose scales need none, got a value"
+            )
+        check_global_scale(problem.global_scale, "x", problem.x)
 
 
 def check_dequantization(problem: Dequantization) -> None:
@@ -30,37 +31,38 @@ def check_dequantization(problem: Dequantization) -> None:
 
 
 def check_linear(problem: Linear) -> None:
-    x, w, bias, up, up_bias, activations, _, _, allow_fp8, offsets, _ = problem
-    w_name, bias_name = ("w", "bias") if up is None else ("gate", "gate_bias")
+    x, w, offsets = problem.x, problem.w, problem.offsets
+    activations, allow_fp8 = problem.prologue.activations, problem.prologue.allow_fp8
+    w_name, bias_name = ("gate", "gate_bias") if problem.gated else ("w", "bias")
     check_fp4(w_name, w)
     if offsets is not None:
         _check_offsets(offsets, w_name, w)
     elif w.ndim not in (2, 3):
         raise ValueError(f"{w_name} must have shape [N, K] or [L, N, K], got {tuple(w.shape)}")
-    _check_tokens(x, w_name, w, ("M",) if offsets is not None else (w.shape[0], "M") if w.ndim == 3 else None)
+    _check_x(x, w_name, w, ("M",) if offsets is not None else (w.shape[0], "M") if w.ndim == 3 else None)
     if activations is not None:
         check_name("activations", activations, FORMATS)
         if isinstance(x, FP4Tensor):
             raise ValueError(f"activations must be None when x is already an FP4Tensor, got {activations!r}")
         check_blocks("x", x.shape, activations, FORMATS[activations].block)
-    _check_bias(bias_name, bias, w_name, w)
-    if up is not None:
-        _check_up(up, up_bias, w)
+    _check_bias(bias_name, problem.projection.bias, w_name, w)
+    if problem.up is not None:
+        _check_up(problem.up, w)
     _check_result(problem)
     if not isinstance(allow_fp8, bool):
         raise TypeError(f"allow_fp8 must be True or False, got {type(allow_fp8).__name__} {allow_fp8!r}")
 
 
 def check_linear_list(problem: LinearList) -> None:
-    for product in problem:
-        check_linear(product)
-        check_device("every group", product.device, "the first", problem[0].device)
+    for entry in problem:
+        check_linear(entry)
+        check_device("every group", entry.device, "the first", problem.device)
 
 
 def check_moe(problem: MoE) -> None:
-    x, gate, up, down, ids, weights, gate_bias, up_bias, down_bias, _, activations, _, _ = problem
-    check_experts(gate, up, down, gate_bias, up_bias, down_bias, activations)
-    _check_tokens(x, "gate", gate, None)
+    x, ids, weights = problem.x, problem.ids, problem.weights
+    check_experts(problem.gate, problem.up, problem.down, problem.prologue.activations)
+    _check_x(x, "gate", problem.gate.w, None)
     check_tensor("topk_ids", ids, ID_DTYPES)
     check_device("topk_ids", ids.device, "x", x.device)
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
@@ -87,31 +89,23 @@ def check_linear_layer(weight: FP4Tensor, bias: torch.Tensor | None, activations
         check_blocks("weight", weight.shape, activations, FORMATS[activations].block)
 
 
-def check_experts(
-    gate: FP4Tensor,
-    up: FP4Tensor,
-    down: FP4Tensor,
-    gate_bias: torch.Tensor | None,
-    up_bias: torch.Tensor | None,
-    down_bias: torch.Tensor | None,
-    activations: str | None,
-) -> None:
-    check_fp4("gate", gate)
-    _check_stack("gate", gate)
-    _check_bias("gate_bias", gate_bias, "gate", gate)
-    _check_up(up, up_bias, gate)
-    check_fp4("down", down)
-    check_device("down", down.device, "gate", gate.device)
-    experts, inner, _ = gate.shape
-    if down.ndim != 3 or (down.shape[0], down.shape[2]) != (experts, inner):
+def check_experts(gate: Projection, up: Projection, down: Projection, activations: str | None) -> None:
+    check_fp4("gate", gate.w)
+    _check_stack("gate", gate.w)
+    _check_bias("gate_bias", gate.bias, "gate", gate.w)
+    _check_up(up, gate.w)
+    check_fp4("down", down.w)
+    check_device("down", down.w.device, "gate", gate.w.device)
+    experts, inner, _ = gate.w.shape
+    if down.w.ndim != 3 or (down.w.shape[0], down.w.shape[2]) != (experts, inner):
         raise ValueError(
-            f"down must have shape [{experts}, N, {inner}] for gate of shape {tuple(gate.shape)}, "
-            f"got {tuple(down.shape)}"
+            f"down must have shape [{experts}, N, {inner}] for gate of shape {tuple(gate.w.shape)}, "
+            f"got {tuple(down.w.shape)}"
         )
-    _check_bias("down_bias", down_bias, "down", down)
+    _check_bias("down_bias", down.bias, "down", down.w)
     if activations is not None:
         check_name("activations", activations, FORMATS)
-        for name, w in ("gate", gate), ("down", down):
+        for name, w in ("gate", gate.w), ("down", down.w):
             check_blocks(name, w.shape, activations, FORMATS[activations].block)
 
 
@@ -135,7 +129,7 @@ def gating_of(name: str, alpha: float | None, limit: float | None) -> Gating:
 def check_fp4(argument: str, value: object) -> None:
     if not isinstance(value, FP4Tensor):
         raise TypeError(f"{argument} must be an FP4Tensor, got {type(value).__name__}")
-    value._check()  # its attributes may have been replaced since it was made
+    value._check()  # Its attributes may have been replaced since it was made.
 
 
 def _check_stack(argument: str, w: FP4Tensor) -> None:
@@ -154,20 +148,20 @@ def _check_offsets(offsets: torch.Tensor, w_name: str, w: FP4Tensor) -> None:
         )
 
 
-def _check_up(up: FP4Tensor, up_bias: torch.Tensor | None, gate: FP4Tensor) -> None:
-    check_fp4("up", up)
-    check_device("up", up.device, "gate", gate.device)
-    if up.shape != gate.shape:
-        raise ValueError(f"up must have gate's shape {tuple(gate.shape)}, got {tuple(up.shape)}")
-    if up.format != gate.format:
-        raise ValueError(f"up must have gate's format {gate.format!r}, got {up.format!r}")
-    _check_bias("up_bias", up_bias, "up", up)
+def _check_up(up: Projection, gate: FP4Tensor) -> None:
+    check_fp4("up", up.w)
+    check_device("up", up.w.device, "gate", gate.device)
+    if up.w.shape != gate.shape:
+        raise ValueError(f"up must have gate's shape {tuple(gate.shape)}, got {tuple(up.w.shape)}")
+    if up.w.format != gate.format:
+        raise ValueError(f"up must have gate's format {gate.format!r}, got {up.w.format!r}")
+    _check_bias("up_bias", up.bias, "up", up.w)
 
 
-def _check_tokens(
+def _check_x(
     x: torch.Tensor | FP4Tensor, w_name: str, w: FP4Tensor, leading: tuple[int | str, ...] | None
 ) -> None:
-    """`leading` has a size or a name for each axis but the last. None allows any."""
+    """`leading` has a size or a name for each axis of x but the last. None allows any leading axes."""
     if isinstance(x, FP4Tensor):
         check_fp4("x", x)
     else:
@@ -198,8 +192,8 @@ def _check_bias(argument: str, bias: torch.Tensor | None, w_name: str, w: FP4Ten
 
 
 def _check_result(problem: Linear | MoE) -> None:
-    if problem.out_dtype is not None:
-        check_dtype("out_dtype", problem.out_dtype, FLOAT_DTYPES)
+    if problem.epilogue.out_dtype is not None:
+        check_dtype("out_dtype", problem.epilogue.out_dtype, FLOAT_DTYPES)
     if (out := problem.out) is None:
         return
     check_tensor("out", out, FLOAT_DTYPES)

@@ -1,7 +1,8 @@
-"""Plans that put a copy or a quantization round the plan for an easier problem."""
+"""Plans that add a copy or a quantization before or after the plan for an easier problem."""
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -9,16 +10,8 @@ import torch
 from ..backends.common import abi, conversions, linear_plans
 from ..backends.common.interface import Planner
 from ..backends.common.linear_plans import LinearPlan
-from ..core.problems import (
-    Dequantization,
-    Explanation,
-    Linear,
-    MoE,
-    Plan,
-    Problem,
-    Quantization,
-    Unpermute,
-)
+from ..core.plans import Explanation, Plan
+from ..core.problems import Dequantization, Linear, MoE, Problem, Quantization, Unpermute, map_operands
 from ..core.tensor import FP4Tensor
 
 _HasOut = TypeVar("_HasOut", Linear, MoE, Unpermute)
@@ -28,24 +21,24 @@ def quantizing_first(
     problem: Linear, scale_layout: str, plan_quantization: Planner, plan_linear: Planner
 ) -> LinearPlan:
     if scale_layout != "plain" and problem.x.ndim != 2 + problem.batch_axes:
-        return _flattening_tokens(problem, plan_linear)  # or each matrix of them would be padded
-    dtype = problem.result_dtype
+        # The layout would pad each matrix of x on its own.
+        return _flattening_x(problem, plan_linear)
+    # The result keeps the dtype of the float x.
+    prologue = problem.prologue._replace(activations=None)
+    epilogue = problem.epilogue._replace(out_dtype=problem.result_dtype)
 
-    def as_quantization(problem: Linear) -> Quantization:
-        assert isinstance(problem.x, torch.Tensor)
-        assert problem.activations is not None
-        return Quantization(problem.x, problem.activations, None, None, scale_layout)
+    def quantization(p: Linear) -> Quantization:
+        return p.prologue.quantization(p.x, scale_layout)
 
-    def with_tokens(problem: Linear, tokens: FP4Tensor) -> Linear:
-        _, w, bias, up, up_bias, _, _, out, allow_fp8, offsets, gating = problem
-        return Linear(tokens, w, bias, up, up_bias, None, dtype, out, allow_fp8, offsets, gating)
+    def with_x(p: Linear, x: FP4Tensor) -> Linear:
+        return Linear(x, p.projection, p.up, prologue, epilogue, p.offsets, p.out)
 
-    blank_tokens = conversions.quantization_allocator(as_quantization(problem))(None)
-    multiply = plan_linear(with_tokens(problem, blank_tokens))
-    quantize = plan_quantization(as_quantization(problem))
+    blank_x = conversions.quantization_allocator(quantization(problem))(None)
+    multiply = plan_linear(with_x(problem, blank_x))
+    quantize = plan_quantization(quantization(problem))
     launches = quantize.explanation.launches or ("the reference's quantize",)
     return Plan(
-        lambda problem: multiply.run(with_tokens(problem, quantize.run(as_quantization(problem)))),
+        lambda p: multiply.run(with_x(p, quantize.run(quantization(p)))),
         _with_launches(multiply.explanation, before=launches),
     )
 
@@ -68,14 +61,11 @@ def shares_scale_tiles(value: object) -> TypeGuard[FP4Tensor]:
 
 def separating_scales(problem: Any, planner: Planner) -> Plan[Any, Any]:
     """Kernels step from one matrix to the next by a stride, so each must have whole tiles of scales."""
-    names = [name for name, value in problem._asdict().items() if shares_scale_tiles(value)]
 
-    def separated(problem: Any) -> Any:
-        stacks: dict[str, FP4Tensor] = {name: getattr(problem, name) for name in names}
-        return problem._replace(
-            **{name: q._like(q.codes, q._scale_bytes(), q.global_scale) for name, q in stacks.items()}
-        )
+    def separate(q: Any) -> Any:
+        return q._like(q.codes, q._scale_bytes(), q.global_scale) if shares_scale_tiles(q) else q
 
+    separated = partial(map_operands, separate)
     plan = planner(separated(problem))
     copy = "a copy of aiter's scales, as their matrices' rows are no multiple of 32"
     explanation = _with_launches(plan.explanation, before=(copy,))
@@ -83,7 +73,7 @@ def separating_scales(problem: Any, planner: Planner) -> Plan[Any, Any]:
 
 
 def quantizing_as_one_matrix(problem: Quantization, planner: Planner) -> Plan[Quantization, FP4Tensor]:
-    """For a layout that pads a stack once. The kernels would pad each of its matrices."""
+    """aiter's layout pads a stack once, but the kernels would pad each of its matrices."""
 
     def flat(problem: Quantization) -> Quantization:
         x, global_scale = problem.x.detach(), problem.global_scale
@@ -114,8 +104,8 @@ def copying_to_out(problem: _HasOut, planner: Planner) -> Plan[_HasOut, torch.Te
 
 
 def guarding_out(problem: Any, plan: Plan[Any, torch.Tensor], plan_apart: Planner) -> Plan[Any, torch.Tensor]:
-    """Some blocks write while others still read, so an `out` that overlaps an input is filled afterwards."""
-    read_last: Callable[..., Any] = linear_plans.tensors if isinstance(problem, Linear) else _choices
+    """Some thread blocks write while others still read, so an `out` that overlaps an input gets a copy."""
+    read_last: Callable[..., Any] = linear_plans.tensors if isinstance(problem, Linear) else _routing
     out_span, inputs = abi.span(problem.out), enumerate(read_last(problem, None))
     spans = [(at, abi.span(tensor)) for at, tensor in inputs if tensor is not None]
 
@@ -132,11 +122,12 @@ def guarding_out(problem: Any, plan: Plan[Any, torch.Tensor], plan_apart: Planne
     return Plan(run, plan.explanation)
 
 
-def _choices(problem: MoE, _: None) -> tuple[torch.Tensor, ...]:
+def _routing(problem: MoE, _: None) -> tuple[torch.Tensor, ...]:
+    """An MoE layer has read its other inputs before its last kernel writes `out`."""
     return problem.ids, problem.weights
 
 
-def _flattening_tokens(problem: Linear, planner: Planner) -> LinearPlan:
+def _flattening_x(problem: Linear, planner: Planner) -> LinearPlan:
     if problem.out is not None:
         return copying_to_out(problem, planner)
     shape = problem.result_shape

@@ -1,6 +1,7 @@
-"""Recognizes a call like an earlier one, in a fraction of the time that its signature takes.
+"""Recognizes a call that is like an earlier one, in a fraction of the time that building its signature takes.
 
-Two calls have one signature if their outlines are equal and the guard of one accepts the other's tensors.
+A guard is torch's C++ comparison of tensors' metadata. A key holds what a guard cannot see. Two calls have
+the same signature if their keys are equal and the guard of one accepts the other's tensors.
 """
 
 import operator
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..core.problems import Gating
+from ..core.problems import Epilogue, Gating, Projection, Prologue
 from ..core.tensor import FP4Tensor
 from ..core.torch_internals import tensor_guard
 from ..runtime.contexts import current_share
@@ -20,11 +21,14 @@ ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 OPTION_TYPES = (bool, str, torch.dtype, Gating)
 
 
-def outline(problem: Iterable[Any], backend: str | None) -> tuple[Hashable, list[torch.Tensor]] | None:
-    """What a guard cannot see, and the tensors for it; or None if the call is too unusual for one."""
+def key_and_tensors(
+    problem: Iterable[Any], backend: str | None
+) -> tuple[Hashable, list[torch.Tensor]] | None:
+    """The call's key and the tensors for its guard, or None if the call is too unusual for a guard."""
     parts: list[Hashable] = [backend, torch.is_grad_enabled()]
     tensors: list[torch.Tensor] = []
-    for value in problem:
+    values = list(problem)
+    for value in values:  # The fields of a projection join the end of the list.
         if value is None:
             parts.append(None)
         elif (kind := type(value)) is FP4Tensor:
@@ -36,6 +40,14 @@ def outline(problem: Iterable[Any], backend: str | None) -> tuple[Hashable, list
         elif kind in ORDINARY_TYPES:
             parts.append(torch.Tensor)
             tensors.append(value)
+        elif kind is Projection:
+            parts.append(Projection)
+            values += value
+        elif kind is Prologue or kind is Epilogue:
+            for option in value:  # Their types matter, since 1 would pass for True.
+                if option is not None and type(option) not in OPTION_TYPES:
+                    return None
+            parts.append(value)
         elif kind in OPTION_TYPES:
             parts.append(value)
         else:
@@ -45,9 +57,9 @@ def outline(problem: Iterable[Any], backend: str | None) -> tuple[Hashable, list
             # TensorGuards aborts the process on a tensor that has no strides.
             if type(tensor) not in ORDINARY_TYPES or tensor.is_nested:
                 return None
-            parts.append(tensor.numel())  # only to keep the guards of one outline few
+            parts.append(tensor.numel())  # This only keeps the guards of one key few.
             parts.append(tensor.data_ptr() & 15)
-    except RuntimeError:  # it has no plain memory
+    except RuntimeError:  # The tensor has no plain memory.
         return None
     if tensors and tensors[0].is_cuda:
         parts.append(current_share(tensors[0].get_device()))
@@ -57,7 +69,7 @@ def outline(problem: Iterable[Any], backend: str | None) -> tuple[Hashable, list
 def guard(tensors: Sequence[torch.Tensor]) -> Guard:
     """Accepts tensors of these types, shapes, strides, dtypes, devices, `requires_grad` and dispatch keys.
 
-    The keys tell a lazy negation. A guard holds no tensor.
+    The dispatch keys show a lazy negation. A guard holds no tensor.
     """
     if len(set(map(id, tensors))) == len(tensors):
         return tensor_guard(tensors)

@@ -5,7 +5,19 @@ from typing import Any, Generic
 
 import torch
 
-from ..core.problems import Dequantization, Linear, LinearList, MoE, Plan, Problem, Quantization, Result
+from ..core import validation
+from ..core.plans import Plan, Result
+from ..core.problems import (
+    Dequantization,
+    Epilogue,
+    Linear,
+    LinearList,
+    MoE,
+    Problem,
+    Projection,
+    Prologue,
+    Quantization,
+)
 from ..core.tensor import FP4Tensor
 from ..core.torch_internals import tensor_guards_work
 from ..runtime.device import share_of
@@ -14,53 +26,53 @@ from .guards import OPTION_TYPES, ORDINARY_TYPES
 
 # A server meets a new signature with every new token count, so the cache must not grow for ever.
 _MAX_ENTRIES = 32768
-_MAX_GUARDS = 8  # for one outline; trying more would take longer than the signature
+_MAX_GUARDS = 8  # Trying more guards for one key would take longer than building the signature.
 
 
-class _MoreThanBytes(Exception):
+class _NeedsOperator(Exception):
     """A tensor means something that a kernel, which sees only memory, would miss."""
 
 
 class PlanCache(Generic[Problem, Result]):
-    """Checks and plans a kind of problem once for each signature."""
+    """Checks and plans one type of problem, once for each signature."""
 
-    def __init__(self) -> None:
-        # A signature leads to its plan, and an outline, which is always longer, to (guard, plan) pairs.
+    def __init__(self, check: Callable[[Problem], None]) -> None:
+        self._check = check
+        # A signature leads to its plan. A guard key, which is always longer, leads to (guard, plan) pairs.
         self._plans: dict[Hashable, Any] = {}
 
-    def plan(self, problem: Problem, check: Callable[[Problem], None]) -> Plan[Problem, Result]:
-        key = _key(problem, eager=False)  # type: ignore[arg-type]
-        return self._plans.get(key) or self._add_plan(key, problem, check)
+    def run(self, problem: Problem) -> Result:
+        return self.plan(problem).run(problem)
 
-    def eager_plan(self, problem: Problem, check: Callable[[Problem], None]) -> Plan[Problem, Result] | None:
+    def plan(self, problem: Problem) -> Plan[Problem, Result]:
+        key = _key(problem, eager=False)  # type: ignore[arg-type]
+        return self._plans.get(key) or self._add_plan(key, problem)
+
+    def eager_plan(self, problem: Problem) -> Plan[Problem, Result] | None:
         """The plan, or None if one of the tensors must go through the operator."""
-        outlined = guards.outline(problem, routing.forced.get())  # type: ignore[arg-type]
-        if outlined is None:
-            return self._eager_plan_by_signature(problem, check)
-        outline, tensors = outlined
-        known: tuple[tuple[guards.Guard, Plan[Problem, Result]], ...] = self._plans.get(outline, ())
+        found = guards.key_and_tensors(problem, routing.forced.get())  # type: ignore[arg-type]
+        if found is None:
+            return self._eager_plan_by_signature(problem)
+        key, tensors = found
+        known: tuple[tuple[guards.Guard, Plan[Problem, Result]], ...] = self._plans.get(key, ())
         for accepts, known_plan in known:
             if accepts(*tensors):
                 return known_plan
-        plan = self._eager_plan_by_signature(problem, check)
+        plan = self._eager_plan_by_signature(problem)
         if plan is not None and not plan.provisional and len(known) < _MAX_GUARDS and tensor_guards_work():
-            self._remember(outline, (*known, (guards.guard(tensors), plan)))
+            self._remember(key, (*known, (guards.guard(tensors), plan)))
         return plan
 
-    def _eager_plan_by_signature(
-        self, problem: Problem, check: Callable[[Problem], None]
-    ) -> Plan[Problem, Result] | None:
+    def _eager_plan_by_signature(self, problem: Problem) -> Plan[Problem, Result] | None:
         try:
             key = _key(problem, eager=True)  # type: ignore[arg-type]
-        except _MoreThanBytes:
+        except _NeedsOperator:
             return None
-        return self._plans.get(key) or self._add_plan(key, problem, check)
+        return self._plans.get(key) or self._add_plan(key, problem)
 
-    def _add_plan(
-        self, key: Hashable, problem: Problem, check: Callable[[Problem], None]
-    ) -> Plan[Problem, Result]:
-        check(problem)
-        plan = routing.Router(lambda other: self.plan(other, check)).plan(problem)
+    def _add_plan(self, key: Hashable, problem: Problem) -> Plan[Problem, Result]:
+        self._check(problem)
+        plan = routing.Router(self.plan).plan(problem)
         if not plan.provisional:
             self._remember(key, plan)
         return plan
@@ -73,13 +85,14 @@ class PlanCache(Generic[Problem, Result]):
 
 def _key(problem: Sequence[Any], eager: bool) -> Hashable:
     """A plan also depends on the back end that is forced, and on the caller's share of the GPU."""
+    # The arguments are not checked yet, so the first one may be anything.
     device = getattr(problem[0], "device", None) if problem else None
     share = share_of(device) if isinstance(device, torch.device) else None
     return routing.forced.get(), share, _signature(problem, eager)
 
 
 def _signature(values: Iterable[Any], eager: bool) -> Hashable:
-    """All that checks and plans may depend on: never an address beyond its alignment, nor any content."""
+    """Everything that checks and plans may depend on. That includes alignment, but no address or content."""
     parts: list[Hashable] = []
     for value in values:
         if value is None:
@@ -87,28 +100,28 @@ def _signature(values: Iterable[Any], eager: bool) -> Hashable:
         elif type(value) in ORDINARY_TYPES or (not eager and isinstance(value, torch.Tensor)):
             # Only the operator records a call for the backward pass.
             if eager and (value.is_neg() or (value.requires_grad and torch.is_grad_enabled())):
-                raise _MoreThanBytes
+                raise _NeedsOperator
             try:
                 parts.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15))
-            except RuntimeError:  # it has no plain memory
+            except RuntimeError:  # The tensor has no plain memory.
                 parts.append(object())
         elif isinstance(value, FP4Tensor):
             tensors = _signature((value.codes, value.scales, value.global_scale), eager)
             parts.append((tensors, value.format, value.scale_layout, value.code_layout))
         elif isinstance(value, OPTION_TYPES):
             parts.append(value)
-        elif isinstance(value, torch.Tensor):  # a subclass, in an eager call
-            raise _MoreThanBytes
-        elif isinstance(value, Linear):
+        elif isinstance(value, torch.Tensor):  # It is a subclass, in an eager call.
+            raise _NeedsOperator
+        elif isinstance(value, Linear | Projection | Prologue | Epilogue):
             parts.append(_signature(value, eager))
         else:
-            parts.append(object())  # a new object matches no plan
+            parts.append(object())  # A new object matches no plan.
     return tuple(parts)
 
 
-linear = PlanCache[Linear, torch.Tensor]()
-linear_list = PlanCache[LinearList, list[torch.Tensor]]()
-moe = PlanCache[MoE, torch.Tensor]()
-quantize = PlanCache[Quantization, FP4Tensor]()
-dequantize = PlanCache[Dequantization, torch.Tensor]()
+linear = PlanCache[Linear, torch.Tensor](validation.check_linear)
+linear_list = PlanCache[LinearList, list[torch.Tensor]](validation.check_linear_list)
+moe = PlanCache[MoE, torch.Tensor](validation.check_moe)
+quantize = PlanCache[Quantization, FP4Tensor](validation.check_quantization)
+dequantize = PlanCache[Dequantization, torch.Tensor](validation.check_dequantization)
 ALL = linear, linear_list, moe, quantize, dequantize

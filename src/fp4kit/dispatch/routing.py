@@ -1,4 +1,4 @@
-"""Chooses a problem's back end: the first that has kernels for the device, takes it and is sound."""
+"""Gives a problem to the first back end that suits the device, accepts it and passes its self-test."""
 
 import contextlib
 import os
@@ -22,28 +22,27 @@ from ..backends.common.interface import (
     Planner,
 )
 from ..core.checks import check_name
+from ..core.plans import Explanation, Plan
 from ..core.problems import (
     Dequantization,
-    Explanation,
     Linear,
     LinearList,
     MoE,
     Permute,
-    Plan,
     Quantization,
     Unpermute,
+    operands,
 )
-from ..core.tensor import FP4Tensor
 from ..runtime.device import is_gpu
 from . import adapters, selftest
 
 _BY_PREFERENCE = cuda.BACKEND, triton.VENDOR, triton.NATIVE, triton.PORTABLE, cpu.BACKEND
 _BACKENDS = {backend.name: backend for backend in _BY_PREFERENCE}
 NAMES = (*_BACKENDS, "reference")
-_DEFINITIONS: dict[type, Callable[[Any], Any]] = {
+_REFERENCES: dict[type, Callable[[Any], Any]] = {
     Linear: reference.linear,
-    Quantization: lambda problem: reference.quantize(*problem),
-    Dequantization: lambda problem: reference.dequantize(*problem),
+    Quantization: lambda problem: reference.quantize(**problem._asdict()),
+    Dequantization: lambda problem: reference.dequantize(**problem._asdict()),
     Permute: reference.permute,
     Unpermute: reference.unpermute,
 }
@@ -80,7 +79,7 @@ def use_backend(name: str | None) -> Iterator[None]:
 def usable(device: torch.device) -> list[str]:
     """The back ends that have kernels for a device, the forced one first."""
     first = forced.get()
-    if first == "reference" or device.type == "meta":  # shapes alone need no kernel
+    if first == "reference" or device.type == "meta":  # Shapes alone need no kernel.
         return []
     names = [name for name, backend in _BACKENDS.items() if backend.obstacle(device) is None]
     if first is not None and first not in names:
@@ -90,7 +89,7 @@ def usable(device: torch.device) -> list[str]:
 
 
 def _last_obstacle(device: torch.device) -> str | None:
-    """Names what a user can install, or else says why the device has nothing."""
+    """Names what a user can install, or else says why the device has no kernels."""
     if is_gpu(device):
         return triton.PORTABLE.obstacle(device)
     if device.type == "cpu":
@@ -99,27 +98,25 @@ def _last_obstacle(device: torch.device) -> str | None:
 
 
 def _is_empty(problem: Any) -> bool:
-    if isinstance(problem, LinearList):
-        return any(map(_is_empty, problem))
-    return any(0 in value.shape for value in problem if isinstance(value, torch.Tensor | FP4Tensor))
+    return any(0 in operand.shape for operand in operands(problem))
 
 
 class Router:
-    """Plans one problem, and those that it leads to."""
+    """Plans one problem, and the smaller problems that its plan is made of."""
 
     def __init__(self, cached_plan: Planner) -> None:
         self._cached_plan = cached_plan
         self._postponed = False
 
     def plan(self, problem: Any) -> Plan[Any, Any]:
-        device, passed_over = problem[0].device, []
+        device, passed_over = problem.device, []
         names = usable(device)
-        if any(map(adapters.shares_scale_tiles, problem)):
+        if any(map(adapters.shares_scale_tiles, operands(problem))):
             return adapters.separating_scales(problem, self.plan)
         if type(problem) in _COMPOSITES:
             return self._plan_composite(problem, names[:1] if forced.get() else names)
         if _is_empty(problem):
-            return self._by_definition(problem, "an input is empty")
+            return self._on_reference(problem, "an input is empty")
         for name in names:
             try:
                 plan = self._plan_on(_BACKENDS[name], problem)
@@ -130,16 +127,19 @@ class Router:
             reasons = "; not ".join((plan.explanation.reason, *passed_over))
             return Plan(plan.run, replace(plan.explanation, reason=reasons), provisional=self._postponed)
         if forced.get() == "reference":
-            return self._by_definition(problem, "it is forced")
+            return self._on_reference(problem, "it is forced")
         if self._postponed and isinstance(problem, Linear) and problem.offsets is not None:
             raise RuntimeError(
                 "fp4kit's kernel for these groups is untested, and a graph can capture neither its test nor "
                 "the reference. Make the same call once before capturing it."
             )
-        return self._by_definition(problem, "; ".join(filter(None, (*passed_over, _last_obstacle(device)))))
+        return self._on_reference(problem, "; ".join(filter(None, (*passed_over, _last_obstacle(device)))))
 
     def _plan_composite(self, problem: Any, names: list[str]) -> Plan[Any, Any]:
-        """No other back end is asked for the whole if one is forced, or it could take the parts from that."""
+        """Asks each back end to take the whole problem, and otherwise plans its steps one by one.
+
+        If a back end is forced, `names` has no other, since another could take the steps away from it.
+        """
         plan = None
         for name in [] if _is_empty(problem) else names:
             try:
@@ -151,15 +151,15 @@ class Router:
             plan = adapters.guarding_out(problem, plan, self._cached_plan)
         return Plan(plan.run, plan.explanation, provisional=self._postponed)
 
-    def _by_definition(self, problem: Any, reason: str) -> Plan[Any, Any]:
+    def _on_reference(self, problem: Any, reason: str) -> Plan[Any, Any]:
         explanation = Explanation("reference", "torch", reason)
-        return Plan(_DEFINITIONS[type(problem)], explanation, provisional=self._postponed)
+        return Plan(_REFERENCES[type(problem)], explanation, provisional=self._postponed)
 
     def _plan_on(self, backend: Backend, problem: Any) -> Plan[Any, Any]:
-        is_product, again = isinstance(problem, Linear), partial(self._plan_on, backend)
+        is_linear, again = isinstance(problem, Linear), partial(self._plan_on, backend)
         if type(problem) not in backend.planners:
             raise Declined("it has no kernels for this op")
-        if is_product and backend.name != forced.get() and (reluctance := backend.reluctance(problem)):
+        if is_linear and backend.name != forced.get() and (reluctance := backend.reluctance(problem)):
             raise Declined(reluctance)
         if isinstance(problem, Quantization) and problem.scale_layout == "aiter" and problem.x.ndim > 2:
             return adapters.quantizing_as_one_matrix(problem, again)
@@ -173,6 +173,6 @@ class Router:
             return adapters.copying_to_out(problem, again)
         if plan.self_test is not None:
             selftest.require_pass(problem, plan.explanation, plan.self_test)
-        if is_product and problem.out is not None:
+        if is_linear and problem.out is not None:
             return adapters.guarding_out(problem, plan, self._cached_plan)
         return plan

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..backends.common.interface import Declined
-from ..core.problems import Explanation, SelfTest
+from ..core.plans import Explanation, SelfTest
 from ..core.torch_internals import disable_current_modes
 from ..reference import verify
 from ..runtime.device import device_name, flushes_subnormals
@@ -47,7 +47,7 @@ if hasattr(os, "register_at_fork"):
 def require_pass(problem: Any, explanation: Explanation, self_test: SelfTest) -> None:
     """Raises Declined if the kernels fail, now or earlier."""
     subject, traits = (
-        _Subject(problem[0].device, self_test.kernels),
+        _Subject(problem.device, self_test.kernels),
         (selftest_inputs.traits(problem), self_test.mode),
     )
     name = f"{explanation.backend} {explanation.kernel}"
@@ -83,10 +83,10 @@ def failures(device: torch.device) -> list[str]:
 
 def _failure(problem: Any, self_test: SelfTest) -> str | None:
     try:
-        with _undisturbed(problem[0].device):
+        with _undisturbed(problem.device):
             # A new seed each time, or an unwritten result could find the last test's in its memory.
             on_host = selftest_inputs.like(problem, self_test.sizes, seed=len(_passes) + len(_failures))
-            small = verify.moved(on_host, problem[0].device)
+            small = verify.moved(on_host, problem.device)
             verify.judge(on_host, self_test.plan(small).run(small), finite=False)
     except torch.OutOfMemoryError:
         raise

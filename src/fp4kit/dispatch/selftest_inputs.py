@@ -9,50 +9,61 @@ from .. import layouts
 from ..backends.common import linear_lists
 from ..core import swizzles
 from ..core.formats import FORMATS
-from ..core.problems import Dequantization, Linear, LinearList, Permute, Quantization, Sizes, Unpermute
+from ..core.plans import Sizes
+from ..core.problems import (
+    Dequantization,
+    Linear,
+    LinearList,
+    Permute,
+    Projection,
+    Quantization,
+    Unpermute,
+    map_operands,
+)
 from ..core.tensor import FP4Tensor
 
 _BATCH = 2
 _EXPERTS = 5
-_TOP_K = 5  # runs both the body and the rest of a loop that is unrolled by four
+_TOP_K = 5  # This runs both the body and the remainder of a loop that is unrolled by four.
 _AITER_ROWS = 16
 # A row's scale bytes lie in a narrow band, so that no large scale hides a small one's error. The bands of a
-# product cover every positive E4M3 value, and E8M0's on both sides of the byte's top bit.
+# matmul cover every positive E4M3 value, and E8M0's on both sides of the byte's top bit.
 _BAND = 8
 _SCALE_BYTES = {"nvfp4": (0, 0x7F), "mxfp4": (112, 138)}
-_TOKEN_SCALE_BYTES = {"nvfp4": (0, 0x7F), "mxfp4": (112, 132)}
+_X_SCALE_BYTES = {"nvfp4": (0, 0x7F), "mxfp4": (112, 132)}
 _NAN_BYTE = {"nvfp4": 0x7F, "mxfp4": 0xFF}
 
 
 def traits(problem: Any) -> Hashable:
-    """What its miniatures take from a problem."""
+    """What the small problem takes from the real one. Problems with equal traits share a self-test."""
 
     def of(value: Any) -> Hashable:
         if isinstance(value, FP4Tensor):
             return value.format, value.scale_layout, value.code_layout, _scale_axes(value.global_scale)
-        return value.dtype if isinstance(value, torch.Tensor) else value
+        return str(value.dtype)
 
     if isinstance(problem, LinearList):
         return traits(problem[0])
     if isinstance(problem, Permute | Unpermute):
-        return tuple(of(value) for value in problem if not isinstance(value, int))
+        return map_operands(of, problem._replace(experts=0))
     if isinstance(problem, Linear):
-        return *map(of, problem._replace(out=None, out_dtype=problem.result_dtype)), problem.w.ndim
-    return tuple(map(of, problem))
+        epilogue = problem.epilogue._replace(out_dtype=problem.result_dtype)
+        return map_operands(of, problem._replace(out=None, epilogue=epilogue)), problem.w.ndim
+    return map_operands(of, problem)  # type: ignore[no-any-return]
 
 
 def like(problem: Any, sizes: Sizes, seed: int) -> Any:
     random = _Random(seed)
     if isinstance(problem, Linear):
-        return _product(problem, sizes, random)
+        return _linear(problem, sizes, random)
     if isinstance(problem, LinearList):
         # Each place in the list is a branch of the kernel.
         fillers = (Sizes(tokens, 24, 192) for tokens in range(2, linear_lists.capacity(len(problem))))
-        entries = sizes, Sizes(5, 2 * sizes.rows, 192), *fillers
-        return LinearList(_listed(problem[0], own, random) for own in entries)
+        entries = sizes, Sizes(5, 2 * sizes.n, 192), *fillers
+        return LinearList(_list_entry(problem[0], own, random) for own in entries)
     if isinstance(problem, Permute | Unpermute):
         return _routed(problem, sizes, random)
-    shape = _BATCH, sizes.rows, sizes.k
+    shape = _BATCH, sizes.n, sizes.k
     if isinstance(problem, Dequantization):
         return problem._replace(q=random.fp4(problem.q, random.finite_scales(problem.q, shape)))
     assert isinstance(problem, Quantization)
@@ -60,59 +71,51 @@ def like(problem: Any, sizes: Sizes, seed: int) -> Any:
     values = random.integers(-48, 49, shape) * 2.0 ** random.integers(-20, 1, (*shape[:-1], 1))
     values[0] *= 1 + random.uniform(shape[1:])
     values[0, 0, 0], values[0, 1, 0], values[0, 2] = torch.nan, torch.inf, 0
-    if problem.scale_layout == "aiter":  # a kernel gets such a stack as one matrix
+    if problem.scale_layout == "aiter":  # A kernel gets such a stack as one matrix.
         values = values.flatten(0, -2)
     global_scale = None if problem.global_scale is None else random.global_scale(values.shape[:-1])
     return problem._replace(x=values.to(problem.x.dtype), global_scale=global_scale)
 
 
-def _product(problem: Linear, sizes: Sizes, random: "_Random") -> Linear:
+def _linear(problem: Linear, sizes: Sizes, random: "_Random") -> Linear:
     batch = matrices = (_BATCH,) * problem.batch_axes
-    x, w, bias, up, up_bias, *_ = problem
-    multiple = _AITER_ROWS if isinstance(x, FP4Tensor) and x.code_layout == "aiter" else 1
-    tokens = sizes.tokens
-    if problem.offsets is not None:  # one group is empty, and some rows have none
-        ends = 3, 3, 3 + tokens, 12 + tokens
+    x, m = problem.x, sizes.m
+    if problem.grouped:  # One group is empty, and the last rows belong to no group.
+        ends = 3, 3, 3 + m, 12 + m
         problem = problem._replace(offsets=torch.tensor(ends, dtype=torch.int32, device="cpu"))
-        tokens, matrices = ends[-1] + 2, (len(ends),)
-    x_shape, w_shape = (*batch, tokens + -tokens % multiple, sizes.k), (*matrices, sizes.rows, sizes.k)
+        m, matrices = ends[-1] + 2, (len(ends),)
+    if isinstance(x, FP4Tensor) and x.code_layout == "aiter":
+        m += -m % _AITER_ROWS
+    x_shape = *batch, m, sizes.k
+    w_shape = *matrices, sizes.n, sizes.k
 
-    def weights(w: Any) -> Any:
-        return (
-            None
-            if w is None
-            else random.fp4(w, _with_rare_scales(random.bands(w, w_shape, _SCALE_BYTES), w.format))
-        )
-
-    def biases(bias: Any) -> Any:
-        """Half are zero, as they would hide a small row's error."""
-        return (
-            None
-            if bias is None
-            else (random.floats(w_shape[:-1]) * random.integers(0, 2, w_shape[:-1])).to(bias.dtype)
-        )
+    def small(real: Projection) -> Projection:
+        scales = _with_rare_scales(random.bands(real.w, w_shape, _SCALE_BYTES), real.w.format)
+        w = random.fp4(real.w, scales)
+        if real.bias is None:
+            return Projection(w)
+        # Half of the biases are zero, since a bias would hide the error of a small row.
+        bias = random.floats(w_shape[:-1]) * random.integers(0, 2, w_shape[:-1])
+        return Projection(w, bias.to(real.bias.dtype))
 
     if isinstance(x, FP4Tensor):
-        x = random.fp4(x, random.bands(x, x_shape, _TOKEN_SCALE_BYTES))
+        x = random.fp4(x, random.bands(x, x_shape, _X_SCALE_BYTES))
     else:
         x = random.floats(x_shape).to(x.dtype)
-    return problem._replace(
-        x=x, w=weights(w), bias=biases(bias), up=weights(up), up_bias=biases(up_bias), out=None
-    )
+    projection = small(problem.projection)
+    return problem._replace(x=x, projection=projection, up=problem.up and small(problem.up), out=None)
 
 
-def _listed(model: Linear, sizes: Sizes, random: "_Random") -> Linear:
-    product = _product(model, sizes, random)
-    return product._replace(
-        out=torch.full(product.result_shape, 1e4, dtype=product.result_dtype, device="cpu")
-    )
+def _list_entry(real: Linear, sizes: Sizes, random: "_Random") -> Linear:
+    entry = _linear(real, sizes, random)
+    return entry._replace(out=torch.full(entry.result_shape, 1e4, dtype=entry.result_dtype, device="cpu"))
 
 
 def _routed(problem: Permute | Unpermute, sizes: Sizes, random: "_Random") -> Permute | Unpermute:
     """`sizes.k` is the length of a row."""
-    ids = random.integers(-1, _EXPERTS, (sizes.tokens, _TOP_K)).to(problem.ids.dtype)
+    ids = random.integers(-1, _EXPERTS, (sizes.m, _TOP_K)).to(problem.ids.dtype)
     if isinstance(problem, Permute):
-        x, shape = problem.x, (sizes.tokens, sizes.k)
+        x, shape = problem.x, (sizes.m, sizes.k)
         if isinstance(x, FP4Tensor):
             return Permute(random.fp4(x, random.finite_scales(x, shape)), ids, _EXPERTS)
         return Permute(random.floats(shape).to(x.dtype), ids, _EXPERTS)
@@ -123,9 +126,9 @@ def _routed(problem: Permute | Unpermute, sizes: Sizes, random: "_Random") -> Pe
 
 
 def _with_rare_scales(scales: torch.Tensor, format: str) -> torch.Tensor:
-    """Those that take other paths: NaN, and a negative one or one far from the rest of its row."""
+    """Adds the scales that take other paths: a NaN, and one that is negative or far from its row's others."""
     scales[..., 17, 5] = _NAN_BYTE[format]
-    # In one matrix only: its neighbours are computed again, which hides the tensor cores' results.
+    # Only one matrix gets the second, as a slow path computes its neighbours, which hides the fast one's.
     first = scales[0] if scales.ndim == 3 else scales
     first[1, 9] = first[1, 9] + 0x80 if format == "nvfp4" else 90
     return scales
@@ -136,7 +139,7 @@ def _blocks(q: FP4Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _scale_axes(global_scale: torch.Tensor | None) -> bool | None:
-    """Whether it has any."""
+    """Whether the global scale has more than one element, or None if there is no global scale."""
     return None if global_scale is None else global_scale.numel() > 1
 
 
@@ -167,7 +170,7 @@ class _Random:
         return scales.masked_fill(scales == _NAN_BYTE[q.format], 0)
 
     def fp4(self, model: FP4Tensor, scales: torch.Tensor) -> FP4Tensor:
-        """With random codes for these plain scale bytes."""
+        """A tensor in the format and layouts of `model`, with these plain scale bytes and random codes."""
         (*rows, blocks), has_axes, scales = scales.shape, _scale_axes(model.global_scale), scales.byte()
         codes = self.integers(0, 256, (*rows, blocks * FORMATS[model.format].block // 2)).byte()
         if model.code_layout == "aiter":

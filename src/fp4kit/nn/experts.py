@@ -4,7 +4,7 @@ import torch
 
 from .. import reference
 from ..core import validation
-from ..core.problems import MoE
+from ..core.problems import MoE, Projection
 from ..core.tensor import FP4Tensor
 from ..ops import unfused_moe
 from ..ops.functional import dequantize, moe
@@ -43,7 +43,9 @@ class FP4Experts(FP4Module, Experts):
     ) -> None:
         super().__init__()
         biases = gate_bias, up_bias, down_bias
-        validation.check_experts(gate, up, down, *biases, activations)
+        validation.check_experts(
+            Projection(gate, gate_bias), Projection(up, up_bias), Projection(down, down_bias), activations
+        )
         validation.gating_of(gating, swiglu_alpha, swiglu_limit)
         if not isinstance(activation_scales, tuple | list) or len(activation_scales) != len(_PREFIXES):
             raise TypeError("activation_scales must be a tuple of three, for gate, up and down")
@@ -115,7 +117,9 @@ class FP4Experts(FP4Module, Experts):
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, common_scale: CommonScale | None
     ) -> torch.Tensor:
         """For what `moe` does not take: global scales for the activations, or another activation."""
-        validation.check_moe(MoE(x, self.gate, self.up, self.down, ids, weights))
+        validation.check_moe(
+            MoE(x, Projection(self.gate), Projection(self.up), Projection(self.down), ids, weights)
+        )
         if not torch.compiler.is_compiling():
             reference.check_ids(ids, len(self.gate))
         gating = validation.gating_of(self.gating, self.swiglu_alpha, self.swiglu_limit)

@@ -1,13 +1,17 @@
 """The public functions."""
 
+from collections.abc import Callable
+
 import torch
 
 from ..core import validation
 from ..core.checks import check_tensor
 from ..core.formats import FLOAT_DTYPES, ID_DTYPES
-from ..core.problems import Dequantization, Explanation, Gating, Linear, MoE, Quantization
+from ..core.plans import Explanation, Result
+from ..core.problems import Dequantization, Epilogue, Linear, MoE, Problem, Projection, Prologue, Quantization
 from ..core.tensor import FP4Tensor, is_number, number_to_tensor
 from ..dispatch import plan_cache
+from ..dispatch.plan_cache import PlanCache
 from . import library
 
 
@@ -37,21 +41,12 @@ def quantize(
         if not global_scale > 0:
             raise ValueError(f"global_scale must be positive and finite in float32, got {global_scale}")
     problem = Quantization(x, format, rule, number_to_tensor(global_scale, x), scale_layout)
-    if not library.is_traced(problem):
-        plan = plan_cache.quantize.eager_plan(problem, validation.check_quantization)
-        if plan is not None:
-            return plan.run(problem)
-    return library.quantize(problem)
+    return _run(problem, plan_cache.quantize, library.quantize)
 
 
 def dequantize(q: FP4Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Expand to bfloat16, float16 or float32: `code * block scale * global scale`, computed in float32."""
-    problem = Dequantization(q, dtype)
-    if not library.is_traced(problem):
-        plan = plan_cache.dequantize.eager_plan(problem, validation.check_dequantization)
-        if plan is not None:
-            return plan.run(problem)
-    return library.dequantize(problem)
+    return _run(Dequantization(q, dtype), plan_cache.dequantize, library.dequantize)
 
 
 def linear(
@@ -68,15 +63,18 @@ def linear(
 
     Args:
         x: [..., K]. A bfloat16, float16 or float32 tensor (weight-only), or an FP4Tensor (FP4 x FP4).
-        w: [N, K]; or [L, N, K] with x [L, M, K], for a batched product.
-        bias: [N], or [L, N] in a batched product, in any of the three float dtypes.
+        w: [N, K]; or [L, N, K] with x [L, M, K], for a batched matmul.
+        bias: [N], or [L, N] in a batched matmul, in any of the three float dtypes.
         activations: "nvfp4" or "mxfp4" quantizes a float x on the way, as `quantize(x, activations)` would.
         out_dtype: the result's dtype. By default x's, or bfloat16 for an FP4Tensor.
         out: a tensor of the result's shape and dtype to fill and return.
-        allow_fp8: lets a large MXFP4 x MXFP4 product with a 16-bit result run on Hopper's FP8 tensor cores.
+        allow_fp8: lets a large MXFP4 x MXFP4 matmul with a 16-bit result run on Hopper's FP8 tensor cores.
             That is quicker, but their accumulator is narrower, so the numerical contract no longer holds.
     """
-    return _product(Linear(x, w, bias, None, None, activations, out_dtype, out, allow_fp8))
+    problem = Linear(
+        x, Projection(w, bias), None, Prologue(activations, allow_fp8), Epilogue(out_dtype), out=out
+    )
+    return _run(problem, plan_cache.linear, library.linear)
 
 
 def swiglu(
@@ -96,9 +94,9 @@ def swiglu(
     `gate` and `up` share a shape and a format. Each keeps its own global scale, and they may be strided
     views of one tensor. The other arguments are those of `linear`.
     """
-    if up is None:
-        raise TypeError("up must be an FP4Tensor, got None")
-    return _product(Linear(x, gate, gate_bias, up, up_bias, activations, out_dtype, out, allow_fp8))
+    prologue, epilogue = Prologue(activations, allow_fp8), Epilogue(out_dtype)
+    problem = Linear(x, Projection(gate, gate_bias), Projection(up, up_bias), prologue, epilogue, out=out)
+    return _run(problem, plan_cache.linear, library.linear)
 
 
 def grouped_linear(
@@ -127,7 +125,8 @@ def grouped_linear(
     """
     if offsets is None:
         raise TypeError("offsets must be a torch.Tensor, got None")
-    return _product(Linear(x, w, bias, None, None, activations, out_dtype, out, offsets=offsets))
+    problem = Linear(x, Projection(w, bias), None, Prologue(activations), Epilogue(out_dtype), offsets, out)
+    return _run(problem, plan_cache.linear, library.linear)
 
 
 def moe(
@@ -150,7 +149,7 @@ def moe(
 ) -> torch.Tensor:
     """A mixture-of-experts layer: for each token, the weighted sum of its experts' gated MLPs.
 
-    The hidden values between the two products are rounded to x's dtype, or to bfloat16 for an FP4Tensor. All
+    The hidden values between the two matmuls are rounded to x's dtype, or to bfloat16 for an FP4Tensor. All
     else is float32 until the last rounding. Only experts that have tokens are read, and the routing stays on
     the device.
 
@@ -169,16 +168,18 @@ def moe(
             global scale comes from all tokens, so fill any padding with zeros.
         out_dtype, out: as in `linear`.
     """
-    biases, activation = (
-        (gate_bias, up_bias, down_bias),
-        validation.gating_of(gating, swiglu_alpha, swiglu_limit),
+    problem = MoE(
+        x,
+        Projection(gate, gate_bias),
+        Projection(up, up_bias),
+        Projection(down, down_bias),
+        topk_ids,
+        topk_weights,
+        Prologue(activations),
+        Epilogue(out_dtype, validation.gating_of(gating, swiglu_alpha, swiglu_limit)),
+        out,
     )
-    problem = MoE(x, gate, up, down, topk_ids, topk_weights, *biases, activation, activations, out_dtype, out)
-    if not library.is_traced(problem):
-        plan = plan_cache.moe.eager_plan(problem, validation.check_moe)
-        if plan is not None:
-            return plan.run(problem)
-    return library.moe(problem)
+    return _run(problem, plan_cache.moe, library.moe)
 
 
 def explain(
@@ -200,28 +201,36 @@ def explain(
 
     With `offsets` it answers for `grouped_linear`, and with `up`, `down` and `topk_ids` for `moe`.
 
-    The product is not computed. Print the result, or read its `backend`, `kernel`, `reason` and
+    Nothing is computed. Print the result, or read its `backend`, `kernel`, `reason` and
     `launches`.
     """
     if up is None and up_bias is not None:
         raise ValueError("up_bias must be None without up, got a tensor")
     if offsets is not None and not (up is None and down is None and topk_ids is None):
         raise ValueError("offsets must be None with up, down or topk_ids, got a tensor")
+    first, epilogue = Projection(w, bias), Epilogue(out_dtype)
     if down is not None or topk_ids is not None:
         check_tensor("topk_ids", topk_ids, ID_DTYPES)
+        validation.check_fp4("up", up)
+        validation.check_fp4("down", down)
+        assert up is not None
+        assert down is not None
         assert topk_ids is not None
-        routing = topk_ids, torch.empty_like(topk_ids, dtype=torch.float32)
-        layer = MoE._make(
-            (x, w, up, down, *routing, bias, up_bias, None, Gating(), activations, out_dtype, out)
-        )
-        return plan_cache.moe.plan(layer, validation.check_moe).explanation
-    problem = Linear(x, w, bias, up, up_bias, activations, out_dtype, out, allow_fp8, offsets)
-    return plan_cache.linear.plan(problem, validation.check_linear).explanation
+        weights = torch.empty_like(topk_ids, dtype=torch.float32)
+        projections = first, Projection(up, up_bias), Projection(down)
+        layer = MoE(x, *projections, topk_ids, weights, Prologue(activations), epilogue, out)
+        return plan_cache.moe.plan(layer).explanation
+    second = None if up is None else Projection(up, up_bias)
+    problem = Linear(x, first, second, Prologue(activations, allow_fp8), epilogue, offsets, out)
+    return plan_cache.linear.plan(problem).explanation
 
 
-def _product(problem: Linear) -> torch.Tensor:
-    if not library.is_traced(problem):
-        plan = plan_cache.linear.eager_plan(problem, validation.check_linear)
+def _run(
+    problem: Problem, plans: PlanCache[Problem, Result], operator: Callable[[Problem], Result]
+) -> Result:
+    """An eager call goes straight to its plan. The operator takes whatever torch must see."""
+    if not library.is_traced(problem):  # type: ignore[arg-type]
+        plan = plans.eager_plan(problem)
         if plan is not None:
             return plan.run(problem)
-    return library.linear(problem)
+    return operator(problem)

@@ -1,4 +1,4 @@
-"""The numerical contract: the float64 value of a product, and how far each element may be from it."""
+"""The numerical contract: the float64 value of a matmul, and how far each element may be from it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import reference
-from ..core.problems import Gating, Linear, MoE, Unpermute, float_dtype
+from ..core.problems import Gating, Linear, MoE, Projection, Unpermute, float_dtype
 from ..core.tensor import FP4Tensor
 
 Dequantize = Callable[[FP4Tensor], torch.Tensor]
@@ -17,7 +17,7 @@ ALL = slice(None)
 _SUM_ERROR = 2.0**-13
 _FLOAT32_SUM_ERROR = 2.0**-18
 _STEEPEST_SILU_SLOPE = 1.1
-_ACTIVATION_ERROR = 2.0**-20  # its few float32 roundings, which show where biases outweigh the sums
+_ACTIVATION_ERROR = 2.0**-20  # Its few float32 roundings show where the biases outweigh the sums.
 
 
 class Expected(NamedTuple):
@@ -35,27 +35,27 @@ def expect(
     columns: Index = ALL,
     dequantize: Dequantize = reference.dequantize,
 ) -> Expected:
-    """Of these rows and columns of the result, on the problem's device. `dequantize` is for the weights.
+    """The exact value and the bound for these rows and columns of the result, on the problem's device.
 
-    A mixture's tokens are a matrix, and it quantizes nothing.
+    `dequantize` is used for the weights. An MoE problem must have a matrix as x, and must quantize nothing.
     """
     x = problem.x
-    if problem.activations is not None and isinstance(x, torch.Tensor):
-        x = reference.quantize(x, problem.activations)
+    if problem.prologue.activations is not None and isinstance(x, torch.Tensor):
+        x = reference.quantize(x, problem.prologue.activations)
     sum_error = _FLOAT32_SUM_ERROR if isinstance(x, torch.Tensor) and x.dtype == torch.float32 else _SUM_ERROR
     tokens = (reference.dequantize(x) if isinstance(x, FP4Tensor) else x)[..., rows, :].double()
     layers = _Layers(dequantize, sum_error)
     if isinstance(problem, MoE):
-        value, slack = _mixed(problem, tokens, rows, columns, layers)
+        value, slack = _moe(problem, tokens, rows, columns, layers)
     elif problem.offsets is None:
-        value, slack = layers.product(problem, tokens, ..., columns)
+        value, slack = layers.linear(problem, tokens, ..., columns)
     else:
         indices = torch.arange(len(x), dtype=torch.int32, device=x.device)[rows]
         groups = torch.searchsorted(problem.offsets.contiguous(), indices.contiguous(), right=True)
         value, slack = _blank(problem, len(tokens), columns)
         for group in groups[groups < len(problem.w)].unique().tolist():
             own = groups == group
-            value[own], slack[own] = layers.product(problem, tokens[own], group, columns)
+            value[own], slack[own] = layers.linear(problem, tokens[own], group, columns)
     return _rounded(value, slack, problem.result_dtype)
 
 
@@ -65,39 +65,37 @@ class _Layers(NamedTuple):
     dequantize: Dequantize
     sum_error: float
 
-    def linear(
-        self, x: Expected, w: FP4Tensor, bias: torch.Tensor | None, matrix: Any, columns: Index
-    ) -> Expected:
+    def project(self, x: Expected, projection: Projection, matrix: Any, columns: Index) -> Expected:
+        w, bias = projection.w, projection.bias
         weights = self.dequantize(w)[matrix][..., columns, :].double().mT
         sums = x.value @ weights
         if bias is not None:
             sums += bias.expand(w.shape[:-1])[matrix][..., columns].unsqueeze(-2)
         return Expected(sums, (x.bound + (x.value.abs() + x.bound) * self.sum_error) @ weights.abs())
 
-    def product(self, problem: Linear, tokens: torch.Tensor, matrix: Any, columns: Index) -> Expected:
+    def linear(self, problem: Linear, tokens: torch.Tensor, matrix: Any, columns: Index) -> Expected:
         x = Expected(tokens, tokens.new_zeros(()))
-        gate, gate_slack = self.linear(x, problem.w, problem.bias, matrix, columns)
+        gate, gate_slack = self.project(x, problem.projection, matrix, columns)
         if problem.up is None:
             return Expected(gate, gate_slack)
-        up, up_slack = self.linear(x, problem.up, problem.up_bias, matrix, columns)
-        alpha, limit, shift = problem.gating or Gating()
+        up, up_slack = self.project(x, problem.up, matrix, columns)
+        alpha, limit, shift = problem.epilogue.gating or Gating()
         first = gate.clamp(max=limit) * (alpha * gate.clamp(max=limit)).sigmoid()
         second, first_slack = up.clamp(-limit, limit) + shift, _STEEPEST_SILU_SLOPE * gate_slack
-        up_slack += _ACTIVATION_ERROR * shift  # adding it can cancel all but the rounding of `up`
+        up_slack += _ACTIVATION_ERROR * shift  # Adding the shift can cancel all but the rounding of `up`.
         slack = first.abs() * up_slack + first_slack * (second.abs() + up_slack)
         return Expected(first * second, slack + _ACTIVATION_ERROR * (first * second).abs())
 
 
-def _mixed(problem: MoE, tokens: torch.Tensor, rows: Index, columns: Index, layers: _Layers) -> Expected:
-    assert problem.activations is None
+def _moe(problem: MoE, tokens: torch.Tensor, rows: Index, columns: Index, layers: _Layers) -> Expected:
+    assert problem.prologue.activations is None
     ids, weights = problem.ids[rows], problem.weights[rows].double()
-    projections = problem.gate, problem.gate_bias, problem.up, problem.up_bias
-    gated = Linear(problem.x, *projections, gating=problem.gating)
+    gated = Linear(problem.x, problem.gate, problem.up, epilogue=problem.epilogue)
     value, slack = _blank(problem, len(tokens), columns)
     for expert in ids[ids >= 0].unique().tolist():
         token, slot = (ids == expert).nonzero().unbind(1)
-        hidden = _rounded(*layers.product(gated, tokens[token], expert, ALL), float_dtype(problem.x))
-        own, own_slack = layers.linear(hidden, problem.down, problem.down_bias, expert, columns)
+        hidden = _rounded(*layers.linear(gated, tokens[token], expert, ALL), float_dtype(problem.x))
+        own, own_slack = layers.project(hidden, problem.down, expert, columns)
         weight = weights[token, slot, None]
         value.index_add_(0, token, own * weight)
         slack.index_add_(0, token, (own_slack + _ACTIVATION_ERROR * own.abs()) * weight.abs())

@@ -1,4 +1,4 @@
-"""Plain, batched, grouped and gated products."""
+"""Plain, batched, grouped and gated matmuls."""
 
 import itertools
 import math
@@ -13,21 +13,20 @@ from .decoding import decoded
 from .encoding import quantize
 from .panels import Index, panels, row_multiple_of
 
-_PRODUCT_COLUMNS = 1024  # square panels decode each operand the fewest times
+_BLOCK_K = 1024  # Square panels decode each operand the fewest times.
 
 
 def linear(problem: Linear) -> torch.Tensor:
     """Sums in float64, which neither TF32 settings nor autocast can degrade."""
     x, w = problem.x, problem.w
-    if problem.activations is not None:
-        assert isinstance(x, torch.Tensor)
-        x = quantize(x, problem.activations)
+    if problem.prologue.activations is not None:
+        x = quantize(**problem.prologue.quantization(x)._asdict())
     projections = [
-        (q, None if bias is None else bias.detach().expand(w.shape[:-1]))
-        for q, bias in ((w, problem.bias), (problem.up, problem.up_bias))
-        if q is not None
+        (own.w, None if own.bias is None else own.bias.detach().expand(w.shape[:-1]))
+        for own in problem.projections
     ]
-    result, gating = w.codes.new_empty(problem.result_shape, dtype=problem.result_dtype), problem.gating
+    result = w.codes.new_empty(problem.result_shape, dtype=problem.result_dtype)
+    gating = problem.epilogue.gating
     if problem.offsets is None:
         _multiply(x, projections, gating, result)
     elif (runs := groups(problem.offsets, len(result))) is None:
@@ -42,8 +41,8 @@ def linear(problem: Linear) -> torch.Tensor:
 
 
 def groups(offsets: torch.Tensor, tokens: int) -> list[tuple[int, slice]] | None:
-    """Those that have rows, with their rows. Invalid offsets raise on the CPU, and elsewhere give None."""
-    if offsets.is_meta or not (tokens or offsets.is_cpu):  # reading a GPU's would break a graph's capture
+    """Each group that has rows, with its rows. Invalid offsets raise on the CPU, and elsewhere give None."""
+    if offsets.is_meta or not (tokens or offsets.is_cpu):  # Reading from a GPU would break a capture.
         return []
     runs = list(enumerate(itertools.pairwise([0, *offsets.tolist()])))
     for group, (start, end) in runs:
@@ -70,7 +69,7 @@ def _multiply(
     out: torch.Tensor,
 ) -> None:
     shape = projections[0][0].shape
-    for panel in _product_panels(shape[:-1], shape[-1], max(row_multiple_of(q) for q, _ in projections)):
+    for panel in _matmul_panels(shape[:-1], shape[-1], max(row_multiple_of(q) for q, _ in projections)):
         weights = [q[panel]._plain() for q, _ in projections]
         biases = [None if bias is None else bias[panel] for _, bias in projections]
         _multiply_panel(x[panel[:-1]], weights, biases, gating, out[panel[:-1]][..., panel[-1]])
@@ -83,13 +82,13 @@ def _multiply_panel(
     gating: Gating | None,
     out: torch.Tensor,
 ) -> None:
-    """Second weights are the up projection's."""
+    """If there are two weights, the second is the up projection's."""
     *batch, rows, k = weights[0].shape
-    for panel in _product_panels(x.shape[:-1], k, row_multiple_of(x), rows):
+    for panel in _matmul_panels(x.shape[:-1], k, row_multiple_of(x), rows):
         part, entries = x[panel], panel[: len(batch)]
         tokens = part._plain() if isinstance(part, FP4Tensor) else part.detach()
         sums = out.new_zeros((len(weights), *out[panel].shape), dtype=torch.float64).unbind()
-        for start in range(0, k, _PRODUCT_COLUMNS):
+        for start in range(0, k, _BLOCK_K):
             columns = _columns(tokens, start)
             for own, w in zip(sums, weights, strict=True):
                 own += columns @ _columns(w[entries], start).mT
@@ -99,14 +98,14 @@ def _multiply_panel(
         out[panel] = sums[0] if len(sums) == 1 else gated(sums[0], sums[1], gating)
 
 
-def _product_panels(rows: tuple[int, ...], k: int, row_multiple: int, sums: int = 1) -> Iterator[Index]:
-    """Each row has a run of columns, or its `sums`, in float64, which counts double."""
-    return panels((*rows, 2 * max(min(k, _PRODUCT_COLUMNS), sums)), row_multiple)
+def _matmul_panels(rows: tuple[int, ...], k: int, row_multiple: int, sums: int = 1) -> Iterator[Index]:
+    """Sizes the panels by a row's columns or its `sums`, whichever are more. float64 counts double."""
+    return panels((*rows, 2 * max(min(k, _BLOCK_K), sums)), row_multiple)
 
 
 def _columns(x: torch.Tensor | FP4Tensor, start: int) -> torch.Tensor:
-    """One run of them, in float64."""
-    end = start + _PRODUCT_COLUMNS
+    """The columns of x from `start`, as many as one step takes, in float64."""
+    end = start + _BLOCK_K
     if isinstance(x, torch.Tensor):
         return x[..., start:end].double()
     block, codes, scales = FORMATS[x.format].block, x.codes.view(torch.uint8), x._scale_bytes()

@@ -1,4 +1,4 @@
-"""The steps before and after the products of a layer of experts."""
+"""The steps before and after an MoE layer's grouped GEMMs."""
 
 import math
 from functools import partial
@@ -9,9 +9,10 @@ from ..core.problems import Permute, Permuted, Unpermute
 
 
 def permute(problem: Permute) -> Permuted:
-    x, ids, experts = problem
+    x, ids, experts = problem.x, problem.ids, problem.experts
     check_ids(ids, experts)
-    (order, offsets, positions), top_k = sort_slots(ids, experts), max(ids.shape[-1], 1)
+    order, offsets, positions = sort_slots(ids, experts)
+    top_k = max(ids.shape[-1], 1)
 
     def rows(tensor: torch.Tensor) -> torch.Tensor:
         return (
@@ -31,7 +32,7 @@ def permute(problem: Permute) -> Permuted:
 
 
 def sort_slots(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The slots in the order of their experts, the end of each expert's, and each slot's place in it."""
+    """The slots in the order of their experts, where each expert's end, and each slot's position."""
     slots = ids.flatten()
     keys, order = slots.masked_fill(slots < 0, experts).clamp(max=experts).sort(stable=True)
     counting = partial(torch.arange, device=ids.device)
@@ -46,9 +47,11 @@ def check_ids(ids: torch.Tensor, experts: int) -> None:
 
 
 def unpermute(problem: Unpermute) -> torch.Tensor:
-    values, ids, weights, positions, experts, dtype, out = problem
-    rows = values if positions is None else values.index_select(0, positions)
-    terms = rows.view(*ids.shape, values.shape[-1]) * weights.detach().float().unsqueeze(-1)
-    terms.masked_fill_((ids < 0).unsqueeze(-1), 0).masked_fill_((ids >= experts).unsqueeze(-1), math.nan)
+    values, ids = problem.values, problem.ids
+    rows = values if problem.positions is None else values.index_select(0, problem.positions)
+    terms = rows.view(*ids.shape, values.shape[-1]) * problem.weights.detach().float().unsqueeze(-1)
+    terms.masked_fill_((ids < 0).unsqueeze(-1), 0).masked_fill_(
+        (ids >= problem.experts).unsqueeze(-1), math.nan
+    )
     result = sum(terms.unbind(-2), values.new_zeros(problem.result_shape))
-    return result.to(dtype) if out is None else out.copy_(result)
+    return result.to(problem.result_dtype) if problem.out is None else problem.out.copy_(result)

@@ -16,6 +16,7 @@ from ..core.problems import (
     Problem,
     Quantization,
     Unpermute,
+    map_operands,
 )
 from ..core.tensor import FP4Tensor
 from .bounds import ALL, Dequantize, Expected, Index, expect, expect_unpermute
@@ -37,26 +38,26 @@ def judge(
     """The worst error as a share of the bound, or None from an op that must be bit-exact.
 
     The reference runs on the problem's device. Raises WrongResult if the result breaks the contract. Unless
-    it must be `finite`, a product may overflow, or be NaN, where its exact value does.
+    it must be `finite`, a matmul may overflow, or be NaN, where its exact value does.
     """
     if isinstance(problem, LinearList):
         return max(
             judge(*pair, parts, dequantize, finite) or 0.0 for pair in zip(problem, result, strict=True)
         )
     if isinstance(problem, Quantization):
-        _require_same_tokens(result, reference.quantize(*problem))
+        _require_same_tokens(result, reference.quantize(**problem._asdict()))
         return None
     if isinstance(problem, Permute):
-        tokens, offsets, positions = reference.permute(problem)
-        _require_same_bytes("the offsets", result.offsets, offsets)
-        _require_same_bytes("the positions", result.positions, positions)
-        _require_same_tokens(result.tokens, tokens)
+        expected = reference.permute(problem)
+        _require_same_bytes("the offsets", result.offsets, expected.offsets)
+        _require_same_bytes("the positions", result.positions, expected.positions)
+        _require_same_tokens(result.tokens, expected.tokens)
         return None
     if isinstance(problem, Unpermute):
         _require_kind("the result", result, problem.result_shape, problem.result_dtype)
         return _require_within_bound(expect_unpermute(problem).worst_share(result))
     if isinstance(problem, Dequantization):
-        _require_same_bytes("the result", result, reference.dequantize(*problem))
+        _require_same_bytes("the result", result, reference.dequantize(problem.q, problem.dtype))
         return None
     return (
         _require_contract(problem, result, parts, dequantize) if finite else _require_match(problem, result)
@@ -68,14 +69,8 @@ def reason(error: Exception) -> str:
 
 
 def moved(problem: Problem, device: torch.device) -> Problem:
-    def move(field: Any) -> Any:
-        # An FP4Tensor's `to` always gives a new object, which a caching `dequantize` would not know.
-        elsewhere = isinstance(field, torch.Tensor | FP4Tensor) and field.device != device
-        return field.to(device) if elsewhere else field
-
-    if isinstance(problem, LinearList):
-        return LinearList(moved(product, device) for product in problem)  # type: ignore[return-value]
-    return type(problem)(*map(move, problem))  # type: ignore[call-overload]
+    # An FP4Tensor's `to` always gives a new object, which a caching `dequantize` would not recognize.
+    return map_operands(lambda operand: operand if operand.device == device else operand.to(device), problem)
 
 
 def _require_contract(

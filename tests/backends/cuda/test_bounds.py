@@ -32,7 +32,6 @@ from operands import (
 
 from fp4kit import FP4Tensor, dequantize, explain, grouped_linear, linear, moe, quantize, swiglu
 from fp4kit.backends.cuda.heuristics import gemm_config, grouped_config
-from fp4kit.core import validation
 from fp4kit.dispatch import plan_cache
 
 pytestmark = pytest.mark.gpu
@@ -164,10 +163,10 @@ def test_layers_with_an_empty_slot_and_a_bad_id(force, format, slots, m, k, inne
 @pytest.mark.usefixtures("force")
 def test_lists_of_products():
     problem = random_list([(3, 10, 64), (131, 136, 320), (20, 2, 128)], "cuda")
-    plan = plan_cache.linear_list.plan(problem, validation.check_linear_list)
+    plan = plan_cache.linear_list.plan(problem)
     assert plan.explanation.kernel == "grouped_gemm"
-    for out, (x, w, *_) in zip(plan.run(problem), problem, strict=True):
-        assert_linear_contract(out.cpu(), x.to("cpu"), w.to("cpu"))
+    for out, entry in zip(plan.run(problem), problem, strict=True):
+        assert_linear_contract(out.cpu(), entry.x.to("cpu"), entry.w.to("cpu"))
 
 
 @each("dtype", FLOAT_DTYPES)

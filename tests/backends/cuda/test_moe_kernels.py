@@ -29,7 +29,6 @@ from operands import (
 from fp4kit import explain, grouped_linear, moe
 from fp4kit.backends.cuda.heuristics import grouped_config
 from fp4kit.backends.cuda.heuristics.config import Decoding, Output
-from fp4kit.core import validation
 from fp4kit.core.problems import Permute
 from fp4kit.dispatch import plan_cache, routing
 
@@ -247,8 +246,8 @@ def test_lists_of_products(tile, count):
         (1 + at * 37 % (2 * tile.tokens), 2 + at * 86 % 250, 64 * (1 + at * 3 % 7)) for at in range(count)
     ]
     problem = random_list(sizes, "cuda")
-    plan = plan_cache.linear_list.plan(problem, validation.check_linear_list)
+    plan = plan_cache.linear_list.plan(problem)
     assert plan.explanation.kernel == "grouped_gemm"
     assert len(plan.explanation.launches) == 2 * -(-count // 32)
-    for out, (x, w, *_) in zip(plan.run(problem), problem, strict=True):
-        assert_linear_contract(out, x, w)
+    for out, entry in zip(plan.run(problem), problem, strict=True):
+        assert_linear_contract(out, entry.x, entry.w)

@@ -30,7 +30,6 @@ from triton_tiles import PORTABLE, UNSIGNED, each_tile, tiles
 
 from fp4kit import explain, grouped_linear, moe, use_backend
 from fp4kit.backends.triton import config
-from fp4kit.core import validation
 from fp4kit.core.problems import Permute
 from fp4kit.dispatch import plan_cache, routing
 
@@ -206,8 +205,8 @@ def test_lists_of_products(device, as_chip, architecture, kernel, small):
     sizes = [(3, 8, 64), (129, 136, 320), (20, 16, 1600), *((1 + at % 3, 8, 64) for at in range(small))]
     problem = random_list(sizes, device)
     problem[2].w.scales.view(torch.uint8)[0, 1] |= 0x80
-    plan = plan_cache.linear_list.plan(problem, validation.check_linear_list)
+    plan = plan_cache.linear_list.plan(problem)
     assert plan.explanation.kernel == kernel
     assert len(plan.explanation.launches) == 2 * -(-len(sizes) // 32)
-    for out, (x, w, *_) in zip(plan.run(problem), problem, strict=True):
-        assert_linear_contract(out, x, w)
+    for out, entry in zip(plan.run(problem), problem, strict=True):
+        assert_linear_contract(out, entry.x, entry.w)

@@ -44,7 +44,10 @@ def fields(type_: type, names: str) -> list[tuple[str, type]]:
 
 
 class Strided(ctypes.Structure):
-    """Until a launch binds `data`, it holds the address's low bits, on which plans may depend."""
+    """A tensor as [batch, row, column]: its address, and its strides in bytes.
+
+    Until a launch binds `data`, it holds only the address's low bits, since a plan may depend on alignment.
+    """
 
     _fields_ = (("data", ctypes.c_uint64), *fields(ctypes.c_int64, "batch row column"))
 
@@ -69,7 +72,7 @@ class Operand(ctypes.Structure):
     )
 
     @property
-    def slots(self) -> tuple[Strided, Strided, Strided]:
+    def pointers(self) -> tuple[Strided, Strided, Strided]:
         return self.values, self.scales, self.global_scale
 
 
@@ -90,20 +93,31 @@ class Gating(ctypes.Structure):
 
 
 class LinearArgs(ctypes.Structure):
-    """If grouped, `batches` are the groups, `tokens` those of all, and x and out have no batch stride."""
+    """A `Linear` problem as the kernels see it.
+
+    In a grouped GEMM, `batches` counts the groups, `m` counts the rows of all of them, and x and out have no
+    batch stride.
+    """
 
     _fields_ = (
         ("x", Operand),
         ("projections", Projection * 2),
         ("out", Strided),
-        *fields(ctypes.c_int, "out_kind batches tokens rows k"),
+        *fields(ctypes.c_int, "out_kind batches m n k"),
         ("gating", Gating),
     )
 
     @property
-    def slots(self) -> tuple[Strided, ...]:
+    def pointers(self) -> tuple[Strided, ...]:
         first, second = self.projections
-        return (*self.x.slots, *first.weights.slots, first.bias, *second.weights.slots, second.bias, self.out)
+        return (
+            *self.x.pointers,
+            *first.weights.pointers,
+            first.bias,
+            *second.weights.pointers,
+            second.bias,
+            self.out,
+        )
 
 
 class Routing(ctypes.Structure):
@@ -151,7 +165,7 @@ def operand(x: torch.Tensor | FP4Tensor, batch_axes: int) -> Operand:
 
 
 def tensors(x: torch.Tensor | FP4Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    """What goes into `Operand.slots`."""
+    """The tensors that are bound to `Operand.pointers`, in that order."""
     return (x.codes, x.scales, x.global_scale) if isinstance(x, FP4Tensor) else (x, None, None)
 
 
@@ -162,7 +176,7 @@ def span(tensor: torch.Tensor) -> int:
 
 
 def refuse_null(tensor: torch.Tensor) -> NoReturn:
-    """For a null address: a kernel would take the tensor for absent, and drop a bias or a scale."""
+    """A kernel would take a tensor with a null address for absent, and drop a bias or a scale."""
     raise ValueError(
         f"every tensor must have memory of its own, got one of shape {tuple(tensor.shape)} without"
     )

@@ -7,7 +7,8 @@ import torch
 
 from ...core import swizzles
 from ...core.formats import FORMATS, NVFP4
-from ...core.problems import Quantization, Sizes
+from ...core.plans import Sizes
+from ...core.problems import Quantization
 from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from . import abi
@@ -23,7 +24,7 @@ def require_direct_rule(problem: Quantization) -> None:
 
 def quantization_allocator(problem: Quantization) -> Callable[[torch.Tensor | None], FP4Tensor]:
     """A function from the given global scale, if any, to an unfilled result."""
-    x, format, _, _, scale_layout = problem
+    x, format, scale_layout = problem.x, problem.format, problem.scale_layout
     spec, device = FORMATS[format], x.device
     scales_shape = swizzles.scales_shape(x.shape, spec.block, scale_layout)
     new_codes = memory.allocator((*x.shape[:-1], x.shape[-1] // 2), torch.uint8, device)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ...core.problems import Linear, Plan
+from ...core.plans import Plan
+from ...core.problems import Linear
 from ...runtime.device import GpuFacts, gpu_facts, is_gpu
 
 Planner = Callable[[Any], Plan[Any, Any]]

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ...core.problems import Explanation, Linear, LinearList, Plan, SelfTest
+from ...core.plans import Explanation, Plan, SelfTest
+from ...core.problems import Linear, LinearList
 from ...core.tensor import FP4Tensor
 from . import abi, linear_plans
 from .interface import Declined, NeedsCopy, NeedsOwnResult
@@ -32,7 +33,7 @@ def plan(
     ps: list[abi.LinearArgs], prepare: Preparer, backend: str, kernel: str, self_test: SelfTest | None
 ) -> ListPlan:
     # The largest tiles first, so that the last round has the smallest.
-    order = sorted(range(len(ps)), key=lambda at: (ps[at].k, ps[at].tokens), reverse=True)
+    order = sorted(range(len(ps)), key=lambda at: (ps[at].k, ps[at].m), reverse=True)
     parts = []
     for start in range(0, len(order), CAPACITIES[-1]):
         members = order[start : start + CAPACITIES[-1]]

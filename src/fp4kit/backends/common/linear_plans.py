@@ -1,53 +1,59 @@
-"""The parts of planning a product that no kernel changes."""
+"""The parts of planning a `Linear` problem that no kernel changes."""
 
 import math
 from collections.abc import Callable
 
 import torch
 
-from ...core.problems import Explanation, Gating, Linear, Plan, SelfTest, Unpermute
+from ...core.plans import Explanation, Plan, SelfTest
+from ...core.problems import Gating, Linear, Unpermute
 from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from . import abi
 from .interface import Declined, NeedsCopy, NeedsOwnResult
 
 LinearPlan = Plan[Linear, torch.Tensor]
-# Takes the tensors of `abi.LinearArgs.slots`, and then a grouped product's offsets.
+# A runner launches a plan's kernels. It takes a tensor for each of `abi.LinearArgs.pointers`, and in a
+# grouped GEMM the offsets after those.
 Runner = Callable[..., None]
 
-MAX_SIZE = 2**29  # the kernels count tokens, rows and columns in 32 bits; their addresses have 64
+MAX_SIZE = 2**29  # The kernels count M, N and K in 32 bits. Their addresses have 64.
 
 
 def require_one_format(problem: Linear) -> None:
-    if problem.tokens_format != problem.w.format:
+    if problem.x_format != problem.w.format:
         raise Declined("FP4 tensor cores need tokens in the weights' format")
 
 
 def describe(problem: Linear) -> abi.LinearArgs:
-    *batch, rows, k = shape = problem.w.shape
+    """The kernels' argument for this problem, with no addresses yet."""
+    *batch, n, k = shape = problem.w.shape
     if max(math.prod(problem.x.shape[:-1]), *shape) >= MAX_SIZE:
         raise Declined(f"L, M, N or K is {MAX_SIZE} or more")
     if problem.offsets is not None and not problem.offsets.is_contiguous():
         raise NeedsCopy
-    x = abi.operand(problem.x, problem.batch_axes)
-    projections = tuple(
-        abi.Projection(
-            abi.operand(w, len(batch)),
-            abi.per_row(bias, shape, len(batch)),
-            0 if bias is None else abi.KINDS[bias.dtype],
-        )
-        for w, bias in ((problem.w, problem.bias), (problem.up, problem.up_bias))
-        if w is not None
-    )
-    out, out_kind = output(problem, problem.batch_axes), abi.KINDS[problem.result_dtype]
-    gating = abi.Gating(*problem.gating or Gating())
     return abi.LinearArgs(
-        x, projections, out, out_kind, math.prod(batch), problem.token_count, rows, k, gating
+        x=abi.operand(problem.x, problem.batch_axes),
+        projections=tuple(
+            abi.Projection(
+                weights=abi.operand(own.w, len(batch)),
+                bias=abi.per_row(own.bias, shape, len(batch)),
+                bias_kind=0 if own.bias is None else abi.KINDS[own.bias.dtype],
+            )
+            for own in problem.projections
+        ),
+        out=output(problem, problem.batch_axes),
+        out_kind=abi.KINDS[problem.result_dtype],
+        batches=math.prod(batch),
+        m=problem.m,
+        n=n,
+        k=k,
+        gating=abi.Gating(**(problem.epilogue.gating or Gating())._asdict()),
     )
 
 
 def sizes(p: abi.LinearArgs) -> str:
-    return f"M = {p.tokens}, N = {p.rows}, K = {p.k}"
+    return f"M = {p.m}, N = {p.n}, K = {p.k}"
 
 
 def plan(problem: Linear, runner: Runner, explanation: Explanation, self_test: SelfTest | None) -> LinearPlan:
@@ -64,12 +70,15 @@ def plan(problem: Linear, runner: Runner, explanation: Explanation, self_test: S
 
 
 def tensors(problem: Linear, out: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    """What a runner takes. Spelled out, as every call pays for it."""
-    x, w, bias, up, up_bias, _, _, _, _, offsets, _ = problem
+    """The arguments of a `Runner`. They are spelled out, since every call would pay for a loop."""
+    x, first, up = problem.x, problem.projection, problem.up
+    w = first.w
     x_tensors = (x.codes, x.scales, x.global_scale) if isinstance(x, FP4Tensor) else (x, None, None)
-    w_tensors = w.codes, w.scales, w.global_scale, bias
-    up_tensors = (None,) * 4 if up is None else (up.codes, up.scales, up.global_scale, up_bias)
-    return x_tensors + w_tensors + up_tensors + ((out,) if offsets is None else (out, offsets))
+    w_tensors = w.codes, w.scales, w.global_scale, first.bias
+    up_tensors = (None,) * 4 if up is None else (up.w.codes, up.w.scales, up.w.global_scale, up.bias)
+    return (
+        x_tensors + w_tensors + up_tensors + ((out,) if problem.offsets is None else (out, problem.offsets))
+    )
 
 
 def output(problem: Linear | Unpermute, batch_axes: int) -> abi.Strided:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from ...core.problems import Explanation, Permute, Permuted, Plan, SelfTest, Unpermute
+from ...core.plans import Explanation, Plan, SelfTest
+from ...core.problems import Permute, Permuted, Unpermute
 from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from . import abi
@@ -36,7 +37,7 @@ def sources(x: torch.Tensor | FP4Tensor) -> list[tuple[abi.Strided, int]]:
 
 def permuted_allocator(problem: Permute) -> Callable[[torch.Tensor | FP4Tensor], Permuted]:
     """A function from the tokens to an unfilled result."""
-    x, ids, experts = problem
+    x, ids, experts = problem.x, problem.ids, problem.experts
     count, device = ids.numel(), ids.device
     new_offsets, new_positions = (memory.allocator((n,), torch.int32, device) for n in (experts, count))
     new_values, *new_scales = (
@@ -82,7 +83,7 @@ def unpermute_plan(
 
     def run(problem: Unpermute) -> torch.Tensor:
         result = allocate() if problem.out is None else problem.out
-        runner(*problem[:4], result)
+        runner(problem.values, problem.ids, problem.weights, problem.positions, result)
         return result
 
     return Plan(run, explanation, self_test)

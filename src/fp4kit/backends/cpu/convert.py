@@ -3,7 +3,8 @@
 import torch
 
 from ...core.formats import MX_RULE_CARRY
-from ...core.problems import Dequantization, Explanation, Plan, Quantization
+from ...core.plans import Explanation, Plan
+from ...core.problems import Dequantization, Quantization
 from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from ..common import abi, conversions
@@ -13,7 +14,7 @@ from .calls import Call
 
 
 def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
-    x, _, rule, global_scale, scale_layout = problem
+    x, rule, global_scale, scale_layout = problem.x, problem.rule, problem.global_scale, problem.scale_layout
     allocate, padding = conversions.quantization_allocator(problem), conversions.padding_byte(scale_layout)
     q = allocate(global_scale)
     arguments = structs.Quantization(
@@ -24,7 +25,7 @@ def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
         least_squares=rule == "mse",
         finds_global_scale=global_scale is None and q.global_scale is not None,
     )
-    slots = arguments.x.values, *arguments.q.slots
+    slots = arguments.x.values, *arguments.q.pointers
     call = Call("quantize", "quantize", arguments, slots, x.numel())
 
     def run(problem: Quantization) -> FP4Tensor:
@@ -41,10 +42,10 @@ def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
 
 
 def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.Tensor]:
-    q, dtype = problem
+    q, dtype = problem.q, problem.dtype
     result = torch.empty(q.shape, dtype=dtype, device="meta")
     arguments = structs.Dequantization(matrices(q), matrices(result), extent(q.shape, 1))
-    slots = *arguments.q.slots, arguments.result.values
+    slots = *arguments.q.pointers, arguments.result.values
     call = Call("dequantize", "dequantize", arguments, slots, result.numel())
     allocate = memory.allocator(q.shape, dtype, q.device)
 

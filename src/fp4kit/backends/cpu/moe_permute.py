@@ -5,16 +5,17 @@ from typing import Any
 import torch
 
 from ... import reference
-from ...core.problems import Explanation, Permute, Permuted, Plan, Sizes, Unpermute
+from ...core.plans import Explanation, Plan, Sizes
+from ...core.problems import Permute, Permuted, Unpermute
 from ..common import abi, linear_plans, permute_plans
 from . import structs, variants
 from .calls import Call
 
-_TRIAL_SIZES = Sizes(29, 1, 288)
+_SELF_TEST_SIZES = Sizes(29, 1, 288)
 
 
 def plan_permute(problem: Permute) -> Plan[Permute, Permuted]:
-    x, ids, experts = problem
+    x, ids, experts = problem.x, problem.ids, problem.experts
     parts = tuple(structs.Part(source, bytes=size) for source, size in permute_plans.sources(x))
     g = structs.Permute(permute_plans.describe(ids, experts), parts=parts)
     sources, targets = [part.source for part in g.parts], [part.target for part in g.parts]
@@ -27,12 +28,13 @@ def plan_permute(problem: Permute) -> Plan[Permute, Permuted]:
 
     explanation = Explanation("cpu", "gather", "a counting sort", (str(call),))
     return permute_plans.permute_plan(
-        problem, run, explanation, variants.self_test("gather", _TRIAL_SIZES, plan_permute)
+        problem, run, explanation, variants.self_test("gather", _SELF_TEST_SIZES, plan_permute)
     )
 
 
 def plan_unpermute(problem: Unpermute) -> Plan[Unpermute, torch.Tensor]:
-    values, ids, weights, _, experts, dtype, _ = problem
+    values, ids, weights = problem.values, problem.ids, problem.weights
+    experts, dtype = problem.experts, problem.result_dtype
     c = structs.Unpermute(
         slots=permute_plans.describe(ids, experts),
         values=abi.strided(values, values.shape, 0),
@@ -45,5 +47,5 @@ def plan_unpermute(problem: Unpermute) -> Plan[Unpermute, torch.Tensor]:
     call = Call("slots", "combine", c, (c.values, c.slots.ids, c.weights, c.positions, c.out), values.numel())
     explanation = Explanation("cpu", "combine", "one pass", (str(call),))
     return permute_plans.unpermute_plan(
-        problem, call, explanation, variants.self_test("combine", _TRIAL_SIZES, plan_unpermute)
+        problem, call, explanation, variants.self_test("combine", _SELF_TEST_SIZES, plan_unpermute)
     )

@@ -19,7 +19,7 @@ _COLUMN_MULTIPLE = 256  # where kernels/decode.h can start
 _ONEDNN_MODES = "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"
 _CPU = torch.device("cpu")
 
-# Takes the tensors of `abi.LinearArgs.slots`, and each batch or group to multiply, with its tokens.
+# Takes the tensors of `abi.LinearArgs.pointers`, and each batch or group to multiply, with its tokens.
 Multiply = Callable[[Sequence[torch.Tensor | None], Iterable[tuple[int, slice]]], None]
 
 
@@ -31,12 +31,12 @@ def pitch(columns: int) -> int:
 def multiplier(p: abi.LinearArgs, gated: bool) -> tuple[Multiply, tuple[str, ...]]:
     """It may run only while `blas_is_exact`."""
     projections = 1 + gated
-    tokens, rows = _even_step(p.tokens, TOKENS, 1), _even_step(p.rows, ROWS, 16)
+    tokens, rows = _even_step(p.m, TOKENS, 1), _even_step(p.n, ROWS, 16)
     columns = _even_step(p.k, COLUMNS, _COLUMN_MULTIPLE)
     expand_x = _expansion(p.x, tokens, columns)
     expand_w = [_expansion(projection.weights, rows, columns) for projection in p.projections[:projections]]
     arguments = structs.Finishing(p, abi.Strided(0, 4 * tokens * rows, 4 * rows, 4))
-    slots = *arguments.product.slots, arguments.sums
+    slots = *arguments.product.pointers, arguments.sums
     finish = Call("panels", "finish", arguments, slots, tokens * rows)
     shapes = (tokens, pitch(columns)), (rows, pitch(columns)), (projections, tokens, rows)
     sizes = [math.prod(shape) for shape in shapes]
@@ -51,7 +51,7 @@ def multiplier(p: abi.LinearArgs, gated: bool) -> tuple[Multiply, tuple[str, ...
             for batch, own in parts
             for first, m in _runs(own.stop - own.start, _even_step(own.stop - own.start, tokens, 1))
         )
-        for (batch, token, m), (row, n) in itertools.product(bands, _runs(p.rows, rows)):
+        for (batch, token, m), (row, n) in itertools.product(bands, _runs(p.n, rows)):
             for k, count in _runs(p.k, columns):
                 if row == 0 or p.k > columns:
                     expand_x(*x, x_panel, ending=(batch, token, m, k, count))
@@ -74,7 +74,7 @@ def blas_is_exact() -> bool:
 
 def _expansion(source: abi.Operand, rows: int, columns: int) -> Call:
     arguments = structs.Expansion(source, abi.Strided(0, 0, 4 * pitch(columns), 4))
-    slots = *arguments.source.slots, arguments.panel
+    slots = *arguments.source.pointers, arguments.panel
     return Call("panels", "expand", arguments, slots, rows * columns)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...core.problems import Plan, SelfTest, Sizes
+from ...core.plans import Plan, SelfTest, Sizes
 
 
 @dataclass(frozen=True)

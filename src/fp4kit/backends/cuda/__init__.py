@@ -2,15 +2,7 @@
 
 import importlib.util
 
-from ...core.problems import (
-    Dequantization,
-    Linear,
-    LinearList,
-    MoE,
-    Permute,
-    Quantization,
-    Unpermute,
-)
+from ...core.problems import Dequantization, Linear, LinearList, MoE, Permute, Quantization, Unpermute
 from ...runtime.device import GpuFacts
 from ..common.interface import Backend, for_gpus
 from .convert import plan_dequantization, plan_quantization

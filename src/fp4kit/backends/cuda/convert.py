@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ...core.formats import FORMATS, MX_RULE_CARRY, NVFP4
-from ...core.problems import Dequantization, Explanation, Plan, Quantization, SelfTest
+from ...core.plans import Explanation, Plan, SelfTest
+from ...core.problems import Dequantization, Quantization
 from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from ...runtime.device import gpu_facts
@@ -26,14 +27,14 @@ _LARGE_ELEMENTS, _LARGE_ROWS = 1 << 23, 16
 
 
 def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.Tensor]:
-    q, dtype = problem
+    q, dtype = problem.q, problem.dtype
     shape, device = q.shape, q.device
     source, target, eights = matrices(q), abi.Operand(kind=abi.KINDS[dtype]), extent(shape, 8)
     launch = Launch(
         Kernel.of("dequantize"),
         device,
         (source, target, eights),
-        (*source.slots, target.values),
+        (*source.pointers, target.values),
         blocks=ceil_div(eights.size, _THREADS),
         threads=_THREADS,
     )
@@ -65,7 +66,8 @@ def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
 
 
 def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization, FP4Tensor]:
-    x, format, rule, global_scale, scale_layout = problem
+    x, format, rule = problem.x, problem.format, problem.rule
+    global_scale, scale_layout = problem.global_scale, problem.scale_layout
     spec, device = FORMATS[format], x.device
     allocate = conversions.quantization_allocator(problem)
     q = allocate(global_scale)
@@ -90,7 +92,7 @@ def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization,
         quantize_kernel(*kinds, large),
         device,
         (arguments,),
-        (arguments.x.values, *arguments.q.slots, arguments.partial_maxima),
+        (arguments.x.values, *arguments.q.pointers, arguments.partial_maxima),
         blocks=ceil_div(arguments.groups.size, _THREADS),
         threads=_THREADS,
     )

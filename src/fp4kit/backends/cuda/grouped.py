@@ -4,7 +4,8 @@ from collections import Counter
 
 import torch
 
-from ...core.problems import Explanation, Linear, LinearList
+from ...core.plans import Explanation
+from ...core.problems import Linear, LinearList
 from ...runtime.device import GpuFacts, gpu_facts
 from ..common import abi, linear_lists, linear_plans
 from ..common.interface import Declined, NeedsQuantizedTokens
@@ -26,11 +27,11 @@ def require_hopper(device: torch.device) -> GpuFacts:
 
 def plan_linear(problem: Linear) -> LinearPlan:
     gpu, obstacle, device = require_hopper(problem.device), tensor_core_obstacle(problem), problem.device
-    if problem.activations == "nvfp4" or (problem.activations and obstacle):
+    if problem.prologue.activations == "nvfp4" or (problem.prologue.activations and obstacle):
         raise NeedsQuantizedTokens
     p = linear_plans.describe(problem)
     if obstacle is not None:
-        launch = grouped_launches.generic(p, problem.up is not None, device)
+        launch = grouped_launches.generic(p, problem.gated, device)
         return linear_plans.plan(
             problem, launch, Explanation("cuda", "grouped_generic", obstacle, (str(launch),)), None
         )
@@ -51,7 +52,7 @@ def _plan_gemm(
 ) -> LinearPlan:
     variant, device = variant_of(problem, p, gpu), problem.device
     shape, output = shape_of(problem, p, variant), output_of(p, variant.gated)
-    assert not permutes_out or (variant.gated and output is Output.PLAIN_16_BITS and p.rows % 64 == 0)
+    assert not permutes_out or (variant.gated and output is Output.PLAIN_16_BITS and p.n % 64 == 0)
     capacity, outcomes = driver.capacity(device), grouped_config.likely_outcomes(shape)
     decoding = Decoding.PERMUTED if come_permuted else grouped_config.choose_decoding(shape, output, capacity)
     tile = grouped_config.choose(outcomes, decoding, output, shape.float32_out, capacity)
@@ -67,7 +68,7 @@ def _plan_gemm(
 
 
 def plan_list(problem: LinearList) -> linear_lists.ListPlan:
-    device = problem[0].device
+    device = problem.device
     gpu, ps = require_hopper(device), linear_lists.describe(problem)
     for product, p in zip(problem, ps, strict=True):
         if tensor_core_obstacle(product) or variant_of(product, p, gpu) != variants.LISTED:
@@ -76,7 +77,7 @@ def plan_list(problem: LinearList) -> linear_lists.ListPlan:
             raise Declined("the outputs must lie in aligned pairs")
 
     def prepare(ps: list[abi.LinearArgs]) -> tuple[linear_plans.Runner, tuple[driver.Launch, ...]]:
-        groups = Counter(Group(p.tokens, p.rows, p.k) for p in ps)
+        groups = Counter(Group(p.m, p.n, p.k) for p in ps)
         tile = grouped_config.choose(
             [groups], Decoding.PERMUTED, Output.PLAIN_16_BITS, False, driver.capacity(device)
         )

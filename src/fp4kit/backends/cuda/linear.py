@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 from ...core.formats import FORMATS
-from ...core.problems import Explanation, Linear, SelfTest, Sizes
+from ...core.plans import Explanation, SelfTest, Sizes
+from ...core.problems import Linear
 from ...runtime.device import BLACKWELL, GpuFacts, gpu_facts
 from ..common import abi, linear_plans
 from ..common.abi import Layout
@@ -21,13 +22,13 @@ from .variants import Variant
 
 _MOST_TOKENS_BESIDE_FP4_CORES = 16
 # Few SMs give each warp of a small problem several steps and tiles.
-_TRIAL_ROWS, _TRIAL_K, _STREAMING_TRIAL_K, _TRIAL_MULTIPROCESSORS = 176, 1100, 4400, 4
+_SELF_TEST_ROWS, _SELF_TEST_K, _STREAMING_SELF_TEST_K, _SELF_TEST_MULTIPROCESSORS = 176, 1100, 4400, 4
 
 
 def reluctance(problem: Linear) -> str | None:
     has_fp4_cores = gpu_facts(problem.w.device).architecture in BLACKWELL
-    many = problem.token_count > _MOST_TOKENS_BESIDE_FP4_CORES
-    if has_fp4_cores and many and problem.tokens_format == problem.w.format:
+    many = problem.m > _MOST_TOKENS_BESIDE_FP4_CORES
+    if has_fp4_cores and many and problem.x_format == problem.w.format:
         return f"above {_MOST_TOKENS_BESIDE_FP4_CORES} tokens, FP4 tensor cores come first"
     return None
 
@@ -40,11 +41,11 @@ def plan_linear(problem: Linear) -> LinearPlan:
     if not gpu.is_hopper and (reason := obstacle or _gemv_obstacle(problem, gpu)):
         raise Declined(reason)
     # NVFP4's global scale needs a pass over all tokens, so that quantization cannot be fused.
-    if problem.activations == "nvfp4" or (problem.activations and obstacle):
+    if problem.prologue.activations == "nvfp4" or (problem.prologue.activations and obstacle):
         raise NeedsQuantizedTokens
     p = linear_plans.describe(problem)
     if obstacle is not None:
-        launch = gemv_launches.generic(p, problem.up is not None, device)
+        launch = gemv_launches.generic(p, problem.gated, device)
         return linear_plans.plan(
             problem, launch, Explanation("cuda", "generic", obstacle, (str(launch),)), None
         )
@@ -86,15 +87,15 @@ def _plan_gemv(
 def _gemv_trial(problem: Linear, variant: Variant, real: GemvConfig, in_place: bool) -> SelfTest:
     # An odd multiple, so that rows of scales are no better aligned than the kernel needs.
     unit = max(FORMATS[problem.w.format].block * variant.scale_width, 128 if in_place else 64)
-    k = unit * (ceil_div(_STREAMING_TRIAL_K if real.streams_tokens else _TRIAL_K, unit) | 1)
-    sizes, split = Sizes(5 if real.token_tiles == 1 else 9, _TRIAL_ROWS, k), min(real.split, 2)
+    k = unit * (ceil_div(_STREAMING_SELF_TEST_K if real.streams_tokens else _SELF_TEST_K, unit) | 1)
+    sizes, split = Sizes(5 if real.token_tiles == 1 else 9, _SELF_TEST_ROWS, k), min(real.split, 2)
     plan = partial(_plan_small_gemv, variant=variant, real=replace(real, split=split), in_place=in_place)
     kernel = variant.gemv_kernel(real.token_tiles, real.depth, real.streams_tokens)
     return SelfTest(kernel, sizes, plan, (split, in_place))
 
 
 def _plan_small_gemv(problem: Linear, variant: Variant, real: GemvConfig, in_place: bool) -> LinearPlan:
-    p, few, depth = linear_plans.describe(problem), _TRIAL_MULTIPROCESSORS, real.depth
+    p, few, depth = linear_plans.describe(problem), _SELF_TEST_MULTIPROCESSORS, real.depth
     if real.streams_tokens:  # a block with one tile waits differently, so some get one and some two
         few = 8 * real.split * (1 + variant.gated)
     gpu = replace(driver.capacity(problem.w.device), multiprocessors=few, resident_blocks={1: few})
@@ -106,8 +107,8 @@ def _plan_small_gemv(problem: Linear, variant: Variant, real: GemvConfig, in_pla
 
 def _gemv_obstacle(problem: Linear, gpu: GpuFacts) -> str | None:
     """For chips on which we have no other product."""
-    if problem.token_count > GEMV_MOST_TOKENS:
+    if problem.m > GEMV_MOST_TOKENS:
         return f"on {gpu.architecture} it takes at most {GEMV_MOST_TOKENS} tokens"
-    if (problem.tokens_format, problem.w.format) == ("mxfp4", "nvfp4"):  # see kernels/tokens.cuh
+    if (problem.x_format, problem.w.format) == ("mxfp4", "nvfp4"):  # see kernels/tokens.cuh
         return f"on {gpu.architecture} it takes no MXFP4 tokens for NVFP4 weights"
     return None

@@ -4,7 +4,8 @@ from enum import IntEnum
 
 import torch
 
-from ...core.problems import Explanation, Permute, Permuted, Plan, Unpermute
+from ...core.plans import Explanation, Plan
+from ...core.problems import Permute, Permuted, Unpermute
 from ..common import abi, linear_plans, permute_plans
 from ..common.counting import ceil_div
 from ..common.interface import Declined, NeedsCopy
@@ -29,7 +30,7 @@ class Copy(IntEnum):
 
 def plan_permute(problem: Permute, permutes: bool = False) -> Plan[Permute, Permuted]:
     """If it `permutes`, 16-bit tokens come out in the order of `Decoding.PERMUTED`."""
-    x, ids, experts = problem
+    x, ids, experts = problem.x, problem.ids, problem.experts
     gpu, routing = require_hopper(ids.device), permute_plans.describe(ids, experts)
     block_tokens, count_bytes = (
         ceil_div(routing.tokens, driver.capacity(ids.device).multiprocessors),
@@ -71,7 +72,8 @@ def _part(source: abi.Strided, row_bytes: int, permutes: bool) -> structs.Part:
 
 
 def plan_unpermute(problem: Unpermute) -> Plan[Unpermute, torch.Tensor]:
-    values, ids, weights, _, experts, dtype, _ = problem
+    values, ids, weights = problem.values, problem.ids, problem.weights
+    experts, dtype = problem.experts, problem.result_dtype
     require_hopper(ids.device)
     columns, out = values.shape[-1], linear_plans.output(problem, 0)
     own_columns = COMBINED_COLUMNS[columns % 4 == 0 and out.rows_aligned(16, dtype.itemsize)]

@@ -18,7 +18,7 @@ from .variants import GEMV_SCALE_WIDTHS, SCALE_WIDTHS, Variant
 
 def output_of(p: abi.LinearArgs, gated: bool = False) -> Output:
     size = 4 if p.out_kind == Kind.FLOAT32 else 2
-    in_pairs = p.out.rows_aligned(2 * size, size) and p.out.has_narrow_pitch and p.rows % 2 == 0
+    in_pairs = p.out.rows_aligned(2 * size, size) and p.out.has_narrow_pitch and p.n % 2 == 0
     if not in_pairs or p.x.global_scale.row != 0 or (gated and size == 4):
         return Output.ANY_OUTPUT
     return Output.PLAIN_FLOAT32 if size == 4 else Output.PLAIN_16_BITS
@@ -27,16 +27,16 @@ def output_of(p: abi.LinearArgs, gated: bool = False) -> Output:
 def shape_of(problem: Linear, p: abi.LinearArgs, variant: Variant) -> Shape:
     float32_out = p.out_kind == Kind.FLOAT32
     decodings = [Decoding.PERMUTED]
-    if variant.source.copies and p.x.values.suits_tma(2, p.batches if problem.batch_axes else 1, p.tokens):
+    if variant.source.copies and p.x.values.suits_tma(2, p.batches if problem.batch_axes else 1, p.m):
         decodings.append(Decoding.IN_ORDER)
     mxfp4_tokens = variant.source is TokenSource.QUANTIZE_MXFP4 or p.x.kind == Kind.MXFP4
-    may_fold = problem.allow_fp8 and not float32_out and p.tokens >= gemm_config.FP8_FEWEST_TOKENS
+    may_fold = problem.prologue.allow_fp8 and not float32_out and p.m >= gemm_config.FP8_FEWEST_TOKENS
     if may_fold and mxfp4_tokens and variant.format is Kind.MXFP4:
         decodings.append(Decoding.FOLDED)
     return Shape(
         p.batches,
-        p.tokens,
-        p.rows,
+        p.m,
+        p.n,
         p.k,
         projections=1 + variant.gated,
         source=variant.source,
@@ -50,8 +50,8 @@ def shape_of(problem: Linear, p: abi.LinearArgs, variant: Variant) -> Shape:
 
 
 def tensor_core_obstacle(problem: Linear) -> str | None:
-    x, w, up = problem.x, problem.w, problem.w if problem.up is None else problem.up
-    if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.activations is None:
+    x, w, up = problem.x, problem.w, problem.projections[-1].w
+    if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.prologue.activations is None:
         return "float32 tokens keep float32 accuracy, which tensor cores lack"
     if w.shape[-1] % 32:
         return f"the tensor-core kernels need K to be a multiple of 32, and it is {w.shape[-1]}"
@@ -69,13 +69,13 @@ def tensor_core_obstacle(problem: Linear) -> str | None:
 
 def scales_end_on_words(problem: Linear) -> bool:
     """The few-token kernel copies scales in aligned words, and must not read past the last one."""
-    scales = (w.scales for w in (problem.w, problem.up) if w is not None)
+    scales = (projection.w.scales for projection in problem.projections)
     return all((tensor.data_ptr() + abi.span(tensor)) % 4 == 0 for tensor in scales)
 
 
 def variant_of(problem: Linear, p: abi.LinearArgs, gpu: GpuFacts) -> Variant:
-    w, gated = p.projections[0].weights, problem.up is not None
-    if problem.activations is not None:
+    w, gated = p.projections[0].weights, problem.gated
+    if problem.prologue.activations is not None:
         source = TokenSource.QUANTIZE_MXFP4
     elif isinstance(problem.x, FP4Tensor):
         source = TokenSource.EXPAND_FP4

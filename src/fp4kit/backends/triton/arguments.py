@@ -44,7 +44,7 @@ class OperandLayout(NamedTuple):
 
 
 class Addresses(NamedTuple):
-    """Those of `abi.LinearArgs.slots`, and that of any workspace, or of a grouped product's offsets."""
+    """Those of `abi.LinearArgs.pointers`, and that of any workspace, or of a grouped product's offsets."""
 
     x: Address
     x_scales: Address
@@ -203,8 +203,8 @@ def geometry(p: abi.LinearArgs) -> Geometry:
         per_row(up.bias, up.bias_kind),
         per_row(p.out, p.out_kind),
         p.batches,
-        p.tokens,
-        p.rows,
+        p.m,
+        p.n,
         p.k,
         Gating(p.gating.alpha, p.gating.limit, p.gating.shift),
     )

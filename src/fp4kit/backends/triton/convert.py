@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from ...core.formats import FORMATS, MX_RULE_CARRY, NVFP4
-from ...core.problems import Dequantization, Explanation, Plan, Quantization, SelfTest
+from ...core.plans import Explanation, Plan, SelfTest
+from ...core.problems import Dequantization, Quantization
 from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from ..common import abi, conversions
@@ -25,7 +26,8 @@ _MAX_SIZE = 2**30  # the kernels count rows and columns in 32 bits
 
 
 def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
-    x, format, rule, global_scale, scale_layout = problem
+    x, format, rule = problem.x, problem.format, problem.rule
+    global_scale, scale_layout = problem.global_scale, problem.scale_layout
     conversions.require_direct_rule(problem)
     floats, device, kinds = matrices(x), x.device, (abi.KINDS[x.dtype], abi.KINDS[format])
     if not floats.vectorized:
@@ -54,7 +56,7 @@ def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
 
 
 def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.Tensor]:
-    q, dtype = problem
+    q, dtype = problem.q, problem.dtype
     launch = dequantizing(matrices(q), abi.KINDS[dtype], extent(q.shape, 1), q.device)
     allocate = memory.allocator(q.shape, dtype, q.device)
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...core.problems import LinearList, SelfTest, Sizes
+from ...core.plans import SelfTest, Sizes
+from ...core.problems import LinearList
 from ...runtime import memory
 from ...runtime.device import GpuFacts, gpu_facts
 from ..common import abi, linear_lists
@@ -24,7 +25,7 @@ from .launch import Launch
 
 _EXPANDED_TOKENS, _EXPANDED_K = 16, 256
 _TENSORS = len(ListedAddresses._fields) - 1  # of each product
-_TRIAL_SIZES = Sizes(131, 144, RUN_K + 192)
+_SELF_TEST_SIZES = Sizes(131, 144, RUN_K + 192)
 
 
 class _Step(NamedTuple):
@@ -33,12 +34,12 @@ class _Step(NamedTuple):
 
 
 def plan_list(problem: LinearList, native: bool) -> ListPlan:
-    if native and gpu_facts(problem[0].device).is_amd:
+    if native and gpu_facts(problem.device).is_amd:
         raise Declined("scaled MFMA takes only MXFP4")
     for p in linear_lists.describe(problem):
         if p.k % 64 or not all(_suits(q, p.k) for q in (p.x, p.projections[0].weights)):
             raise Declined("K must be a multiple of 64, with aligned codes and scales in the cuBLAS layout")
-        if p.rows % 8 or not p.out.rows_aligned(16, 2):
+        if p.n % 8 or not p.out.rows_aligned(16, 2):
             raise Declined("the outputs must lie in aligned runs of 16 bytes")
     return _plan(problem, native, linear_lists.capacity(len(problem)))
 
@@ -63,10 +64,10 @@ def _steps(gpu: GpuFacts, native: bool, capacity: int) -> tuple[_Step, _Step]:
         return Kernel("listed_gemm", name, constants(capacity=capacity, **values), *options)
 
     def tiles(p: abi.LinearArgs) -> int:
-        return ceil_div(p.tokens, tile.tokens) * ceil_div(p.rows, tile.lines)
+        return ceil_div(p.m, tile.tokens) * ceil_div(p.n, tile.lines)
 
     def expanded_tiles(p: abi.LinearArgs) -> int:
-        return ceil_div(p.tokens, _EXPANDED_TOKENS) * ceil_div(p.k, _EXPANDED_K)
+        return ceil_div(p.m, _EXPANDED_TOKENS) * ceil_div(p.k, _EXPANDED_K)
 
     options = tile.warps, 2 if native and gpu.rehearses else tile.stages, tile.registers
     if native:
@@ -86,11 +87,11 @@ def _steps(gpu: GpuFacts, native: bool, capacity: int) -> tuple[_Step, _Step]:
 
 
 def _plan(problem: LinearList, native: bool, capacity: int) -> ListPlan:
-    device = problem[0].device
+    device = problem.device
     steps = _steps(gpu_facts(device), native, capacity)
 
     def prepare(ps: list[abi.LinearArgs]) -> tuple[Runner, list[Launch]]:
-        *expanded, workspace_bytes = itertools.accumulate((2 * p.tokens * p.k for p in ps), initial=0)
+        *expanded, workspace_bytes = itertools.accumulate((2 * p.m * p.k for p in ps), initial=0)
         new_workspace = None if native else memory.allocator((workspace_bytes,), torch.uint8, device)
         launches, spare = [], capacity - len(ps)
         for kernel, programs in steps:
@@ -110,11 +111,11 @@ def _plan(problem: LinearList, native: bool, capacity: int) -> ListPlan:
 
     backend, name = ("triton-fp4", "listed_gemm") if native else ("triton", "listed_decoding_gemm")
     self_test = SelfTest(
-        steps[not native].kernel, _TRIAL_SIZES, partial(_plan, native=native, capacity=capacity)
+        steps[not native].kernel, _SELF_TEST_SIZES, partial(_plan, native=native, capacity=capacity)
     )
     return linear_lists.plan(linear_lists.describe(problem), prepare, backend, name, self_test)
 
 
 def _sizes(p: abi.LinearArgs, expanded: int, first_program: int) -> ListedSizes:
     pitches = p.x.values.row, p.projections[0].weights.values.row, p.out.row
-    return ListedSizes(*pitches, Stride(expanded), p.tokens, p.rows, p.k, first_program)
+    return ListedSizes(*pitches, Stride(expanded), p.m, p.n, p.k, first_program)

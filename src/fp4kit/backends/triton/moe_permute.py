@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from ...core.problems import Explanation, Permute, Permuted, Plan, SelfTest, Sizes, Unpermute
+from ...core.plans import Explanation, Plan, SelfTest, Sizes
+from ...core.problems import Permute, Permuted, Unpermute
 from ...runtime import memory
 from ..common import abi, linear_plans, permute_plans
 from ..common.counting import ceil_div
@@ -21,11 +22,11 @@ _BOUNDS, _COLUMNS = 8, 512
 _RANK = Kernel("slots", "rank_slots", constants(chunk=CHUNK, bounds=_BOUNDS))
 _GATHER = Kernel("slots", "gather", constants(chunk=CHUNK))
 # The slots fill more than a chunk, and the rows more than a step. Rows of scales are not aligned.
-_TRIAL_SIZES = Sizes(100, 0, 2080)
+_SELF_TEST_SIZES = Sizes(100, 0, 2080)
 
 
 def plan_permute(problem: Permute) -> Plan[Permute, Permuted]:
-    x, ids, experts = problem
+    x, ids, experts = problem.x, problem.ids, problem.experts
     new_workspace, chunks = _workspace_allocator(problem), ceil_div(ids.numel(), CHUNK)
     parts = (arguments.Part(source.row, size) for source, size in permute_plans.sources(x))
     g = arguments.Gathering(_slots(ids, experts), chunks, *parts)
@@ -40,7 +41,7 @@ def plan_permute(problem: Permute) -> Plan[Permute, Permuted]:
 
     explanation = Explanation("triton", "gather", "a counting sort", (str(rank), str(gather)))
     return permute_plans.permute_plan(
-        problem, runner, explanation, SelfTest(_GATHER, _TRIAL_SIZES, plan_permute)
+        problem, runner, explanation, SelfTest(_GATHER, _SELF_TEST_SIZES, plan_permute)
     )
 
 
@@ -50,7 +51,7 @@ def _workspace_allocator(problem: Permute) -> Callable[[], torch.Tensor]:
     It holds each slot's rank in its chunk, then for each key up to `experts + 1` and each chunk, the
     number of its slots with a smaller key.
     """
-    x, ids, experts = problem
+    x, ids, experts = problem.x, problem.ids, problem.experts
     if experts > _MOST_SORTED_EXPERTS or x.shape[-1] >= MAX_SIZE:
         raise Declined("the experts are too many, or the rows too long")
     counts = (experts + 2) * ceil_div(ids.numel(), CHUNK)
@@ -69,7 +70,8 @@ def kernels() -> Iterator[Kernel]:
 
 
 def _plan_combination(problem: Unpermute, aligned: bool) -> Plan[Unpermute, torch.Tensor]:
-    values, ids, weights, _, experts, dtype, _ = problem
+    values, ids, weights = problem.values, problem.ids, problem.weights
+    experts, dtype = problem.experts, problem.result_dtype
     c = arguments.Combining(
         _slots(ids, experts),
         _matrix(abi.strided(weights, weights.shape, 0)),
@@ -80,7 +82,7 @@ def _plan_combination(problem: Unpermute, aligned: bool) -> Plan[Unpermute, torc
     launch = Launch(_combining_kernel(aligned), ids.device, c.slots.tokens * ceil_div(c.columns, _COLUMNS), c)
     explanation = Explanation("triton", "combine", "one pass", (str(launch),))
     self_test = SelfTest(
-        launch.kernel, _TRIAL_SIZES._replace(tokens=9), partial(_plan_combination, aligned=aligned)
+        launch.kernel, _SELF_TEST_SIZES._replace(m=9), partial(_plan_combination, aligned=aligned)
     )
     return permute_plans.unpermute_plan(
         problem, lambda *tensors: launch(arguments.addresses(tensors)), explanation, self_test

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from ...core.problems import Explanation, Linear, SelfTest
+from ...core.plans import Explanation, SelfTest
+from ...core.problems import Linear
 from ...core.tensor import FP4Tensor
 from ...runtime.device import GpuFacts, gpu_facts
 from ..common import abi, linear_plans
@@ -46,8 +47,8 @@ def _tiles(gpu: GpuFacts, gated: bool, grouped: bool) -> tuple[Tile, ...]:
 
 
 def _choose_for_blackwell(problem: Linear, gpu: GpuFacts) -> Choice:
-    gated, grouped = problem.up is not None, problem.offsets is not None
-    if problem.activations is not None:
+    gated, grouped = problem.gated, problem.offsets is not None
+    if problem.prologue.activations is not None:
         raise NeedsQuantizedTokens(
             "cublas" if problem.w.scale_layout == "cublas" and not grouped else "plain"
         )
@@ -62,17 +63,17 @@ def _choose_for_blackwell(problem: Linear, gpu: GpuFacts) -> Choice:
             and (format is Kind.MXFP4 or signs.can_scan(q, p.k))
         )
 
-    if p.k % (64 if format is Kind.NVFP4 else 32) or p.rows % 8:
+    if p.k % (64 if format is Kind.NVFP4 else 32) or p.n % 8:
         raise Declined("N must be a multiple of 8, and NVFP4's K one of 64")
-    if not all(suits(w, p.batches, p.rows) for w in weights):
+    if not all(suits(w, p.batches, p.n) for w in weights):
         raise Declined(
             "TMA needs plain, aligned codes, dense if small, and NVFP4 needs scales in aligned words"
         )
-    if not suits(p.x, shape.batches, p.tokens):
+    if not suits(p.x, shape.batches, p.m):
         raise NeedsCopy
     if not shape.aligned_out:
         raise NeedsOwnResult
-    operands = [(w, p.rows) for w in weights] + ([] if grouped else [(p.x, p.tokens)])
+    operands = [(w, p.n) for w in weights] + ([] if grouped else [(p.x, p.m)])
     # The padding of a tile's columns may hold NaN.
     in_tiles = p.k % tma.scale_tile_k(format) == 0 and all(
         _starts_aligned(q, Layout.CUBLAS)
@@ -86,10 +87,10 @@ def _choose_for_blackwell(problem: Linear, gpu: GpuFacts) -> Choice:
 def _choose_for_amd(problem: Linear, gpu: GpuFacts) -> Choice:
     if problem.w.format != "mxfp4":
         raise Declined("scaled MFMA takes only MXFP4")
-    gated, grouped = problem.up is not None, problem.offsets is not None
+    gated, grouped = problem.gated, problem.offsets is not None
     x, tiles = problem.x, _tiles(gpu, gated, grouped)
     if isinstance(x, torch.Tensor):
-        if x.dtype != torch.bfloat16 or problem.token_count > MOST_FUSED_TOKENS:
+        if x.dtype != torch.bfloat16 or problem.m > MOST_FUSED_TOKENS:
             raise NeedsQuantizedTokens
         tiles = tuple(tile for tile in tiles if tile.tokens <= MOST_FUSED_TOKENS)
     p = linear_plans.describe(problem)
@@ -151,8 +152,8 @@ def _plan(problem: Linear, choice: Choice) -> LinearPlan:
     p, kernel = linear_plans.describe(problem), choice.kernel
     multiply = TiledProduct(problem, p, choice)
     repair = signs.Repair(problem, p) if problem.w.format == "nvfp4" else None
-    tokens = p.x, p.batches if problem.batch_axes else 1, p.tokens
-    operands = tokens, *((projection.weights, p.batches, p.rows) for projection in p.projections)
+    tokens = p.x, p.batches if problem.batch_axes else 1, p.m
+    operands = tokens, *((projection.weights, p.batches, p.n) for projection in p.projections)
     views = [tma.view(box, *operands[at // 2], p.k) for at, box in enumerate(kernel.boxes)]
 
     def runner(*tensors: torch.Tensor | None) -> None:

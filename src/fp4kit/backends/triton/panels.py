@@ -22,20 +22,20 @@ _DECODED_ROWS, _DECODED_K = 16, 256
 class PanelProduct:
     def __init__(self, problem: Linear, p: abi.LinearArgs, choice: Choice) -> None:
         (kernel, config), device, sizes = choice, problem.w.device, shape(problem, p)
-        decoding = decoding_kernel(abi.KINDS[problem.w.format], Kind(p.x.kind), problem.up is not None)
+        decoding = decoding_kernel(abi.KINDS[problem.w.format], Kind(p.x.kind), problem.gated)
         geometry, rows, steps = arguments.geometry(p), config.panel_rows(sizes), ceil_div(p.k, _DECODED_K)
         self.launches: list[Launch] = []
-        for first_row in range(0, p.rows, rows):
-            panel = sizes._replace(rows=min(rows, p.rows - first_row))
+        for first_row in range(0, p.n, rows):
+            panel = sizes._replace(rows=min(rows, p.n - first_row))
             fixed = geometry, Schedule(1, config.band, first_row, panel.rows)
             programs = p.batches * ceil_div(panel.rows, _DECODED_ROWS) * steps
             self.launches.append(Launch(decoding, device, programs, *fixed))
             self.launches.append(Launch(kernel, device, config.programs(panel), *fixed))
-        lines = p.batches * min(rows, p.rows) * sizes.projections
+        lines = p.batches * min(rows, p.n) * sizes.projections
         self._new_panel = memory.allocator((lines, 2 * steps * _DECODED_K), torch.uint8, device)
 
     def __call__(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        """`tensors` are those of `abi.LinearArgs.slots`."""
+        """`tensors` are those of `abi.LinearArgs.pointers`."""
         panel = self._new_panel()
         addresses = arguments.addresses((*tensors, panel))
         for launch in self.launches:

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from ...core.problems import Explanation, Linear, SelfTest
+from ...core.plans import Explanation, SelfTest
+from ...core.problems import Linear
 from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from ...runtime.device import GpuFacts, gpu_facts
@@ -21,7 +22,7 @@ from .tiled import Choice, TiledProduct
 
 
 def plan_linear(problem: Linear) -> LinearPlan:
-    if problem.activations is not None:
+    if problem.prologue.activations is not None:
         raise NeedsQuantizedTokens
     p, gpu = linear_plans.describe(problem), gpu_facts(problem.w.device)
     weights, expands = tiled.weights(problem, p), isinstance(problem.x, FP4Tensor)
@@ -32,7 +33,7 @@ def plan_linear(problem: Linear) -> LinearPlan:
     format, kind = Kind(weights[0].kind), Kind.BFLOAT16 if expands else Kind(p.x.kind)
     aligned = all(tiled.has_aligned_codes(w, p.k) for w in weights)
     shape, gated, grouped = tiled.shape(problem, p), len(weights) > 1, problem.offsets is not None
-    many_tokens = p.tokens >= config.PANEL_TOKENS and not grouped
+    many_tokens = p.m >= config.PANEL_TOKENS and not grouped
     if aligned and shape.aligned_out and many_tokens and _decodes_to(format, kind):
         chosen = config.choose_for_panels(shape, gpu)
         return _plan(problem, Choice(panels.product_kernel(kind, gated, chosen.tile), chosen))
@@ -85,12 +86,12 @@ def _plan(problem: Linear, choice: Choice) -> LinearPlan:
     expand, batches = None, p.batches if problem.batch_axes else 1
     if isinstance(problem.x, FP4Tensor):
         # Exact in bfloat16 without their global scale, which the product applies.
-        dense = abi.Strided(0, 2 * p.tokens * p.k * problem.batch_axes, 2 * p.k, 2)
+        dense = abi.Strided(0, 2 * p.m * p.k * problem.batch_axes, 2 * p.k, 2)
         unscaled = abi.Operand.from_buffer_copy(p.x)
         unscaled.global_scale = abi.Strided()
-        expand = convert.dequantizing(unscaled, Kind.BFLOAT16, abi.Extent(batches, p.tokens, p.k), device)
+        expand = convert.dequantizing(unscaled, Kind.BFLOAT16, abi.Extent(batches, p.m, p.k), device)
         p.x = abi.Operand(dense, global_scale=p.x.global_scale, kind=Kind.BFLOAT16)
-    new_tokens = memory.allocator((batches, p.tokens, p.k), torch.bfloat16, device)
+    new_tokens = memory.allocator((batches, p.m, p.k), torch.bfloat16, device)
     in_panels = choice.kernel.name == "panel_gemm"
     multiply = (panels.PanelProduct if in_panels else TiledProduct)(problem, p, choice)
 

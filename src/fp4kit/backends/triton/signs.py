@@ -19,12 +19,12 @@ _GROUPED_ROWS = 128  # experts are many, and their rows short
 class Repair:
     def __init__(self, problem: Linear, p: abi.LinearArgs) -> None:
         if grouped := problem.offsets is not None:
-            row_strips = min(p.batches, p.tokens) * ceil_div(p.rows, _GROUPED_ROWS)
-            programs = most_token_tiles(p.tokens, p.batches + 1, STRIP) + row_strips
+            row_strips = min(p.batches, p.m) * ceil_div(p.n, _GROUPED_ROWS)
+            programs = most_token_tiles(p.m, p.batches + 1, STRIP) + row_strips
         else:
             programs = p.batches * strips(p)
         self._launch = Launch(
-            kernel(problem.up is not None, grouped), problem.w.device, programs, arguments.geometry(p)
+            kernel(problem.gated, grouped), problem.w.device, programs, arguments.geometry(p)
         )
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ class Repair:
 
 def strips(p: abi.LinearArgs) -> int:
     """Of one entry of a batch."""
-    return ceil_div(p.tokens, STRIP) + ceil_div(p.rows, STRIP)
+    return ceil_div(p.m, STRIP) + ceil_div(p.n, STRIP)
 
 
 def kernel(gated: bool, grouped: bool) -> Kernel:

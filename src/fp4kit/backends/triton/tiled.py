@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.problems import Linear, Sizes
+from ...core.plans import Sizes
+from ...core.problems import Linear
 from ...runtime import memory
 from ..common import abi
 from ..common.counting import ceil_div
@@ -39,12 +40,12 @@ class Choice(NamedTuple):
 class TiledProduct:
     def __init__(self, problem: Linear, p: abi.LinearArgs, choice: Choice) -> None:
         (kernel, config), device, sizes = choice, problem.w.device, shape(problem, p)
-        fixed = arguments.geometry(p), Schedule(config.splits, config.band, 0, p.rows)
+        fixed = arguments.geometry(p), Schedule(config.splits, config.band, 0, p.n)
         self.launches = [Launch(kernel, device, config.programs(sizes), *fixed)]
         self._new_partials: Callable[[], torch.Tensor] | None = None
         if config.splits > 1:
-            programs = p.batches * ceil_div(p.tokens, _SUMMED_TOKENS) * ceil_div(p.rows, _SUMMED_ROWS)
-            self.launches.append(Launch(summing_kernel(problem.up is not None), device, programs, *fixed))
+            programs = p.batches * ceil_div(p.m, _SUMMED_TOKENS) * ceil_div(p.n, _SUMMED_ROWS)
+            self.launches.append(Launch(summing_kernel(problem.gated), device, programs, *fixed))
             self._new_partials = memory.allocator((config.partial_bytes(sizes),), torch.uint8, device)
 
     def __call__(self, tensors: Sequence[torch.Tensor | None], *descriptors: Any) -> None:
@@ -64,13 +65,13 @@ def shape(problem: Linear, p: abi.LinearArgs) -> Shape:
     size = problem.result_dtype.itemsize
     if p.out.column != size:
         raise NeedsOwnResult
-    aligned = p.rows % 8 == 0 and p.out.rows_aligned(16, size)
+    aligned = p.n % 8 == 0 and p.out.rows_aligned(16, size)
     batches, groups = (p.batches, 0) if problem.offsets is None else (1, p.batches)
-    return Shape(batches, p.tokens, p.rows, p.k, 1 + (problem.up is not None), aligned, size == 4, groups)
+    return Shape(batches, p.m, p.n, p.k, 1 + (problem.gated), aligned, size == 4, groups)
 
 
 def weights(problem: Linear, p: abi.LinearArgs) -> list[abi.Operand]:
-    return [projection.weights for projection in p.projections[: 1 + (problem.up is not None)]]
+    return [projection.weights for projection in p.projections[: 1 + (problem.gated)]]
 
 
 def has_aligned_codes(q: abi.Operand, k: int) -> bool:

@@ -4,7 +4,8 @@ import torch
 from torch.nn.functional import ScalingType, SwizzleType, scaled_mm
 
 from ...core.formats import FORMATS
-from ...core.problems import Explanation, Linear, Plan, SelfTest, Sizes
+from ...core.plans import Explanation, Plan, SelfTest, Sizes
+from ...core.problems import Linear, Projection
 from ...core.tensor import FP4Tensor
 from ...runtime.device import SM_100_FAMILY, gpu_facts
 from ..common import linear_plans
@@ -13,31 +14,31 @@ from ..common.linear_plans import LinearPlan
 from . import signs
 
 _FEWEST_TOKENS = 129  # an estimate, as we have run no Blackwell
-_TRIAL_TOKENS, _TRIAL_ROWS, _TRIAL_K = 131, 144, 1024
+_SELF_TEST_TOKENS, _SELF_TEST_ROWS, _SELF_TEST_K = 131, 144, 1024
 
 
 def reluctance(problem: Linear) -> str | None:
-    if problem.token_count < _FEWEST_TOKENS:
+    if problem.m < _FEWEST_TOKENS:
         return f"it is meant for {_FEWEST_TOKENS} tokens or more"
     return None if problem.out is None else "it would need a copy to out"
 
 
 def plan_linear(problem: Linear) -> LinearPlan:
     linear_plans.require_one_format(problem)
-    if problem.up is not None or problem.w.ndim != 2:
+    if problem.gated or problem.w.ndim != 2:
         raise Declined("it has no gated, batched or grouped product")
     if problem.w.format == "mxfp4" and gpu_facts(problem.w.device).architecture not in SM_100_FAMILY:
         raise Declined("torch has MXFP4 only on sm_100 and sm_103")
     if problem.w.shape[0] % 16:
         raise Declined("N must be a multiple of 16")
     _require_operand("weights", problem.w)
-    if problem.activations is not None:
+    if problem.prologue.activations is not None:
         raise NeedsQuantizedTokens("cublas")
     assert isinstance(problem.x, FP4Tensor)
     _require_operand("tokens", problem.x)
     _require_epilogue(problem, problem.x)
     try:
-        _multiply(problem._replace(x=problem.x.to("meta"), w=problem.w.to("meta"), bias=None))
+        _multiply(problem._replace(x=problem.x.to("meta"), projection=Projection(problem.w.to("meta"))))
     except (RuntimeError, ValueError) as error:
         raise Declined(f"torch refuses it ({error})") from None
     if problem.out is not None:
@@ -55,7 +56,7 @@ def plan_linear(problem: Linear) -> LinearPlan:
     explanation = Explanation(
         "cublas", "scaled_mm", "both operands are as the vendor's kernels take them", launches
     )
-    sizes = Sizes(_TRIAL_TOKENS, _TRIAL_ROWS, min(p.k, _TRIAL_K))
+    sizes = Sizes(_SELF_TEST_TOKENS, _SELF_TEST_ROWS, min(p.k, _SELF_TEST_K))
     return Plan(run, explanation, SelfTest(f"scaled_mm of {problem.w.format}", sizes, plan_linear))
 
 
@@ -71,7 +72,7 @@ def _require_operand(name: str, q: FP4Tensor) -> None:
 
 
 def _require_epilogue(problem: Linear, x: FP4Tensor) -> None:
-    bias, dtype = problem.bias, problem.result_dtype
+    bias, dtype = problem.projection.bias, problem.result_dtype
     has_global_scale = x.global_scale is not None or problem.w.global_scale is not None
     # torch's MXFP4 product takes a bias and drops it.
     if problem.w.format == "mxfp4" and (dtype != torch.bfloat16 or bias is not None or has_global_scale):
@@ -106,7 +107,7 @@ def _multiply(problem: Linear) -> torch.Tensor:
         recipe.append(ScalingType.TensorWise)
         swizzle.append(SwizzleType.NO_SWIZZLE)
     a, b = (q.codes.view(torch.float4_e2m1fn_x2) for q in (x, w))
-    bias = None if problem.bias is None else problem.bias.detach()
+    bias = None if problem.projection.bias is None else problem.projection.bias.detach()
     return scaled_mm(
         a, b.T, scales[0], recipe, scales[1], recipe, swizzle, swizzle, bias, problem.result_dtype
     )

@@ -98,9 +98,9 @@ Rivalled = Linear | LinearList | MoE
 def stacks_of(problem: Rivalled) -> list[Stack]:
     if not isinstance(problem, MoE):
         return [Stack(_stacked(product)) for product in _products(problem)]
-    gate, up, bias, global_scale = problem.gate, problem.up, None, None
-    if problem.gate_bias is not None and problem.up_bias is not None:
-        bias = torch.cat((problem.gate_bias, problem.up_bias), 1)
+    gate, up, bias, global_scale = problem.gate.w, problem.up.w, None, None
+    if problem.gate.bias is not None and problem.up.bias is not None:
+        bias = torch.cat((problem.gate.bias, problem.up.bias), 1)
     if gate.global_scale is not None and up.global_scale is not None:
         global_scale = torch.cat(
             [scale.expand(gate.shape[:2]) for scale in (gate.global_scale, up.global_scale)], 1
@@ -109,7 +109,7 @@ def stacks_of(problem: Rivalled) -> list[Stack]:
         torch.cat((gate.codes, up.codes), 1),
         torch.cat((gate._scale_bytes(), up._scale_bytes()), 1),
     )
-    return [Stack(gate._like(codes, scales, global_scale), bias), Stack(problem.down, problem.down_bias)]
+    return [Stack(gate._like(codes, scales, global_scale), bias), Stack(problem.down.w, problem.down.bias)]
 
 
 def job_of(problem: Rivalled, stacks: Sequence[Stack], dequantize: Dequantize) -> Job:
@@ -147,7 +147,7 @@ def _grouped_layer(
 ) -> Callable[..., torch.Tensor]:
     """The whole layer, from the ids on. Torch's grouped matmul takes no bias, so the next step adds it."""
     steps, top_k = epilogues.on(x.device), problem.ids.shape[1]
-    names = torch.arange(len(problem.gate), dtype=torch.int32, device=x.device)
+    names = torch.arange(problem.experts, dtype=torch.int32, device=x.device)
     rows = torch.arange(problem.ids.numel(), device=x.device)
 
     def layer(gate_up: torch.Tensor, down: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -155,7 +155,9 @@ def _grouped_layer(
         offsets = torch.searchsorted(owners, names, right=True, out_int32=True)
         positions = torch.empty_like(order).scatter_(0, order, rows)
         y = grouped_mm(x.index_select(0, order // top_k), gate_up.mT, offs=offsets)
-        y = grouped_mm(steps.activate(y, problem.gating, bias, owners), down.mT, offs=offsets)
+        y = grouped_mm(
+            steps.activate(y, problem.epilogue.gating or Gating(), bias, owners), down.mT, offs=offsets
+        )
         result: torch.Tensor = steps.weighted_sum(y, problem.weights, positions, down_bias, ids)
         return result
 
@@ -170,7 +172,7 @@ def _stacked(problem: Linear) -> FP4Tensor:
     w = problem.w
     if problem.up is None and w.ndim == 2 and w.scale_layout == w.code_layout == "plain":
         return w
-    parts = [q._plain() for q in (w, problem.up) if q is not None]
+    parts = [projection.w._plain() for projection in problem.projections]
     codes = torch.cat([q.codes.view(torch.uint8).flatten(0, -2) for q in parts])
     scales = torch.cat([q.scales.view(torch.uint8).flatten(0, -2) for q in parts])
     return FP4Tensor(codes, scales, w.format, w.global_scale)

@@ -11,7 +11,7 @@ from functools import cache, partial
 
 import torch
 
-from ...core.problems import MoE
+from ...core.problems import Gating, MoE
 from ...reference.bounds import Dequantize
 from ...reference.verify import reason
 from ..case import Case
@@ -113,5 +113,7 @@ def _compilations(case: Case, ms: list[int], device: torch.device) -> Iterator[C
         zeros = partial(torch.zeros, dtype=torch.bfloat16, device=device)
         positions = torch.arange(top_k, dtype=torch.int32, device=device).unsqueeze(0)
         for pdl in _PDL_SETTINGS:
-            yield partial(humming_calls.activation(problem.gating, pdl), zeros(1, 2 * case.n))
+            yield partial(
+                humming_calls.activation(problem.epilogue.gating or Gating(), pdl), zeros(1, 2 * case.n)
+            )
             yield partial(humming_calls.scatter, zeros(1, case.k), positions, pdl)

@@ -106,7 +106,7 @@ def experts_call(
 ) -> Call:
     """The steps that vLLM takes. Humming has no kernel that sorts the slots, so that is not timed."""
     slots, top_k, steps = ids.numel(), ids.shape[1], epilogues.on(x.device)
-    order, counts = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=len(problem.gate))
+    order, counts = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=problem.experts)
     routing: list[dict[str, Any]]
     if gemm_type == "indexed":
         heights = [_choice(config, gemm_type, slots)["block_shape"][0] for config in configs]
@@ -119,7 +119,10 @@ def experts_call(
         partial(gemm(config, gemm_type, slots, pdl), valid_shape_m=slots, **state, **own)
         for config, state, own in zip(configs, states, routing, strict=True)
     )
-    activate, places = activation(problem.gating, pdl), None if positions is None else positions.view_as(ids)
+    activate, places = (
+        activation(problem.epilogue.gating or Gating(), pdl),
+        None if positions is None else positions.view_as(ids),
+    )
 
     def call() -> Any:
         y = expand(x if places is None else scatter(x, places, pdl))

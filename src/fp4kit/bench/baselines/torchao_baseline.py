@@ -30,7 +30,9 @@ def time(problem: Quantization, timer: Timer) -> Timing:
     else:
         call = partial(to_mx, problem.x, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.EVEN)
     _, codes = call()
-    expected = reference.quantize(*problem._replace(x=problem.x[:_CHECKED_ROWS])).codes
+    expected = reference.quantize(
+        problem.x[:_CHECKED_ROWS], problem.format, problem.rule, problem.global_scale
+    ).codes
     differing = float((codes.view(torch.uint8)[:_CHECKED_ROWS] != expected).float().mean())
     if differing > _MAX_DIFFERING_SHARE:
         raise WrongResult(f"{differing:.1%} of its code bytes differ")

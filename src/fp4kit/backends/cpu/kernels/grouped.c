@@ -46,9 +46,9 @@ static void multiply_tile(const void* context, i64 index) {
   const Slab* slab = context;
   const LinearArgs* p = &slab->arguments->product;
   const Strided* staged = &slab->arguments->staged;
-  const i64 row_tiles = ceil_div(p->rows, TILE_ROWS), first_row = index % row_tiles * TILE_ROWS;
+  const i64 row_tiles = ceil_div(p->n, TILE_ROWS), first_row = index % row_tiles * TILE_ROWS;
   const Band* band = &slab->bands[index / row_tiles];
-  const Tile tile = {band->group, band->first_token, band->tokens, first_row, MIN(p->rows - first_row, TILE_ROWS)};
+  const Tile tile = {band->group, band->first_token, band->tokens, first_row, MIN(p->n - first_row, TILE_ROWS)};
   compute_tile(p, tile, (const float*)element(staged, 0, band->staged_row, 0), staged->row / 4, band->few);
 }
 
@@ -57,7 +57,7 @@ static void multiply_slab(Slab* slab, Threads threads) {
   const LinearArgs* p = &slab->arguments->product;
   const Threads stagers = {threads.parallel_for, staging_threads(slab->tokens * p->k, threads.count)};
   run_tasks(stagers, stage_band, slab, slab->band_count);
-  run_tasks(threads, multiply_tile, slab, slab->band_count * ceil_div(p->rows, TILE_ROWS));
+  run_tasks(threads, multiply_tile, slab, slab->band_count * ceil_div(p->n, TILE_ROWS));
   slab->band_count = slab->tokens = 0;
 }
 
@@ -75,9 +75,9 @@ static void add_group(Slab* slab, Threads threads, i64 group, i64 start, i64 siz
 static void clear_token(const void* context, i64 index) {
   const Ungrouped* rest = context;
   const LinearArgs* p = rest->product;
-  for (i64 row = 0; row < p->rows; row += LANES) {
+  for (i64 row = 0; row < p->n; row += LANES) {
     u8* out = element(&p->out, 0, rest->first_token + index, row);
-    store_floats(out, p->out.column, p->out_kind, p->rows - row, (Floats){0});
+    store_floats(out, p->out.column, p->out_kind, p->n - row, (Floats){0});
   }
 }
 
@@ -89,11 +89,11 @@ void fp4kit_grouped(const Arguments* arguments, ParallelFor parallel_for, i64 th
   i64 start = 0;
   for (i64 group = 0; group < p->batches; group++) {
     // The caller has checked the offsets, but another thread could have changed them since.
-    const i64 end = LOAD(int32_t, element(&arguments->offsets, 0, 0, group)), size = MIN(end, p->tokens) - start;
+    const i64 end = LOAD(int32_t, element(&arguments->offsets, 0, 0, group)), size = MIN(end, p->m) - start;
     if (size <= 0) continue;
     if (size < arguments->panel_tokens) add_group(&slab, threads, group, start, size);
     start += size;
   }
   multiply_slab(&slab, threads);
-  run_tasks(threads, clear_token, &(Ungrouped){p, start}, p->tokens - start);
+  run_tasks(threads, clear_token, &(Ungrouped){p, start}, p->m - start);
 }

@@ -36,7 +36,7 @@ static void multiply_tile(const void* context, i64 index) {
   const i64 first = slab->tokens * token_tile / slab->token_tiles;
   const i64 end = slab->tokens * (token_tile + 1) / slab->token_tiles;
   const Tile tile = {
-      slab->first_batch + batch, slab->first_token + first, end - first, first_row, MIN(p->rows - first_row, TILE_ROWS),
+      slab->first_batch + batch, slab->first_token + first, end - first, first_row, MIN(p->n - first_row, TILE_ROWS),
   };
   const float* x = (const float*)element(staged, batch, first, 0);
   const bool few = slab->tokens <= GEMV_TOKENS && !*slab->extreme;
@@ -46,11 +46,11 @@ static void multiply_tile(const void* context, i64 index) {
 void fp4kit_multiply(const Arguments* arguments, ParallelFor parallel_for, i64 thread_count) {
   const LinearArgs* p = &arguments->product;
   for (i64 batch = 0; batch < p->batches; batch += arguments->slab_batches) {
-    for (i64 token = 0; token < p->tokens; token += arguments->slab_tokens) {
+    for (i64 token = 0; token < p->m; token += arguments->slab_tokens) {
       const i64 batches = MIN(p->batches - batch, arguments->slab_batches);
-      const i64 tokens = MIN(p->tokens - token, arguments->slab_tokens);
+      const i64 tokens = MIN(p->m - token, arguments->slab_tokens);
       _Atomic bool extreme = false;
-      const i64 token_tiles = ceil_div(tokens, TILE_TOKENS), row_tiles = ceil_div(p->rows, TILE_ROWS);
+      const i64 token_tiles = ceil_div(tokens, TILE_TOKENS), row_tiles = ceil_div(p->n, TILE_ROWS);
       const Slab slab = {arguments, batch, token, tokens, token_tiles, row_tiles, &extreme};
       const i64 stagers = staging_threads(batches * tokens * p->k, thread_count);
       run_tasks((Threads){parallel_for, stagers}, stage_token, &slab, batches * tokens);

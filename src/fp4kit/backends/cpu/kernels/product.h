@@ -19,7 +19,7 @@ typedef struct {
   Projection projections[2];  // gate and up, if the second has data
   Strided out;
   Kind out_kind;
-  int batches, tokens, rows, k;  // if grouped, the batches are the groups, and x and out have no batch stride
+  int batches, m, n, k;  // if grouped, the batches are the groups, and x and out have no batch stride
   Gating gating;
 } LinearArgs;
 

@@ -59,7 +59,7 @@ DEVICE void store_folded(const Quantized<32>& block, u32 reference, WarpExchange
 DEVICE void fold_token(const LinearArgs& p, const FoldWorkspace& workspace, u32 index, int passes) {
   extern __shared__ WarpExchange exchanges[];
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, blocks = u32(p.k) / 32, lines = (blocks + 3) / 4;
-  const u32 batch = p.batches == 1 ? 0 : index / p.tokens, token = index - batch * p.tokens;
+  const u32 batch = p.batches == 1 ? 0 : index / p.m, token = index - batch * p.m;
   const auto first_of_warp = [&](int pass, int i) { return (pass * HELD + i) * blockDim.x + 32 * warp; };
   Quantized<32> held[HELD];
   const auto load = [&](int pass) {

@@ -68,9 +68,9 @@ DEVICE bool has_nonzero_block_below(const Operand& w, int batch, int row, u32 bl
 // `group` is batch * ceil(rows / 8) + row / 8. One aligned load can take `scale_width` bytes of scales.
 DEVICE void scan_rows(const LinearArgs& p, const FoldWorkspace& workspace, int projection, u32 group, int scale_width) {
   const Operand& w = p.projections[projection].weights;
-  const int lane = threadIdx.x % 32, blocks = p.k / 32, groups = ceil_div(p.rows, ROWS_PER_FLAG);
+  const int lane = threadIdx.x % 32, blocks = p.k / 32, groups = ceil_div(p.n, ROWS_PER_FLAG);
   const int batch = p.batches == 1 ? 0 : group / groups, first_row = (group - batch * groups) * ROWS_PER_FLAG;
-  const int own_row = first_row + lane / LANES_PER_ROW, row = min(own_row, p.rows - 1);
+  const int own_row = first_row + lane / LANES_PER_ROW, row = min(own_row, p.n - 1);
   const u8* scales = scale_row(w, w.scale_layout, batch, row);
   if (scale_width == 16 && lane % LANES_PER_ROW * 128 < blocks) prefetch_to_l2(scales + lane % LANES_PER_ROW * 128);
   wait_for_previous_kernel();
@@ -85,9 +85,9 @@ DEVICE void scan_rows(const LinearArgs& p, const FoldWorkspace& workspace, int p
   }
 
   const RowFactor factor = row_factor(range.largest(), global_scale);
-  const bool leads = lane % LANES_PER_ROW == 0 && own_row < p.rows;
+  const bool leads = lane % LANES_PER_ROW == 0 && own_row < p.n;
   if (leads) {
-    const i64 index = i64(batch) * p.rows + row;
+    const i64 index = i64(batch) * p.n + row;
     workspace.at<float>(workspace.row_factors[projection])[index] = factor.value;
     workspace.at(workspace.references[projection])[index] = range.largest();
   }

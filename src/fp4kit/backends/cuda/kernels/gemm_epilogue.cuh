@@ -24,7 +24,7 @@ class Epilogue {
   DEVICE void find(const Tile& tile, u32 thread) {
     batch = tile.batch, row = tile.first_row + own_line(thread, 0);
     const int skipped = thread / GROUP_THREADS * 8 * OCTETS + thread % 4 * 2;
-    first_token = tile.first_token + skipped, tokens_left = row < p.rows ? int(tile.tokens) - skipped : 0;
+    first_token = tile.first_token + skipped, tokens_left = row < p.n ? int(tile.tokens) - skipped : 0;
     UNROLL for (int half = 0; half < 2; half++) pending[half].find(p, projection_of(half), batch, row_of(half));
   }
 
@@ -96,7 +96,7 @@ class Epilogue {
       const int token = first_token + 8 * j + e;
       const float2 values = outputs(sums, e, load_global_scale(p.x, batch, token));
       UNROLL for (int i = 0; i < OUTPUTS; i++) {
-        if (row + i < p.rows) store_output(p, batch, token, row + i, i ? values.y : values.x);
+        if (row + i < p.n) store_output(p, batch, token, row + i, i ? values.y : values.x);
       }
     }
   }
@@ -111,7 +111,7 @@ class Epilogue {
 #pragma unroll 1
     for (int i = first * 2 * OUTPUTS; i < end * 2 * OUTPUTS; i++) {
       const int token = i / OUTPUTS / 2 * 8 + i / OUTPUTS % 2, own_row = row + i % OUTPUTS;
-      if (token < tokens_left && own_row < p.rows) {
+      if (token < tokens_left && own_row < p.n) {
         repair_output(p, GATED, batch, first_token + token, first_token + token, own_row);
       }
     }

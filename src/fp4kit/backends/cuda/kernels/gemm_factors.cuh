@@ -11,10 +11,10 @@ class TileFactors {
     const int lane = threadIdx.x % 32, half = lane % 2;
     __syncwarp();  // other lanes may still be reading the last tile's
     UNROLL for (int i = 0; i < TILE_TOKENS; i += 32) {
-      const u8* const from = p.x.global_scale.at(tile.batch, min(tile.first_token + i + lane, p.tokens - 1));
+      const u8* const from = p.x.global_scale.at(tile.batch, min(tile.first_token + i + lane, p.m - 1));
       if (i + lane < TILE_TOKENS) copy_4_async(shared_address(factors + i + lane), from);
     }
-    const int row = min(tile.first_row + own_line(threadIdx.x, GATED ? 0 : half), p.rows - 1);
+    const int row = min(tile.first_row + own_line(threadIdx.x, GATED ? 0 : half), p.n - 1);
     const u8* const from = p.projections[GATED ? half : 0].weights.global_scale.at(tile.batch, row);
     if (lane % 4 < 2) copy_4_async(shared_address(&of_row(half)), from);
     commit_copies();

@@ -46,7 +46,7 @@ DEVICE uint4 load_scales(const u8* address) {
 
 // Past the last row or column, the last one is read again. The codes there are zeros.
 DEVICE const u8* scale_source(const LinearArgs& p, const Tile& tile, int projection, u32 line, u32 column) {
-  const auto row = scale_row_place(SCALE_LAYOUT, min(tile.first_row + line, p.rows - 1));
+  const auto row = scale_row_place(SCALE_LAYOUT, min(tile.first_row + line, p.n - 1));
   const u32 within = min(column, u32(p.k) / block_size(FORMAT) - LOAD_BYTES);
   return Matrix(p.projections[projection].weights.scales, tile.batch).at(row, scale_column(SCALE_LAYOUT, within));
 }
@@ -57,7 +57,7 @@ DEVICE void load_line_bytes(const LinearArgs& p, const Strided* references, cons
   __syncwarp();
   UNROLL for (int first = 0; first < LINES; first += 32) {
     const u32 projection = first / TILE_ROWS, row = tile.first_row + first % TILE_ROWS + lane;
-    line_bytes[first + lane] = KIND == FLOAT8 ? *references[projection].at(tile.batch, 0, min(row, p.rows - 1))
+    line_bytes[first + lane] = KIND == FLOAT8 ? *references[projection].at(tile.batch, 0, min(row, p.n - 1))
                                               : row_window_bottom(p, projection, tile.batch, row);
   }
   __syncwarp();

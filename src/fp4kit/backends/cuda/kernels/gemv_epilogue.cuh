@@ -31,7 +31,7 @@ class Epilogue {
  public:
   DEVICE Epilogue(const LinearArgs& p, const Schedule& schedule, const Share& share, const SumsMemory& memory)
       : p(p), schedule(schedule), share(share), memory(memory), quad_stride(max(THREADS / schedule.cluster_rows, 1u)),
-        rows(min(share.tiles * TILE_OUTPUTS, p.rows - share.first_tile * TILE_OUTPUTS)),
+        rows(min(share.tiles * TILE_OUTPUTS, p.n - share.first_tile * TILE_OUTPUTS)),
         first_quad(threadIdx.x / schedule.cluster_rows) {
     row = first_quad < min(quad_stride, share.quads()) ? threadIdx.x % schedule.cluster_rows : rows;
     if (row < rows) find_row();

@@ -45,7 +45,7 @@ class WeightStream {
   // The visitors take an index and an address: of 16 bytes of codes, or of a piece of scales.
   template <typename VisitCodes, typename VisitScales>
   DEVICE void visit_next(VisitCodes visit_codes, VisitScales visit_scales) {
-    const u32 k = p.k, last_row = p.rows - 1;
+    const u32 k = p.k, last_row = p.n - 1;
     const u32 code_offset = code_column(CODE_LAYOUT, min(code_byte, k / 2 - 16));
     UNROLL for (int i = 0; i < 4; i++) {
       const auto row = code_row_place(CODE_LAYOUT, min(code_row + 4 * i % TILE_OUTPUTS, last_row));

@@ -42,7 +42,7 @@ struct Share {
     const u32 team = cluster_in_grid() / schedule.team_clusters, cluster = cluster_in_grid() % schedule.team_clusters;
     batch = team / schedule.token_groups;
     first_source = first_token = team % schedule.token_groups * schedule.group_tokens;
-    tokens = min(schedule.group_tokens, p.tokens - first_token);
+    tokens = min(schedule.group_tokens, p.m - first_token);
     first_tile = cluster * schedule.fewest_tiles + min(cluster, schedule.fuller_clusters);
     tiles = schedule.fewest_tiles + (cluster < schedule.fuller_clusters);
     first_step = rank_in_cluster() * steps;

@@ -7,13 +7,13 @@
 // They are [rank, projection, batch, token, row].
 DEVICE float& partial_sum(const LinearArgs& p, const Schedule& schedule, u32 rank, int projection, Extent::Position at) {
   const i64 matrix = i64(rank * (1 + GATED) + projection) * p.batches + at.batch;
-  return reinterpret_cast<float*>(schedule.partial_sums.data)[(matrix * p.tokens + at.row) * p.rows + at.column];
+  return reinterpret_cast<float*>(schedule.partial_sums.data)[(matrix * p.m + at.row) * p.n + at.column];
 }
 
 extern "C" __global__ void __launch_bounds__(256)
     fp4kit_gemv_sum(const __grid_constant__ LinearArgs p, const __grid_constant__ Schedule schedule) {
   let_next_kernel_start();
-  const Extent outputs = {p.batches, p.tokens, p.rows};
+  const Extent outputs = {p.batches, p.m, p.n};
   const Extent::Position output = outputs.position(thread_in_grid());
   const auto [batch, token, row] = output;
   wait_for_previous_kernel();

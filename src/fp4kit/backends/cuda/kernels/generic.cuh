@@ -18,9 +18,9 @@ DEVICE int rows_per_tile(bool gated) { return gated ? TILE / 2 : TILE; }
 
 // Rows run fastest, then tokens.
 DEVICE Tile tile_at(const LinearArgs& p, bool gated, u32 index) {
-  const u32 row_tiles = ceil_div(p.rows, rows_per_tile(gated)), token_tiles = ceil_div(p.tokens, TILE);
+  const u32 row_tiles = ceil_div(p.n, rows_per_tile(gated)), token_tiles = ceil_div(p.m, TILE);
   const int batch = index / row_tiles / token_tiles, token_tile = index / row_tiles % token_tiles;
-  return {batch, token_tile * TILE, p.tokens, int(index % row_tiles) * rows_per_tile(gated)};
+  return {batch, token_tile * TILE, p.m, int(index % row_tiles) * rows_per_tile(gated)};
 }
 
 // Each thread expands 8 values of line `threadIdx.x / 4` of the panel, which is `row` of the operand.
@@ -48,7 +48,7 @@ DEVICE void multiply_tile(const LinearArgs& p, bool gated, Tile tile, bool quant
   float sums[OWNED][OWNED] = {};
   for (int k = 0; k < p.k; k += STEP_K) {
     fill_panel(tokens, p.x, batch, first_token + line, tile.end_token, k, p.k, quantize_tokens);
-    fill_panel(weights, p.projections[line / tile_rows].weights, batch, first_row + line % tile_rows, p.rows, k, p.k);
+    fill_panel(weights, p.projections[line / tile_rows].weights, batch, first_row + line % tile_rows, p.n, k, p.k);
     __syncthreads();
     float step[OWNED][OWNED] = {};
 #pragma unroll 8
@@ -74,7 +74,7 @@ DEVICE void multiply_tile(const LinearArgs& p, bool gated, Tile tile, bool quant
     const auto finished = [&](int n) { return finish_sum(sums[m][n], terms[n], token_scale); };
     UNROLL for (int n = 0; n < OWNED; n++) {
       const int row = first_row + own_row + SIDE * n;
-      if (SIDE * n >= tile_rows || row >= p.rows) break;
+      if (SIDE * n >= tile_rows || row >= p.n) break;
       store_output(p, batch, token, row, gated ? swiglu(p, finished(n), finished((n + OWNED / 2) % OWNED)) : finished(n));
     }
   }

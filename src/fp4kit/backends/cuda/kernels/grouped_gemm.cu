@@ -119,7 +119,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
 // A layer of the grid takes each product.
 extern "C" __global__ void __launch_bounds__(256) fp4kit_stage_listed_tokens(const __grid_constant__ Groups groups) {
   const LinearArgs& p = groups.products[blockIdx.y];
-  const Extent extent = {1, p.tokens, groups.staged.row / 16};
+  const Extent extent = {1, p.m, groups.staged.row / 16};
   if (i64(blockIdx.x) * blockDim.x >= extent.size()) return;
   stage_permuted<EXPAND_FP4>(p.x, groups.staged.at(0, Rows(groups.offsets(), blockIdx.y).first), extent, p.k);
 }

@@ -35,7 +35,7 @@ struct GroupTiles {
 
   DEVICE GroupTiles(const LinearArgs& p, u32 group, Rows rows)
       : group(group), first_token(LISTED ? 0 : rows.first), tokens(rows.count()),
-        token_tiles((tokens + TILE_TOKENS - 1) / TILE_TOKENS), row_tiles(ceil_div(p.rows, TILE_ROWS)) {}
+        token_tiles((tokens + TILE_TOKENS - 1) / TILE_TOKENS), row_tiles(ceil_div(p.n, TILE_ROWS)) {}
 
   DEVICE u32 count() const { return token_tiles * row_tiles; }
 
@@ -57,7 +57,7 @@ class TileList {
 
   // Called by the whole block, whose threads each take a group. With wrong offsets, the list is empty.
   DEVICE TileList(const Groups& groups) {
-    const u32 tokens = groups.products[0].tokens;
+    const u32 tokens = groups.products[0].m;
     const u32 last_offset = groups.offsets()[groups.count - 1];
     u32 total = 0;
     bool valid = true;

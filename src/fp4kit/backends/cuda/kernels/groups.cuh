@@ -14,9 +14,9 @@ struct Rows {
 // Zeros for the rows past the last group's, or unless all offsets are `valid`, NaN for all. Called by the whole grid.
 DEVICE void fill_other_outputs(const LinearArgs& p, bool valid, u32 last_offset) {
 #pragma unroll 1
-  for (u32 token = (valid ? last_offset : 0) + blockIdx.x; token < p.tokens; token += gridDim.x) {
+  for (u32 token = (valid ? last_offset : 0) + blockIdx.x; token < p.m; token += gridDim.x) {
 #pragma unroll 1
-    for (u32 row = threadIdx.x; row < p.rows; row += blockDim.x) {
+    for (u32 row = threadIdx.x; row < p.n; row += blockDim.x) {
       store_output(p, 0, token, row, valid ? 0.f : NOT_A_NUMBER);
     }
   }

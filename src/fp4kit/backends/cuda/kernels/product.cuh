@@ -23,7 +23,7 @@ struct LinearArgs {
   Projection projections[2];
   Strided out;
   Kind out_kind;
-  int batches, tokens, rows, k;
+  int batches, m, n, k;
 #if EXPERTS
   Gating gating;
 #endif
@@ -40,7 +40,7 @@ class PendingRowTerms {
   // Rows past the end get the last row's terms.
   DEVICE void find(const LinearArgs& p, int projection, u32 batch, int row) {
     const Projection& from = p.projections[projection];
-    const u32 last_row = min(row, p.rows - 1);
+    const u32 last_row = min(row, p.n - 1);
     pin(scale_address = from.weights.global_scale.at(batch, last_row));  // an absent tensor's strides are 0
     pin(bias_address = from.bias.at(batch, last_row));
   }

@@ -41,10 +41,10 @@ DEVICE bool tile_is_wide(const LinearArgs& p, const FoldWorkspace& workspace, bo
   const int line = threadIdx.x % TILE, tile_rows = rows_per_tile(gated);
   const int token = tile.first_token + line, row = tile.first_row + line % tile_rows;
   u8 flag = 0;
-  if (threadIdx.x / TILE == 0 && token < p.tokens) {
-    flag = workspace.at(workspace.wide_tokens)[i64(tile.batch) * p.tokens + token];
-  } else if (threadIdx.x / TILE == 1 && row < p.rows) {
-    const i64 group = i64(tile.batch) * ceil_div(p.rows, ROWS_PER_FLAG) + row / ROWS_PER_FLAG;
+  if (threadIdx.x / TILE == 0 && token < p.m) {
+    flag = workspace.at(workspace.wide_tokens)[i64(tile.batch) * p.m + token];
+  } else if (threadIdx.x / TILE == 1 && row < p.n) {
+    const i64 group = i64(tile.batch) * ceil_div(p.n, ROWS_PER_FLAG) + row / ROWS_PER_FLAG;
     flag = workspace.at(workspace.wide_rows[line / tile_rows])[group];
   }
   return __syncthreads_or(flag);

@@ -46,7 +46,7 @@ DEVICE u32 apply_excess(u32 pair, u32 multiplier_and_excess) {
 // Rows past the end get the last row's.
 DEVICE u32 row_window_bottom(const LinearArgs& p, int projection, u32 batch, u32 row) {
   const Matrix scales(p.projections[projection].weights.scales, batch);
-  const auto place = scale_row_place(SCALE_LAYOUT, min(row, p.rows - 1));
+  const auto place = scale_row_place(SCALE_LAYOUT, min(row, p.n - 1));
   const int centre = max(*scales.at(place, 0), *scales.at(place, p.k > 32 ? scale_column(SCALE_LAYOUT, 1) : 0));
   constexpr int TOP = WINDOW_TOP<FLOAT16>, TYPICAL = 120;
   return min(max((centre == 0 ? TYPICAL : centre) - TOP / 2, 0), 254 - TOP);  // 0 is the scale of all zeros

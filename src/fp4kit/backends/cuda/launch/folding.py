@@ -64,8 +64,8 @@ def folded_k(k: int) -> int:
 
 def workspace(p: abi.LinearArgs, gated: bool) -> Workspace:
     """`memory` is the slot for the tensor, and has the strides of the folded tokens."""
-    tokens, rows, pitch = p.batches * p.tokens, p.batches * p.rows, folded_k(p.k)
-    layout, end = Workspace(abi.Strided(0, p.tokens * pitch, pitch, 1)), tokens * pitch
+    tokens, rows, pitch = p.batches * p.m, p.batches * p.n, folded_k(p.k)
+    layout, end = Workspace(abi.Strided(0, p.m * pitch, pitch, 1)), tokens * pitch
 
     def reserve(size: int, alignment: int = 16) -> int:
         nonlocal end
@@ -84,7 +84,7 @@ def workspace(p: abi.LinearArgs, gated: bool) -> Workspace:
 
 
 def fold(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
-    """Takes the tensors of `abi.LinearArgs.slots`, then the workspace."""
+    """Takes the tensors of `abi.LinearArgs.pointers`, then the workspace."""
     p, layout, kind = abi.LinearArgs.from_buffer_copy(p), workspace(p, gated), Kind(p.x.kind)
     warp_loads = ceil_div(p.k, 32 * 32 * _held_blocks(kind))
     passes = ceil_div(warp_loads, _MOST_FOLD_WARPS)
@@ -96,8 +96,8 @@ def fold(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
         _fold_kernel(kind, _is_aligned(p.x), passes == 1),
         device,
         (p, layout, schedule),
-        (*p.slots, layout.memory),
-        blocks=schedule.scan_blocks[1] + p.batches * p.tokens,
+        (*p.pointers, layout.memory),
+        blocks=schedule.scan_blocks[1] + p.batches * p.m,
         threads=32 * warps,
         shared_bytes=warps * _WARP_EXCHANGE_BYTES,
     )
@@ -106,12 +106,12 @@ def fold(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
 def repair(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
     """Takes the same tensors as `fold`."""
     p, layout = abi.LinearArgs.from_buffer_copy(p), workspace(p, gated)
-    tiles = p.batches * ceil_div(p.tokens, _TILE) * ceil_div(p.rows, _TILE // (1 + gated))
+    tiles = p.batches * ceil_div(p.m, _TILE) * ceil_div(p.n, _TILE // (1 + gated))
     return Launch(
         Kernel.of("repair"),
         device,
         (p, layout, Repair(tiles, gated)),
-        (*p.slots, layout.memory),
+        (*p.pointers, layout.memory),
         blocks=min(tiles, _REPAIR_BLOCKS),
         threads=_TILE_THREADS,
     )
@@ -145,4 +145,4 @@ def _scale_width(w: abi.Operand, k: int) -> int:
 
 
 def _row_groups(p: abi.LinearArgs) -> int:
-    return int(p.batches * ceil_div(p.rows, _ROWS_PER_FLAG))
+    return int(p.batches * ceil_div(p.n, _ROWS_PER_FLAG))

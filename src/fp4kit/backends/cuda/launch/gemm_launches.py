@@ -49,9 +49,9 @@ class _Gemm:
         """The runner takes `p`'s tensors, then that of the `staged` tokens, if any, in which `parts` lie."""
         config, device, maps = self.config, self.device, TensorMap.storage(3)
         kernel = self.variant.gemm_kernel(config.tile, config.decoding)
-        source, sizes = p.x.values if staged is None else staged, (columns, p.tokens, p.batches)
+        source, sizes = p.x.values if staged is None else staged, (columns, p.m, p.batches)
         tokens = token_map(maps, 0, source, sizes, self.schedule.most_tokens)
-        slots: list[Slot] = [*p.slots]
+        slots: list[Slot] = [*p.pointers]
         mirrors = [
             (at, code_map(maps, 1 + i, p, i, self.variant, config.tile)) for i, at in enumerate((W, UP))
         ]
@@ -126,11 +126,11 @@ def _folded(gemm: _Gemm, p: abi.LinearArgs) -> tuple[Runner, tuple[Launch, ...]]
 
     # To the product, the rows' factors are their global scales.
     folded = abi.LinearArgs.from_buffer_copy(p)
-    folded.x.global_scale = abi.Strided(0, 4 * p.tokens, 4, 4)
+    folded.x.global_scale = abi.Strided(0, 4 * p.m, 4, 4)
     parts: list[_Part] = [(folded.x.global_scale, layout.token_factors)]
     for index, projection in enumerate(folded.projections[: 1 + gated]):
-        projection.weights.global_scale = abi.Strided(0, 4 * p.rows, 4, 4)
-        gemm.schedule.references[index] = abi.Strided(0, p.rows, 1, 1)
+        projection.weights.global_scale = abi.Strided(0, 4 * p.n, 4, 4)
+        gemm.schedule.references[index] = abi.Strided(0, p.n, 1, 1)
         parts.append((projection.weights.global_scale, layout.row_factors[index]))
         parts.append((gemm.schedule.references[index], layout.references[index]))
     multiply, launches = gemm.prepare(folded, layout.memory, folding.folded_k(p.k), parts)
@@ -165,14 +165,14 @@ def staging_first(
     p: abi.LinearArgs, batches: int, source: TokenSource, device: torch.device, prepare: Prepare
 ) -> tuple[Runner, tuple[Launch, ...]]:
     columns = staged_columns(p.k)
-    x, staged = abi.Operand.from_buffer_copy(p.x), abi.Strided(0, 2 * columns * p.tokens, 2 * columns, 2)
-    extent = abi.Extent(batches, p.tokens, columns // 8)
-    new_tokens = memory.allocator((batches, p.tokens, columns), torch.int16, device)
+    x, staged = abi.Operand.from_buffer_copy(p.x), abi.Strided(0, 2 * columns * p.m, 2 * columns, 2)
+    extent = abi.Extent(batches, p.m, columns // 8)
+    new_tokens = memory.allocator((batches, p.m, columns), torch.int16, device)
     staging = Launch(
         Kernel.of("stage_tokens", source=source),
         device,
         (x, staged, extent, ctypes.c_int(p.k)),
-        (*x.slots, staged),
+        (*x.pointers, staged),
         blocks=ceil_div(extent.size, STAGING_THREADS),
         threads=STAGING_THREADS,
     )
@@ -216,7 +216,7 @@ def code_map(
         maps,
         index,
         element_size=element_size,
-        sizes=(merged * p.k // 2 // element_size, p.rows // merged, p.batches),
+        sizes=(merged * p.k // 2 // element_size, p.n // merged, p.batches),
         strides=(merged * values.row, values.batch),
         box=(merged * pitch // element_size, tile.lines // (1 + variant.gated) // merged),
         swizzle=0 if aiter else pitch,

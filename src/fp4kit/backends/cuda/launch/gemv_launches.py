@@ -21,9 +21,11 @@ GENERIC_TILE, _SUMMING_THREADS = 64, 256
 
 
 def generic(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
-    row_tiles = ceil_div(p.rows, GENERIC_TILE // (1 + gated))
-    blocks = p.batches * ceil_div(p.tokens, GENERIC_TILE) * row_tiles
-    return Launch(Kernel.of("generic"), device, (p, ctypes.c_int(gated)), p.slots, blocks=blocks, threads=256)
+    row_tiles = ceil_div(p.n, GENERIC_TILE // (1 + gated))
+    blocks = p.batches * ceil_div(p.m, GENERIC_TILE) * row_tiles
+    return Launch(
+        Kernel.of("generic"), device, (p, ctypes.c_int(gated)), p.pointers, blocks=blocks, threads=256
+    )
 
 
 def gemv(
@@ -36,14 +38,14 @@ def gemv(
         Launch, kernel, device, arguments, threads=32 * GEMV_WARPS, shared_bytes=config.shared_bytes
     )
     if not config.partial_bytes:
-        launch = make(p.slots, blocks=config.blocks, cluster=config.split)
+        launch = make(p.pointers, blocks=config.blocks, cluster=config.split)
         return launch, (launch,)
 
-    blocks = ceil_div(p.batches * p.tokens * p.rows, _SUMMING_THREADS)
+    blocks = ceil_div(p.batches * p.m * p.n, _SUMMING_THREADS)
     summing = Launch(
         kernel, device, arguments, (), blocks=blocks, threads=_SUMMING_THREADS, function="gemv_sum"
     )
-    slots = *p.slots, schedule.partial_sums
+    slots = *p.pointers, schedule.partial_sums
     launch = make(slots, blocks=config.blocks // config.split, layers=config.split, then=summing)
     new_sums = memory.allocator((config.partial_bytes,), torch.uint8, device)
     return lambda *tensors: launch(*tensors, new_sums()), (launch, summing)
@@ -57,13 +59,13 @@ def slot_gemv(
     per_source: int,
     device: torch.device,
 ) -> Launch:
-    """It takes the tensors of `p.slots`, and then the ids. `per_source` slots share a row of x."""
+    """It takes the tensors of `p.pointers`, and then the ids. `per_source` slots share a row of x."""
     schedule = _gemv_schedule(p, variant, config, can_stage_in_place(p.x, p.k, variant.source))
     return Launch(
         variant.gemv_kernel(1, config.depth, False, "slot_gemv"),
         device,
         (p, schedule, slots, ctypes.c_int(per_source)),
-        (*p.slots, slots.ids),
+        (*p.pointers, slots.ids),
         blocks=config.blocks,
         threads=32 * GEMV_WARPS,
         shared_bytes=config.shared_bytes,
@@ -73,10 +75,10 @@ def slot_gemv(
 
 def _gemv_schedule(p: abi.LinearArgs, variant: Variant, config: GemvConfig, in_place: bool) -> GemvSchedule:
     tile_rows = 8 if variant.gated else 16
-    fewest_tiles, fuller_clusters = divmod(ceil_div(p.rows, tile_rows), config.team_clusters)
+    fewest_tiles, fuller_clusters = divmod(ceil_div(p.n, tile_rows), config.team_clusters)
     return GemvSchedule(
         team_clusters=Divisor.of(config.team_clusters),
-        token_groups=Divisor.of(ceil_div(p.tokens, config.group_tokens)),
+        token_groups=Divisor.of(ceil_div(p.m, config.group_tokens)),
         steps=Divisor.of(config.steps),
         warp_steps=Divisor.of(config.warp_steps),
         cluster_rows=Divisor.of(config.most_tiles * tile_rows),

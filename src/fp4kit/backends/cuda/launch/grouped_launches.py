@@ -30,7 +30,7 @@ def generic(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
     offsets, blocks = abi.Strided(), _most_tiles(p, GENERIC_TILE, GENERIC_TILE // (1 + gated))
     arguments = p, offsets, ctypes.c_int(gated)
     return Launch(
-        Kernel.of("grouped_generic"), device, arguments, (*p.slots, offsets), blocks=blocks, threads=256
+        Kernel.of("grouped_generic"), device, arguments, (*p.pointers, offsets), blocks=blocks, threads=256
     )
 
 
@@ -53,18 +53,18 @@ def gemm(
         groups: Any = structs.groups_of(1)((p,), count=p.batches)
         # Steps share the cache lines of rows that do not start on one.
         straddles = p.projections[0].weights.values.row % _CACHE_LINE > 0
-        groups.reads_weights_again = straddles or p.tokens > p.batches * tile.tokens * 3 // 4
+        groups.reads_weights_again = straddles or p.m > p.batches * tile.tokens * 3 // 4
         groups.permutes_out = permutes_out
         maps = TensorMap.storage(widths + projections)
-        slots: list[Slot] = [*groups.products[0].slots, groups.device_offsets]
+        slots: list[Slot] = [*groups.products[0].pointers, groups.device_offsets]
         mirrors: list[tuple[int, Slot]] = [
             (at, code_map(maps, widths + i, p, i, variant, tile))
             for i, at in enumerate((W, UP)[:projections])
         ]
         if staged is None:
-            mirrors += _token_maps(maps, X, p.x.values, columns, p.tokens, tile)
+            mirrors += _token_maps(maps, X, p.x.values, columns, p.m, tile)
         else:
-            mirrors += _token_maps(maps, len(slots), staged, columns, p.tokens, tile)
+            mirrors += _token_maps(maps, len(slots), staged, columns, p.m, tile)
             slots.append(groups.staged)
         most_tiles = _most_tiles(p, tile.tokens, tile.lines // projections)
         kernel = variant.grouped_kernel(tile, decoding, output)
@@ -80,11 +80,11 @@ def listed(
     ps: Sequence[abi.LinearArgs], tile: GemmTile, device: torch.device
 ) -> tuple[Runner, tuple[Launch, ...]]:
     capacity = linear_lists.capacity(len(ps))
-    offsets = tuple(itertools.accumulate(p.tokens for p in ps))
+    offsets = tuple(itertools.accumulate(p.m for p in ps))
     columns, widths = staged_columns(max(p.k for p in ps)), len(tile.widths)
     staged = abi.Strided(0, 0, 2 * columns, 2)
     groups: Any = structs.groups_of(capacity)(tuple(ps), staged, listed_offsets=offsets, count=len(ps))
-    groups.reads_weights_again = any(p.tokens > tile.tokens for p in ps)
+    groups.reads_weights_again = any(p.m > tile.tokens for p in ps)
 
     maps, mirrors = TensorMap.storage(widths + capacity), []
     slots: list[Slot] = []
@@ -95,7 +95,7 @@ def listed(
     mirrors += _token_maps(maps, len(slots), staged, columns, offsets[-1], tile)
 
     kernel = LISTED.grouped_kernel(tile, Decoding.PERMUTED, Output.PLAIN_16_BITS, capacity)
-    tiles = sum(ceil_div(p.tokens, tile.tokens) * ceil_div(p.rows, tile.lines) for p in ps)
+    tiles = sum(ceil_div(p.m, tile.tokens) * ceil_div(p.n, tile.lines) for p in ps)
     multiply = _product(kernel, tile, tiles, device, (maps, groups), (), ())
     staging = Launch(
         kernel,
@@ -103,7 +103,7 @@ def listed(
         (groups,),
         (*slots, groups.staged),
         mirrors=mirrors,
-        blocks=ceil_div(max(p.tokens for p in ps) * columns // 8, STAGING_THREADS),
+        blocks=ceil_div(max(p.m for p in ps) * columns // 8, STAGING_THREADS),
         layers=len(ps),
         threads=STAGING_THREADS,
         function="stage_listed_tokens",
@@ -114,7 +114,7 @@ def listed(
 
 
 def _most_tiles(p: abi.LinearArgs, tile_tokens: int, tile_rows: int) -> int:
-    tiles = most_token_tiles(p.tokens, p.batches, tile_tokens) * ceil_div(p.rows, tile_rows)
+    tiles = most_token_tiles(p.m, p.batches, tile_tokens) * ceil_div(p.n, tile_rows)
     if tiles >= 2**31:
         raise Declined(f"{tiles} tiles are too many for one launch")
     return tiles
