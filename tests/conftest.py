@@ -1,9 +1,11 @@
 import contextlib
 import os
+import shutil
 
 import bridge
 import pytest
 import simulator
+import tiers
 import torch
 
 from fp4kit.backends.cpu import variants
@@ -16,15 +18,14 @@ import operands  # noqa: E402
 VARIANTS = {v.name: v for v in (variants.AVX512, variants.AVX2, variants.NEON, variants.PORTABLE)}
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # the workers already fill the cores
+    torch.set_num_threads(1)  # The workers already fill the cores.
 
 
 def pytest_addoption(parser):
+    parser.addoption("--tier", choices=tiers.TIERS, default="quick", help="see tests/support/tiers.py")
+    parser.addoption("--full", action="store_const", dest="tier", const="full", help="run every test")
     parser.addoption(
-        "--kernels",
-        choices=("quick", "thorough", "all"),
-        default="quick",
-        help="compile a few kernels; all, but only a large sample of Hopper's CUDA ones; or all",
+        "--all-kernels", action="store_true", help="compile every variant of Hopper's kernels; it takes hours"
     )
     parser.addoption(
         "--simulate",
@@ -34,37 +35,56 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cpu",
         action="append",
-        choices=(*VARIANTS, "reference"),
-        help="run the CPU's cases on these, not on all that it has; neon is emulated if need be",
+        choices=(*VARIANTS, "reference", *tiers.BRIDGED),
+        help="run the CPU's cases only on these set-ups, of which the first counts as the best",
     )
-    parser.addoption("--fuzz", type=int, default=160, metavar="N", help="run N random calls on each device")
+    parser.addoption("--fuzz", type=int, metavar="N", help="run N random calls on each device")
     parser.addoption(
-        "--sanitize", metavar="KINDS", help="run the CPU's cases under -fsanitize=KINDS, such as address"
+        "--sanitize",
+        metavar="KINDS",
+        default="address,undefined",
+        help="the value of -fsanitize for the set-up `sanitized`",
     )
+
+
+def cpu_setups(config):
+    """The instruction sets that this CPU has, best first, and then the other ways to run the CPU's cases."""
+    native = variants.available()
+    emulated = [] if variants.NEON in native else ["emulated-neon"]
+    return config.getoption("--cpu") or [*(each.name for each in native), "reference", *emulated, "sanitized"]
 
 
 def pytest_generate_tests(metafunc):
-    """`device` stands for the GPU, each of the CPU's instruction sets, and the reference on the CPU."""
+    """`device` stands for the GPU and for each of the CPU's set-ups."""
     parametrized = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
     if "device" not in metafunc.fixturenames or any("device" in names for names in parametrized):
         return
-    marks, option = {mark.name for mark in metafunc.definition.iter_markers()}, metafunc.config.getoption
-    cpus = option("--cpu") or [*(variant.name for variant in variants.available()), "reference"]
+    marks, config = {mark.name for mark in metafunc.definition.iter_markers()}, metafunc.config
     kernels_only = "cpu_kernels_only" in marks
-    if kernels_only or option("--sanitize"):
-        cpus = [name for name in cpus if name != "reference"]
-    cpus = [pytest.param(name, marks=pytest.mark.cpu) for name in cpus]
-    if option("--simulate") or "once_on_cpu" in marks or "as_chip" in metafunc.fixturenames:
+    # Leaving these out here, and not when the tier is chosen, keeps collecting quick.
+    unwanted = ["reference"] * kernels_only
+    if tiers.chosen(config) == "quick" and not config.getoption("--cpu"):
+        unwanted += tiers.BRIDGED
+    cpus = [pytest.param(name, marks=pytest.mark.cpu) for name in cpu_setups(config) if name not in unwanted]
+    if config.getoption("--simulate") or "once_on_cpu" in marks or "as_chip" in metafunc.fixturenames:
         cpus = [] if kernels_only else ["cpu"]
     gpus = [] if kernels_only else [pytest.param("cuda", marks=pytest.mark.gpu)]
     metafunc.parametrize("device", gpus if "gpu" in marks else cpus + gpus, indirect=True, scope="session")
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    items[:], deferred = tiers.split(items, tiers.chosen(config), cpu_setups(config)[0])
+    config.hook.pytest_deselected(items=deferred)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if (tier := tiers.chosen(config)) != "full":
+        terminalreporter.line(f"This was the {tier} tier. Add --full to run every test.")
 
 
 @pytest.fixture(scope="session")
@@ -73,17 +93,20 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _cpu_code(request, monkeypatch):
+def cpu_setup(request, monkeypatch):
+    """Puts the case's CPU set-up in place, and is its name."""
     name = request.node.callspec.params["device"] if request.node.get_closest_marker("cpu") else None
-    if name in VARIANTS:
-        variant, sanitizers = VARIANTS[name], request.config.getoption("--sanitize")
+    variant = (VARIANTS | {"emulated-neon": variants.NEON, "sanitized": variants.available()[0]}).get(name)
+    if variant is not None:
         monkeypatch.setattr(variants, "chosen", lambda: variant)
-        for dispatcher in plan_cache.ALL:
-            monkeypatch.setattr(dispatcher, "_plans", {})
-        if sanitizers or variant not in variants.available():
-            bridge.install(monkeypatch, variant, sanitizers)
+        for plans in plan_cache.ALL:
+            monkeypatch.setattr(plans, "_plans", {})
+    if name == "emulated-neon" and not shutil.which("qemu-aarch64"):
+        pytest.skip("needs qemu-aarch64 and a cross-compiler for Arm")
+    if name in tiers.BRIDGED:
+        bridge.install(monkeypatch, variant, request.config.getoption("--sanitize") * (name == "sanitized"))
     with routing.use_backend("reference") if name == "reference" else contextlib.nullcontext():
-        yield
+        yield name
 
 
 @pytest.fixture(scope="session", params=["nvfp4", "mxfp4"])

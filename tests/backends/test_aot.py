@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+import tiers
 
 from fp4kit.backends import aot
 from fp4kit.backends.cuda.jit import compiler as nvrtc
@@ -23,6 +24,13 @@ BLOCK_SCALED = {
 ANY_MMA = r"^\s*(?:@%\w+ )?((?:tcgen05\.mma|wgmma\.mma_async|mma\.sync|v_mfma).*)"
 TENSOR_MEMORY_COLUMNS = 512
 FOR_EXPERTS = "grouped_gemm", "slot_gemv"  # made of the dense kernels' parts, so a smaller sample does
+QUICK_FAMILIES = {
+    "sm_80": "gemv|decoding_gemm",
+    "sm_100": "gemv|quantize|blackwell_gemm",
+    "gfx950": "mfma_gemm",
+}
+CI_FAMILIES = dict.fromkeys(ARCHITECTURES, "gemv|decoding_gemm|blackwell_gemm")
+CI_FAMILIES |= dict.fromkeys(QUICK_FAMILIES, ".")
 
 
 def covering_sample(kernels, strength):
@@ -36,26 +44,39 @@ def covering_sample(kernels, strength):
             yield kernel
 
 
-def chosen(language, effort):
+def sample(kernels, gpu, language, tier):
+    """The kernels of one chip and language that a tier compiles."""
+    one_of_each = list({kernel.name: kernel for kernel in covering_sample(kernels, 1)}.values())
+    if gpu.is_hopper and language == "cuda":
+        if tier == "quick":
+            return one_of_each
+        dense = [kernel for kernel in kernels if kernel.name not in FOR_EXPERTS]
+        experts = [kernel for kernel in kernels if kernel.name in FOR_EXPERTS]
+        dense_strength, expert_strength = (1, 1) if tier == "ci" else (3, 2)
+        return [*covering_sample(dense, dense_strength), *covering_sample(experts, expert_strength)]
+    if tier == "full":
+        return kernels
+    # The smaller tiers take each family only on a chip for which it has code of its own.
+    families = (QUICK_FAMILIES if tier == "quick" else CI_FAMILIES).get(gpu.architecture, "$")
+    return [kernel for kernel in one_of_each if re.match(families, kernel.name)]
+
+
+def chosen(language, tier, all_kernels):
     for gpu in map(GpuFacts.typical, ARCHITECTURES):
         kernels = [kernel for kernel in aot.kernels(gpu) if aot.language(kernel) == language]
-        if gpu.is_hopper and language == "cuda" and effort != "all":
-            dense = [kernel for kernel in kernels if kernel.name not in FOR_EXPERTS]
-            experts = [kernel for kernel in kernels if kernel.name in FOR_EXPERTS]
-            strength = 2 if effort == "quick" else 3
-            kernels = *covering_sample(dense, strength), *covering_sample(experts, strength - 1)
-        elif effort == "quick":
-            kernels = {kernel.name: kernel for kernel in covering_sample(kernels, 1)}.values()
-        yield from ((gpu, kernel) for kernel in kernels)
-    for gpu in map(H100.rehearsing, ("sm_100", "sm_120", "gfx950") if language == "triton" else ()):
+        yield from (
+            (gpu, each) for each in (kernels if all_kernels else sample(kernels, gpu, language, tier))
+        )
+    rehearsed = ("sm_100", "sm_120", "gfx950") if language == "triton" and tier != "quick" else ()
+    for gpu in map(H100.rehearsing, rehearsed):
         kernels = list(dict.fromkeys((*native.kernels(gpu), *listed.kernels(gpu, native=True))))
-        yield from ((gpu, k) for k in (kernels[:1] if effort == "quick" else kernels) if "gemm" in k.name)
+        yield from ((gpu, k) for k in (kernels[:1] if tier == "ci" else kernels) if "gemm" in k.name)
 
 
 def pytest_generate_tests(metafunc):
     if "kernel" in metafunc.fixturenames:
-        language = "cuda" if "cuda" in metafunc.function.__name__ else "triton"
-        cases = list(chosen(language, metafunc.config.getoption("--kernels")))
+        language, config = "cuda" if "cuda" in metafunc.function.__name__ else "triton", metafunc.config
+        cases = list(chosen(language, tiers.chosen(config), config.getoption("--all-kernels")))
         ids = [f"{gpu.architecture}{'-rehearsed' * gpu.rehearses}-{aot.label(k)}" for gpu, k in cases]
         metafunc.parametrize(("gpu", "kernel"), cases, ids=ids)
 

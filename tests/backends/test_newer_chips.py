@@ -90,6 +90,7 @@ def test_a_driver_older_than_the_ptx_names_the_fix(nvrtc_knows, monkeypatch):
     assert nvrtc.image(DEQUANTIZE, GpuFacts.typical("sm_80")).startswith(b"\x7fELF")
 
 
+@pytest.mark.slow(ci=1)
 @each("architecture target", [("sm_87", "sm_86"), ("sm_110", "sm_89"), ("sm_130", "sm_89")])
 def test_triton_writes_ptx_for_any_later_chip(architecture, target, tmp_path):
     for kernel in one_of_each(architecture, "triton"):
@@ -98,6 +99,7 @@ def test_triton_writes_ptx_for_any_later_chip(architecture, target, tmp_path):
         assemble(image, "sm_121", tmp_path)
 
 
+@pytest.mark.slow
 def test_sm_121_has_the_fp4_kernels_of_sm_120(tmp_path):
     kernels = list(native.kernels(GpuFacts.typical("sm_121")))
     assert kernels == list(native.kernels(GpuFacts.typical("sm_120")))

@@ -1,5 +1,7 @@
 """A checkpoint that is changed at random is read faithfully, or refused with the name of its file.
 
+Refusing everything does not pass: every fourth case only saves the files again, and must be accepted.
+
 FP4KIT_FUZZ_CASES=5000 runs more cases. A case's number is its seed.
 """
 
@@ -18,7 +20,7 @@ import torch
 from fp4kit.checkpoints.reader import Checkpoint
 
 pytest.importorskip("transformers")
-CASES = int(os.environ.get("FP4KIT_FUZZ_CASES", "120"))
+CASES = int(os.environ.get("FP4KIT_FUZZ_CASES", "160"))
 REDUNDANT = re.compile(r"(zero_point|weight_shape)$")
 
 
@@ -32,12 +34,18 @@ def dense_folders(tmp_path_factory):
     return sorted(root.iterdir())
 
 
+def is_harmless(seed):
+    return seed % 4 == 3
+
+
 def mutated(seed, tmp_path, sources=folders.LOADABLE):
     rng = random.Random(seed)
     name = Path(source := rng.choice(sources)).name
     folder = folders.copy(source, tmp_path / name)
     chosen = [rng.choice(mutations.OF_TENSORS) for _ in range(rng.choice([0, 0, 1, 1, 1, 2]))]
     chosen += [rng.choice(mutations.OF_FILES)] * (not chosen or rng.random() < 0.1)
+    if is_harmless(seed):
+        chosen = [mutations.resave]
     print(name, *(ascii(mutate(folder, rng)) for mutate in chosen), sep="\n")
     return folder, set(chosen), rng
 
@@ -46,7 +54,8 @@ def raw_tensors(files):
     return {key: tensor for file in files for key, tensor in mutations.read_raw(file)[0].items()}
 
 
-def assert_refusal(result, path):
+def assert_refusal(result, path, seed):
+    assert not is_harmless(seed), result.output
     assert result.exit_code == 1
     assert str(path) in result.stderr or "Invalid: " in result.stdout, result.output
     assert len(result.stderr) < 5000
@@ -86,22 +95,24 @@ def modules(checkpoint):
     return checkpoint.matrices.keys() - stacks
 
 
+@pytest.mark.slow(quick=CASES // 2)
 @pytest.mark.parametrize("seed", range(CASES))
 def test_commands(seed, tmp_path):
     folder, _, rng = mutated(seed, tmp_path)
     inspected = folders.run("inspect", folder)
     if inspected.exit_code:
-        assert_refusal(inspected, folder)
+        assert_refusal(inspected, folder, seed)
     to = rng.choice(["compressed-tensors", "modelopt", "quark"])
     converted = folders.run("convert", folder, out := tmp_path / "out", "--to", to)
     if converted.exit_code:
-        assert_refusal(converted, folder)
+        assert_refusal(converted, folder, seed)
         assert os.listdir(tmp_path) == [folder.name]
     else:
         assert inspected.exit_code == 0, inspected.output
         assert_nothing_is_lost(folder, out)
 
 
+@pytest.mark.slow(quick=CASES // 6)
 @pytest.mark.parametrize("seed", range(CASES // 2))
 def test_quantize(seed, tmp_path, dense_folders):
     folder, _, rng = mutated(seed, tmp_path, dense_folders)
@@ -110,7 +121,7 @@ def test_quantize(seed, tmp_path, dense_folders):
         "quantize", folder, out, "--format", format, "--device", "cpu", "--to", "compressed-tensors"
     )
     if result.exit_code:
-        assert_refusal(result, folder)
+        assert_refusal(result, folder, seed)
         assert os.listdir(tmp_path) == [folder.name]
         return
     before, after = raw_tensors(folder.glob("*.safetensors")), raw_tensors(out.glob("*.safetensors"))
@@ -140,6 +151,7 @@ def test_load_model(seed, tmp_path):
         except ValueError as error:
             model, refusal = None, str(error)
     if model is None:
+        assert not is_harmless(seed), refusal
         assert str(folder) in refusal
         assert len(refusal) < 5000
         return

@@ -25,6 +25,7 @@ def failure_after():
         yield ask
 
 
+@pytest.mark.slow(ci=6)
 @each("change", list(changed_torch.CHANGES))
 def test_fp4kit_imports_and_stays_right(failure_after, change):
     failure = failure_after(change)

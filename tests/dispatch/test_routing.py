@@ -197,6 +197,7 @@ def experts(draw):
     return blank(kind, m, k), w, {"activations": activations} | one_of(grouped, layer)
 
 
+@pytest.mark.slow(quick=6)
 @each("architecture", OTHER_CHIPS)
 @pytest.mark.parametrize(("calls", "examples"), [(products, 100), (experts, 40)], ids=["dense", "experts"])
 def test_plans_use_only_listed_kernels_and_each_has_a_trial_of_the_same_ones(
@@ -340,6 +341,7 @@ def test_an_unknown_name_is_an_error():
         pass
 
 
+@pytest.mark.slow(ci=2)
 @each(
     "value said",
     [

@@ -94,12 +94,14 @@ def layer():
     )
 
 
+@pytest.mark.slow
 def test_a_layers_kernels_pass(launched):
     arguments = layer()
     assert_moe_contract(moe(*arguments, activations="mxfp4"), *arguments, activations="mxfp4")
     assert launched[-6:] == ["quantize", "rank_slots", "gather", "mfma_gemm", "mfma_gemm", "combine"]
 
 
+@pytest.mark.slow(ci=1)
 @pytest.mark.parametrize(
     ("kernel", "module", "helper", "change"),
     [
@@ -127,6 +129,7 @@ def test_repairing_negative_scales_does_not_hide_a_broken_grouped_kernel(monkeyp
         assert explain(x, w, offsets=offsets_of((1, 39), "cpu")).backend == "triton"
 
 
+@pytest.mark.slow
 def test_a_list_whose_kernel_misses_products_goes_one_at_a_time(launched, monkeypatch):
     problem = random_list([(3, 16, 64), (5, 8, 128)], "cpu")
     assert plan_cache.linear_list.plan(problem).explanation.kernel == "listed_decoding_gemm"
@@ -140,6 +143,7 @@ def test_a_list_whose_kernel_misses_products_goes_one_at_a_time(launched, monkey
         assert_linear_contract(out, entry.x, entry.w)
 
 
+@pytest.mark.slow(ci=1)
 @each("count", [2, 9])
 def test_a_list_is_tried_up_to_its_last_place(launched, monkeypatch, count):
     kernels = pytest.importorskip("fp4kit.backends.triton.kernels.listed_gemm")
@@ -159,6 +163,7 @@ BREAKAGES = {
 }
 
 
+@pytest.mark.slow(quick=2)
 @each("breakage", list(BREAKAGES))
 def test_a_broken_kernel_gives_one_warning_and_the_next_back_end(launched, monkeypatch, breakage):
     break_function(monkeypatch, "mfma_gemm", *BREAKAGES[breakage])
@@ -175,6 +180,7 @@ def test_a_broken_kernel_gives_one_warning_and_the_next_back_end(launched, monke
     assert "not triton-fp4: it failed its self-test" in explanation.reason
 
 
+@pytest.mark.slow(quick=1)
 @each("kind", [BF16, FP16, FP32, "nvfp4"])
 def test_a_kernel_that_loses_small_scales_fails(launched, monkeypatch, kind):
     break_function(
@@ -247,6 +253,7 @@ def test_an_untried_kernel_stays_out_of_a_graph_but_not_out_of_later_calls(launc
     assert launched == ["mfma_gemm"] * 3
 
 
+@pytest.mark.slow
 def test_an_untried_grouped_kernel_fails_a_capture_by_name(launched, monkeypatch):
     arguments = layer()
     with monkeypatch.context() as patch:

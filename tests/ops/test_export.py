@@ -131,6 +131,7 @@ def test_another_layout_is_refused(reloaded):
         reloaded(linear, x, w).module()(x, tiled)
 
 
+@pytest.mark.slow(ci=1)
 def test_a_new_process(format, tmp_path):
     x, w = random_floats((5, 64), BF16, "cpu"), random_fp4(format, (8, 64), "cpu")
     program, result = tmp_path / "program.pt2", tmp_path / "result.pt"

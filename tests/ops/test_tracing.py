@@ -24,8 +24,10 @@ from fp4kit import FP4Experts, FP4Tensor, dequantize, grouped_linear, linear, mo
 from fp4kit.dispatch import routing
 
 CPU = pytest.param("cpu", "aot_eager")
+# Inductor compiles C++ for whatever torch computes round our operators, which takes seconds.
+CPU_INDUCTOR = pytest.param("cpu", "inductor", marks=pytest.mark.slow)
 CUDA = pytest.param("cuda", "inductor", marks=[pytest.mark.gpu, pytest.mark.heavy])
-each_compiler = pytest.mark.parametrize(("device", "backend"), [CPU, CUDA])
+each_compiler = pytest.mark.parametrize(("device", "backend"), [CPU, CPU_INDUCTOR, CUDA])
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +93,12 @@ def test_tensor_built_and_output_filled_inside_the_graph(device, backend):
     out = torch.full((5, 16), torch.nan, dtype=BF16, device=device)
     torch.compile(layer, backend=backend, fullgraph=True)(x, w.codes, w.scales, w.global_scale, out)
     assert_linear_contract(out, x, w[8:24])
+
+
+def test_inductor_runs_a_matmul_on_the_cpu():
+    """The graph has no kernel of Inductor's own, so this is quick enough for every tier."""
+    x, w, bias = operands("nvfp4", "cpu")
+    assert_linear_contract(torch.compile(linear, fullgraph=True)(x, w, bias), x, w, bias)
 
 
 def test_export(device):

@@ -10,6 +10,7 @@ import re
 
 import pytest
 import random_calls
+import tiers
 from guard_bands import GuardedCall
 from operands import assert_same_bytes, lowest_e8m0
 from random_calls import Setting, Sizes
@@ -28,6 +29,7 @@ SHARES = {
     "dequantize": 1,
     "nvfp4_group_gemm": 1,
 }
+CALLS = {"quick": 320, "ci": 2000, "full": 2000}
 MOST_RUNS = 200  # each has one setting, and is one test
 
 # Tiles end here, or the choice of kernel changes.
@@ -43,7 +45,7 @@ WORK = {"cpu": (2**23, 2**26), "cuda": (2**27, 2**31)}
 
 def pytest_generate_tests(metafunc):
     ops = [op for op, share in SHARES.items() for _ in range(share)]
-    wanted = metafunc.config.getoption("--fuzz")
+    wanted = metafunc.config.getoption("--fuzz") or CALLS[tiers.chosen(metafunc.config)]
     runs = len(ops) * math.ceil(min(MOST_RUNS, wanted / 8) / len(ops))
     cases = [(ops[run % len(ops)], run, math.ceil(wanted / runs)) for run in range(runs)]
     metafunc.parametrize(("op", "run", "count"), cases, ids=[f"{op}-{run}" for op, run, _ in cases])

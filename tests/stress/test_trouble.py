@@ -49,6 +49,7 @@ def entries(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.once_on_cpu
 def test_processes_fill_an_empty_cache_and_mend_a_damaged_one(children, tmp_path):
@@ -68,6 +69,7 @@ def test_processes_fill_an_empty_cache_and_mend_a_damaged_one(children, tmp_path
     }
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.once_on_cpu
 def test_an_unwritable_cache_gives_warnings_and_the_right_result(children, tmp_path):

@@ -252,5 +252,16 @@ def replace_file(folder, rng):
     return f"{file.name} is {way}"
 
 
+def resave(folder, rng):
+    """Writes every file again as another program might, which must change nothing for a reader."""
+    for file in sorted(folder.glob("*.safetensors")):
+        tensors, metadata = read_raw(file)
+        write_raw(file, dict(rng.sample(sorted(tensors.items()), len(tensors))), metadata)
+    for file in sorted(folder.glob("*.json")):
+        text = json.dumps(json.loads(file.read_text()), indent=rng.choice([None, 1, "\t"]), sort_keys=True)
+        file.write_text(text, newline=rng.choice(["\n", "\r\n"]))
+    return "every file is saved again"
+
+
 OF_TENSORS = delete, retype, reshape, rename, rename, add, add, overwrite
 OF_FILES = setting, setting, setting, header, damage, replace_file

@@ -7,6 +7,7 @@ import mmap
 
 import oracle
 import pytest
+import tiers
 import torch
 from operands import (
     BF16,
@@ -133,10 +134,8 @@ def test_every_thread_count_gives_the_same_bits(device):
     assert_same_bytes(*results)
 
 
-def test_weights_of_empty_groups_are_not_read(device, request):
-    if request.config.getoption("--sanitize") or variants.chosen().name not in [
-        v.name for v in variants.available()
-    ]:
+def test_weights_of_empty_groups_are_not_read(device, cpu_setup):
+    if cpu_setup in tiers.BRIDGED:
         pytest.skip("the whole span would travel to the other process")
     x, w, offsets = operands((0, 2, 0, 9, 0, 31, 0), n=16, k=64)
     pages = torch.frombuffer(mmap.mmap(-1, 7 * mmap.PAGESIZE), dtype=torch.uint8).view(7, -1)

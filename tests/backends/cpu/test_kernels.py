@@ -226,8 +226,9 @@ def test_every_rounding_to_16_bits(device, dtype):
     assert_equal(result[:, 0], scales.to(dtype))
 
 
-@pytest.mark.skipif("'address' not in (config.getoption('--sanitize') or '')", reason="needs the sanitizer")
-def test_the_sanitizer_sees_one_byte_past_a_view(device, monkeypatch):
+def test_the_sanitizer_sees_one_byte_past_a_view(device, cpu_setup, monkeypatch, request):
+    if cpu_setup != "sanitized" or "address" not in request.config.getoption("--sanitize"):
+        pytest.skip("needs AddressSanitizer")
     q, span = random_fp4("mxfp4", (4, 128), device)[:2], abi.span
     monkeypatch.setattr(abi, "span", lambda tensor: span(tensor) - (tensor is q.codes))
     with pytest.raises(AssertionError, match="AddressSanitizer"):

@@ -2,6 +2,7 @@
 
 import oracle
 import pytest
+import tiers
 import torch
 from operands import (
     BF16,
@@ -20,18 +21,15 @@ from operands import (
 )
 
 from fp4kit import FP4Tensor, dequantize, grouped_linear, linear, moe, quantize, swiglu
-from fp4kit.backends.cpu import variants
 
 each_kernel = each("m", [2, 29, 260])  # gemv, gemm and panels
 
 
 @pytest.fixture(autouse=True)
-def _in_this_process(device, request):
+def _in_this_process(device, cpu_setup, request):
     if device != "cpu" or request.config.getoption("--simulate"):
         pytest.skip("only on a CPU do untouched pages take no memory")
-    if request.config.getoption("--sanitize") or variants.chosen().name not in [
-        variant.name for variant in variants.available()
-    ]:
+    if cpu_setup in tiers.BRIDGED:
         pytest.skip("the whole span would travel to the other process")
 
 
