@@ -109,23 +109,23 @@ def to_gguf(codes: torch.Tensor, scales: torch.Tensor, format: str) -> torch.Ten
     return torch.cat((scales.unflatten(-1, (count, runs)), pairs.flatten(-2)), -1).flatten(-2)
 
 
-def _to_scales(shuffle: swizzles.Shuffle, scales: torch.Tensor) -> torch.Tensor:
+def _to_scales(swizzle: swizzles.Swizzle, scales: torch.Tensor) -> torch.Tensor:
     check_tensor("scales", scales, _SCALE_DTYPES)
     if scales.dim() < 2:
         raise ValueError(f"scales must have shape [..., rows, columns], got {tuple(scales.shape)}")
-    return shuffle.apply(scales)
+    return swizzle.apply(scales)
 
 
-def _from_scales(shuffle: swizzles.Shuffle, scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+def _from_scales(swizzle: swizzles.Swizzle, scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     check_tensor("scales", scales, _SCALE_DTYPES)
     for argument, size in (("rows", rows), ("columns", columns)):
         if not isinstance(size, numbers.Integral):
             raise TypeError(f"{argument} must be an int, got {type(size).__name__}")
         if size < 0:
             raise ValueError(f"{argument} must be 0 or more, got {size}")
-    padded_shape = shuffle.padded_shape(rows, columns)
-    matrix_shapes = padded_shape, *[(rows, padded_shape[1])] * shuffle.pads_stack_once
+    padded_shape = swizzle.padded_shape(rows, columns)
+    matrix_shapes = padded_shape, *[(rows, padded_shape[1])] * swizzle.pads_stack_once
     one_matrix = scales.shape[-2:] not in matrix_shapes and scales.numel() == math.prod(padded_shape)
     batch = () if one_matrix else tuple(scales.shape[:-2])
-    matrices = shuffle.matrices("scales", scales, batch, rows, columns)
-    return shuffle.undo(matrices, rows, columns).view(scales.dtype)
+    matrices = swizzle.matrices("scales", scales, batch, rows, columns)
+    return swizzle.undo(matrices, rows, columns).view(scales.dtype)

@@ -1,1 +1,1 @@
-"""Private: one package for each kind of device. Back ends never import each other."""
+"""The back ends, which plan and run kernels. They share `common`, and never import each other."""

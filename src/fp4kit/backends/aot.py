@@ -1,4 +1,4 @@
-"""`fp4kit compile`: an architecture's kernels, compiled without a GPU into the caches that calls read."""
+"""Compiles an architecture's kernels ahead of time, with no GPU, into the caches that calls read."""
 
 import multiprocessing
 import os
@@ -17,7 +17,7 @@ from .triton import compiler as triton_compiler
 
 Kernel = nvrtc.Kernel | triton_compiler.Kernel
 
-_MOST_WORKERS = 16  # each imports torch
+_MOST_WORKERS = 16  # Each worker imports torch, which takes time and memory.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Build:
 
 
 def kernels(gpu: GpuFacts, every_variant: bool = True) -> list[Kernel]:
-    """Without `every_variant`, the CUDA products are only those for plain weights with aligned scales."""
+    """Without `every_variant`, the CUDA matmuls are only those for plain weights with aligned scales."""
     if obstacle := triton.portable_obstacle(gpu):
         raise ImportError(f"{obstacle}: pip install triton")
     found: list[Kernel] = [*triton.catalog(gpu)]
@@ -48,7 +48,7 @@ def _require_nvrtc() -> None:
 
 
 def build_all(kernels: Sequence[Kernel], gpu: GpuFacts) -> Iterator[Build]:
-    """In processes, as Triton's compiler holds Python's lock."""
+    """Compiles in several processes. Threads would not help, since Triton's compiler holds the GIL."""
     workers = min(os.cpu_count() or 1, _MOST_WORKERS, len(kernels))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
@@ -72,7 +72,7 @@ def build(kernel: Kernel, gpu: GpuFacts) -> Build:
 
 
 def label(kernel: Kernel) -> str:
-    """Short, and different for each kernel of an architecture."""
+    """A short name that is different for each kernel of an architecture."""
     return "-".join((language(kernel), kernel.name, *(value for _, value in kernel.parameters))).lower()
 
 

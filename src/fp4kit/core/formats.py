@@ -31,7 +31,7 @@ class Format:
     name: str
     block: int
     scale_dtype: torch.dtype
-    rules: tuple[str, ...]  # the first is the default
+    rules: tuple[str, ...]  # The first one is the default.
 
 
 NVFP4 = Format("nvfp4", 16, torch.float8_e4m3fn, ("nearest", "mse"))

@@ -54,6 +54,11 @@ class Epilogue(NamedTuple):
     gating: Gating | None = None  # None stands for plain SwiGLU; only the kernels for experts take another
 
 
+# Building a part costs host time, so the calls that give no option share these two.
+DEFAULT_PROLOGUE = Prologue()
+DEFAULT_EPILOGUE = Epilogue()
+
+
 class Linear(NamedTuple):
     """`x w^T + bias`. With `up`, `projection` is the gate, and the result is `silu(gate(x)) * up(x)`.
 
@@ -65,8 +70,8 @@ class Linear(NamedTuple):
     x: torch.Tensor | FP4Tensor
     projection: Projection
     up: Projection | None = None
-    prologue: Prologue = Prologue()
-    epilogue: Epilogue = Epilogue()
+    prologue: Prologue = DEFAULT_PROLOGUE
+    epilogue: Epilogue = DEFAULT_EPILOGUE
     offsets: torch.Tensor | None = None
     out: torch.Tensor | None = None
 
@@ -137,8 +142,8 @@ class MoE(NamedTuple):
     down: Projection
     ids: torch.Tensor
     weights: torch.Tensor
-    prologue: Prologue = Prologue()
-    epilogue: Epilogue = Epilogue()
+    prologue: Prologue = DEFAULT_PROLOGUE
+    epilogue: Epilogue = DEFAULT_EPILOGUE
     out: torch.Tensor | None = None
 
     @property

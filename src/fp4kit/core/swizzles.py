@@ -10,7 +10,7 @@ from .formats import CODE_DTYPES
 
 
 @dataclass(frozen=True)
-class Shuffle:
+class Swizzle:
     """Cuts a padded matrix into tiles, stored row-major, and permutes the digits of the index in a tile."""
 
     name: str
@@ -33,7 +33,7 @@ class Shuffle:
         return rows + -rows % self.row_padding, columns + -columns % self.tile_columns
 
     def stored_shape(self, batch: tuple[int, ...], rows: int, columns: int) -> tuple[int, ...]:
-        """Of the buffer that the vendor makes of a stack of matrices."""
+        """The shape of the buffer that the vendor makes of a stack of matrices."""
         if self.pads_stack_once:
             return self.padded_shape(math.prod(batch) * rows, columns)
         return (*batch, *self.padded_shape(rows, columns))
@@ -132,14 +132,14 @@ class Shuffle:
         return [0, tiles_across, *(digit + (1 if digit + 1 < tiles_across else 2) for digit in self.order)]
 
 
-CUBLAS_SCALES = Shuffle("cublas", (4, 32), (4,), order=(1, 0, 2), row_padding=128)
-AITER_SCALES = Shuffle(
+CUBLAS_SCALES = Swizzle("cublas", (4, 32), (4,), order=(1, 0, 2), row_padding=128)
+AITER_SCALES = Swizzle(
     "aiter", (2, 16), (2, 4), order=(3, 1, 2, 0), row_padding=256, fill=0x7F, pads_stack_once=True
 )
-AITER_CODES = Shuffle("aiter", (16,), (16,), order=(0, 1), row_padding=16)
+AITER_CODES = Swizzle("aiter", (16,), (16,), order=(0, 1), row_padding=16)
 
-SCALE_SHUFFLES = {"cublas": CUBLAS_SCALES, "aiter": AITER_SCALES}
-SCALE_LAYOUTS = ("plain", *SCALE_SHUFFLES)
+SCALE_SWIZZLES = {"cublas": CUBLAS_SCALES, "aiter": AITER_SCALES}
+SCALE_LAYOUTS = ("plain", *SCALE_SWIZZLES)
 CODE_LAYOUTS = ("plain", "aiter")
 
 
@@ -148,7 +148,7 @@ def scales_shape(shape: tuple[int, ...], block: int, scale_layout: str) -> tuple
     if scale_layout == "plain":
         return (*shape[:-1], shape[-1] // block)
     rows = shape[-2] if len(shape) > 1 else 1
-    return SCALE_SHUFFLES[scale_layout].stored_shape(tuple(shape[:-2]), rows, shape[-1] // block)
+    return SCALE_SWIZZLES[scale_layout].stored_shape(tuple(shape[:-2]), rows, shape[-1] // block)
 
 
 def check_aiter_codes(codes: torch.Tensor) -> None:

@@ -89,7 +89,7 @@ class FP4Tensor:
         if self.scale_layout == "plain" and self.code_layout == "plain":
             scales = scales[index]
         else:
-            scales = scales[self._shuffled_scale_index(index)]
+            scales = scales[self._swizzled_scale_index(index)]
         global_scale = self.global_scale
         if global_scale is not None and global_scale.dim() > 0:
             global_scale = global_scale.expand(codes.shape[:-1])[index]
@@ -112,7 +112,7 @@ class FP4Tensor:
         scale_layout: str = "plain",
         code_layout: str = "plain",
     ) -> "FP4Tensor":
-        """For hot paths. Every op checks its operands again, once for each signature."""
+        """Skips the checks, for hot paths. Every op checks its operands anyway, once for each signature."""
         q = FP4Tensor.__new__(FP4Tensor)
         q.codes, q.scales, q.format, q.global_scale = codes, scales, format, global_scale
         q.scale_layout, q.code_layout = scale_layout, code_layout
@@ -133,10 +133,10 @@ class FP4Tensor:
         check_device("scales", self.scales.device, "codes", codes.device)
         plain_shape = (*codes.shape[:-1], self.shape[-1] // format.block)
         if self.scale_layout != "plain":
-            shuffle = swizzles.SCALE_SHUFFLES[self.scale_layout]
+            swizzle = swizzles.SCALE_SWIZZLES[self.scale_layout]
             # Telling a stack's paddings apart would fix a trace's sizes. Each op checks them when it runs.
-            if not (shuffle.pads_stack_once and self.ndim > 2 and torch.compiler.is_compiling()):
-                shuffle.view("scales", self.scales, *self._scale_sizes())
+            if not (swizzle.pads_stack_once and self.ndim > 2 and torch.compiler.is_compiling()):
+                swizzle.view("scales", self.scales, *self._scale_sizes())
         elif self.scales.shape != plain_shape:
             raise ValueError(
                 f"scales must have shape {plain_shape} for {format.name} codes of shape "
@@ -153,16 +153,16 @@ class FP4Tensor:
         """
         if self.scale_layout == "plain":
             return self.scales.view(torch.uint8)
-        return swizzles.SCALE_SHUFFLES[self.scale_layout].matrices(
+        return swizzles.SCALE_SWIZZLES[self.scale_layout].matrices(
             "scales", self.scales, *self._scale_sizes()
         )
 
     def _shares_scale_tiles(self) -> bool:
         """Whether a tile holds scales of two matrices, as in aiter's layout unless 32 divides their rows."""
-        shuffle = swizzles.SCALE_SHUFFLES.get(self.scale_layout)
+        swizzle = swizzles.SCALE_SWIZZLES.get(self.scale_layout)
         return (
-            shuffle is not None
-            and shuffle.view("scales", self.scales, *self._scale_sizes()).dim() < self.ndim
+            swizzle is not None
+            and swizzle.view("scales", self.scales, *self._scale_sizes()).dim() < self.ndim
         )
 
     def _scale_sizes(self) -> tuple[tuple[int, ...], int, int]:
@@ -178,26 +178,26 @@ class FP4Tensor:
         """
         if self.scale_layout == "plain" or scales.shape == self.scales.shape:
             return scales
-        shuffle, sizes = swizzles.SCALE_SHUFFLES[self.scale_layout], self._scale_sizes()
+        swizzle, sizes = swizzles.SCALE_SWIZZLES[self.scale_layout], self._scale_sizes()
         try:
-            plain = shuffle.undo(shuffle.matrices("scales", scales.contiguous(), *sizes), *sizes[1:])
+            plain = swizzle.undo(swizzle.matrices("scales", scales.contiguous(), *sizes), *sizes[1:])
         except ValueError:
             return scales
-        result = torch.full(self.scales.shape, shuffle.fill, dtype=torch.uint8, device=scales.device)
-        view = shuffle.view("scales", result, *sizes)
-        shuffled = shuffle.apply(plain) if self._shares_scale_tiles() else shuffle.apply_to_each(plain)
-        view.copy_(shuffled[..., : view.shape[-2], :])
+        result = torch.full(self.scales.shape, swizzle.fill, dtype=torch.uint8, device=scales.device)
+        view = swizzle.view("scales", result, *sizes)
+        swizzled = swizzle.apply(plain) if self._shares_scale_tiles() else swizzle.apply_to_each(plain)
+        view.copy_(swizzled[..., : view.shape[-2], :])
         return result
 
     def _plain(self) -> "FP4Tensor":
-        """The same values in the plain layouts; copies whatever was shuffled."""
+        """The same values in the plain layouts. Whatever was swizzled is copied."""
         codes, scales = self.codes, self.scales
         if self.code_layout == "aiter":
             codes = swizzles.AITER_CODES.undo(codes.view(torch.uint8), *codes.shape[-2:]).view(codes.dtype)
         if self.scale_layout != "plain":
             shape = (*codes.shape[:-1], self.shape[-1] // FORMATS[self.format].block)
-            shuffle = swizzles.SCALE_SHUFFLES[self.scale_layout]
-            scales = shuffle.undo(self._scale_bytes(), math.prod(shape[-2:-1]), shape[-1]).view(shape)
+            swizzle = swizzles.SCALE_SWIZZLES[self.scale_layout]
+            scales = swizzle.undo(self._scale_bytes(), math.prod(shape[-2:-1]), shape[-1]).view(shape)
         return FP4Tensor(codes, scales, self.format, self.global_scale)
 
     def _like(
@@ -227,17 +227,17 @@ class FP4Tensor:
             )
         return tuple(entries[:-1])
 
-    def _shuffled_scale_index(self, index: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Shuffled rows are interleaved, so a view takes them in whole tiles."""
+    def _swizzled_scale_index(self, index: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Swizzled rows are interleaved, so a view takes them in whole tiles."""
         if self.ndim == 1 and not index:
             return index
-        scale_shuffle = swizzles.SCALE_SHUFFLES.get(self.scale_layout)
-        tile_rows = (scale_shuffle or swizzles.AITER_CODES).tile_rows
+        scale_swizzle = swizzles.SCALE_SWIZZLES.get(self.scale_layout)
+        tile_rows = (scale_swizzle or swizzles.AITER_CODES).tile_rows
         if isinstance(index[-1], slice):
             start, stop, step = index[-1].indices(self.codes.shape[-2])
             if step == 1 and start % tile_rows == 0:
                 stop = max(start, stop)
-                return (*index[:-1], slice(start, stop + (-stop % tile_rows if scale_shuffle else 0)))
+                return (*index[:-1], slice(start, stop + (-stop % tile_rows if scale_swizzle else 0)))
         raise ValueError(
             f"index must take rows in one run that starts at a multiple of {tile_rows}, as {self!r} is "
             f"shuffled, got {index[-1]!r}; fp4kit.layouts converts to the plain layouts"
@@ -252,7 +252,7 @@ def is_number(value: object) -> TypeGuard[float]:
 
 
 def number_to_tensor(global_scale: Any, beside: torch.Tensor) -> torch.Tensor | None:
-    """Anything else passes through, for `check_global_scale` to judge."""
+    """Makes a tensor of a number. Anything else is returned as it is, for `check_global_scale` to check."""
     if not is_number(global_scale):
         return global_scale  # type: ignore[no-any-return]
     if not (global_scale == 0 or 2.0**-149 <= abs(global_scale) <= torch.finfo(torch.float32).max):
@@ -308,7 +308,7 @@ def _unflatten(leaves: Any, context: tuple[str, str, str]) -> FP4Tensor:
 
 
 def _has_dtype(leaf: Any, dtype: torch.dtype) -> bool:
-    """tree_map may have put anything in a leaf."""
+    """The leaf need not be a tensor, since tree_map may have put anything there."""
     return isinstance(leaf, torch.Tensor) and leaf.dtype == dtype
 
 
@@ -320,7 +320,7 @@ _byte_views = WeakIdKeyDictionary()
 
 
 def _as_bytes(leaf: Any, dtype: torch.dtype) -> Any:
-    """The same view each time, as torch.export finds an input's dynamic sizes by the identity of its leaf."""
+    """Gives the same view each time, as torch.export finds an input's dynamic sizes by its identity."""
     if not _has_dtype(leaf, dtype):
         return leaf
     if not _has_memory(leaf):

@@ -96,7 +96,7 @@ _TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Compares its arguments with these tensors in C++, and refuses any call that has one tensor twice.
 
-    Only for use if `tensor_guards_work()`.
+    Call it only if `tensor_guards_work()` is true.
     """
     sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
     guards = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
@@ -127,7 +127,7 @@ def tensor_guards_work() -> bool:
 
 @functools.cache
 def parallel_for_address() -> int | None:
-    """Of the C function that runs work on torch's threads. Without it, the CPU's kernels use one thread."""
+    """The address of the C function that runs work on torch's threads. Without it, kernels use one thread."""
     try:
         # A look-up in torch's extension module also searches the libraries that it needs.
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..core.problems import Epilogue, Gating, Projection, Prologue
+from ..core.problems import DEFAULT_EPILOGUE, DEFAULT_PROLOGUE, Epilogue, Gating, Projection, Prologue
 from ..core.tensor import FP4Tensor
 from ..core.torch_internals import tensor_guard
 from ..runtime.contexts import current_share
@@ -18,37 +18,35 @@ from ..runtime.contexts import current_share
 Guard = Callable[..., bool]
 
 ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
-OPTION_TYPES = (bool, str, torch.dtype, Gating)
+OPTION_TYPES = frozenset((bool, str, torch.dtype, Gating, type(None)))
 
 
 def key_and_tensors(
     problem: Iterable[Any], backend: str | None
 ) -> tuple[Hashable, list[torch.Tensor]] | None:
     """The call's key and the tensors for its guard, or None if the call is too unusual for a guard."""
-    parts: list[Hashable] = [backend, torch.is_grad_enabled()]
+    parts: list[Any] = [backend, torch.is_grad_enabled()]
     tensors: list[torch.Tensor] = []
-    values = list(problem)
-    for value in values:  # The fields of a projection join the end of the list.
-        if value is None:
+    values = [*problem]
+    for value in values:
+        if value is None or value is DEFAULT_PROLOGUE or value is DEFAULT_EPILOGUE:
             parts.append(None)
-        elif (kind := type(value)) is FP4Tensor:
-            parts.append((value.format, value.scale_layout, value.code_layout, value.global_scale is None))
-            tensors.append(value.codes)
-            tensors.append(value.scales)
-            if value.global_scale is not None:
-                tensors.append(value.global_scale)
-        elif kind in ORDINARY_TYPES:
-            parts.append(torch.Tensor)
+        elif (kind := type(value)) in ORDINARY_TYPES:
+            parts.append(kind)
             tensors.append(value)
         elif kind is Projection:
-            parts.append(Projection)
-            values += value
-        elif kind is Prologue or kind is Epilogue:
-            for option in value:  # Their types matter, since 1 would pass for True.
-                if option is not None and type(option) not in OPTION_TYPES:
-                    return None
-            parts.append(value)
+            parts.append(kind)
+            values += value  # The loop reaches its fields later.
+        elif kind is FP4Tensor:
+            global_scale = value.global_scale
+            parts += value.format, value.scale_layout, value.code_layout, global_scale is None
+            tensors += value.codes, value.scales
+            if global_scale is not None:
+                tensors.append(global_scale)
         elif kind in OPTION_TYPES:
+            parts.append(value)
+        elif (kind is Prologue or kind is Epilogue) and OPTION_TYPES.issuperset(map(type, value)):
+            # The types of the options are checked because 1 would pass for True.
             parts.append(value)
         else:
             return None
@@ -57,8 +55,8 @@ def key_and_tensors(
             # TensorGuards aborts the process on a tensor that has no strides.
             if type(tensor) not in ORDINARY_TYPES or tensor.is_nested:
                 return None
-            parts.append(tensor.numel())  # This only keeps the guards of one key few.
-            parts.append(tensor.data_ptr() & 15)
+            # The key needs the alignment. The size only keeps the guards of one key few.
+            parts.append(tensor.numel() << 4 | tensor.data_ptr() & 15)
     except RuntimeError:  # The tensor has no plain memory.
         return None
     if tensors and tensors[0].is_cuda:

@@ -108,7 +108,7 @@ def _signature(values: Iterable[Any], eager: bool) -> Hashable:
         elif isinstance(value, FP4Tensor):
             tensors = _signature((value.codes, value.scales, value.global_scale), eager)
             parts.append((tensors, value.format, value.scale_layout, value.code_layout))
-        elif isinstance(value, OPTION_TYPES):
+        elif isinstance(value, tuple(OPTION_TYPES)):
             parts.append(value)
         elif isinstance(value, torch.Tensor):  # It is a subclass, in an eager call.
             raise _NeedsOperator

@@ -1,4 +1,4 @@
-"""Holds a kernel that we could not run ourselves against the reference, before it gets a real problem."""
+"""Tests a kernel that the project could not run against the reference, before it gets a real problem."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from . import selftest_inputs
 
 
 class Postponed(Declined):
-    """The test must wait, as it copies real tensors to the host, and a graph is being captured or traced."""
+    """A self-test copies real tensors to the host, so it must wait while a graph is captured or traced."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ _passes: set[tuple[_Subject, Hashable]] = set()
 
 
 def _renew_lock() -> None:
-    """A forked child lacks the thread that may hold it."""
+    """A forked child needs a new lock, since it lacks the thread that may hold the old one."""
     global _lock
     _lock = threading.RLock()
 
@@ -75,7 +75,7 @@ def require_pass(problem: Any, explanation: Explanation, self_test: SelfTest) ->
 
 
 def failures(device: torch.device) -> list[str]:
-    """Of the tests that have run so far."""
+    """The failures of the self-tests that have run on this device so far."""
     return [
         f"{subject.kernels}: {failure}" for subject, failure in _failures.items() if subject.device == device
     ]
@@ -84,7 +84,7 @@ def failures(device: torch.device) -> list[str]:
 def _failure(problem: Any, self_test: SelfTest) -> str | None:
     try:
         with _undisturbed(problem.device):
-            # A new seed each time, or an unwritten result could find the last test's in its memory.
+            # Each test has a new seed. Otherwise an unwritten output could hold the last test's result.
             on_host = selftest_inputs.like(problem, self_test.sizes, seed=len(_passes) + len(_failures))
             small = verify.moved(on_host, problem.device)
             verify.judge(on_host, self_test.plan(small).run(small), finite=False)

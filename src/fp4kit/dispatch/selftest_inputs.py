@@ -176,6 +176,6 @@ class _Random:
         if model.code_layout == "aiter":
             codes = layouts.to_aiter_codes(codes)
         if model.scale_layout != "plain":
-            scales = swizzles.SCALE_SHUFFLES[model.scale_layout].apply_to_each(scales)
+            scales = swizzles.SCALE_SWIZZLES[model.scale_layout].apply_to_each(scales)
         global_scale = None if has_axes is None else self.global_scale(tuple(rows) if has_axes else ())
         return model._like(codes, scales, global_scale)

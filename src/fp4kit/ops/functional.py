@@ -8,7 +8,18 @@ from ..core import validation
 from ..core.checks import check_tensor
 from ..core.formats import FLOAT_DTYPES, ID_DTYPES
 from ..core.plans import Explanation, Result
-from ..core.problems import Dequantization, Epilogue, Linear, MoE, Problem, Projection, Prologue, Quantization
+from ..core.problems import (
+    DEFAULT_EPILOGUE,
+    DEFAULT_PROLOGUE,
+    Dequantization,
+    Epilogue,
+    Linear,
+    MoE,
+    Problem,
+    Projection,
+    Prologue,
+    Quantization,
+)
 from ..core.tensor import FP4Tensor, is_number, number_to_tensor
 from ..dispatch import plan_cache
 from ..dispatch.plan_cache import PlanCache
@@ -71,9 +82,8 @@ def linear(
         allow_fp8: lets a large MXFP4 x MXFP4 matmul with a 16-bit result run on Hopper's FP8 tensor cores.
             That is quicker, but their accumulator is narrower, so the numerical contract no longer holds.
     """
-    problem = Linear(
-        x, Projection(w, bias), None, Prologue(activations, allow_fp8), Epilogue(out_dtype), out=out
-    )
+    prologue, epilogue = _options(activations, allow_fp8, out_dtype)
+    problem = Linear(x, Projection(w, bias), None, prologue, epilogue, None, out)
     return _run(problem, plan_cache.linear, library.linear)
 
 
@@ -94,8 +104,8 @@ def swiglu(
     `gate` and `up` share a shape and a format. Each keeps its own global scale, and they may be strided
     views of one tensor. The other arguments are those of `linear`.
     """
-    prologue, epilogue = Prologue(activations, allow_fp8), Epilogue(out_dtype)
-    problem = Linear(x, Projection(gate, gate_bias), Projection(up, up_bias), prologue, epilogue, out=out)
+    prologue, epilogue = _options(activations, allow_fp8, out_dtype)
+    problem = Linear(x, Projection(gate, gate_bias), Projection(up, up_bias), prologue, epilogue, None, out)
     return _run(problem, plan_cache.linear, library.linear)
 
 
@@ -125,7 +135,8 @@ def grouped_linear(
     """
     if offsets is None:
         raise TypeError("offsets must be a torch.Tensor, got None")
-    problem = Linear(x, Projection(w, bias), None, Prologue(activations), Epilogue(out_dtype), offsets, out)
+    prologue, epilogue = _options(activations, False, out_dtype)
+    problem = Linear(x, Projection(w, bias), None, prologue, epilogue, offsets, out)
     return _run(problem, plan_cache.linear, library.linear)
 
 
@@ -223,6 +234,15 @@ def explain(
     second = None if up is None else Projection(up, up_bias)
     problem = Linear(x, first, second, Prologue(activations, allow_fp8), epilogue, offsets, out)
     return plan_cache.linear.plan(problem).explanation
+
+
+def _options(
+    activations: str | None, allow_fp8: bool, out_dtype: torch.dtype | None
+) -> tuple[Prologue, Epilogue]:
+    return (
+        DEFAULT_PROLOGUE if activations is None and allow_fp8 is False else Prologue(activations, allow_fp8),
+        DEFAULT_EPILOGUE if out_dtype is None else Epilogue(out_dtype),
+    )
 
 
 def _run(

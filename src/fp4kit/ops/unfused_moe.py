@@ -1,4 +1,4 @@
-"""A layer of experts as separate steps that autograd can follow, for what `moe` cannot do in one call."""
+"""An MoE layer as separate steps that autograd can follow, for what `moe` cannot do in one call."""
 
 from collections.abc import Callable
 
@@ -24,6 +24,6 @@ def moe(
 
 
 def group_of_each(rows: int, offsets: torch.Tensor) -> torch.Tensor:
-    """Rows past the last offset get the number of groups."""
+    """The group of each row. Rows past the last offset get the number of groups."""
     numbers = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
     return torch.searchsorted(offsets.contiguous(), numbers, right=True)

@@ -1,4 +1,4 @@
-"""The plain PyTorch definition of every op: the judge of the kernels, and the path of devices without any."""
+"""The plain PyTorch definition of every op: kernels are verified against it, and it runs where none can."""
 
 from .decoding import dequantize
 from .encoding import automatic_global_scale, quantize

@@ -37,7 +37,7 @@ def quantize(
         codes[panel] = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).flatten(-2)
         scales[panel] = scale_bytes.squeeze(-1)
     if scale_layout != "plain":
-        scales = swizzles.SCALE_SHUFFLES[scale_layout].apply(torch.atleast_2d(scales))
+        scales = swizzles.SCALE_SWIZZLES[scale_layout].apply(torch.atleast_2d(scales))
     return FP4Tensor(codes, scales.view(spec.scale_dtype), format, global_scale, scale_layout=scale_layout)
 
 
@@ -63,7 +63,7 @@ def automatic_global_scale(x: torch.Tensor) -> torch.Tensor:
 def _quantize_blocks(
     blocks: torch.Tensor, spec: Format, rule: str | None, global_scale: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """float32 [..., block] to codes [..., block] and scale bytes [..., 1]."""
+    """Turns float32 [..., block] into codes [..., block] and scale bytes [..., 1]."""
     amax = blocks.abs().amax(-1, keepdim=True)
     valid = amax.isfinite()
     if spec is NVFP4:
@@ -103,7 +103,7 @@ def _least_squares_scale_bytes(
         scale = scale_values(candidate, spec)
         restored = e2m1_values(_divide_and_round(blocks, scale * global_scale)).float() * scale * global_scale
         error = (restored.double() - blocks).square()
-        while error.shape[-1] > 1:  # a fixed order of summation gives the same bytes on every device
+        while error.shape[-1] > 1:  # A fixed order of summation gives the same bytes on every device.
             error = error[..., 0::2] + error[..., 1::2]
         best, least = torch.where(error < least, candidate, best), torch.fmin(error, least)
     return best

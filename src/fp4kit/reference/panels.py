@@ -31,5 +31,5 @@ def panels(shape: tuple[int, ...], row_multiple: int = 1) -> Iterator[Index]:
 
 
 def row_multiple_of(q: torch.Tensor | FP4Tensor) -> int:
-    """Panels of a shuffled tensor hold whole tiles of every layout."""
+    """Panels of a swizzled tensor must hold whole tiles of every layout."""
     return 1 if isinstance(q, torch.Tensor) or q.scale_layout == q.code_layout == "plain" else 128

@@ -1,4 +1,4 @@
-"""Holds any op's result to the contract, or to the reference's bytes."""
+"""Verifies any op's result against the numerical contract, or against the reference's bytes."""
 
 import math
 from collections.abc import Callable

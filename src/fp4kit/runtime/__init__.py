@@ -1,1 +1,1 @@
-"""Private: device facts and the cache of compiled code."""
+"""Facts about devices, memory allocation, output files, and the cache of compiled code."""

@@ -10,14 +10,17 @@ from ..core.torch_internals import current_raw_stream
 
 
 class Share(NamedTuple):
-    """Two green contexts with as many SMs can group them differently, so the handle counts too."""
+    """A green context's part of the GPU.
+
+    Two contexts with equally many SMs can group them differently, so the context's handle is part of it.
+    """
 
     context: int
     multiprocessors: int
 
 
 def current_share(device_index: int) -> Share | None:
-    """That of the current stream's green context, or None if the stream has the whole GPU.
+    """The share of the current stream's green context, or None if the stream has the whole GPU.
 
     For the default stream, the driver answers with the thread's current context.
     """
@@ -40,7 +43,7 @@ def may_lack_context() -> bool:
 
 @functools.cache
 def _driver_with_green_contexts() -> Any:
-    """They came with CUDA 12.4, and AMD has none."""
+    """The driver's bindings, or None. Green contexts came with CUDA 12.4, and AMD has none."""
     if torch.version.cuda is None or not torch.cuda.is_available():
         return None
     if importlib.util.find_spec("cuda") is None or importlib.util.find_spec("cuda.bindings") is None:

@@ -28,8 +28,8 @@ ARCHITECTURES = tuple(_CHIPS)
 # Blackwell's two families have different instructions for their FP4 tensor cores.
 SM_100_FAMILY, SM_120_FAMILY = ("sm_100", "sm_103"), ("sm_120", "sm_121")
 BLACKWELL = (*SM_100_FAMILY, *SM_120_FAMILY)
-_OTHER_SHARED_KIB = 64  # on AMD; NVIDIA's chips are asked
-# For developers: runs another architecture's choices and code on this GPU (docs/hardware.md).
+_OTHER_SHARED_KIB = 64  # This is assumed for an unknown AMD chip. NVIDIA's chips report their own.
+# In a rehearsal, this GPU runs the choices and the code of another architecture (docs/hardware.md).
 _REHEARSAL_VARIABLE = "FP4KIT_REHEARSE"
 
 
@@ -38,8 +38,8 @@ class GpuFacts:
     name: str
     architecture: str  # "sm_90", "gfx942"
     multiprocessors: int
-    shared_bytes: int  # the most for one block
-    real_architecture: str  # differs only in a rehearsal
+    shared_bytes: int  # the most shared memory that one thread block can have
+    real_architecture: str  # This differs from `architecture` only in a rehearsal.
 
     @classmethod
     def typical(cls, architecture: str) -> "GpuFacts":
@@ -98,7 +98,7 @@ def device_name(device: torch.device) -> str:
 
 
 def flushes_subnormals() -> bool:
-    """Whether this thread does, as after `torch.set_flush_denormal(True)`."""
+    """Whether this thread flushes subnormals to zero, as it does after `torch.set_flush_denormal(True)`."""
     return sys.float_info.min / 2 == 0
 
 

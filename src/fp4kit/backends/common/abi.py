@@ -53,7 +53,7 @@ class Strided(ctypes.Structure):
 
     @property
     def has_narrow_pitch(self) -> bool:
-        """Whether cuda/kernels/operand.cuh's Matrix can address its rows."""
+        """Whether the row stride fits the 32 bits that the CUDA kernels' main loops keep for it."""
         return bool(self.row < 2**32)
 
     def rows_aligned(self, alignment: int, element_size: int = 1) -> bool:
@@ -141,7 +141,7 @@ def strided(tensor: torch.Tensor | None, shape: Sequence[int], batch_axes: int) 
 
 
 def per_row(tensor: torch.Tensor | None, shape: Sequence[int], batch_axes: int) -> Strided:
-    """A global scale or a bias, which has one value for each row of a tensor of `shape`."""
+    """Describes a global scale or a bias, which has one value for each row of a tensor of `shape`."""
     return strided(None if tensor is None else tensor.unsqueeze(-1), (*shape[:-1], 1), batch_axes)
 
 

@@ -40,11 +40,11 @@ def quantization_allocator(problem: Quantization) -> Callable[[torch.Tensor | No
 
 
 def padding_byte(scale_layout: str) -> int:
-    return 0 if scale_layout == "plain" else swizzles.SCALE_SHUFFLES[scale_layout].fill
+    return 0 if scale_layout == "plain" else swizzles.SCALE_SWIZZLES[scale_layout].fill
 
 
 def matrices(x: torch.Tensor | FP4Tensor) -> abi.Operand:
-    """As a batch of its last two axes."""
+    """Describes x as a batch of matrices, which are its last two axes."""
     return abi.operand(x, max(0, x.ndim - 2))
 
 

@@ -6,6 +6,6 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def most_token_tiles(tokens: int, groups: int, tile_tokens: int) -> int:
-    """Whatever the offsets are: any one token may start a tile for its group."""
+    """The most tiles along M that any offsets can give. A single token is enough to start a group's tile."""
     started = min(groups, tokens)
     return started + (tokens - started) // tile_tokens

@@ -11,16 +11,18 @@ from ...core.problems import Linear
 from ...runtime.device import GpuFacts, gpu_facts, is_gpu
 
 Planner = Callable[[Any], Plan[Any, Any]]
-Obstacle = Callable[[torch.device], str | None]  # why a back end has nothing for a device
+# An obstacle says why a back end has no kernels for a device, or returns None if it has some.
+Obstacle = Callable[[torch.device], str | None]
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
     obstacle: Obstacle
-    # By the type of a problem, which is valid and not empty. A planner may raise the exceptions below.
+    # The planner for each type of problem. It gets only valid problems that are not empty, and may raise the
+    # exceptions below.
     planners: Mapping[type, Planner]
-    # Why it leaves a product to later back ends, unless it is forced.
+    # This gives a reason to leave a problem to the later back ends. A forced back end is not asked.
     reluctance: Callable[[Linear], str | None] = lambda problem: None
 
 
@@ -40,15 +42,15 @@ class Declined(Exception):
 
 
 class NeedsCopy(Exception):
-    """It could take the problem with a contiguous copy of the tokens, or of a conversion's input."""
+    """The back end could take the problem with a contiguous copy of x, or of a conversion's input."""
 
 
 class NeedsOwnResult(Exception):
-    """It could take the product without its `out`."""
+    """The back end could take the problem without its `out`."""
 
 
 class NeedsQuantizedTokens(Exception):
-    """It could take the product with its tokens quantized beforehand."""
+    """The back end could take the problem if x were quantized first, with its scales in this layout."""
 
     def __init__(self, scale_layout: str = "plain") -> None:
         self.scale_layout = scale_layout

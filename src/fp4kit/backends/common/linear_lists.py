@@ -1,4 +1,4 @@
-"""The parts of planning a list of products that no kernel changes."""
+"""The parts of planning a `LinearList` that no kernel changes."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,18 +11,19 @@ from . import abi, linear_plans
 from .interface import Declined, NeedsCopy, NeedsOwnResult
 
 ListPlan = Plan[LinearList, list[torch.Tensor]]
-# Sets up the launches for some products. Its runner takes, for each in turn, the codes and scales of x, those
-# of w, and the output.
+# A preparer sets up the launches for some entries of a list. For each entry in turn, its runner takes the
+# codes and scales of x, those of w, and the output.
 Preparer = Callable[[list[abi.LinearArgs]], tuple[linear_plans.Runner, Sequence[object]]]
 
-CAPACITIES = 8, 32  # products in a launch, whose arguments have a fixed size
+# A kernel's arguments have a fixed size, so it is compiled for these numbers of entries.
+CAPACITIES = 8, 32
 
 
 def describe(problem: LinearList) -> list[abi.LinearArgs]:
     try:
-        return [linear_plans.describe(product) for product in problem]
+        return [linear_plans.describe(entry) for entry in problem]
     except (NeedsCopy, NeedsOwnResult):
-        raise Declined("a product needs a copy") from None
+        raise Declined("an entry needs a copy") from None
 
 
 def capacity(count: int) -> int:
@@ -32,7 +33,7 @@ def capacity(count: int) -> int:
 def plan(
     ps: list[abi.LinearArgs], prepare: Preparer, backend: str, kernel: str, self_test: SelfTest | None
 ) -> ListPlan:
-    # The largest tiles first, so that the last round has the smallest.
+    # The largest tiles come first, so that the last wave has the smallest.
     order = sorted(range(len(ps)), key=lambda at: (ps[at].k, ps[at].m), reverse=True)
     parts = []
     for start in range(0, len(order), CAPACITIES[-1]):
@@ -42,12 +43,12 @@ def plan(
     def run(problem: LinearList) -> list[torch.Tensor]:
         for members, runner, _ in parts:
             runner(*[tensor for at in members for tensor in _tensors(problem[at])])
-        return [product.out for product in problem if product.out is not None]
+        return [entry.out for entry in problem if entry.out is not None]
 
     launches = tuple(str(launch) for _, _, launches in parts for launch in launches)
-    return Plan(run, Explanation(backend, kernel, "the products share their launches", launches), self_test)
+    return Plan(run, Explanation(backend, kernel, "the matmuls share their launches", launches), self_test)
 
 
-def _tensors(product: Linear) -> tuple[torch.Tensor | None, ...]:
-    assert isinstance(product.x, FP4Tensor)
-    return product.x.codes, product.x.scales, product.w.codes, product.w.scales, product.out
+def _tensors(entry: Linear) -> tuple[torch.Tensor | None, ...]:
+    assert isinstance(entry.x, FP4Tensor)
+    return entry.x.codes, entry.x.scales, entry.w.codes, entry.w.scales, entry.out

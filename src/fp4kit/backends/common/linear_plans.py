@@ -72,13 +72,15 @@ def plan(problem: Linear, runner: Runner, explanation: Explanation, self_test: S
 def tensors(problem: Linear, out: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
     """The arguments of a `Runner`. They are spelled out, since every call would pay for a loop."""
     x, first, up = problem.x, problem.projection, problem.up
-    w = first.w
+    w, offsets = first.w, problem.offsets
     x_tensors = (x.codes, x.scales, x.global_scale) if isinstance(x, FP4Tensor) else (x, None, None)
-    w_tensors = w.codes, w.scales, w.global_scale, first.bias
-    up_tensors = (None,) * 4 if up is None else (up.w.codes, up.w.scales, up.w.global_scale, up.bias)
-    return (
-        x_tensors + w_tensors + up_tensors + ((out,) if problem.offsets is None else (out, problem.offsets))
-    )
+    rest: tuple[torch.Tensor | None, ...]
+    if up is None:
+        rest = w.codes, w.scales, w.global_scale, first.bias, None, None, None, None, out
+    else:
+        u = up.w
+        rest = w.codes, w.scales, w.global_scale, first.bias, u.codes, u.scales, u.global_scale, up.bias, out
+    return x_tensors + rest if offsets is None else (*x_tensors, *rest, offsets)
 
 
 def output(problem: Linear | Unpermute, batch_axes: int) -> abi.Strided:

@@ -1,4 +1,4 @@
-"""The parts of planning a gathering or a combination that no kernel changes."""
+"""The parts of planning a `Permute` or an `Unpermute` that no kernel changes."""
 
 import math
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def describe(ids: torch.Tensor, experts: int) -> abi.Routing:
 
 
 def sources(x: torch.Tensor | FP4Tensor) -> list[tuple[abi.Strided, int]]:
-    """Of a token's values, scales and global scale: where they lie, and their contiguous bytes, or 0."""
+    """The strides and the bytes per token of x's values, scales and global scale. An absent one has 0."""
     values, scales, global_scale = _parts(x)
     return [
         _rows(values),
@@ -90,7 +90,7 @@ def unpermute_plan(
 
 
 def _parts(x: torch.Tensor | FP4Tensor) -> _Parts:
-    """Those that differ from token to token."""
+    """The tensors of x that differ from token to token, with None in place of the others."""
     values, scales, global_scale = abi.tensors(x)
     return values, scales, None if global_scale is None or global_scale.numel() == 1 else global_scale
 
