@@ -39,7 +39,7 @@ FLAGS = {
     "--activations --device --trust-remote-code",
 }
 KERNEL_FLAGS = {
-    "check": "--device --backend",
+    "check": "--device --backend --summary",
     "bench": "--suite --tokens --dtype --json --chart --device --backend --rivals --no-rivals --cublas "
     "--no-cublas --humming --no-humming",
     "chart": "",

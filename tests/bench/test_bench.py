@@ -1,5 +1,6 @@
 import json
 import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -7,32 +8,32 @@ import torch
 from rich.console import Console
 
 from fp4kit import layouts, reference
-from fp4kit.bench import machine, runner, sampling, shapes, suites, tasks, timing
-from fp4kit.bench.baselines import dense, humming_baseline, humming_calls
-from fp4kit.bench.case import Case
-from fp4kit.bench.layer import Layer
+from fp4kit.bench import gpumode_tasks, machine, runner, suites, timing, verification
+from fp4kit.bench.baselines import dense, humming
+from fp4kit.bench.baselines.job import Job, stacks_of
+from fp4kit.bench.cases import Case, cases_of
 from fp4kit.bench.operands import Operands
 from fp4kit.bench.reports import report, sweep_summary
-from fp4kit.bench.runner import OURS, Result
-from fp4kit.bench.suites import Suite, TokenDtype
+from fp4kit.bench.runner import OURS, Layer, Result
+from fp4kit.bench.suites import Suite
 from fp4kit.bench.timing import Timing
 from fp4kit.ops import functional
 from fp4kit.runtime.device import gpu_facts
 
 CPU = torch.device("cpu")
-DENSE = {"dense": dense.dense}
+DENSE = {"dense": dense.prepare}
 
 
 def last_case(suite):
-    return shapes.cases([suite], [16])[-1]
+    return cases_of([suite], [16])[-1]
 
 
-def measure(case, device, rivals):
-    return runner.Runner(device, rivals).measure(case)
+def measure(case, device, baselines):
+    return runner.Runner(device, baselines).measure(case)
 
 
 def one_layer(*tokens):
-    return [case.shrunk() for case in shapes.cases([Suite.LLAMA], tokens)[: len(tokens)]]
+    return [case.shrunk() for case in cases_of([Suite.LLAMA], tokens)[: len(tokens)]]
 
 
 def made_up_result(m, ours, cublas, humming=None, suite=Suite.LLAMA):
@@ -57,12 +58,12 @@ def test_suite_is_checked_and_timed(suite, device):
 
 @pytest.mark.gpu
 @pytest.mark.heavy
-@pytest.mark.skipif(not humming_baseline.is_installed(), reason="needs the humming extra")
+@pytest.mark.skipif(find_spec("humming") is None, reason="needs the humming extra")
 @pytest.mark.parametrize("suite", [Suite.MXFP4, Suite.GROUP_GEMM, Suite.MOE])
 def test_humming_is_checked_and_timed(suite):
     case, device = last_case(suite), torch.device("cuda", 0)
-    humming_baseline.precompile([case], device)
-    result = measure(case, device, {"humming": humming_baseline.humming})
+    humming.precompile([case], device)
+    result = measure(case, device, {"humming": humming.prepare})
     assert result.failures == {}
     assert "humming" in result.timings
 
@@ -76,14 +77,13 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 
 
 @pytest.mark.parametrize("suite", [Suite.GEMM, Suite.GROUP_GEMM, Suite.MOE])
-def test_a_wrong_rival_is_reported_and_the_others_go_on(suite):
+def test_a_wrong_baseline_is_reported_and_the_others_go_on(suite):
     def wrong(job, timer):
-        if suite is Suite.MOE:
-            return job.time(timer, lambda index, ids: lambda: job.expected * 1.1, 1)
-        matmuls = [gemm.expected.clone for gemm in job[:-1]] + [lambda: job[-1].expected * 1.1]
-        return job.time(timer, lambda index: matmuls, 1)
+        *right, last = (exact for _, exact in job.expected)
+        calls = [*(exact.clone for exact in right), lambda: last * 1.1]
+        return job.time(timer, lambda index, **routing: calls, 1)
 
-    case = shapes.cases([suite], [1])[-1].shrunk()
+    case = cases_of([suite], [1])[-1].shrunk()
     result = measure(case, CPU, {"wrong": lambda stacks, dequantize: wrong, **DENSE})
     assert result.failures == {"wrong": "its result is off by 10.0%"}
     assert set(result.timings) == {OURS, "dense"}
@@ -92,28 +92,28 @@ def test_a_wrong_rival_is_reported_and_the_others_go_on(suite):
 @pytest.mark.parametrize(
     "suite", [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, Suite.MOE)]
 )
-def test_rivals_do_the_same_arithmetic(suite):
+def test_baselines_do_the_same_arithmetic(suite):
     case = last_case(suite).shrunk()
     workload = case.workload(Operands(CPU))
-    stacks = dense.stacks_of(workload.problem)
-    job = dense.job_of(workload.problem, stacks, reference.dequantize)
-    for m, gemm, (w, _) in zip(case.groups or [case.m], job, stacks, strict=True):
-        assert (gemm.x.shape, w.shape) == ((m, case.k), (case.weight_rows, case.k))
-        assert gemm.expected.shape == (m, case.n * case.batch)
+    stacks = stacks_of(workload.problem)
+    job = Job.of(workload.problem, stacks, reference.dequantize)
+    for m, x, (_, exact), stack in zip(case.groups or [case.m], job.xs, job.expected, stacks, strict=True):
+        assert (x.shape, stack.w.shape) == ((m, case.k), (case.weight_rows, case.k))
+        assert exact.shape == (m, case.n * case.batch)
 
 
 def test_each_timed_call_has_weights_of_its_own():
     workload = last_case(Suite.LLAMA).shrunk().workload(Operands(CPU))
-    calls = Layer(workload.weights, {}).time(workload, lambda on_copy, nbytes: (on_copy(0), on_copy(1)))
+    calls = Layer(workload.weights).time(workload, lambda on_copy, nbytes: (on_copy(0), on_copy(1)))
     first, second = (call.args[1] for call in calls)
     assert first.codes.data_ptr() != second.codes.data_ptr()
     assert first.scales.data_ptr() != second.scales.data_ptr()
-    assert torch.equal(calls[0](), workload.call()())
+    assert torch.equal(calls[0](), workload.bind(*workload.weights)())
 
 
 @pytest.mark.parametrize("l2_bytes", [40 << 20, 50 << 20, 126 << 20])
 def test_copies_outgrow_l2_in_every_case(l2_bytes):
-    for case in shapes.cases(Suite):
+    for case in cases_of(Suite):
         weight_bytes = case.weight_rows * case.k // 2
         copies = timing.cold_copies(weight_bytes, l2_bytes)
         assert copies >= 2
@@ -121,7 +121,8 @@ def test_copies_outgrow_l2_in_every_case(l2_bytes):
 
 
 def test_the_gemv_tuple_has_the_tasks_layout():
-    (data,) = tasks.nvfp4_gemv(Operands(CPU), 1, 256, 128, batch=2).call().args
+    workload = gpumode_tasks.nvfp4_gemv(Operands(CPU), 1, 256, 128, batch=2)
+    (data,) = workload.bind(*workload.weights).args
     a, b, sfa, _, sfa_blocked, _, c = data
     assert (a.shape, a.stride(), a.dtype) == ((256, 64, 2), (64, 1, 256 * 64), torch.float4_e2m1fn_x2)
     assert (b.shape, c.shape, c.dtype) == ((128, 64, 2), (256, 1, 2), torch.float16)
@@ -133,7 +134,8 @@ def test_the_gemv_tuple_has_the_tasks_layout():
 
 
 def test_the_group_gemm_tuple_has_the_tasks_layout():
-    (data,) = tasks.nvfp4_group_gemm(Operands(CPU), [(40, 256, 128), (130, 128, 256)]).call().args
+    workload = gpumode_tasks.nvfp4_group_gemm(Operands(CPU), [(40, 256, 128), (130, 128, 256)])
+    (data,) = workload.bind(*workload.weights).args
     tensors, plain, blocked, sizes = data
     assert sizes == [(40, 256, 128, 1), (130, 128, 256, 1)]
     assert [tensor.shape for tensor in tensors[1]] == [(130, 128, 1), (128, 128, 1), (130, 128, 1)]
@@ -172,7 +174,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 
 
 def test_a_layer_is_prepared_once_for_all_its_token_counts(monkeypatch):
-    counts = dict.fromkeys(("quantize", "dequantize", "rival"), 0)
+    counts = dict.fromkeys(("quantize", "dequantize", "baseline"), 0)
 
     def counted(name, function):
         def call(*args, **kwargs):
@@ -183,10 +185,10 @@ def test_a_layer_is_prepared_once_for_all_its_token_counts(monkeypatch):
 
     for name in ("quantize", "dequantize"):
         monkeypatch.setattr(reference, name, counted(name, getattr(reference, name)))
-    bench = runner.Runner(CPU, {"dense": counted("rival", dense.dense)})
-    for case in shapes.cases([Suite.LLAMA], [1, 3, 8]):
+    bench = runner.Runner(CPU, {"dense": counted("baseline", dense.prepare)})
+    for case in cases_of([Suite.LLAMA], [1, 3, 8]):
         assert bench.measure(case.shrunk()).failures == {}
-    assert counts == {"quantize": 4, "dequantize": 4, "rival": 4}
+    assert counts == {"quantize": 4, "dequantize": 4, "baseline": 4}
 
 
 def test_a_case_has_the_same_data_alone_as_after_others():
@@ -210,17 +212,17 @@ def test_humming_repacks_once_and_keeps_its_copies(monkeypatch):
         return x.float() @ weight.T
 
     monkeypatch.setitem(sys.modules, "humming.forward", SimpleNamespace(humming_forward=forward))
-    monkeypatch.setattr(humming_calls, "layer", layer)
-    monkeypatch.setattr(humming_calls, "_choice", lambda *args: {})
-    bench = runner.Runner(CPU, {"humming": humming_baseline.humming})
+    monkeypatch.setattr(humming, "_layer", layer)
+    monkeypatch.setattr(humming, "_choice", lambda *args: {})
+    bench = runner.Runner(CPU, {"humming": humming.prepare})
     assert all("humming" in bench.measure(case).timings for case in one_layer(1, 8))
     assert len(layers) == len(set(map(id, weights_used))) == 1
 
 
 @pytest.mark.parametrize("size", [1, 17, 64, 2049, 28672])
 def test_a_sample_has_the_edges_and_crosses_every_tile(size):
-    (rows, all_columns), (all_rows, _) = sampling.parts(size, 1 << 25)
-    assert all_rows == all_columns == sampling.ALL
+    (rows, all_columns), (all_rows, _) = verification.checked_parts(size, 1 << 25)
+    assert all_rows == all_columns == verification.ALL
     assert {0, size - 1} <= set(rows.tolist()) <= set(range(size))
     assert (rows // 64).unique().tolist() == list(range(-(-size // 64)))
 
@@ -234,7 +236,7 @@ def test_a_sample_has_the_edges_and_crosses_every_tile(size):
     ],
 )
 def test_a_sampled_check_finds_a_wrong_edge_and_any_unwritten_element(where, value, message, monkeypatch):
-    monkeypatch.setattr(sampling, "_MAX_WHOLE_ELEMENTS", 0)
+    monkeypatch.setattr(verification, "_MAX_WHOLE_ELEMENTS", 0)
     (case,), linear = one_layer(200), functional.linear
     assert measure(case, CPU, DENSE).failures == {}
 
@@ -251,13 +253,13 @@ def test_a_sampled_check_finds_a_wrong_edge_and_any_unwritten_element(where, val
     "suite", [Suite.GEMV, Suite.DUAL_GEMM, Suite.GROUP_GEMM, Suite.MXFP4, Suite.LLAMA_W4A4]
 )
 def test_a_sampled_check_passes_a_right_result(suite, monkeypatch):
-    monkeypatch.setattr(sampling, "_MAX_WHOLE_ELEMENTS", 0)
+    monkeypatch.setattr(verification, "_MAX_WHOLE_ELEMENTS", 0)
     assert measure(last_case(suite).shrunk(), CPU, DENSE).failures == {}
 
 
-def test_tokens_have_the_type_of_their_suite():
+def test_activations_have_the_type_of_their_suite():
     def tokens(suite):
-        return shapes.cases([suite], [2], TokenDtype.FLOAT16)[0].shrunk().workload(Operands(CPU)).problem.x
+        return cases_of([suite], [2], "float16")[0].shrunk().workload(Operands(CPU)).problem.x
 
     assert {tokens(suite).dtype for suite in suites.DTYPE_SUITES} == {torch.float16}
     assert tokens(Suite.LLAMA_W4A4).format == "mxfp4"
@@ -265,9 +267,7 @@ def test_tokens_have_the_type_of_their_suite():
 
 
 def test_only_the_suite_that_is_named_for_it_allows_fp8():
-    problems = {
-        suite: shapes.cases([suite], [2])[0].shrunk().workload(Operands(CPU)).problem for suite in Suite
-    }
+    problems = {suite: cases_of([suite], [2])[0].shrunk().workload(Operands(CPU)).problem for suite in Suite}
     allowing = [
         suite
         for suite, problem in problems.items()
@@ -280,8 +280,8 @@ def test_the_sweep_is_summarized_by_band_with_the_worst_first():
     humming_us = {1: 40, 16: 10, 17: 5, 64: None, 257: 30}
     results = [made_up_result(m, 10, 10, us, Suite.SWEEP) for m, us in humming_us.items()]
     summary = sweep_summary.summarize([made_up_result(1, 10, 10, 1), *results])
-    assert (summary.rival, summary.left_out) == ("humming", 1)
-    assert [(band.min_m, band.cases) for band in summary.bands] == [(1, 2), (17, 1), (257, 1)]
-    assert [band.speedup for band in summary.bands] == pytest.approx([2, 0.5, 3])
-    assert [standing.case.m for standing in summary.worst] == [17, 16, 257, 1]
-    assert sweep_summary.summarize([results[3]]).rival == "cublas"
+    assert (summary["rival"], summary["left_out"]) == ("humming", 1)
+    assert [(band["min_m"], band["cases"]) for band in summary["bands"]] == [(1, 2), (17, 1), (257, 1)]
+    assert [band["speedup"] for band in summary["bands"]] == pytest.approx([2, 0.5, 3])
+    assert [row["case"]["m"] for row in summary["worst"]] == [17, 16, 257, 1]
+    assert sweep_summary.summarize([results[3]])["rival"] == "cublas"

@@ -4,14 +4,15 @@ import math
 
 import pytest
 
-from fp4kit.bench import shapes, suites
+from fp4kit.bench import suites
+from fp4kit.bench.cases import cases_of
 from fp4kit.bench.reports import chart, curves
 
 
 def document(*, without=(), tokens=()):
     """Our speed-ups are 2 and 8 in turn from layer to layer, so their geometric mean is 4."""
     cases = []
-    for case in shapes.cases(suites.LLAMA_FORMATS, tokens):
+    for case in cases_of(suites.LLAMA_FORMATS, tokens):
         ours = 8 if case.n == 4096 else 2
         times = {"fp4kit": ours, "cublas": 16, "humming": ours * 1.01, "floor": 1}
         cases.append(vars(case) | {f"{name}_us": us for name, us in times.items() if name not in without})
@@ -36,7 +37,7 @@ def test_a_point_is_the_geometric_mean_over_all_layers_or_a_gap():
         (["cublas", "humming"], "floor"),
     ],
 )
-def test_missing_contenders_are_left_out(without, baseline, tmp_path):
+def test_missing_implementations_are_left_out(without, baseline, tmp_path):
     found = curves.of(document(without=without))
     assert found.baseline == baseline
     assert found.panels[0].speedups.keys().isdisjoint(without)
@@ -72,7 +73,7 @@ def with_case(**changes):
         (with_case(fp4kit_us=0), "is not a file of results"),
         (with_case(floor_us=math.nan), "is not a file of results"),
         (b'{"device": "a", "cases": [{"suite": "gemv"}]}', "neither of the suites llama and llama-mxfp4"),
-        (json.dumps(document(without=["cublas", "humming", "floor"])).encode(), "no time of a rival"),
+        (json.dumps(document(without=["cublas", "humming", "floor"])).encode(), "no time of a baseline"),
     ],
     ids=itertools.count(),
 )

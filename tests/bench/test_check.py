@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fp4kit import gpumode
-from fp4kit.bench import check
+from fp4kit.bench import check_cases
 from fp4kit.bench.operands import Operands
 from fp4kit.core.problems import Epilogue, Linear, Projection
 from fp4kit.ops import functional
@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 
 def first_case(op, variant=""):
-    return next(case for case in check.cases() if case.op == op and variant in case.variant)
+    return next(case for case in check_cases.cases() if case.op == op and variant in case.variant)
 
 
 def spoil(monkeypatch, name, change):
@@ -22,16 +22,16 @@ def spoil(monkeypatch, name, change):
     monkeypatch.setattr(functional, name, lambda *args, **kwargs: change(original(*args, **kwargs)))
 
 
-@pytest.mark.parametrize("case", check.cases(), ids=str)
+@pytest.mark.parametrize("case", check_cases.cases(), ids=str)
 def test_case_passes(case, device):
-    outcome = check.run(case, torch.device(device))
+    outcome = check_cases.run(case, torch.device(device))
     assert outcome.failure is None
     assert outcome.kernel
     assert (outcome.error_share is None) == (case.op in ("quantize", "dequantize"))
 
 
 def test_every_task_has_a_case():
-    assert {case.variant for case in check.cases() if case.op == "gpumode"} == set(gpumode.__all__)
+    assert {case.variant for case in check_cases.cases() if case.op == "gpumode"} == set(gpumode.__all__)
 
 
 @pytest.mark.parametrize("op", ["linear", "swiglu", "grouped_linear"])
@@ -41,31 +41,31 @@ def test_one_wrong_element_fails(op, monkeypatch):
         return y
 
     spoil(monkeypatch, op, change)
-    assert "times the bound" in check.run(first_case(op), CPU).failure
+    assert "times the bound" in check_cases.run(first_case(op), CPU).failure
 
 
 @pytest.mark.parametrize(("factor", "wrong", "said"), [(2, 1, "times the bound"), (1.03, 576, "off by 3")])
-def test_a_wrong_layer_of_experts_fails(factor, wrong, said, monkeypatch):
+def test_a_wrong_moe_layer_fails(factor, wrong, said, monkeypatch):
     def change(y):
         y[0, y[0].abs().topk(wrong).indices] *= factor
         return y
 
     spoil(monkeypatch, "moe", change)
-    assert said in check.run(first_case("moe"), CPU).failure
+    assert said in check_cases.run(first_case("moe"), CPU).failure
 
 
 @pytest.mark.parametrize("option", [{"swiglu_limit": math.inf}, {"swiglu_alpha": 1}, {"up_bias": None}])
 def test_the_data_shows_each_part_of_gpt_oss(option, monkeypatch):
     moe = functional.moe
     monkeypatch.setattr(functional, "moe", lambda *args, **kwargs: moe(*args, **kwargs | option))
-    case = next(case for case in check.cases() if "gpt-oss" in case.variant and case.tokens > 100)
-    assert check.run(case, CPU).failure.startswith(("the worst error", "its result is off"))
+    case = next(case for case in check_cases.cases() if "gpt-oss" in case.variant and case.m > 100)
+    assert check_cases.run(case, CPU).failure.startswith(("the worst error", "its result is off"))
 
 
 def test_a_group_that_is_left_out_fails(monkeypatch):
     task = gpumode.nvfp4_group_gemm
     monkeypatch.setattr(gpumode, "nvfp4_group_gemm", lambda data: task([each[:-1] for each in data]))
-    assert "NaN or unwritten" in check.run(first_case("gpumode", "nvfp4_group_gemm"), CPU).failure
+    assert "NaN or unwritten" in check_cases.run(first_case("gpumode", "nvfp4_group_gemm"), CPU).failure
 
 
 def test_an_unwritten_element_fails(monkeypatch):
@@ -75,13 +75,13 @@ def test_an_unwritten_element_fails(monkeypatch):
         return result
 
     spoil(monkeypatch, "linear", skip_the_first)
-    assert check.run(first_case("linear"), CPU).failure.startswith("1 of ")
+    assert check_cases.run(first_case("linear"), CPU).failure.startswith("1 of ")
     assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_a_task_that_leaves_its_output_alone_fails(monkeypatch):
     monkeypatch.setattr(gpumode, "nvfp4_gemm", lambda data: data[-1])
-    assert "NaN or unwritten" in check.run(first_case("gpumode", "nvfp4_gemm"), CPU).failure
+    assert "NaN or unwritten" in check_cases.run(first_case("gpumode", "nvfp4_gemm"), CPU).failure
 
 
 @pytest.mark.parametrize("part", ["codes", "scales", "global_scale"])
@@ -91,19 +91,19 @@ def test_one_wrong_bit_of_a_quantized_tensor_fails(part, monkeypatch):
         return q
 
     spoil(monkeypatch, "quantize", change)
-    assert f"bytes of {part} differ" in check.run(first_case("quantize", "nvfp4"), CPU).failure
+    assert f"bytes of {part} differ" in check_cases.run(first_case("quantize", "nvfp4"), CPU).failure
 
 
 @pytest.mark.parametrize("op", ["linear", "dequantize"])
 def test_a_wrong_dtype_fails(op, monkeypatch):
     spoil(monkeypatch, op, torch.Tensor.double)
-    assert "is torch.float64" in check.run(first_case(op), CPU).failure
+    assert "is torch.float64" in check_cases.run(first_case(op), CPU).failure
 
 
-def test_float32_tokens_rounded_like_tf32_fail(monkeypatch):
+def test_float32_activations_rounded_like_tf32_fail(monkeypatch):
     linear = functional.linear
     monkeypatch.setattr(functional, "linear", lambda x, *rest: linear(x.half().float(), *rest))
-    assert "times the bound" in check.run(first_case("linear", "fp32"), CPU).failure
+    assert "times the bound" in check_cases.run(first_case("linear", "fp32"), CPU).failure
 
 
 def test_the_bound_is_the_contracts():
@@ -113,7 +113,7 @@ def test_the_bound_is_the_contracts():
     assert bound.item() == 2**-10 * 24 + 2**-24 + 2**-13 * 72
 
 
-def test_the_swiglu_bound_covers_sums_at_the_edge_of_theirs():
+def test_the_swiglu_bound_covers_accumulators_at_the_edge_of_theirs():
     operands = Operands(CPU)
     x = operands.gaussian(8, 64, dtype=torch.float16)
     gate, up = operands.quantized("nvfp4", 32, 64), operands.quantized("nvfp4", 32, 64)

@@ -12,7 +12,8 @@ from fp4kit.backends.common.abi import Kind
 from fp4kit.backends.cuda.jit import driver
 from fp4kit.backends.cuda.jit.compiler import Kernel
 from fp4kit.backends.cuda.jit.driver import Launch
-from fp4kit.bench import floor, precompile, shapes, suites, timing
+from fp4kit.bench import floor, precompile, suites, timing
+from fp4kit.bench.cases import cases_of
 from fp4kit.bench.operands import BlankOperands, Operands
 from fp4kit.core.plans import Explanation
 
@@ -144,7 +145,7 @@ def test_the_fp8_rate_is_measured_or_unknown(monkeypatch):
 
 def test_kernels_are_read_back_from_an_explanation(monkeypatch):
     monkeypatch.setattr(driver, "gpu_facts", lambda device: None)
-    kernels = [Kernel.of("generic"), Kernel.of("gemm", format=Kind.NVFP4, gated=False, step_k=128)]
+    kernels = [Kernel.of("generic"), Kernel.of("gemm", format=Kind.NVFP4, gated=False, block_k=128)]
     device, arguments = torch.device("cuda", 0), (ctypes.c_int(),)
     launches = [str(Launch(kernel, device, arguments, (), blocks=2, threads=32)) for kernel in kernels]
     steps = "a copy of x", launches[0], f"gate and up: {launches[1]}"
@@ -153,7 +154,7 @@ def test_kernels_are_read_back_from_an_explanation(monkeypatch):
 
 @pytest.mark.parametrize("suite", suites.LAYER_TOKENS)
 def test_blank_operands_get_the_plan_of_real_ones(suite):
-    case = shapes.cases([suite], [3])[0].shrunk()
+    case = cases_of([suite], [3])[0].shrunk()
     blank, real = (case.workload(kind(CPU)).explain() for kind in (BlankOperands, Operands))
     assert blank is real
 
@@ -168,6 +169,6 @@ def test_each_kernel_is_compiled_once_and_errors_wait_for_their_case(monkeypatch
     monkeypatch.setattr(precompile, "kernels_of", lambda explanation: {Kernel.of("generic")})
     monkeypatch.setattr(precompile.compiler, "image", image)
     monkeypatch.setattr(precompile, "gpu_facts", lambda device: None)
-    with precompile.in_background([case.shrunk() for case in shapes.cases([suites.Suite.LLAMA], [1])], CPU):
+    with precompile.in_background([case.shrunk() for case in cases_of([suites.Suite.LLAMA], [1])], CPU):
         pass
     assert compiled == [Kernel.of("generic")]

@@ -11,8 +11,9 @@ import typer
 from typer.testing import CliRunner
 
 from fp4kit import cli
-from fp4kit.bench import check, floor, machine, runner, shapes, timing
-from fp4kit.bench.baselines import humming_baseline
+from fp4kit.bench import check_cases, floor, machine, runner, timing
+from fp4kit.bench.baselines import humming
+from fp4kit.bench.cases import cases_of
 from fp4kit.bench.reports import curves
 from fp4kit.dispatch import routing
 from fp4kit.ops import functional
@@ -60,9 +61,20 @@ def test_check_prints_one_line_a_case():
     result = invoke("check", "--device", "cpu")
     assert result.exit_code == 0
     rows = [line.split() for line in result.output.splitlines() if line.rstrip().endswith(" ok")]
-    assert [row[0] for row in rows] == [case.op for case in check.cases()]
+    assert [row[0] for row in rows] == [case.op for case in check_cases.cases()]
     assert all("cpu" in row for row in rows)
     assert "…" not in result.output
+
+
+def test_the_summary_of_check_has_one_line_an_op_and_every_failure(monkeypatch):
+    monkeypatch.setattr(functional, "dequantize", fail)
+    result = invoke("check", "--device", "cpu", "--summary")
+    assert result.exit_code == 1
+    lines = dict(line.split(maxsplit=1) for line in result.output.splitlines() if line.startswith("  "))
+    assert list(lines) == list(dict.fromkeys(case.op for case in check_cases.cases()))
+    assert lines.pop("dequantize") == "2 of 2 cases FAILED"
+    assert all("cases ok" in line for line in lines.values())
+    assert words(result.output).count("RuntimeError: no [/luck] :smile:") == 2
 
 
 def test_check_goes_on_after_an_error_and_prints_it_as_it_is(monkeypatch):
@@ -71,7 +83,7 @@ def test_check_goes_on_after_an_error_and_prints_it_as_it_is(monkeypatch):
     assert result.exit_code == 1
     assert result.output.count("FAIL") == 2
     assert "RuntimeError: no [/luck] :smile:" in words(result.output)
-    assert f"{len(check.cases()) - 2} passed, 2 failed" in result.output
+    assert f"{len(check_cases.cases()) - 2} passed, 2 failed" in result.output
 
 
 @pytest.mark.parametrize("command", [["check"], ["bench", "--suite", "quantize"]])
@@ -128,7 +140,7 @@ def test_the_suites_of_groups_and_experts(tmp_path):
 
 
 def test_the_default_run_on_a_cpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(shapes, "_CPU_SIZE", 128)
+    monkeypatch.setattr("fp4kit.bench.cases._CPU_SIZE", 128)
     monkeypatch.setattr(runner, "_CPU_SAMPLING_US", 0)
     time_wall_clock, seen = timing.time_wall_clock, []
 
@@ -145,13 +157,13 @@ def test_the_default_run_on_a_cpu(monkeypatch, tmp_path):
     assert "over 1 thread" in result.output
     cases = json.loads(path.read_text())["cases"]
     assert [case["m"] for case in cases[::3]] == [1, 16, 512, 1, 16, 512, 0, 0]
-    assert seen == [1, 1, 2, 2, 3, 3] * 8  # ours, then the rival's
+    assert seen == [1, 1, 2, 2, 3, 3] * 8  # ours, then the baseline's
     for one, two in zip(cases[::3], cases[1::3], strict=True):
         assert two["speedup_over_one_thread"] == one["fp4kit_us"] / two["fp4kit_us"]
         assert ("speedup_over_torch" if one["m"] else "speedup_over_torchao") in one
 
 
-def test_bench_without_rivals():
+def test_bench_without_baselines():
     result = invoke("bench", "--device", "cpu", "--suite", "mxfp4", "--no-rivals")
     assert "geometric mean" in result.output
     assert "speed-up" not in result.output
@@ -168,12 +180,12 @@ def test_bench_reports_a_failure_and_still_writes_the_rest(monkeypatch, tmp_path
     ] * 3
 
 
-def test_the_sweep_with_float16_tokens(tmp_path):
+def test_the_sweep_with_float16_activations(tmp_path):
     path = tmp_path / "results.json"
     options = ["--suite", "sweep", "--tokens", "3", "--dtype", "float16", "--json", str(path)]
     result = invoke("bench", "--device", "cpu", *options)
     assert result.exit_code == 0
-    assert "float16 tokens; the rivals get bfloat16" in result.output
+    assert "float16 activations; the baselines get bfloat16" in result.output
     assert "Worst cases against torch" in result.output
     document = json.loads(path.read_text())
     assert document["complete"]
@@ -183,19 +195,17 @@ def test_the_sweep_with_float16_tokens(tmp_path):
 
 @pytest.mark.parametrize(("fp8_tflops", "w4a4_floor"), [(1e-6, True), (None, False)])
 def test_the_default_run_on_a_mock_gpu(fp8_tflops, w4a4_floor, monkeypatch, tmp_path):
-    cases = shapes.cases
-    monkeypatch.setattr(shapes, "cases", lambda *args: [case.shrunk() for case in cases(*args)])
-    for module in (machine, runner):
-        monkeypatch.setattr(module, "has_gpu_kernels", lambda device: True)
-        monkeypatch.setattr(module, "has_floor", lambda device: True)
+    monkeypatch.setattr(cli.bench, "cases_of", lambda *args: [case.shrunk() for case in cases_of(*args)])
+    monkeypatch.setattr(machine, "has_gpu_kernels", lambda device: True)
+    monkeypatch.setattr(machine, "has_floor", lambda device: True)
     monkeypatch.setattr(timing, "time_graph", lambda on_copy, nbytes: timing.Timing(10.0, 20.0))
     monkeypatch.setattr(timing, "release_memory", lambda: None)
     monkeypatch.setattr(floor, "_read_us", lambda device, nbytes: 5.0)
     monkeypatch.setattr(floor, "bf16_tflops", lambda device: 1e6)
     monkeypatch.setattr(floor, "fp8_tflops", lambda device: fp8_tflops)
-    monkeypatch.setattr(humming_baseline, "is_installed", lambda: True)
-    monkeypatch.setattr(humming_baseline, "precompile", lambda cases, device: None)
-    monkeypatch.setattr(humming_baseline, "humming", lambda *_: lambda job, timer: timing.Timing(15.0))
+    monkeypatch.setattr(cli.bench_run, "find_spec", lambda name: object())
+    monkeypatch.setattr(humming, "precompile", lambda cases, device: None)
+    monkeypatch.setattr(humming, "prepare", lambda *_: lambda job, timer: timing.Timing(15.0))
     path, image = tmp_path / "results.json", tmp_path / "chart.svg"
     options = ["--tokens", "1", "--no-cublas", "--json", str(path), "--chart", str(image)]
     assert invoke("bench", "--device", "cpu", *options).exit_code == 0
@@ -275,7 +285,7 @@ def test_saved_results_give_the_same_chart(tmp_path):
 def test_bad_input_is_refused_before_anything_runs(arguments, message, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(runner.Runner, "measure", fail)
-    monkeypatch.setattr(check, "run", fail)
+    monkeypatch.setattr(check_cases, "run", fail)
     result = invoke(*arguments)
     assert result.exit_code == 2
     assert message in words(result.output)

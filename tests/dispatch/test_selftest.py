@@ -26,7 +26,7 @@ from typer.testing import CliRunner
 
 from fp4kit import cli, dequantize, explain, linear, moe, quantize, reference
 from fp4kit.backends.triton import launch, tiled
-from fp4kit.bench import check
+from fp4kit.bench import check_cases
 from fp4kit.core.plans import Sizes
 from fp4kit.dispatch import plan_cache, selftest
 
@@ -269,8 +269,8 @@ def test_an_untried_grouped_kernel_fails_a_capture_by_name(launched, monkeypatch
 
 @each("broken", [False, True])
 def test_check_asks_for_a_report_and_counts_a_failed_self_test(launched, monkeypatch, broken):
-    cases = [case for case in check.cases() if case.op == "dequantize"][:1]
-    monkeypatch.setattr(check, "cases", lambda: cases)
+    cases = [case for case in check_cases.cases() if case.op == "dequantize"][:1]
+    monkeypatch.setattr(check_cases, "cases", lambda: cases)
     if broken:
         break_function(monkeypatch, "convert", "scaled_values", lambda values: -values)
     with warnings.catch_warnings(action="ignore"):

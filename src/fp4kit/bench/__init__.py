@@ -1,1 +1,1 @@
-"""Private: what `fp4kit bench` is made of. `fp4kit check` shares its workloads and its verification."""
+"""The private code behind `fp4kit bench` and `fp4kit check`, which share workloads and verification."""

@@ -12,29 +12,28 @@ from .workloads import Call
 _MATMUL_SIZE = 8192
 
 
-def floor_us(device: torch.device, nbytes: int, flops: int, *, fp8: bool = False) -> float | None:
-    """None if the arithmetic is FP8's and its rate is unknown."""
+def floor_us(device: torch.device, nbytes: int, flops: int, fp8: bool) -> float | None:
+    """Returns None if the arithmetic is in FP8, whose rate could not be measured."""
     tflops = fp8_tflops(device) if fp8 else bf16_tflops(device)
     return None if tflops is None else max(_read_us(device, nbytes), flops / tflops / 1e6)
 
 
 @cache
 def bf16_tflops(device: torch.device) -> float:
-    """The rate of a large product of random data."""
+    """Measures the rate of a large GEMM on random data."""
     a, b = Operands(device).gaussian(2, _MATMUL_SIZE, _MATMUL_SIZE)
     return _tflops(partial(torch.nn.functional.linear, a, b))
 
 
 @cache
 def fp8_tflops(device: torch.device) -> float | None:
-    """The same in E4M3, at its fastest. None if this torch cannot run it."""
+    """Measures the same GEMM in E4M3 with fast accumulation. Returns None if this torch cannot run it."""
     a, b = Operands(device).gaussian(2, _MATMUL_SIZE, _MATMUL_SIZE).to(torch.float8_e4m3fn)
     one = torch.ones((), device=device)
     try:
-        return _tflops(
-            partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-        )
-    except (AttributeError, RuntimeError, TypeError, ValueError):  # the function is private to torch
+        matmul = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        return _tflops(matmul)
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # The function is private to torch.
         return None
 
 

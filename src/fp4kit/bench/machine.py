@@ -11,12 +11,12 @@ from ..runtime.device import gpu_facts, is_gpu
 
 
 def has_gpu_kernels(device: torch.device) -> bool:
-    """False on a CPU, and where the ops run as their plain PyTorch definitions."""
+    """This is False on a CPU, and on a GPU where only the PyTorch reference runs."""
     return is_gpu(device) and bool(routing.usable(device))
 
 
 def has_floor(device: torch.device) -> bool:
-    """A CUDA kernel measures it."""
+    """The floor needs the CUDA back end, whose kernel measures the time to read the weights."""
     return "cuda" in routing.usable(device)
 
 

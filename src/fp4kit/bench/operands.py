@@ -1,7 +1,6 @@
 """Seeded random operands, made on the device and without the kernels under test."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import torch
 
@@ -15,9 +14,6 @@ class Operands:
         self.device = device
         self._generator = torch.Generator(device).manual_seed(seed)
 
-    def reseeded(self, seed: int) -> Self:
-        return type(self)(self.device, seed)
-
     def gaussian(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator, dtype=dtype, device=self.device)
 
@@ -28,13 +24,19 @@ class Operands:
         return torch.randint(256, shape, generator=self._generator, dtype=torch.uint8, device=self.device)
 
     def quantized(self, format: str, *shape: int, scale_layout: str = "plain") -> FP4Tensor:
-        """Quantized Gaussians. NVFP4 has a global scale."""
+        """Returns quantized Gaussians, which in NVFP4 have a global scale."""
         return reference.quantize(self.gaussian(*shape), format, scale_layout=scale_layout)
+
+    def activations(self, x_type: str, *shape: int, scale_layout: str = "plain") -> torch.Tensor | FP4Tensor:
+        """`x_type` names a format, or one of torch's dtypes."""
+        if x_type in FORMATS:
+            return self.quantized(x_type, *shape, scale_layout=scale_layout)
+        return self.gaussian(*shape, dtype=getattr(torch, x_type))
 
     def nvfp4(
         self, shape: Sequence[int], code_mask: int, scales_below: int, *, whole: bool, least: int = 0
     ) -> FP4Tensor:
-        """Random code bytes under a mask. Scales are uniform in [least, scales_below), floored if whole."""
+        """The codes are masked random bytes. Scales are uniform in [least, scales_below), or its integers."""
         *rows, k = shape
         scales = self.uniform(*rows, k // NVFP4.block) * (scales_below - least)
         scales = (least + (scales.floor() if whole else scales)).to(NVFP4.scale_dtype)
@@ -47,7 +49,8 @@ class BlankOperands(Operands):
     def quantized(self, format: str, *shape: int, scale_layout: str = "plain") -> FP4Tensor:
         if scale_layout != "plain":
             return super().quantized(format, *shape, scale_layout=scale_layout)
-        spec, (*rows, k) = FORMATS[format], shape
+        spec = FORMATS[format]
+        *rows, k = shape
         codes = torch.empty((*rows, k // 2), dtype=torch.uint8, device=self.device)
         scales = codes.new_empty((*rows, k // spec.block)).view(spec.scale_dtype)
         return FP4Tensor(codes, scales, format, 1.0 if spec is NVFP4 else None)

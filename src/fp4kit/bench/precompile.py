@@ -1,4 +1,4 @@
-"""Compiles the kernels of all the cases side by side, into the disk cache where their calls find them."""
+"""Compiles the kernels of all the cases in parallel, into the disk cache where their calls find them."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from ..backends.cuda.jit import compiler
 from ..backends.cuda.jit.compiler import Kernel
 from ..core.plans import Explanation
 from ..runtime.device import gpu_facts
-from .case import Case
+from .cases import Case
 from .operands import BlankOperands
 
 

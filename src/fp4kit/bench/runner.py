@@ -1,31 +1,31 @@
-"""Measures cases: checks each one, then times it, its floor and its rivals."""
+"""Measures cases: verifies each one, then times it, its floor and its baselines."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 
+from .. import reference
 from ..core.formats import FORMATS
-from ..core.problems import Quantization
+from ..core.problems import Projection, Quantization
 from ..reference.verify import reason
-from . import timing
-from .baselines.dense import Rivalled, RivalMaker
-from .case import Case
+from . import machine, timing
+from .baselines.job import Baseline, BaselineMaker, Job, stacks_of
+from .cases import Case
 from .floor import floor_us
-from .layer import Layer
-from .machine import has_floor, has_gpu_kernels
-from .operands import Operands
-from .suites import Suite
+from .operands import Operands, clone, nbytes
+from .suites import QUANTIZE_SUITES, Suite
 from .timing import Timer, Timing
 from .verification import verify
-from .workloads import Workload, kernel_name
+from .workloads import Weights, Workload, kernel_name
 
 OURS = "fp4kit"
 _CPU_SAMPLING_US = 1e6
 
-Quantizer = Callable[[Quantization, Timer], Timing]
+Quantizer = Callable[[Quantization, Timer], Timing]  # the baseline of a quantizing case
 
 
 @dataclass
@@ -35,10 +35,28 @@ class Result:
     explanation: str = ""
     error_share: float | None = None
     floor_us: float | None = None
-    timings: dict[str, Timing] = field(default_factory=dict)  # by contender
+    timings: dict[str, Timing] = field(default_factory=dict)  # The keys are OURS and the baselines' names.
     failures: dict[str, str] = field(default_factory=dict)
-    one_thread_us: float | None = None  # ours, if the case has more
-    weight_bytes: int | None = None  # that one call reads
+    one_thread_us: float | None = None  # our time on one thread, if the case has several
+    weight_bytes: int | None = None  # the bytes of weights that one call reads
+
+
+class Layer:
+    """Keeps what is made from a layer's weights, so that it is made once for all the values of M."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.nbytes = sum(map(nbytes, weights))
+        self.dequantize = cache(reference.dequantize)
+        self.stacks: list[Projection] = []
+        self.baselines: dict[str, Baseline] = {}
+        self._copy = cache(lambda index: tuple(map(clone, weights)))
+
+    def time(self, workload: Workload, timer: Timer) -> Timing:
+        def call_on(index: int, **routing: torch.Tensor) -> Any:
+            return workload.bind(*self._copy(index), **routing)
+
+        return timing.time_on_copies(workload.problem, timer, call_on, self.nbytes)
 
 
 class Runner:
@@ -47,25 +65,24 @@ class Runner:
     def __init__(
         self,
         device: torch.device,
-        rivals: Mapping[str, RivalMaker],
+        baselines: Mapping[str, BaselineMaker],
         quantizers: Mapping[str, Quantizer] | None = None,
     ) -> None:
-        self._device, self._rivals, self._on_kernels = device, rivals, has_gpu_kernels(device)
-        self._timer: Timer = (
-            timing.time_graph if self._on_kernels else partial(timing.time_wall_clock, device)
-        )
-        self._latest: tuple[Case, Layer] | None = None
+        self._device = device
+        self._baselines = baselines
         self._quantizers = quantizers or {}
+        self._latest: tuple[Case, Layer] | None = None
         self._our_us: dict[Case, float] = {}
 
     def measure(self, case: Case) -> Result:
-        """Never raises: a contender that fails gets a reason instead of a time."""
+        """This never raises: an implementation that fails gets a reason instead of a time."""
+        wall_clock = partial(timing.time_wall_clock, self._device)
         if not case.threads:
-            return self._measure(case, self._timer)
-        with _thread_count(case.threads):
-            result = self._measure(
-                case, partial(timing.time_wall_clock, self._device, least_us=_CPU_SAMPLING_US)
+            return self._measure(
+                case, timing.time_graph if machine.has_gpu_kernels(self._device) else wall_clock
             )
+        with _thread_count(case.threads):
+            result = self._measure(case, partial(wall_clock, least_us=_CPU_SAMPLING_US))
         if OURS in result.timings:
             self._our_us[case] = result.timings[OURS].us
         if case.threads > 1:
@@ -77,49 +94,58 @@ class Runner:
         try:
             workload, layer = self._prepare(case)
             explanation = workload.explain()
-            result.kernel, result.explanation = kernel_name(explanation), str(explanation)
+            result.kernel = kernel_name(explanation)
+            result.explanation = str(explanation)
             result.error_share = verify(workload, workload.weights[0].device, layer.dequantize)
             result.timings[OURS] = layer.time(workload, timer)
-            result.weight_bytes = layer.bytes_read(workload)
-            if has_floor(self._device):
-                written = _quantized_bytes(case) if isinstance(workload.problem, Quantization) else 0
-                nbytes = result.weight_bytes + written
-                result.floor_us = floor_us(self._device, nbytes, case.flops, fp8=case.allows_fp8)
+            result.weight_bytes = timing.bytes_read(workload.problem, layer.nbytes)
+            if machine.has_floor(self._device):
+                row_bytes = case.k // 2 + case.k // FORMATS[case.format].block
+                written = case.n * row_bytes if case.suite in QUANTIZE_SUITES else 0
+                flops = 2 * case.m * case.weight_rows * case.k
+                result.floor_us = floor_us(
+                    self._device, result.weight_bytes + written, flops, case.allows_fp8
+                )
         except Exception as error:
             result.failures[OURS] = reason(error)
-            return result
-
-        if isinstance(workload.problem, Rivalled):
-            job = None
-            for name in self._rivals:
-                try:
-                    job = job or layer.job(workload.problem)
-                    result.timings[name] = layer.time_rival(name, job, timer)
-                    for setting, outcome in result.timings[name].settings.items():
-                        if isinstance(outcome, str):
-                            result.failures[f"{name} ({setting})"] = outcome
-                except Exception as error:
-                    result.failures[name] = reason(error)
-        elif case.suite is Suite.CPU_QUANTIZE and isinstance(workload.problem, Quantization):
-            for name, quantizer in self._quantizers.items():
-                try:
-                    result.timings[name] = quantizer(workload.problem, timer)
-                except Exception as error:
-                    result.failures[name] = reason(error)
+        else:
+            self._time_baselines(result, workload.problem, layer, timer)
         return result
+
+    def _time_baselines(self, result: Result, problem: Any, layer: Layer, timer: Timer) -> None:
+        job = cache(lambda: Job.of(problem, layer.stacks, layer.dequantize))
+
+        def time(name: str) -> Timing:
+            if isinstance(problem, Quantization):
+                return self._quantizers[name](problem, timer)
+            layer.stacks = layer.stacks or stacks_of(problem)
+            prepared = job()
+            if name not in layer.baselines:
+                layer.baselines[name] = self._baselines[name](layer.stacks, layer.dequantize)
+            return layer.baselines[name](prepared, timer)
+
+        if result.case.suite is Suite.QUANTIZE:  # The GPU's quantizer has only its floor to compare with.
+            return
+        for name in self._quantizers if isinstance(problem, Quantization) else self._baselines:
+            try:
+                result.timings[name] = time(name)
+                for setting, outcome in result.timings[name].settings.items():
+                    if isinstance(outcome, str):
+                        result.failures[f"{name} ({setting})"] = outcome
+            except Exception as error:
+                result.failures[name] = reason(error)
 
     def _prepare(self, case: Case) -> tuple[Workload, Layer]:
         operands = Operands(self._device)
         if self._latest is not None and case.shares_weights_with(self._latest[0]):
             layer = self._latest[1]
-            return case.layer_workload(operands, layer.weights), layer
+            return case.workload(operands, layer.weights), layer
         self._latest = None
-        if self._on_kernels:
+        if machine.has_gpu_kernels(self._device):
             timing.release_memory()
         workload = case.workload(operands)
-        layer = Layer(workload.weights, self._rivals)
-        self._latest = case, layer
-        return workload, layer
+        self._latest = case, Layer(workload.weights)
+        return workload, self._latest[1]
 
 
 @contextlib.contextmanager
@@ -130,7 +156,3 @@ def _thread_count(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(previous)
-
-
-def _quantized_bytes(case: Case) -> int:
-    return case.n * (case.k // 2 + case.k // FORMATS[case.format].block)

@@ -20,7 +20,7 @@ class Suite(StrEnum):
     CPU_QUANTIZE = "cpu-quantize"
 
 
-class TokenDtype(StrEnum):
+class ActivationDtype(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
 
@@ -29,16 +29,16 @@ TITLES = {
     Suite.GEMV: "gpumode.nvfp4_gemv",
     Suite.GEMM: "gpumode.nvfp4_gemm",
     Suite.DUAL_GEMM: "gpumode.nvfp4_dual_gemm",
-    Suite.GROUP_GEMM: "gpumode.nvfp4_group_gemm, M summed over G groups; the rivals make a call for each",
-    Suite.MXFP4: "gpumode.mxfp4_mm, quantizing its tokens",
-    Suite.LLAMA: "linear on Llama-8B layers, NVFP4 weights, {token_type} tokens",
-    Suite.LLAMA_MXFP4: "linear on Llama-8B layers, MXFP4 weights, {token_type} tokens",
-    Suite.LLAMA_W4A4: "linear on Llama-8B layers, MXFP4 weights, MXFP4 tokens",
-    Suite.LLAMA_W4A4_FP8: "linear with allow_fp8=True on Llama-8B layers, MXFP4 weights, MXFP4 tokens",
+    Suite.GROUP_GEMM: "gpumode.nvfp4_group_gemm, M summed over G groups; baselines make a call for each",
+    Suite.MXFP4: "gpumode.mxfp4_mm, quantizing its activations",
+    Suite.LLAMA: "linear on Llama-8B layers, NVFP4 weights, {token_type} activations",
+    Suite.LLAMA_MXFP4: "linear on Llama-8B layers, MXFP4 weights, {token_type} activations",
+    Suite.LLAMA_W4A4: "linear on Llama-8B layers, MXFP4 weights, MXFP4 activations",
+    Suite.LLAMA_W4A4_FP8: "linear with allow_fp8=True on Llama-8B layers, MXFP4 weights, MXFP4 activations",
     Suite.QUANTIZE: "bf16 input, global scale given",
-    Suite.MOE: "a layer of experts, {token_type} tokens; the dense rival is torch's grouped matmul",
-    Suite.SWEEP: "linear on layers of other models, {token_type} tokens",
-    Suite.CPU: "linear, {token_type} tokens",
+    Suite.MOE: "an MoE layer, {token_type} activations; the dense baseline is torch's grouped GEMM",
+    Suite.SWEEP: "linear on layers of other models, {token_type} activations",
+    Suite.CPU: "linear on Llama-8B's attention output layer, {token_type} activations",
     Suite.CPU_QUANTIZE: "bf16 input, global scale given",
 }
 LLAMA_FORMATS = {Suite.LLAMA: "nvfp4", Suite.LLAMA_MXFP4: "mxfp4"}
@@ -47,7 +47,7 @@ DEFAULT_SUITES: list[Suite] = [suite for suite in Suite if suite not in (Suite.S
 QUANTIZE_SUITES = (Suite.QUANTIZE, Suite.CPU_QUANTIZE)
 DTYPE_SUITES = (Suite.LLAMA, Suite.LLAMA_MXFP4, Suite.MOE, Suite.SWEEP, Suite.CPU)
 BY_LAYER_SUITES = (Suite.MOE, Suite.SWEEP)
-# The suites of models' layers, each with its own values of M.
+# These suites time models' layers, by default at these values of M.
 LAYER_TOKENS = {
     Suite.LLAMA: (1, 16, 64, 256, 4096),
     Suite.LLAMA_MXFP4: (1, 16, 64, 256, 4096),

@@ -10,7 +10,8 @@ from functools import cache
 
 import torch
 
-from .graphs import Recorder
+from ..core.problems import MoE
+from .cuda_graphs import Recorder
 from .workloads import Call
 
 COLD_BYTES = 200e6
@@ -27,12 +28,36 @@ _HOST_BURSTS, _HOST_BURST_CALLS = 5, 20
 class Timing:
     us: float
     host_us: float | None = None
-    # If it is the best of several settings: each one's time or failure.
+    # When this is the best of several settings, here is the time or the failure of each.
     settings: dict[str, float | str] = field(default_factory=dict)
 
 
-# Takes a maker of the call on the weights' copy of a given index, and the bytes of one copy.
+# A timer takes a function that makes the call on the i-th copy of the weights, and the bytes of one copy.
 Timer = Callable[[Callable[[int], Call], int], Timing]
+
+
+def time_on_copies(problem: object, timer: Timer, call_on: Callable[..., Call], weight_bytes: int) -> Timing:
+    """`call_on` takes the index of a copy of the weights and, for an MoE layer, `ids`.
+
+    An MoE call reads only some experts, so one copy serves several turns. Each turn renumbers the ids to
+    experts that earlier turns left idle: all calls have the same loads, and no two read the same memory.
+    """
+    if not isinstance(problem, MoE):
+        return timer(call_on, weight_bytes)
+    counts = problem.ids.flatten().bincount(minlength=problem.experts)
+    active = int(counts.count_nonzero())
+    active_first = (counts == 0).int().argsort(stable=True)
+    ranks = active_first.argsort()[problem.ids]
+    turns = [active_first[ranks + turn * active].int() for turn in range(len(counts) // active)]
+    nbytes = bytes_read(problem, weight_bytes)
+    return timer(lambda index: call_on(index // len(turns), ids=turns[index % len(turns)]), nbytes)
+
+
+def bytes_read(problem: object, weight_bytes: int) -> int:
+    """An MoE layer reads only the experts that have a token."""
+    if isinstance(problem, MoE):
+        return weight_bytes * len(problem.ids.unique()) // problem.experts
+    return weight_bytes
 
 
 def time_graph(call_on_copy: Callable[[int], Call], weight_bytes: int) -> Timing:
@@ -40,7 +65,7 @@ def time_graph(call_on_copy: Callable[[int], Call], weight_bytes: int) -> Timing
     calls = [call_on_copy(index) for index in range(cold_copies(weight_bytes, l2_bytes))]
     recorder = _recorder(torch.cuda.current_device())
     recorder.warm_up(calls)
-    # An eager call's time includes the host's, and any hiccup of it.
+    # An eager call's time includes any delay on the host, so the shorter of two is the better estimate.
     rough_us = min(_elapsed_us(call) for call in calls[:2])
     rounds = math.ceil(_calls_to_fill(rough_us, _ENOUGH_CALLS) / len(calls))
     us = _replay_us(recorder.capture(calls * rounds)) / (len(calls) * rounds)
@@ -101,7 +126,7 @@ def _elapsed_us(call: Call) -> float:
 
 def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
     def sample() -> float:
-        graph.replay()  # keeps the GPU busy while the timed replay is queued
+        graph.replay()  # This one keeps the GPU busy while the timed replay is queued.
         return _elapsed_us(graph.replay)
 
     return _median(sample)
@@ -109,7 +134,8 @@ def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
 
 def _host_us(calls: Sequence[Call], burst_calls: int) -> float:
     """Each call has other weights than the one before, as in a model."""
-    bursts, upcoming = [], itertools.cycle(calls)
+    bursts = []
+    upcoming = itertools.cycle(calls)
     for _ in range(_HOST_BURSTS):
         burst = list(itertools.islice(upcoming, burst_calls))
         torch.cuda.synchronize()
@@ -122,7 +148,7 @@ def _host_us(calls: Sequence[Call], burst_calls: int) -> float:
 
 
 def _median(sample_us: Callable[[], float], least_us: float = 0) -> float:
-    """Long samples vary little, so fewer of them do."""
+    """Long samples vary little, so fewer of them are taken."""
     samples = [sample_us() for _ in range(_MIN_REPLAYS)]
     total = sum(samples)
     while total < least_us or (len(samples) < _MAX_REPLAYS and total < _ENOUGH_US):

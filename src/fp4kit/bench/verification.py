@@ -1,7 +1,8 @@
-"""Runs a workload once and holds its result against the reference."""
+"""Runs a workload once, and verifies its result against the reference."""
 
 import contextlib
 import math
+import random
 from collections.abc import Iterator
 
 import torch
@@ -9,22 +10,25 @@ import torch
 from .. import reference
 from ..core.problems import Linear, LinearList, MoE
 from ..reference import bounds
-from ..reference.bounds import Dequantize
+from ..reference.bounds import ALL, Dequantize, Index
 from ..reference.verify import WrongResult, judge, moved
-from . import sampling
 from .workloads import Workload
 
-# Rivals round weights and partial sums to bf16, so the contract is not theirs. This catches a wrong set-up.
+# Baselines round weights and partial sums to bf16, so they get this limit, which only catches a wrong set-up.
 _MAX_RELATIVE_ERROR = 0.02
+_MAX_WHOLE_ELEMENTS = 1 << 24  # Of a larger result, only a sample is checked.
+_EDGE = 16
+_RUN = 64  # The sample crosses every tile that is at least this tall or this wide.
 
 
 def verify(
     workload: Workload, reference_device: torch.device, dequantize: Dequantize = reference.dequantize
 ) -> float | None:
-    """As `judging.judge`."""
-    problem, call = workload.problem, workload.call()
-    products = problem if isinstance(problem, LinearList) else [problem]
-    outs = [product.out for product in products if isinstance(product, Linear) and product.out is not None]
+    """Returns the worst error as a share of its bound, or None for a bit-exact op. Raises WrongResult."""
+    problem = workload.problem
+    call = workload.bind(*workload.weights)
+    linears = problem if isinstance(problem, LinearList) else [problem]
+    outs = [linear.out for linear in linears if isinstance(linear, Linear) and linear.out is not None]
     for out in outs:
         out.fill_(math.nan)
     with _poisoned_allocations():
@@ -32,8 +36,8 @@ def verify(
     expected = moved(problem, reference_device)
     if outs:
         result = outs if isinstance(problem, LinearList) else outs[0]
-    share = judge(expected, result, sampling.parts, dequantize)
-    if isinstance(expected, MoE):  # its bound adds up the worst case of every hidden value, so it is wide
+    share = judge(expected, result, checked_parts, dequantize)
+    if isinstance(expected, MoE):  # Its bound is wide, since it adds up every hidden value's worst case.
         require_close(result, bounds.expect(expected, dequantize=dequantize).value)
     return share
 
@@ -42,6 +46,18 @@ def require_close(result: torch.Tensor, expected: torch.Tensor) -> None:
     error = float((result.to(expected) - expected).norm() / expected.norm())
     if not error <= _MAX_RELATIVE_ERROR:
         raise WrongResult(f"its result is off by {error:.1%}")
+
+
+def checked_parts(m: int, n: int) -> list[tuple[Index, Index]]:
+    """The rows and columns to check of an [m, n] result. The first part always consists of whole rows."""
+    return [(ALL, ALL)] if m * n <= _MAX_WHOLE_ELEMENTS else [(_sample(m), ALL), (ALL, _sample(n))]
+
+
+def _sample(size: int) -> torch.Tensor:
+    """Takes both edges, and a random index from each run. A fixed stride would always meet the same lane."""
+    generator = random.Random(size)
+    inner = (generator.randrange(start, min(start + _RUN, size)) for start in range(0, size, _RUN))
+    return torch.tensor(sorted({*range(size)[:_EDGE], *inner, *range(size)[-_EDGE:]}))
 
 
 @contextlib.contextmanager

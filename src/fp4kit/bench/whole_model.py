@@ -1,4 +1,4 @@
-"""A whole Llama with random weights, in bfloat16 and in FP4: decoding, prefill and memory."""
+"""Measures decoding, prefill and memory of a whole Llama with random weights, in bfloat16 and in FP4."""
 
 import gc
 import statistics
@@ -15,10 +15,10 @@ from ..core.formats import FORMATS
 from ..integrations.pretrained import quantize_model
 from ..models.export import fp4_modules
 from ..ops.functional import dequantize
-from .graphs import Recorder
-from .reports.tables import new_grid
+from .cuda_graphs import Recorder
+from .reports.tables import new_table
 
-SUITE = "model"  # its name on the command line
+SUITE = "model"  # the suite's name on the command line
 DENSE = "bfloat16"
 # Rounding alone moves the logits of the dense Llama-8B by 6%, and a wrong layer moves them by their own size.
 _MOST_ERROR = 0.2
@@ -51,7 +51,7 @@ class Result:
     tokens_per_second: float
     prefill_ms: float
     memory_bytes: int  # on a GPU the peak, and on a CPU the model's tensors
-    error: float  # of the timed step's logits, from those of dense layers with the same values
+    error: float  # how far the timed step's logits are from those of dense layers with the same values
 
     @property
     def failed(self) -> bool:
@@ -77,8 +77,9 @@ def measure(
     progress: Callable[[Sequence[str]], Iterable[str]] = iter,
     kinds: Sequence[str] = (DENSE, *FORMATS),
 ) -> list[Result]:
-    # One for all, as cuBLAS keeps a workspace for each stream, which would count against the later models.
-    results, recorder = [], Recorder() if device.type == "cuda" else None
+    # The models share one recorder, or cuBLAS's workspace for each new stream would count against later ones.
+    recorder = Recorder() if device.type == "cuda" else None
+    results = []
     for weights in progress(kinds):
         with torch.no_grad():
             results.append(_measure(setup, weights, device, recorder))
@@ -90,9 +91,10 @@ def measure(
 
 
 def table(results: Sequence[Result]) -> Table:
-    grid, dense = new_grid(), results[0]
-    for header in "weights", "tokens/s", "speed-up", "prefill ms", "speed-up", "memory GB", "share", "error":
-        grid.add_column(header, justify="left" if header == "weights" else "right")
+    grid = new_table(
+        "weights", "tokens/s", "speed-up", "prefill ms", "speed-up", "memory GB", "share", "error"
+    )
+    dense = results[0]
     for own in results:
         decode = f"{own.tokens_per_second:.1f}", f"{own.tokens_per_second / dense.tokens_per_second:.2f}"
         prefill = f"{own.prefill_ms:.1f}", f"{dense.prefill_ms / own.prefill_ms:.2f}"
@@ -126,10 +128,8 @@ def _measure(setup: Setup, weights: str, device: torch.device, recorder: Recorde
 
     tokens = torch.randint(setup.vocabulary, (1, max(setup.prefill, setup.prompt + 1)), device=device)
     expected = _dense_logits(model, tokens[:, : setup.prompt + 1])
-    cache, token = (
-        StaticCache(model.config, max_cache_len=setup.prompt + setup.decoded),
-        tokens[:, :1].clone(),
-    )
+    cache = StaticCache(model.config, max_cache_len=setup.prompt + setup.decoded)
+    token = tokens[:, :1].clone()
     logits = torch.empty_like(expected)
 
     def start() -> None:
@@ -165,7 +165,7 @@ def _measure(setup: Setup, weights: str, device: torch.device, recorder: Recorde
 
 
 def _dense_logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    """Of the last token, with each FP4 layer's result replaced by torch's on its dequantized weights."""
+    """The last token's logits, when torch computes each FP4 layer from its dequantized weights."""
 
     def by_torch(layer: Any, inputs: tuple[torch.Tensor], _: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(inputs[0], dequantize(layer.fp4_weight, inputs[0].dtype))

@@ -16,58 +16,47 @@ from ..ops import functional
 Call = Callable[[], Any]
 Weights = tuple[torch.Tensor | FP4Tensor, ...]
 
+_PLAN_CACHES: dict[type, plan_cache.PlanCache[Any, Any]] = {
+    Linear: plan_cache.linear,
+    LinearList: plan_cache.linear_list,
+    MoE: plan_cache.moe,
+    Quantization: plan_cache.quantize,
+    Dequantization: plan_cache.dequantize,
+}
+
 
 @dataclass(frozen=True)
 class Workload:
     problem: Linear | LinearList | MoE | Quantization | Dequantization
-    weights: Weights  # the operands that a timed call must find outside L2
-    bind: Callable[..., Call]  # from such weights to the call; a mixture's also takes other `ids`
-
-    def call(self) -> Call:
-        return self.bind(*self.weights)
+    weights: Weights  # the operands that must not be in L2 when a timed call starts
+    bind: Callable[..., Call]  # This makes the call on a copy of the weights. For MoE it also takes `ids`.
 
     def explain(self) -> Explanation:
-        problem = self.problem
-        if isinstance(problem, Linear):
-            return plan_cache.linear.plan(problem).explanation
-        if isinstance(problem, LinearList):
-            return plan_cache.linear_list.plan(problem).explanation
-        if isinstance(problem, MoE):
-            return plan_cache.moe.plan(problem).explanation
-        if isinstance(problem, Quantization):
-            return plan_cache.quantize.plan(problem).explanation
-        return plan_cache.dequantize.plan(problem).explanation
+        return _PLAN_CACHES[type(self.problem)].plan(self.problem).explanation
 
 
 def kernel_name(explanation: Explanation) -> str:
-    """The other back ends have one kernel for each op."""
+    """Only the CUDA and CPU back ends have several kernels for an op, so the others' names are enough."""
     backend = explanation.backend
     return f"{backend} {explanation.kernel}" if backend in ("cuda", "cpu") else backend
 
 
-def linear(problem: Linear) -> Workload:
-    x, w, bias = problem.x, problem.w, problem.projection.bias
-    options: dict[str, Any] = {"out_dtype": problem.epilogue.out_dtype, "out": problem.out}
-    if (offsets := problem.offsets) is not None:
-        options["activations"] = problem.prologue.activations
-        return Workload(
-            problem, (w,), lambda w: partial(functional.grouped_linear, x, w, offsets, bias, **options)
-        )
-    options |= problem.prologue._asdict()
-    if problem.up is None:
-        return Workload(problem, (w,), lambda w: partial(functional.linear, x, w, bias, **options))
-    options |= {"gate_bias": bias, "up_bias": problem.up.bias}
-    return Workload(
-        problem, (w, problem.up.w), lambda gate, up: partial(functional.swiglu, x, gate, up, **options)
-    )
+def of(problem: Linear | Quantization | Dequantization) -> Workload:
+    """The workload that calls the problem's public function. A `Linear` has no epilogue and no `out`."""
+    if isinstance(problem, Dequantization):
+        return Workload(problem, (problem.q,), lambda q: partial(functional.dequantize, q, problem.dtype))
+    if isinstance(problem, Quantization):
+        options = problem._asdict()
+        return Workload(problem, (options.pop("x"),), lambda x: partial(functional.quantize, x, **options))
+    x, bias, offsets = problem.x, problem.projection.bias, problem.offsets
+    # Options at their defaults are left out, because passing them would add to the host time.
+    options = {name: value for name, value in problem.prologue._asdict().items() if value}
 
+    def bind(w: FP4Tensor, *up: FP4Tensor) -> Call:
+        if problem.up is not None:
+            return partial(functional.swiglu, x, w, *up, gate_bias=bias, up_bias=problem.up.bias, **options)
+        if offsets is not None:
+            return partial(functional.grouped_linear, x, w, offsets, bias, **options)
+        return partial(functional.linear, x, w, bias, **options)
 
-def quantization(problem: Quantization) -> Workload:
-    x, format, rule = problem.x, problem.format, problem.rule
-    global_scale, scale_layout = problem.global_scale, problem.scale_layout
-    options: dict[str, Any] = {"rule": rule, "global_scale": global_scale, "scale_layout": scale_layout}
-    return Workload(problem, (x,), lambda x: partial(functional.quantize, x, format, **options))
-
-
-def dequantization(problem: Dequantization) -> Workload:
-    return Workload(problem, (problem.q,), lambda q: partial(functional.dequantize, q, problem.dtype))
+    return Workload(problem, tuple(projection.w for projection in problem.projections), bind)

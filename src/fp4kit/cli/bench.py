@@ -7,9 +7,10 @@ from typing import Annotated
 import torch
 import typer
 
-from ..bench import machine, shapes, suites, whole_model
+from ..bench import machine, suites, whole_model
+from ..bench.cases import cases_of
 from ..bench.reports import report
-from ..bench.suites import Suite, TokenDtype
+from ..bench.suites import ActivationDtype, Suite
 from ..core.checks import check_name
 from ..runtime import files
 from . import bench_run
@@ -41,10 +42,10 @@ def bench_command(
         ),
     ] = None,
     dtype: Annotated[
-        TokenDtype | None,
+        ActivationDtype | None,
         typer.Option(
             metavar="NAME",
-            help="bfloat16 or float16: our tokens in llama, llama-mxfp4, moe, sweep and cpu.",
+            help="bfloat16 or float16: our activations in llama, llama-mxfp4, moe, sweep and cpu.",
             show_default="bfloat16",
         ),
     ] = None,
@@ -57,15 +58,14 @@ def bench_command(
     ] = None,
     device_name: DeviceName = None,
     backend: BackendName = None,
-    with_rivals: Annotated[bool, typer.Option("--rivals/--no-rivals", help="Time the rivals too.")] = True,
+    baselines: Annotated[bool, typer.Option("--rivals/--no-rivals", help="Time the baselines too.")] = True,
     cublas: Annotated[bool, typer.Option(help="Count cuBLAS among them, or on a CPU torch's matmul.")] = True,
     humming: Annotated[bool, typer.Option(help="Count Humming among them, if it is installed.")] = True,
 ) -> None:
     """Check and time the ops beside cuBLAS bf16, Humming and a GPU's floor, or on a CPU beside torch."""
-    device, console = choose_device(context, device_name, backend), new_console(report.WIDTH)
-    rivals = bench_run.Rivals(
-        dense=with_rivals and cublas, humming=with_rivals and humming, torchao=with_rivals
-    )
+    device = choose_device(context, device_name, backend)
+    console = new_console(report.WIDTH)
+    wanted = {"dense": baselines and cublas, "humming": baselines and humming, "torchao": baselines}
     with blaming("--suite"):
         chosen = _named_suites(names, device) if names else _default_suites(device, image is not None)
     _check_applies("--tokens", tokens, suites.LAYER_TOKENS, chosen)
@@ -77,19 +77,19 @@ def bench_command(
     if image is not None:
         with blaming("--chart"):
             check_image(image, json)
-            if not (rivals.dense or machine.has_floor(device)):
-                raise ValueError("this device has no floor, so a chart needs torch's matmul as a rival")
+            if not (wanted["dense"] or machine.has_floor(device)):
+                raise ValueError("this device has no floor, so a chart needs torch's matmul as a baseline")
 
     if names and whole_model.SUITE in names:
         return bench_run.run_model(console, device, json)
-    cases = shapes.cases(chosen, tokens or (), dtype or TokenDtype.BFLOAT16)
+    cases = cases_of(chosen, tokens or (), str(dtype or ActivationDtype.BFLOAT16))
     if not machine.has_gpu_kernels(device):
         cases = [case if case.suite in suites.CPU_SUITES else case.shrunk() for case in cases]
-    bench_run.run_cases(console, device, cases, rivals, json, image)
+    bench_run.run_cases(console, device, cases, wanted, json, image)
 
 
 def _named_suites(names: list[str], device: torch.device) -> list[Suite]:
-    """The whole model has no cases, so it is not among them."""
+    """The result leaves out `model`, which is not made of cases."""
     for name in names:
         check_name("the suite", name, _SUITE_NAMES)
     chosen = [Suite(name) for name in names if name != whole_model.SUITE]

@@ -3,59 +3,61 @@
 import contextlib
 from collections.abc import Collection, Iterator
 from functools import partial
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import typer
 from rich.console import Console
 
 from ..bench import floor, machine, precompile, runner, suites, whole_model
-from ..bench.baselines import dense, humming_baseline, torchao_baseline
-from ..bench.case import SHRINK_FACTOR, Case
+from ..bench.baselines import dense, humming, job, torchao
+from ..bench.cases import SHRINK_FACTOR, Case
 from ..bench.reports import chart, curves, report, sweep_summary
 from ..bench.suites import Suite
 from ..core import extras
 from ..dispatch import routing
 from .common import INTERRUPTED, fail, print_header, reporting_errors, try_writing, with_progress
 
-
-class Rivals(NamedTuple):
-    """Those that are wanted. Each is timed only where it is installed and applies."""
-
-    dense: bool
-    humming: bool
-    torchao: bool
+_SPEEDUP = "Speed-ups below 1 are losses."
 
 
 def run_cases(
     console: Console,
     device: torch.device,
     cases: list[Case],
-    wanted: Rivals,
+    wanted: dict[str, bool],
     json: Path | None,
     image: Path | None,
 ) -> None:
-    chosen, on_kernels = {case.suite for case in cases}, machine.has_gpu_kernels(device)
+    """A baseline that is `wanted` is timed only where it is installed and applies."""
+    chosen = {case.suite for case in cases}
+    on_kernels = machine.has_gpu_kernels(device)
     setting = _describe(console, device, chosen)
-    contenders: dict[str, dense.RivalMaker] = {}
-    if wanted.dense:
-        contenders["cublas" if device.type == "cuda" else "torch"] = dense.dense
-    if wanted.humming and on_kernels:
-        if humming_baseline.is_installed():
-            setting["humming"] = machine.version("humming-kernels")
-            contenders["humming"] = humming_baseline.humming
-        else:
-            console.print(f"To time Humming too, run: {extras.install_command('humming')}")
+
+    def is_timed(name: str, distribution: str, install_command: str) -> bool:
+        if wanted[name] and find_spec(name) is not None:
+            setting[name] = machine.version(distribution)
+        elif wanted[name]:
+            console.print(f"To time {name} too, run: {install_command}")
+        return name in setting
+
+    baselines: dict[str, job.BaselineMaker] = {}
+    if wanted["dense"]:
+        baselines["cublas" if device.type == "cuda" else "torch"] = dense.prepare
+    if on_kernels and is_timed("humming", "humming-kernels", extras.install_command("humming")):
+        baselines["humming"] = humming.prepare
     quantizers: dict[str, runner.Quantizer] = {}
-    if wanted.torchao and Suite.CPU_QUANTIZE in chosen:
-        if torchao_baseline.is_installed():
-            setting["torchao"], quantizers["torchao"] = machine.version("torchao"), torchao_baseline.time
-        else:
-            console.print(f"To time torchao's quantizer too, run: {torchao_baseline.INSTALL_COMMAND}")
+    if Suite.CPU_QUANTIZE in chosen and is_timed("torchao", "torchao", "pip install torchao"):
+        quantizers["torchao"] = torchao.time
     if on_kernels:
-        _compile(console, cases, device, setting.get("humming"))
+        ending = f", with Humming {setting['humming']}'s." if "humming" in baselines else "."
+        console.print(f"Compiling the kernels{ending}")
+        with precompile.in_background(cases, device):
+            if "humming" in baselines:
+                humming.precompile(cases, device)
 
     results: list[runner.Result] = []
 
@@ -63,19 +65,19 @@ def run_cases(
         return report.document(results, setting | {"complete": len(results) == len(cases)})
 
     try:
-        for result in _measure(console, cases, runner.Runner(device, contenders, quantizers)):
+        for result in _measure(console, cases, runner.Runner(device, baselines, quantizers)):
             results.append(result)
-            # Saved as we go: a handler of signals could not run while a kernel hangs, nor on SIGKILL.
+            # We save after every case, because no signal handler runs on SIGKILL or while a kernel hangs.
             if json is not None:
-                with contextlib.suppress(OSError):  # the last write reports it
+                with contextlib.suppress(OSError):  # The last write will report it.
                     report.write_json(json, document())
     except KeyboardInterrupt:
         console.print(f"\nInterrupted after {len(results)} of {len(cases)} cases.", style="bold")
 
-    complete, written = len(results) == len(cases), []
+    complete = len(results) == len(cases)
+    written = []
     if (summary := sweep_summary.summarize(results)) is not None:
-        console.print("", report.summary_tables(summary), sep="\n")
-    console.print()
+        console.print("", sweep_summary.tables(summary), sep="\n")
     if json is not None and results:
         written.append(try_writing(console, json, partial(report.write_json, json, document())))
     if image is not None and complete:
@@ -87,31 +89,18 @@ def run_cases(
 
 
 def run_model(console: Console, device: torch.device, json: Path | None) -> None:
-    description, setup = machine.describe(device), whole_model.setup(device)
+    description = machine.describe(device)
+    setup = whole_model.setup(device)
     print_header(console, description)
     console.print(whole_model.method(setup, device))
     with reporting_errors():
         results = whole_model.measure(setup, device, partial(with_progress, "measuring"))
     console.print("", whole_model.table(results), "")
-    document = {
-        **description,
-        "model": setup.name,
-        "complete": True,
-        "results": [vars(result) for result in results],
-    }
+    document = {**description, "model": setup.name, "complete": True, "results": list(map(vars, results))}
     if json is not None and not try_writing(console, json, partial(report.write_json, json, document)):
         raise typer.Exit(1)
     if any(result.failed for result in results):
         fail("a model's logits were wrong, so its figures mean nothing")
-
-
-def _compile(console: Console, cases: list[Case], device: torch.device, humming_version: str | None) -> None:
-    console.print(
-        "Compiling the kernels" + (f", with Humming {humming_version}'s." if humming_version else ".")
-    )
-    with precompile.in_background(cases, device):
-        if humming_version:
-            humming_baseline.precompile(cases, device)
 
 
 def _measure(console: Console, cases: list[Case], bench: runner.Runner) -> Iterator[runner.Result]:
@@ -121,15 +110,15 @@ def _measure(console: Console, cases: list[Case], bench: runner.Runner) -> Itera
         for case in with_progress(name, list(members)):
             measured.append(bench.measure(case))
             yield measured[-1]
-        console.print("", report.title(measured[0].case), report.table(measured), sep="\n")
+        console.print("", report.suite_title(measured[0].case), report.table(measured), sep="\n")
         for result in measured:
             label = str(result.case) + f" {result.case.format}" * (name in suites.BY_LAYER_SUITES)
-            for contender, failure in result.failures.items():
-                console.print(f"{contender} failed on {label}: {failure}", style="red")
+            for implementation, failure in result.failures.items():
+                console.print(f"{implementation} failed on {label}: {failure}", style="red")
 
 
 def _describe(console: Console, device: torch.device, chosen: Collection[Suite]) -> dict[str, Any]:
-    """Print where and how the cases are timed, and return the same for the JSON file."""
+    """Prints where and how the cases are timed, and returns the same for the JSON file."""
     description = machine.describe(device)
     print_header(console, description)
     if not machine.has_gpu_kernels(device):
@@ -137,14 +126,15 @@ def _describe(console: Console, device: torch.device, chosen: Collection[Suite])
             console.print("fp4kit uses no kernels on this device, so its slow PyTorch reference runs.")
         if any(name not in suites.CPU_SUITES for name in chosen):
             console.print(f"In the suites for GPUs, N and K are cut to about 1/{SHRINK_FACTOR}.")
+        matmul = "float32 matmul" if device.type == "cpu" else "matmul"
         console.print(
             "Wall-clock microseconds a call, with warm caches. Results are checked first.\n"
-            f"torch: its {'float32 ' * (device.type == 'cpu')}matmul, on weights dequantized beforehand."
+            f"torch: its {matmul}, on weights dequantized beforehand. {_SPEEDUP}"
         )
         return {**description, "method": "wall-clock"}
     console.print(
         "Microseconds a whole call, replayed from a CUDA graph with a cold L2. Results are checked first.\n"
-        "host: the CPU's time for an eager call. cublas: bf16, on weights dequantized beforehand."
+        f"host: an eager call's CPU time. cublas: bf16, on dequantized weights. {_SPEEDUP}"
     )
     setting: dict[str, Any] = {**description, "method": "cuda-graph"}
     if not machine.has_floor(device):

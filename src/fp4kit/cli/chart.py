@@ -25,7 +25,7 @@ def chart_command(
 
 
 def check_image(image: Path, results: Path | None) -> None:
-    """Raise ValueError unless a chart can go there."""
+    """Raises ValueError unless a chart can be written to `image`."""
     if results is not None and os.path.realpath(image) == os.path.realpath(results):
         raise ValueError(f"{image} is the file of the results too")
     try:

@@ -2,28 +2,45 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import groupby
+from typing import Annotated
 
 import torch
 import typer
 from rich.table import Table
 from rich.text import Text
 
-from ..bench import check, machine
-from ..bench.reports.tables import new_grid
+from ..bench import check_cases, machine
+from ..bench.check_cases import Outcome
+from ..bench.reports.tables import new_table
 from ..dispatch import routing, selftest
 from ..runtime.device import gpu_facts, is_gpu
 from .common import BackendName, DeviceName, choose_device, new_console, print_header, with_progress
 
 
 def check_command(
-    context: typer.Context, device_name: DeviceName = None, backend: BackendName = None
+    context: typer.Context,
+    device_name: DeviceName = None,
+    backend: BackendName = None,
+    summary: Annotated[
+        bool, typer.Option("--summary", help="Print one line an op, and any failures.")
+    ] = False,
 ) -> None:
     """Run every op against the reference, and name the kernel that each one uses."""
-    device, console = choose_device(context, device_name, backend), new_console()
-    print_header(console, machine.describe(device))
-    outcomes = [check.run(case, device) for case in with_progress("checking", check.cases())]
-    console.print("", _table(outcomes), "")
-    console.print("error: the worst element's, as a share of the numerical contract's bound.")
+    device = choose_device(context, device_name, backend)
+    console = new_console()
+    description = machine.describe(device)
+    if summary:
+        console.print(f"Every op against the reference, on {description['device']}", style="bold")
+    else:
+        print_header(console, description)
+    outcomes = [check_cases.run(case, device) for case in with_progress("checking", check_cases.cases())]
+    if summary:
+        for op, group in groupby(outcomes, lambda outcome: outcome.case.op):
+            console.print(f"  {op:16}{_summary(list(group))}")
+    else:
+        console.print("", _table(outcomes), "")
+        console.print("error: the worst element's, as a share of the numerical contract's bound.")
     failed = [outcome for outcome in outcomes if outcome.failure is not None]
     for outcome in failed:
         console.print(f"{outcome.case}: {outcome.failure}", style="red")
@@ -37,24 +54,26 @@ def check_command(
         raise typer.Exit(1)
 
 
-def _table(outcomes: Sequence[check.Outcome]) -> Table:
-    grid = new_grid()
-    grid.add_column("op", no_wrap=True)
-    grid.add_column("case", no_wrap=True)
-    grid.add_column("M", justify="right", no_wrap=True)
-    grid.add_column("kernel", overflow="fold")
-    grid.add_column("error", justify="right", no_wrap=True)
-    grid.add_column("", no_wrap=True)
+def _table(outcomes: Sequence[Outcome]) -> Table:
+    table = new_table("op", "case", "M", "kernel", "error", "", left=("op", "case", ""), folded="kernel")
     for outcome in outcomes:
         error = "exact" if outcome.error_share is None else f"{outcome.error_share:.1%}"
         verdict = (error, Text("ok", "green")) if outcome.failure is None else ("-", Text("FAIL", "bold red"))
         case = outcome.case
-        grid.add_row(case.op, case.variant, str(case.tokens), Text(outcome.kernel), *verdict)
-    return grid
+        table.add_row(case.op, case.variant, str(case.m), Text(outcome.kernel), *verdict)
+    return table
+
+
+def _summary(outcomes: Sequence[Outcome]) -> str:
+    if failed := sum(outcome.failure is not None for outcome in outcomes):
+        return f"{failed:2} of {len(outcomes)} cases FAILED"
+    shares = [outcome.error_share for outcome in outcomes if outcome.error_share is not None]
+    error = f"the worst error is {max(shares):.0%} of its bound" if shares else "bit for bit"
+    return f"{len(outcomes):2} cases ok, {error}"
 
 
 def _request(device: torch.device) -> str | None:
-    """What we ask of the owner of a GPU that we could not run."""
+    """On a GPU that fp4kit was never tested on, this asks the owner to send us the results."""
     backends = routing.usable(device)
     if not backends or not is_gpu(device) or (gpu := gpu_facts(device)).is_hopper:
         return None

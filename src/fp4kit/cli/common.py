@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, NoReturn, TypeVar
 
@@ -14,9 +14,7 @@ import torch
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Table
 
-from ..bench.reports.tables import new_grid
 from ..core.checks import check_name
 from ..dispatch import routing
 
@@ -43,33 +41,34 @@ def fail(message: str) -> NoReturn:
 
 
 def choose_device(context: typer.Context, name: str | None, backend: str | None) -> torch.device:
-    """Also forces the back end, until the command ends."""
+    """Returns the device, and forces the named back end until the command ends."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    wanted = "cuda:0" if name == "cuda" else name
     with blaming("--device"):
-        device = _named_device(name)
+        if wanted not in names:
+            raise ValueError(f"this machine has no device {name!r}; choose from {', '.join(names)}")
+    device = torch.device(wanted)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Events and graphs use the current device.
+    check_choice("--backend", "the back end", backend, routing.NAMES)
     with blaming("--backend" if backend else routing.VARIABLE):
         if backend is not None:
-            check_name("the back end", backend, routing.NAMES)
             context.with_resource(routing.use_backend(backend))
         routing.usable(device)
     return device
 
 
-def _named_device(name: str | None) -> torch.device:
-    """The named device, or the best one. A GPU also becomes the current one, which events and graphs use."""
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    wanted = "cuda:0" if name == "cuda" else name
-    if wanted not in gpus:
-        raise ValueError(f"this machine has no device {name!r}; choose from {', '.join(['cpu', *gpus])}")
-    torch.cuda.set_device(wanted)
-    return torch.device(wanted)
+def check_choice(option: str, what: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None:
+        with blaming(option):
+            check_name(what, value, choices)
 
 
 @contextlib.contextmanager
 def blaming(parameter: str) -> Iterator[None]:
+    """Reports a ValueError as a bad value of this parameter, with exit status 2."""
     try:
         yield
     except ValueError as error:
@@ -87,7 +86,7 @@ def reporting_errors() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = show  # type: ignore[assignment]
         for request in _STOPS if threading.current_thread() is threading.main_thread() else ():
-            if signal.getsignal(request) != signal.SIG_IGN:  # as it is under nohup
+            if signal.getsignal(request) != signal.SIG_IGN:  # Under nohup, SIGHUP must stay ignored.
                 previous = signal.signal(request, lambda number, _: sys.exit(128 + number))
                 stack.callback(signal.signal, request, previous)
         try:
@@ -106,18 +105,10 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
-def new_table(*headers: str) -> Table:
-    table = new_grid()
-    for place, header in enumerate(headers):
-        is_text = place == 0
-        table.add_column(header, justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
-    return table
-
-
 def new_console(min_width: int = 0) -> Console:
     """Paths and error messages are printed as they are, never read as markup."""
     console = Console(markup=False, highlight=False, emoji=False)
-    console.width = max(console.width, min_width)  # a table squeezed into less would lose digits
+    console.width = max(console.width, min_width)  # A narrower table would lose digits.
     return console
 
 
@@ -127,7 +118,7 @@ def print_header(console: Console, description: dict[str, str]) -> None:
 
 
 def try_writing(console: Console, path: Path, write: Callable[[], None]) -> bool:
-    """Says how it went. A failure does not end the command, which may have other files to write."""
+    """Prints whether the write worked. A failure does not end the command, which may have more to write."""
     try:
         write()
     except (OSError, ValueError) as error:
@@ -146,10 +137,6 @@ def with_progress(label: str, items: Sequence[_Item]) -> Iterator[_Item]:
     ) as progress:
         task = progress.add_task(label, total=len(items))
         for done, item in enumerate(items):
-            progress.update(
-                task,
-                completed=done,
-                description=printable(f"{label} {getattr(item, 'name', item)}"),
-                refresh=True,
-            )
+            description = printable(f"{label} {getattr(item, 'name', item)}")
+            progress.update(task, completed=done, description=description, refresh=True)
             yield item

@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 
 from ..backends import aot
-from ..core.checks import check_name
 from ..runtime import files
 from ..runtime.device import ARCHITECTURES, GpuFacts
-from .common import blaming, fail, new_console, with_progress
+from .common import blaming, check_choice, fail, new_console, with_progress
 
 
 def compile_command(
@@ -19,13 +18,13 @@ def compile_command(
         Path | None, typer.Option(metavar="DIR", help="Write each kernel's .ptx or .amdgcn file here.")
     ] = None,
     every_variant: Annotated[
-        bool, typer.Option("--all", help="Add the CUDA products for shuffled and misaligned weights.")
+        bool, typer.Option("--all", help="Add the CUDA matmuls for shuffled and misaligned weights.")
     ] = False,
 ) -> None:
     """Compile an architecture's kernels into the caches. It needs no GPU."""
-    with blaming("--arch"):
-        check_name("the architecture", architecture, ARCHITECTURES)
-    gpu, console = GpuFacts.typical(architecture), new_console()
+    check_choice("--arch", "the architecture", architecture, ARCHITECTURES)
+    gpu = GpuFacts.typical(architecture)
+    console = new_console()
     try:
         kernels = aot.kernels(gpu, every_variant)
     except ImportError as error:

@@ -48,7 +48,7 @@ def convert_command(
 
 
 def _architecture(checkpoint: Checkpoint, model: writer.Model) -> Architecture:
-    """Converting also works without transformers, or with a model that it lacks. Then names must tell."""
+    """Without transformers, or for a model that it lacks, the architecture is guessed from tensor names."""
     try:
         from ..integrations.hf import architecture, review
 

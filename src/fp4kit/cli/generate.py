@@ -7,10 +7,9 @@ import torch
 import typer
 
 from ..checkpoints.files import folder
-from ..core.checks import check_name
 from ..core.formats import FORMATS
 from ..integrations.pretrained import load_model
-from .common import DeviceName, blaming, choose_device, printable, reporting_errors
+from .common import DeviceName, check_choice, choose_device, printable, reporting_errors
 from .models import Source, TrustRemoteCode
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -50,10 +49,8 @@ def generate_command(
 ) -> None:
     """Generate text with an FP4 checkpoint. The speed goes to standard error."""
     device = choose_device(context, device_name, None)
-    for option, value, choices in ("dtype", dtype, _DTYPES), ("activations", activations, FORMATS):
-        if value is not None:
-            with blaming(f"--{option}"):
-                check_name(option, value, choices)
+    check_choice("--dtype", "dtype", dtype, _DTYPES)
+    check_choice("--activations", "activations", activations, FORMATS)
     if not math.isfinite(temperature):
         raise typer.BadParameter("it must be finite", param_hint="--temperature")
     with reporting_errors():
@@ -71,16 +68,13 @@ def generate_command(
             trust_remote_code=trust_remote_code,
         )
         if compiled:
-            model.generation_config.cache_implementation = "static"  # with which transformers compiles
+            model.generation_config.cache_implementation = "static"  # transformers then compiles the steps.
         torch.manual_seed(seed)
-        count, seconds = generation.stream(
-            model,
-            tokenizer,
-            tokens,
-            max_new_tokens,
-            temperature,
-            lambda text: typer.echo(printable(text), nl=False),
-        )
+        count, seconds = generation.stream(model, tokenizer, tokens, max_new_tokens, temperature, _show)
     typer.echo()
     rate = f", {(count - 1) / seconds:.1f} a second after the first" if count > 1 else ""
     typer.echo(f"{count} tokens on {device}{rate}.", err=True)
+
+
+def _show(text: str) -> None:
+    typer.echo(printable(text), nl=False)

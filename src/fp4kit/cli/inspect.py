@@ -11,11 +11,12 @@ import typer
 from rich.filesize import decimal
 from rich.table import Table
 
+from ..bench.reports.tables import new_table
 from ..checkpoints import gguf_survey, survey
 from ..checkpoints.files import folder
 from ..checkpoints.reader import Checkpoint
 from ..checkpoints.survey import Entry
-from .common import new_console, new_table, printable, reporting_errors, with_progress
+from .common import new_console, printable, reporting_errors, with_progress
 
 _MOST_FINDINGS = 20
 
@@ -32,7 +33,8 @@ def inspect_command(
     ] = False,
 ) -> None:
     """Show a checkpoint's format, sizes and suspicious scales. It exits with 1 if any scale is invalid."""
-    console, progress = new_console(), partial(with_progress, "reading")
+    console = new_console()
+    progress = partial(with_progress, "reading")
     with reporting_errors():
         if Path(source).is_file():
             facts, entries, findings = gguf_survey.of_file(Path(source), progress)
@@ -70,6 +72,7 @@ def _kinds(entries: list[Entry]) -> Table:
         groups[entry.kind].append(entry)
     table = new_table("type", "values", "size", "bits a value")
     for kind, own in *sorted(groups.items()), ("all", entries):
-        values, size = sum(math.prod(entry.shape) for entry in own), round(sum(entry.bytes for entry in own))
+        values = sum(math.prod(entry.shape) for entry in own)
+        size = round(sum(entry.bytes for entry in own))
         table.add_row(kind, f"{values:,}", decimal(size), f"{8 * size / max(values, 1):.2f}")
     return table

@@ -10,8 +10,7 @@ from rich.filesize import decimal
 from ..checkpoints import carry_over, dialects, writer
 from ..checkpoints.files import output, side_files
 from ..checkpoints.reader import Checkpoint
-from ..core.checks import check_name
-from .common import blaming, with_progress
+from .common import check_choice, with_progress
 
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A checkpoint's folder, or a name on the Hugging Face Hub.")
@@ -34,9 +33,7 @@ TO_HELP = f"The checkpoint format to write: {', '.join(dialects.WRITABLE)}."
 
 
 def check_dialect(to: str | None) -> None:
-    if to is not None:
-        with blaming("--to"):
-            check_name("the format", to, dialects.WRITABLE)
+    check_choice("--to", "the format", to, dialects.WRITABLE)
 
 
 def write_checkpoint(
@@ -52,9 +49,8 @@ def write_checkpoint(
     shard_bytes = carry_over.shard_bytes(checkpoint) if shard_mb is None else shard_mb * 10**6
     # The source's files may be links into the output, or lie in a subfolder that is the output.
     links = filter(Path.is_symlink, checkpoint.folder.iterdir())
-    with output.new_folder(
-        destination, overwrite, (checkpoint.folder, *checkpoint.shards.files, *links)
-    ) as draft:
+    sources = checkpoint.folder, *checkpoint.shards.files, *links
+    with output.new_folder(destination, overwrite, sources) as draft:
         if side_files.copy_side_files(checkpoint, draft):
             model = carry_over.without_lost_draft_layers(model, draft)
         to = writer.write(model, draft, to, shard_bytes, partial(with_progress, label))

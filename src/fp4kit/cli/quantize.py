@@ -7,30 +7,22 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from ..bench.reports.tables import new_table
 from ..checkpoints.files import folder
 from ..checkpoints.reader import Checkpoint
 from ..models.error_log import ErrorLog
 from ..models.recipe import Recipe
+from . import models
 from .common import (
     DeviceName,
     blaming,
     choose_device,
     new_console,
-    new_table,
     printable,
     reporting_errors,
     with_progress,
 )
-from .models import (
-    TO_HELP,
-    Output,
-    Overwrite,
-    ShardSize,
-    Source,
-    TrustRemoteCode,
-    check_dialect,
-    write_checkpoint,
-)
+from .models import TO_HELP, Output, Overwrite, ShardSize, Source, TrustRemoteCode
 
 
 def quantize_command(
@@ -92,10 +84,12 @@ def quantize_command(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Quantize a checkpoint to FP4, a shard at a time, and report each layer's error."""
-    device, console, errors = choose_device(context, device_name, None), new_console(), ErrorLog()
+    device = choose_device(context, device_name, None)
+    console = new_console()
+    errors = ErrorLog()
     with blaming("--format or --rule"):
         recipe = Recipe.of(format, rule, include or None, exclude, share_global_scales=share_global_scales)
-    check_dialect(to)
+    models.check_dialect(to)
     with reporting_errors():
         from ..integrations.hf import loading, perplexity, quantize_checkpoint, text_input
 
@@ -107,15 +101,16 @@ def quantize_command(
         model = quantize_checkpoint.quantized_checkpoint(
             checkpoint, recipe, device, errors.record, trust_remote_code
         )
-        written = write_checkpoint("quantizing", checkpoint, model, destination, to, shard_mb, overwrite)
+        written = models.write_checkpoint(
+            "quantizing", checkpoint, model, destination, to, shard_mb, overwrite
+        )
         _print_errors(console, errors)
         console.print(written, soft_wrap=True)
         if perplexity_file is not None:
+            progress = partial(with_progress, "window")
             before, after = (
-                perplexity.of_checkpoint(
-                    own, tokens, device, trust_remote_code, partial(with_progress, "window")
-                )
-                for own in (checkpoint.folder, destination)
+                perplexity.of_checkpoint(path, tokens, device, trust_remote_code, progress)
+                for path in (checkpoint.folder, destination)
             )
             console.print(f"Perplexity on {len(tokens)} tokens: {before:.2f} before, {after:.2f} after.")
 

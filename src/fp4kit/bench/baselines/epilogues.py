@@ -1,4 +1,4 @@
-"""The steps that follow a rival's GEMMs. `triton_glue` has the same ones for a GPU."""
+"""The epilogues of the baselines' GEMMs in plain PyTorch, for the CPU and for the expected results."""
 
 import importlib
 from typing import Any
@@ -10,9 +10,9 @@ from ...core.problems import Gating
 
 
 def on(device: torch.device) -> Any:
-    return importlib.import_module(
-        ".triton_epilogues" if device.type == "cuda" else ".epilogues", __package__
-    )
+    """Returns the module of epilogues for a device. On a GPU, unfused ones would slow the baselines down."""
+    name = ".triton_epilogues" if device.type == "cuda" else ".epilogues"
+    return importlib.import_module(name, __package__)
 
 
 def activate(

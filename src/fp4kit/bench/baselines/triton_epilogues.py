@@ -1,4 +1,4 @@
-"""The functions of `glue`, as one kernel each. Imported only on a GPU, where torch brings Triton.
+"""The functions of `epilogues`, as one kernel each. This is imported only on a GPU, where torch has Triton.
 
 torch.compile would write the same kernels, but takes many seconds to start.
 """
@@ -21,8 +21,9 @@ def activate(
     y: torch.Tensor, gating: Gating, bias: torch.Tensor | None = None, ids: torch.Tensor | None = None
 ) -> torch.Tensor:
     m, n = y.shape[0], y.shape[1] // 2
-    out, form = y.new_empty((m, n)), (None,) * 3 if gating == Gating() else gating
-    _activate[m, triton.cdiv(n, _BLOCK)](y, bias, ids, out, y.stride(0), n, *form, _BLOCK)
+    out = y.new_empty((m, n))
+    constants = (None,) * 3 if gating == Gating() else gating  # Plain SwiGLU needs no clamps.
+    _activate[m, triton.cdiv(n, _BLOCK)](y, bias, ids, out, y.stride(0), n, *constants, _BLOCK)
     return out
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...core import extras
 from ...runtime import files
-from ..models import LLAMA_8B
+from ..model_layers import LLAMA_8B
 from ..runner import OURS
 from .curves import Curves, Panel
 
@@ -27,7 +27,6 @@ _PNG_DPI = 2 * 72
 _INK, _MUTED, _GRID, _BORDER, _PAPER = "#1f2328", "#59636e", "#e9edf1", "#d1d9e0", "#ffffff"
 _NAMES = {OURS: "fp4kit", "humming": "Humming", "floor": "Time floor", "cublas": "cuBLAS", "torch": "torch"}
 _BASELINE_TITLES = {"cublas": "cuBLAS bf16", "torch": "torch's matmul", "floor": "the floor"}
-_TOKEN_TYPES = {"bfloat16": "bf16"}
 # Blue and orange stay apart for colour-blind readers, and the markers differ too.
 _LINES: dict[str, dict[str, Any]] = {
     OURS: {"color": "#0a5fd6", "linewidth": 3, "marker": "o", "markersize": 7, "zorder": 5},
@@ -76,7 +75,7 @@ def draw(curves: Curves) -> "Figure":
 
 
 def _draw_card(figure: "Figure", curves: Curves) -> None:
-    """An opaque card, as no colour of text has enough contrast on both a light and a dark page."""
+    """The card is opaque, since no colour of text has enough contrast on both a light and a dark page."""
     from matplotlib.patches import FancyBboxPatch
     from matplotlib.transforms import Affine2D
 
@@ -89,17 +88,19 @@ def _draw_card(figure: "Figure", curves: Curves) -> None:
         figure.text(_MARGIN, y, words, transform=points, **style)
 
     baseline = _BASELINE_TITLES.get(curves.baseline, _NAMES[curves.baseline])
-    device, tokens = curves.device.split(" (")[0], _TOKEN_TYPES.get(curves.token_type, curves.token_type)
     text(_HEIGHT - 38, f"Speed-up over {baseline} on Llama-8B's layers", size=19, weight="bold", color=_INK)
-    rivals = "" if curves.token_type == "bfloat16" else " (the rivals get bf16)"
-    facts = device, f"{tokens} tokens{rivals}", "geometric mean over the layers"
+    x_type = "bf16 activations"
+    if curves.token_type != "bfloat16":
+        x_type = f"{curves.token_type} activations (the baselines get bf16)"
+    facts = curves.device.split(" (")[0], x_type, "geometric mean over the layers"
     text(_HEIGHT - 60, "  ·  ".join(facts), size=13.5, color=_MUTED)
     text(16, "  ".join(_notes(curves)), size=11.5, color=_MUTED)
 
 
 def _notes(curves: Curves) -> list[str]:
     lines = [(name, line) for panel in curves.panels for name, line in panel.speedups.items()]
-    names, notes = {curves.baseline, *(name for name, _ in lines)}, ["Higher is better."]
+    names = {curves.baseline, *(name for name, _ in lines)}
+    notes = ["Higher is better."]
     if "floor" in names:
         notes.append("Time floor: only reading the weights, or only the arithmetic.")
     if "humming" in names and curves.humming_version:
@@ -128,7 +129,7 @@ def _draw_axes(axes: "Axes", panel: Panel, width: float, top: float) -> None:
     axes.set_ylim(0, top)
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}\N{MULTIPLICATION SIGN}" if value else "0")
-    axes.yaxis.tick_right()  # the lines' names are on the left, where the lines are furthest apart
+    axes.yaxis.tick_right()  # The lines' names go on the left, where the lines are furthest apart.
     axes.minorticks_off()
     axes.tick_params(length=0, pad=6, labelcolor=_MUTED)
     axes.grid(color=_GRID, linewidth=1)
@@ -166,7 +167,7 @@ def _draw_lines(axes: "Axes", panel: Panel, baseline: str, top: float) -> None:
 
 
 def _draw_our_values(axes: "Axes", panel: Panel) -> None:
-    """Each goes just above its point, where no other line's can be taken for it."""
+    """Each value goes just above its point, so that it cannot be mistaken for another line's."""
     labelled = set(axes.get_xticks())
     for m, value in zip(panel.tokens, panel.speedups[OURS], strict=True):
         if m not in labelled or math.isnan(value):
@@ -174,7 +175,7 @@ def _draw_our_values(axes: "Axes", panel: Panel) -> None:
         axes.annotate(
             f"{value:.2f}",
             (m, value),
-            (10, 7),  # away from a line that falls to the right
+            (10, 7),  # This offset clears a line that falls to the right.
             textcoords="offset points",
             ha="center",
             va="bottom",
@@ -195,7 +196,7 @@ def _spaced(tokens: list[int], octaves: float) -> list[int]:
 
 
 def _spread(heights: dict[str, float], distance: float) -> dict[str, float]:
-    """The same order, with labels moved up until none covers another."""
+    """Moves labels up until none covers another, and keeps their order."""
     spread, lowest = {}, -math.inf
     for name in sorted(heights, key=heights.__getitem__):
         spread[name] = max(heights[name], lowest)

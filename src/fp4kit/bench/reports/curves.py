@@ -12,7 +12,7 @@ from ..suites import LLAMA_FORMATS
 
 # Speed-ups are over the first of these that was measured.
 _BASELINES = ("cublas", "torch", "humming", "floor")
-_CONTENDERS = (OURS, *_BASELINES)
+_IMPLEMENTATIONS = (OURS, *_BASELINES)
 _MAX_FILE_BYTES = 100 << 20
 
 
@@ -21,7 +21,7 @@ class Panel:
     format: str
     layers: int
     tokens: list[int]
-    speedups: dict[str, list[float]]  # by contender; NaN unless every layer has a time
+    speedups: dict[str, list[float]]  # A value is NaN unless that implementation has a time for every layer.
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ def of(document: dict[str, Any]) -> Curves:
         raise ValueError(f"the results hold neither of the suites {' and '.join(LLAMA_FORMATS)}")
     baseline = next((name for name in _BASELINES if any(f"{name}_us" in case for case in cases)), None)
     if baseline is None:
-        raise ValueError("the results hold no time of a rival to compare with")
+        raise ValueError("the results hold no time of a baseline to compare with")
     panels = [
         _panel(format, members, baseline)
         for suite, format in LLAMA_FORMATS.items()
         if (members := [case for case in cases if case["suite"] == suite])
     ]
-    token_type, humming_version = cases[0].get("token_type", "bfloat16"), document.get("humming", "")
-    return Curves(document["device"], str(token_type), str(humming_version), baseline, panels)
+    token_type = str(cases[0].get("token_type", "bfloat16"))
+    return Curves(document["device"], token_type, str(document.get("humming", "")), baseline, panels)
 
 
 def _panel(format: str, cases: list[dict[str, Any]], baseline: str) -> Panel:
@@ -71,10 +71,10 @@ def _panel(format: str, cases: list[dict[str, Any]], baseline: str) -> Panel:
     def speedup(name: str, m: int) -> float:
         ours, base = f"{name}_us", f"{baseline}_us"
         ratios = [case[base] / case[ours] for case in cases if case["m"] == m and case.keys() >= {ours, base}]
-        # A mean that skipped a layer would compare with no other.
+        # A mean that skipped a layer could not be compared with the others.
         return statistics.geometric_mean(ratios) if len(ratios) >= layers else math.nan
 
-    speedups = {name: [speedup(name, m) for m in tokens] for name in _CONTENDERS if name != baseline}
+    speedups = {name: [speedup(name, m) for m in tokens] for name in _IMPLEMENTATIONS if name != baseline}
     drawn = {name: values for name, values in speedups.items() if not all(map(math.isnan, values))}
     return Panel(format, layers, tokens, drawn)
 
@@ -93,7 +93,6 @@ def _is_case(case: Any) -> bool:
         return False
     if case["suite"] not in LLAMA_FORMATS:
         return True
-    sizes, times = [case.get(axis) for axis in "mnk"], [case.get(f"{name}_us", 1) for name in _CONTENDERS]
-    return all(type(size) is int and 0 < size < 2**31 for size in sizes) and all(
-        type(us) in (int, float) and 1e-6 < us < 1e12 for us in times
-    )
+    times = [case.get(f"{name}_us", 1) for name in _IMPLEMENTATIONS]
+    has_sizes = all(type(size) is int and 0 < size < 2**31 for size in map(case.get, "mnk"))
+    return has_sizes and all(type(us) in (int, float) and 1e-6 < us < 1e12 for us in times)

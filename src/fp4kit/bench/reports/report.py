@@ -1,31 +1,30 @@
-"""Results as tables and as JSON."""
+"""Turns the results into tables and into the JSON document."""
 
 import json
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
 from ...runtime import files
-from ..case import Case
+from ..cases import Case
 from ..runner import OURS, Result
-from ..suites import BY_LAYER_SUITES, CPU_SUITES, LAYER_TOKENS, MAX_TOKENS, QUANTIZE_SUITES, TITLES
+from ..suites import BY_LAYER_SUITES, CPU_SUITES, LAYER_TOKENS, QUANTIZE_SUITES, TITLES
 from . import sweep_summary
-from .tables import new_grid
+from .tables import new_table
 
 WIDTH = 106
+_SAVED_FIELDS = "kernel", "explanation", "error_share", "failures", "weight_bytes"
 
 Figures = dict[str, float]
 
 
 def figures(result: Result) -> Figures:
-    """Every figure that was measured, and the ratios that follow."""
+    """Returns every time that was measured and the ratios between them, under their JSON keys."""
     ours = result.timings.get(OURS)
     found: Figures = {}
     for name, timing in result.timings.items():
@@ -42,14 +41,14 @@ def figures(result: Result) -> Figures:
 
 
 def geometric_means(results: Sequence[Result]) -> Figures:
-    """Of the figures that every result has: a mean that skipped a case would compare with no other."""
+    """Only figures that every result has get a mean, since one that skipped a case could not be compared."""
     rows = [figures(result) for result in results]
     shared = [key for key in rows[0] if all(key in row for row in rows)]
     return {key: statistics.geometric_mean(row[key] for row in rows) for key in shared}
 
 
 def table(results: Sequence[Result]) -> Table:
-    """The results of one suite."""
+    """All the results must be of one suite."""
     suite = results[0].case.suite
     measured = {key for result in results for key in figures(result)}
     headers = {f"{OURS}_us": OURS, f"{OURS}_host_us": "host", "floor_us": "floor", "times_floor": "x floor"}
@@ -58,13 +57,11 @@ def table(results: Sequence[Result]) -> Table:
     headers["speedup_over_one_thread"] = "over 1 thread"
     keys = [key for key in headers if key in measured]
 
-    grid = new_grid()
-    grid.add_column("shape" if suite in QUANTIZE_SUITES else "MxNxK", no_wrap=True)
-    if suite in CPU_SUITES:
-        grid.add_column("threads", justify="right")
-    grid.add_column("kernel", overflow="fold")
-    for key in keys:
-        grid.add_column(headers[key], justify="right", no_wrap=True)
+    shape = "shape" if suite in QUANTIZE_SUITES else "MxNxK"
+    threads = ["threads"] if suite in CPU_SUITES else []
+    grid = new_table(
+        shape, *threads, "kernel", *(headers[key] for key in keys), left=[shape], folded="kernel"
+    )
 
     def cells(row: Figures) -> list[str]:
         return [
@@ -74,15 +71,16 @@ def table(results: Sequence[Result]) -> Table:
     def kernel(result: Result) -> Text:
         return Text("FAILED", "bold red") if OURS in result.failures else Text(result.kernel)
 
-    if suite in CPU_SUITES:  # a mean over thread counts would say nothing
+    if suite in CPU_SUITES:  # These have no means, because a mean over thread counts would say nothing.
         for result in results:
             grid.add_row(str(result.case), str(result.case.threads), kernel(result), *cells(figures(result)))
         return grid
 
-    by_layer = suite in BY_LAYER_SUITES
-    groups = _by_layer(results) if by_layer else list(_by_m(results).values())
+    groups = list(_by_m(results).values())
+    if suite in BY_LAYER_SUITES:
+        groups = [list(group) for _, group in groupby(results, lambda one: (one.case.layer, one.case.format))]
     for group in groups:
-        if by_layer:
+        if suite in BY_LAYER_SUITES:
             grid.add_row(group[0].case.layer, group[0].case.format, style="bold")
         for result in group:
             grid.add_row(str(result.case), kernel(result), *cells(figures(result)))
@@ -92,42 +90,15 @@ def table(results: Sequence[Result]) -> Table:
     return grid
 
 
-def title(case: Case) -> Text:
-    """That of the case's suite."""
-    rivals = "; the rivals get bfloat16" if case.token_type == "float16" else ""
-    return Text.assemble(
-        (case.suite, "bold"), ": ", TITLES[case.suite].format(token_type=case.token_type), rivals
-    )
-
-
-def summary_tables(summary: sweep_summary.Summary) -> Group:
-    bands, worst = new_grid(), new_grid()
-    bands.add_column("M")
-    bands.add_column("cases", justify="right")
-    for header in ("layer", "format", "MxNxK", "kernel"):
-        worst.add_column(header)
-    for grid in (bands, worst):
-        grid.add_column("speed-up", justify="right")
-    for band in summary.bands:
-        label = f"{band.min_m} to {band.max_m}" if band.max_m < MAX_TOKENS else f"{band.min_m} and up"
-        bands.add_row(label, str(band.cases), f"{band.speedup:.2f}")
-    for standing in summary.worst:
-        case = standing.case
-        worst.add_row(case.layer, case.format, str(case), Text(standing.kernel), f"{standing.speedup:.2f}")
-    left_out = f" (failed and left out: {summary.left_out})" if summary.left_out else ""
-    heading = Text(f"Geometric-mean speed-up over {summary.rival}{left_out}", "bold")
-    return Group(heading, bands, "", Text(f"Worst cases against {summary.rival}", "bold"), worst)
+def suite_title(case: Case) -> Text:
+    note = "; the baselines get bfloat16" if case.token_type == "float16" else ""
+    return Text.assemble((case.suite, "bold"), ": ", TITLES[case.suite].format_map(vars(case)), note)
 
 
 def document(results: Sequence[Result], setting: dict[str, Any]) -> dict[str, Any]:
     cases = [
         vars(result.case)
-        | {"kernel": result.kernel, "explanation": result.explanation}
-        | {
-            "error_share": result.error_share,
-            "failures": result.failures,
-            "weight_bytes": result.weight_bytes,
-        }
+        | {key: getattr(result, key) for key in _SAVED_FIELDS}
         | {f"{name}_settings": timing.settings for name, timing in result.timings.items() if timing.settings}
         | figures(result)
         for result in results
@@ -141,7 +112,7 @@ def document(results: Sequence[Result], setting: dict[str, Any]) -> dict[str, An
             means.append({"suite": suite, "m": m, "cases": len(group), **geometric_means(group)})
     content = {**setting, "cases": cases, "geometric_means": means}
     summary = sweep_summary.summarize(results)
-    return content if summary is None else content | {"sweep": asdict(summary)}
+    return content if summary is None else content | {"sweep": summary}
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -149,14 +120,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def _by_m(results: Sequence[Result]) -> dict[int | None, list[Result]]:
-    """The results of models' layers by M; any other suite's together, under None."""
+    """Groups the results of models' layers by M. Any other suite is one group, whose key is None."""
     if results[0].case.suite not in LAYER_TOKENS:
         return {None: list(results)}
     ordered = sorted(results, key=lambda result: result.case.m)
     return {m: list(group) for m, group in groupby(ordered, lambda result: result.case.m)}
-
-
-def _by_layer(results: Sequence[Result]) -> list[list[Result]]:
-    return [
-        list(group) for _, group in groupby(results, lambda result: (result.case.layer, result.case.format))
-    ]

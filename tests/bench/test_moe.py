@@ -1,4 +1,4 @@
-"""The benchmark of a layer of experts: its data, its turns and its rivals' steps."""
+"""The benchmark of an MoE layer: its data, the routing of its timed calls, and its baselines."""
 
 import itertools
 import json
@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from fp4kit import reference
-from fp4kit.bench import runner, shapes, timing
-from fp4kit.bench.baselines import dense, epilogues, humming_baseline, humming_calls
-from fp4kit.bench.layer import Layer
+from fp4kit.bench import machine, runner, timing
+from fp4kit.bench.baselines import dense, epilogues, humming
+from fp4kit.bench.cases import cases_of
 from fp4kit.bench.operands import Operands
 from fp4kit.bench.reports import report
+from fp4kit.bench.runner import Layer
 from fp4kit.bench.suites import Suite
 from fp4kit.core.problems import GATINGS
 
@@ -22,7 +23,7 @@ GPT_OSS, QWEN = 0, 1
 
 
 def case_of(model, tokens):
-    return shapes.cases([Suite.MOE], [tokens])[model].shrunk()
+    return cases_of([Suite.MOE], [tokens])[model].shrunk()
 
 
 @pytest.fixture
@@ -32,10 +33,10 @@ def untimed(monkeypatch):
 
 def test_the_layers_are_laid_out_as_their_checkpoints():
     gpt_oss, qwen = (case_of(model, 16).workload(Operands(CPU)).problem for model in (GPT_OSS, QWEN))
-    assert gpt_oss.up.codes.data_ptr() - gpt_oss.gate.codes.data_ptr() == gpt_oss.gate.codes.shape[2]
-    assert gpt_oss.up_bias.stride(1) == 2
-    assert qwen.up.codes.data_ptr() - qwen.gate.codes.data_ptr() == qwen.gate.codes[0].nbytes
-    scales = torch.cat([q.global_scale[:, 0] for q in (qwen.gate, qwen.up, qwen.down)])
+    assert gpt_oss.up.w.codes.data_ptr() - gpt_oss.gate.w.codes.data_ptr() == gpt_oss.gate.w.codes.shape[2]
+    assert gpt_oss.up.bias.stride(1) == 2
+    assert qwen.up.w.codes.data_ptr() - qwen.gate.w.codes.data_ptr() == qwen.gate.w.codes[0].nbytes
+    scales = torch.cat([part.w.global_scale[:, 0] for part in (qwen.gate, qwen.up, qwen.down)])
     assert len(scales.unique()) == 3 * 128
     assert [len(row.unique()) for row in qwen.ids] == [8] * 16
     torch.testing.assert_close(qwen.weights.sum(1), torch.ones(16))
@@ -44,19 +45,19 @@ def test_the_layers_are_laid_out_as_their_checkpoints():
 @pytest.mark.parametrize(("model", "tokens"), [(GPT_OSS, 1), (GPT_OSS, 3), (QWEN, 1), (QWEN, 256)])
 def test_timed_calls_have_the_same_loads_and_share_no_expert(model, tokens):
     workload = case_of(model, tokens).workload(Operands(CPU))
-    layer, ids = Layer(workload.weights, {}), workload.problem.ids
+    layer, ids = Layer(workload.weights), workload.problem.ids
     calls, nbytes = layer.time(workload, lambda on_copy, nbytes: ([on_copy(i) for i in range(20)], nbytes))
     read = [call.args[3].codes[expert].data_ptr() for call in calls for expert in call.args[4].unique()]
     assert len(set(read)) == len(read) == 20 * len(ids.unique())
     assert torch.equal(calls[0].args[4], ids)
     for call in calls:
         assert torch.equal(*(each.unique(return_counts=True)[1].sort()[0] for each in (call.args[4], ids)))
-    assert nbytes == layer.bytes_read(workload)
+    assert nbytes == timing.bytes_read(workload.problem, layer.nbytes)
 
 
 @pytest.mark.usefixtures("untimed")
 def test_the_floor_takes_the_active_experts_and_the_slots(monkeypatch):
-    monkeypatch.setattr(runner, "has_floor", lambda device: True)
+    monkeypatch.setattr(machine, "has_floor", lambda device: True)
     monkeypatch.setattr(runner, "floor_us", lambda device, nbytes, flops, fp8: (nbytes, flops))
     case = case_of(QWEN, 1)
     weights = 8 * 3 * case.n * case.k
@@ -64,14 +65,14 @@ def test_the_floor_takes_the_active_experts_and_the_slots(monkeypatch):
 
 
 class MockHumming:
-    """Its two types of GEMM, with tiles of another height for down."""
+    """This mocks Humming's two types of GEMM, and gives down another BLOCK_M than gate and up."""
 
     def __init__(self, monkeypatch):
         self.broken = ()
         monkeypatch.setitem(sys.modules, "humming.forward", SimpleNamespace(humming_forward=self.forward))
         monkeypatch.setitem(sys.modules, "humming.ops", SimpleNamespace(process_input=self.process_input))
-        monkeypatch.setattr(humming_calls, "layer", self.layer)
-        monkeypatch.setattr(humming_calls, "_choice", lambda n, kind, m: {"block_shape": [n // 32]})
+        monkeypatch.setattr(humming, "_layer", self.layer)
+        monkeypatch.setattr(humming, "_choice", lambda n, kind, m: {"block_shape": [n // 32]})
 
     def layer(self, stack):
         bias = torch.zeros(stack.w.shape[:2]) if stack.bias is None else stack.bias
@@ -109,10 +110,10 @@ class MockHumming:
 
 @pytest.mark.usefixtures("untimed")
 @pytest.mark.parametrize(("model", "tokens"), [(GPT_OSS, 1), (GPT_OSS, 70), (QWEN, 5)])
-def test_the_rivals_compute_the_layer(model, tokens, monkeypatch):
+def test_the_baselines_compute_the_layer(model, tokens, monkeypatch):
     MockHumming(monkeypatch)
-    contenders = {"dense": dense.dense, "humming": humming_baseline.humming}
-    result = runner.Runner(CPU, contenders).measure(case_of(model, tokens))
+    baselines = {"dense": dense.prepare, "humming": humming.prepare}
+    result = runner.Runner(CPU, baselines).measure(case_of(model, tokens))
     assert result.failures == {}
     (saved,) = report.document([result], {})["cases"]
     assert len(saved["humming_settings"]) == 4
@@ -120,14 +121,15 @@ def test_the_rivals_compute_the_layer(model, tokens, monkeypatch):
 
 @pytest.mark.usefixtures("untimed")
 def test_a_setting_that_fails_is_reported_and_the_others_go_on(monkeypatch):
-    humming, bench = MockHumming(monkeypatch), runner.Runner(CPU, {"humming": humming_baseline.humming})
-    humming.broken = ["indexed"]
+    mock = MockHumming(monkeypatch)
+    bench = runner.Runner(CPU, {"humming": humming.prepare})
+    mock.broken = ["indexed"]
     result = bench.measure(case_of(GPT_OSS, 1))
     assert result.failures == dict.fromkeys(
         ("humming (indexed)", "humming (indexed, PDL)"), "ValueError: no kernel"
     )
     assert "humming" in result.timings
-    humming.broken = humming_calls.EXPERT_GEMM_TYPES
+    mock.broken = humming._MOE_GEMM_TYPES
     result = bench.measure(case_of(GPT_OSS, 1))
     assert (list(result.failures), list(result.timings)) == (["humming"], [runner.OURS])
 
@@ -136,13 +138,13 @@ def test_humming_gets_its_fastest_setting():
     settings = {
         name: lambda us=us: timing.Timing(us, 10 * us) for name, us in {"a": 3, "b": 1, "c": 2}.items()
     }
-    assert humming_baseline._best(settings) == timing.Timing(1, 10, {"a": 3, "b": 1, "c": 2})
+    assert humming._best(settings) == timing.Timing(1, 10, {"a": 3, "b": 1, "c": 2})
 
 
 @pytest.mark.once_on_cpu
 @pytest.mark.parametrize("gating", GATINGS)
 @pytest.mark.parametrize("biased", [False, True])
-def test_the_triton_steps_match_the_plain_ones(gating, biased, device, monkeypatch):
+def test_the_triton_epilogues_match_the_plain_ones(gating, biased, device, monkeypatch):
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     kernels = epilogues.on(torch.device("cuda"))
     for name in ("_activate", "_weighted_sum") if device == "cpu" else ():

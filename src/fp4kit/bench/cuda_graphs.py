@@ -16,10 +16,10 @@ class Recorder:
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
-        self._latest: torch.cuda.CUDAGraph | None = None  # a pool lives only as long as one of its graphs
+        self._latest: torch.cuda.CUDAGraph | None = None  # A pool lives only as long as one of its graphs.
 
     def warm_up(self, calls: Sequence[Call]) -> None:
-        """Whatever a first call sets up, some of it for each stream, must not be captured."""
+        """Runs the calls on the capturing stream, so that the set-up of a first call is not captured."""
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             for call in calls:
@@ -28,7 +28,8 @@ class Recorder:
 
     def capture(self, calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
         # A capture that fails may leave its pool unusable, so the next one then starts another.
-        graph, previous, self._latest = torch.cuda.CUDAGraph(), self._latest, None
+        previous, self._latest = self._latest, None
+        graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             graph.capture_begin(pool=None if previous is None else previous.pool())
@@ -36,7 +37,7 @@ class Recorder:
                 for call in calls:
                     call()
             except BaseException:
-                with contextlib.suppress(RuntimeError):  # it would hide the cause, or a Ctrl-C
+                with contextlib.suppress(RuntimeError):  # This error would hide the cause, or a Ctrl-C.
                     graph.capture_end()
                 raise
             graph.capture_end()
@@ -44,6 +45,6 @@ class Recorder:
         return graph
 
     def release_memory(self) -> None:
-        """The allocator cannot do this itself when it runs short during a capture."""
+        """Frees the pool and the cache now, because the allocator cannot free them during a capture."""
         self._latest = None
         torch.cuda.empty_cache()

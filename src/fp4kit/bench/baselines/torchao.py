@@ -1,6 +1,5 @@
-"""The rival of `quantize` on a CPU: torchao's quantizers, in eager mode."""
+"""The baseline of `quantize` on a CPU: torchao's quantizers, in eager mode."""
 
-import importlib.util
 from functools import partial
 
 import torch
@@ -10,14 +9,9 @@ from ...core.problems import Quantization
 from ...reference.verify import WrongResult
 from ..timing import Timer, Timing
 
-INSTALL_COMMAND = "pip install torchao"
 _CHECKED_ROWS = 64
-# Its NVFP4 divides in another order, which moves some ties. This catches a wrong set-up.
+# torchao's NVFP4 divides in another order, which moves some ties, so this only catches a wrong set-up.
 _MAX_DIFFERING_SHARE = 0.02
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("torchao") is not None
 
 
 def time(problem: Quantization, timer: Timer) -> Timing:
@@ -32,8 +26,8 @@ def time(problem: Quantization, timer: Timer) -> Timing:
     _, codes = call()
     expected = reference.quantize(
         problem.x[:_CHECKED_ROWS], problem.format, problem.rule, problem.global_scale
-    ).codes
-    differing = float((codes.view(torch.uint8)[:_CHECKED_ROWS] != expected).float().mean())
+    )
+    differing = float((codes.view(torch.uint8)[:_CHECKED_ROWS] != expected.codes).float().mean())
     if differing > _MAX_DIFFERING_SHARE:
         raise WrongResult(f"{differing:.1%} of its code bytes differ")
     return timer(lambda index: call, problem.x.nbytes)

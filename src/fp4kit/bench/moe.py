@@ -1,0 +1,62 @@
+"""An MoE layer as a workload, with random weights and random routing."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..core.problems import GATINGS, Epilogue, MoE, Projection
+from ..core.tensor import FP4Tensor
+from ..ops import functional
+from .model_layers import MoELayer
+from .operands import Operands
+from .workloads import Call, Weights, Workload
+
+
+def weights(operands: Operands, layer: MoELayer) -> Weights:
+    """Returns gate and up as one [E, 2, I, K] tensor, then down, then the biases of the two if it has any."""
+
+    def arranged(part: torch.Tensor) -> torch.Tensor:
+        return part.transpose(1, 2).contiguous().transpose(1, 2) if layer.interleaved else part
+
+    both = matrices(operands, layer.format, layer.experts, 2, layer.inner, layer.hidden)
+    both = both._like(arranged(both.codes), arranged(both.scales.view(torch.uint8)), both.global_scale)
+    down = matrices(operands, layer.format, layer.experts, layer.hidden, layer.inner)
+    if not layer.biased:
+        return both, down
+    return both, down, arranged(operands.gaussian(*both.shape[:-1])), operands.gaussian(*down.shape[:-1])
+
+
+def matrices(operands: Operands, format: str, *shape: int) -> FP4Tensor:
+    """With these weights, Gaussian inputs give outputs of about 3, and a few reach gpt-oss's limit.
+
+    In NVFP4, each matrix has a global scale of its own.
+    """
+    q = operands.quantized(format, *shape)
+    shift = round(math.log2(math.sqrt(shape[-1]) / 3))
+    if q.global_scale is None:
+        return q._like(q.codes, q.scales.view(torch.uint8) - shift, None)
+    return q._like(q.codes, q.scales, q.global_scale * 2.0**-shift * (0.5 + operands.uniform(*shape[:-2], 1)))
+
+
+def workload(operands: Operands, layer: MoELayer, x: torch.Tensor | FP4Tensor, weights: Weights) -> Workload:
+    """Each token draws distinct experts, all equally likely, and weighs them by a softmax."""
+    scores, chosen = operands.gaussian(len(x), layer.experts, dtype=torch.float32).topk(layer.top_k)
+    chosen = chosen.int()
+    shares = scores.softmax(-1)
+
+    def projections(both: Any, down: Any, bias: Any = None, down_bias: Any = None) -> list[Projection]:
+        halves = (Projection(both[:, half], None if bias is None else bias[:, half]) for half in range(2))
+        return [*halves, Projection(down, down_bias)]
+
+    def bind(*weights: Any, ids: torch.Tensor = chosen) -> Call:
+        gate, up, down = projections(*weights)
+        call = partial(functional.moe, x, gate.w, up.w, down.w, ids, shares, gating=layer.gating)
+        return (
+            partial(call, gate_bias=gate.bias, up_bias=up.bias, down_bias=down.bias) if layer.biased else call
+        )
+
+    gate, up, down = projections(*weights)
+    problem = MoE(x, gate, up, down, chosen, shares, epilogue=Epilogue(gating=GATINGS[layer.gating]))
+    return Workload(problem, weights, bind)
