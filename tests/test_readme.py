@@ -1,4 +1,4 @@
-"""The examples in the README and the API page run, and the links between the pages lead somewhere."""
+"""The examples in the README, the guide and the API page run, and the links between the pages resolve."""
 
 import re
 from pathlib import Path
@@ -12,8 +12,10 @@ import fp4kit
 from fp4kit import cli
 
 ROOT = Path(__file__).parents[1]
-README, API = ROOT / "README.md", ROOT / "docs" / "api.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+GUIDE = ROOT / "docs" / "guide.md"
+API = ROOT / "docs" / "api.md"
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -27,10 +29,13 @@ def assert_results_are_finite(blocks, names):
         assert all(tensor.isfinite().all() for tensor in tensors), block
 
 
-def test_the_readme_code_runs():
-    blocks = [
-        block for block in snippets.python_blocks(README) if not re.search("transformers|_model", block)
-    ]
+def needs_a_model(block):
+    return re.search("transformers|_model", block) is not None
+
+
+@pytest.mark.parametrize("page", [README, GUIDE], ids=lambda page: page.name)
+def test_the_kernel_examples_run(page):
+    blocks = [block for block in snippets.python_blocks(page) if not needs_a_model(block)]
     assert_results_are_finite(blocks, {})
 
 
@@ -57,13 +62,20 @@ def test_the_model_example_answers(smollm2, capsys):
     assert "Paris" in capsys.readouterr().out
 
 
-def test_the_commands_answer(smollm2):
-    output = ""
-    for command in snippets.commands(README):
+def test_the_commands_and_the_guide_answer(smollm2, capsys):
+    # The guide repeats some of the README's commands, and its Python code loads the checkpoint that they write.
+    # Each command therefore runs only once, and first.
+    commands = dict.fromkeys(map(tuple, snippets.commands(README) + snippets.commands(GUIDE)))
+    for command in commands:
         result = CliRunner().invoke(cli.app, command, catch_exceptions=False)
         assert result.exit_code == 0, result.output
-        output += result.stdout
-    assert "Paris" in output
+        if command[0] == "generate":
+            assert "Paris" in result.stdout
+    assert any(command[0] == "generate" for command in commands)
+
+    for block in filter(needs_a_model, snippets.python_blocks(GUIDE)):
+        exec(block, {})
+    assert "Rome" in capsys.readouterr().out
 
 
 def prose(page):
@@ -71,7 +83,7 @@ def prose(page):
 
 
 def anchors(page):
-    """As GitHub makes them: a repeated heading gets a number."""
+    """Returns the anchors that GitHub makes from the headings. A repeated heading gets a number."""
     headings = re.findall(r"^#+ +(.*)", prose(page), re.MULTILINE)
     slugs = [re.sub(r"[^\w -]", "", heading.strip().lower()).replace(" ", "-") for heading in headings]
     return {f"{slug}-{number}" if number else slug for slug in slugs for number in range(slugs.count(slug))}
