@@ -63,8 +63,8 @@ def test_the_model_example_answers(smollm2, capsys):
 
 
 def test_the_commands_and_the_guide_answer(smollm2, capsys):
-    # The guide repeats some of the README's commands, and its Python code loads the checkpoint that they write.
-    # Each command therefore runs only once, and first.
+    # The guide repeats some of the README's commands, and its Python code loads the checkpoint that
+    # they write. Each command therefore runs only once, and first.
     commands = dict.fromkeys(map(tuple, snippets.commands(README) + snippets.commands(GUIDE)))
     for command in commands:
         result = CliRunner().invoke(cli.app, command, catch_exceptions=False)
