@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 __all__ = ["load_model", "shard"]
 
 _Partitions = Mapping[str, sharding.Partition]
-_Groups = Mapping[str, _Partitions]  # by the path of an MLP or an attention
+_Groups = Mapping[str, _Partitions]  # The keys are the paths of MLPs and attentions.
 _LINEAR_SHARDS = {
     sharding.COLUMN: shards.ColumnShard,
     sharding.GATHERED: shards.GatheredShard,
@@ -53,7 +53,8 @@ def load_model(
     """
     from .integrations.hf import loading
 
-    planner, chosen = _planner(mesh), {}
+    planner = _planner(mesh)
+    chosen = {}
     groups: dict[str, _Partitions] = {}
 
     def choose_parts(model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, Part]:
@@ -82,7 +83,8 @@ def shard(
         plan: styles by pattern, of which the last match counts; other layers stay whole. By default, gated
             MLPs and attention become columns and a row, experts are dealt out, and other layers are gathered.
     """
-    planner, modules = _planner(mesh), fp4_modules(model)
+    planner = _planner(mesh)
+    modules = fp4_modules(model)
     if not modules or any(isinstance(module, shards.Shard) for module in model.modules()):
         raise ValueError("model must have FP4 layers, and none that is sharded already")
     layers = {path: fp4_layer(path, module) for path, module in modules.items()}
@@ -124,7 +126,7 @@ def _target(module: torch.nn.Module) -> Target:
 
 
 def _chosen_groups(groups: _Groups, chosen: _Partitions) -> _Groups:
-    """Those whose layers have the styles that the default plan would give them."""
+    """Returns the groups whose layers all have the styles that the default plan would give them."""
     return {
         owner: group
         for owner, group in groups.items()
@@ -162,7 +164,7 @@ def _make_shard(
 
 
 def _connect(model: torch.nn.Module, chosen: _Partitions, groups: _Groups) -> None:
-    """Makes sure that what lies between a column and its row is either right or refused."""
+    """Makes the code between a column-parallel and a row-parallel layer either work correctly or raise."""
     for owner in groups:
         gather_when_needed(model.get_submodule(owner))
     grouped = {path for group in groups.values() for path in group}
@@ -174,7 +176,7 @@ def _connect(model: torch.nn.Module, chosen: _Partitions, groups: _Groups) -> No
 
 
 def _module_around(model: torch.nn.Module, row: str, columns: list[str]) -> torch.nn.Module:
-    """The smallest one that holds the row and a column."""
+    """Returns the smallest module that holds the row-parallel layer and a column-parallel one."""
     path = row
     while path and not any(column.startswith(f"{path}.") for column in columns):
         path = path.rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""What a new checkpoint takes over from the one that it is made of."""
+"""Carries tensors and settings over from a source checkpoint to the one that is made from it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,14 +13,14 @@ from .writer import LazyTensor
 
 
 def with_matrices(checkpoint: Checkpoint, matrices: Sequence[Matrix]) -> writer.Model:
-    """These matrices, and every tensor that they are not made of, under the name that it has."""
+    """Describes an output of these matrices and of all the source's other tensors, under the same names."""
     taken = {key for matrix in matrices for key in matrix.keys}
     keys = [key for key in (*checkpoint.tensors, *checkpoint.unused) if key not in taken]
     tensors = {
         key: LazyTensor(checkpoint.shards[key].shape, partial(checkpoint.shards.read, key)) for key in keys
     }
     has_own_head = any(matrix.name.rpartition(".")[2] == "lm_head" for matrix in matrices)
-    # With an encoder, the setting also ties the two embeddings, and makes T5 scale its logits.
+    # With an encoder, tie_word_embeddings also ties the two embeddings, and makes T5 scale its logits.
     unties = has_own_head and not checkpoint.config.get("is_encoder_decoder")
     config = untied(checkpoint.config) if unties else checkpoint.config
     # Servers find a static FP8 cache's scales under any producer's names.
@@ -29,7 +29,7 @@ def with_matrices(checkpoint: Checkpoint, matrices: Sequence[Matrix]) -> writer.
 
 
 def without_lost_draft_layers(model: writer.Model, staging: Path) -> writer.Model:
-    """For an output that lacks some of the source's weights files, which may have held the draft layers."""
+    """Removes draft layers from the config, if they may have been in a file that was not copied."""
     names = [*model.tensors, *(matrix.name for matrix in model.matrices)]
     names += (file.name for file in staging.iterdir())
     if model.architecture.left_out or draft_layers.find_keys(names, model.config):
@@ -38,12 +38,12 @@ def without_lost_draft_layers(model: writer.Model, staging: Path) -> writer.Mode
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:
-    """Other readers would replace a quantized output layer with the embedding."""
+    """Unties the embeddings, or other readers would replace a quantized output layer with them."""
     text = {"text_config": untied(nested)} if isinstance(nested := config.get("text_config"), dict) else {}
     return config | {"tie_word_embeddings": False} | text
 
 
 def shard_bytes(checkpoint: Checkpoint) -> int:
-    """With a little to spare, so that a converted file stays one file."""
+    """Returns the source's shard size with 1% to spare, so that a converted file stays one file."""
     largest = max(file.stat().st_size for file in checkpoint.shards.files)
     return min(largest + largest // 100, writer.MAX_SHARD_BYTES)

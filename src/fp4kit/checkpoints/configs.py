@@ -36,7 +36,7 @@ class Declared:
 
 
 def read_config(folder: Path) -> Json:
-    """config.json, or nothing if there is none."""
+    """Reads config.json, or returns an empty config if there is none."""
     config = read_json(folder, CONFIG) if has(folder, CONFIG) else {}
     _check_counts(folder / CONFIG, config)
     if "configuration_files" in config:
@@ -47,11 +47,12 @@ def read_config(folder: Path) -> Json:
 
 
 def take_declared(config: Json, shards: Shards, evidence: str | None) -> Declared:
-    """Takes the settings of quantization out of the config, and adds those of other files and the headers.
+    """Removes the quantization settings from the config, and merges them with those in other files.
 
-    A refusal cites the evidence, which is a tensor's key.
+    `evidence` is the key of a tensor that belongs to an unsupported scheme, which an error then cites.
     """
-    folder, declared = shards.folder, Declared()
+    folder = shards.folder
+    declared = Declared()
     found = [(CONFIG, holder.pop(name, None)) for holder in objects(config) for name in _QUANTIZATION]
     found += [(name, read_json(folder, name)) for name in dialects.CONFIG_FILES if has(folder, name)]
     if text := shards.metadata.get("quantization_config"):
@@ -66,7 +67,7 @@ def take_declared(config: Json, shards: Shards, evidence: str | None) -> Declare
 
 
 def check_layout_in_headers(shards: Shards) -> None:
-    """Some producers use ModelOpt's names and shapes for other bytes, and say so only in the header."""
+    """Refuses producers that use ModelOpt's names for another layout, and say so only in the header."""
     if "_quantization_metadata" in shards.metadata or any(key.endswith("comfy_quant") for key in shards):
         raise CheckpointError(
             f"{shards.files[0]} is in ComfyUI's layout, with the high nibble first and swizzled scales, "
@@ -95,7 +96,7 @@ def _declare(declared: Declared, file: Path, quantization: object, evidence: str
         raise CheckpointError(f"{file}: quantization_config must be a JSON object")
     declared.fp8_blocks += _fp8_blocks(file, quantization)
     method = quantization.get("quant_method") or dialects.CONFIG_FILES.get(file.name, dialects.UNNAMED_METHOD)
-    if method == "fp8":  # a model that was FP8 before some of it became FP4
+    if method == "fp8":  # The model was FP8 before some of it became FP4.
         return
     if not isinstance(method, str) or (dialect := dialects.BY_METHOD.get(method)) is None:
         raise CheckpointError(f"{file}: quant_method {method!r} is not implemented")

@@ -18,7 +18,7 @@ def has_draft_name(name: str) -> bool:
 
 
 def find_keys(keys: Collection[str], config: Json) -> set[str]:
-    """The keys of draft layers, which have a name of their own or are numbered on from the last layer."""
+    """Returns the keys of draft layers, which have a telling name or are numbered past the last layer."""
     text = nested if isinstance(nested := config.get("text_config"), dict) else config
     found = {key for key in keys if has_draft_name(key)}
     if not isinstance(depth := text.get("num_hidden_layers"), int):
@@ -34,7 +34,7 @@ def find_keys(keys: Collection[str], config: Json) -> set[str]:
 
 
 def removed_from_config(config: Json) -> Json:
-    """The same config with no draft layers. A server would otherwise look for their weights."""
+    """Returns a config that declares no draft layers, so that a server does not look for their weights."""
     config = copy.deepcopy(config)
     for holder, name in list(_counts(config)):
         holder[name] = type(holder[name])(0)

@@ -1,4 +1,4 @@
-"""How a checkpoint is refused."""
+"""The error that refuses a checkpoint, and helpers for its messages."""
 
 from collections.abc import Collection
 from itertools import islice
@@ -7,10 +7,10 @@ _KEPT_AT_EACH_END = 1000
 
 
 class CheckpointError(ValueError):
-    """Its message names the file, and the tensor or setting."""
+    """A checkpoint is refused. The message names the file, and the tensor or setting."""
 
     def __init__(self, message: str) -> None:
-        if len(message) > 3 * _KEPT_AT_EACH_END:  # it quotes the file
+        if len(message) > 3 * _KEPT_AT_EACH_END:  # A message may quote a huge value from the file.
             message = f"{message[:_KEPT_AT_EACH_END]} ... {message[-_KEPT_AT_EACH_END:]}"
         super().__init__(message)
 

@@ -15,7 +15,7 @@ from .matrix import Matrix
 GATE_UP = "gate_up"
 ROLES = {f"{role}_proj": role for role in ("gate", "up", "down", GATE_UP)}
 ROLES |= {"w1": "gate", "w3": "up", "w2": "down"}
-# The architectures whose experts ModelOpt and OpenAI store as stacks, and whether gate and up interleave.
+# ModelOpt and OpenAI store these architectures' experts as stacks. The value says if gate and up interleave.
 STACKED_MODELS = {"gpt_oss": True, "llama4": False, "llama4_text": False}
 
 _EXPERT = re.compile(rf"(.+)\.(0|[1-9][0-9]*)\.({'|'.join(ROLES)})")
@@ -38,7 +38,7 @@ class Stack(NamedTuple):
     interleaved: bool
 
     def read(self) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor | None]]:
-        """Codes [E, N, K/2], scales, and the global scale of each matrix."""
+        """Returns the codes [E, N, K/2], the block scales, and the global scale of each matrix."""
         tensors: list[torch.Tensor] = []
         global_scales = []
         for expert, matrices in enumerate(self.experts):
@@ -55,7 +55,7 @@ class Stack(NamedTuple):
         return tensors[0], tensors[1], global_scales
 
     def biases(self) -> dict[str, torch.Tensor]:
-        """Under their key, if there are any."""
+        """Returns the stacked biases under their key, or nothing if there are none."""
         rows = [[matrix.bias() for matrix in matrices if matrix.bias] for matrices in self.experts]
         return {f"{self.name}_bias": torch.stack([self._join(parts) for parts in rows])} if rows[0] else {}
 
@@ -69,7 +69,7 @@ def parse(name: str) -> ExpertName | None:
 
 
 def places(name: str) -> list[str | ExpertName]:
-    """What a matrix of this name holds, however its projection is spelled."""
+    """Lists what a matrix holds, so that `w1`, `gate_proj` and `gate_up_proj` can be compared."""
     if (parsed := parse(name)) is None:
         return [name]
     return [parsed._replace(role=role) for role in parsed.role.split("_")]
@@ -81,7 +81,7 @@ def expert_name(stack: str, expert: int) -> str:
 
 
 def dense_layers(shapes: Mapping[str, tuple[int, ...]], quantized: Iterable[str]) -> dict[str, int]:
-    """From the dense tensors' shapes: the modules whose experts are all dense, and how many each has."""
+    """Finds the modules whose experts are all dense, and counts their experts, from the tensors' shapes."""
     counts: dict[str, int] = {}
     for key, shape in shapes.items():
         if len(shape) == 3 and (stack := _STACK.fullmatch(key)):
@@ -96,7 +96,8 @@ def dense_layers(shapes: Mapping[str, tuple[int, ...]], quantized: Iterable[str]
 
 
 def gate_and_up(fused: Matrix, interleaved: bool) -> tuple[Matrix, Matrix]:
-    half, prefix = fused.shape[0] // 2, fused.name.rpartition(".")[0]
+    half = fused.shape[0] // 2
+    prefix = fused.name.rpartition(".")[0]
     rows = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
     gate, up = (
         replace(fused.part(half_rows), name=f"{prefix}.{role}_proj")
@@ -112,7 +113,7 @@ def unfused(matrices: Iterable[Matrix], interleaved: bool) -> Iterator[Matrix]:
 
 
 def stacked(matrices: Sequence[Matrix], interleaved: bool) -> list[Matrix | Stack]:
-    """Experts that differ in any way but their values are left as they are."""
+    """Stacks each layer's experts, unless they differ in shape, format or bias, or some are missing."""
     layers: dict[str, dict[tuple[int, str], Matrix]] = defaultdict(dict)
     result: list[Matrix | Stack] = []
     for matrix in matrices:

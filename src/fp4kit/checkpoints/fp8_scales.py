@@ -1,4 +1,4 @@
-"""Calibration that fp4kit does not use but servers do: the scales of a KV cache and of FP8 activations."""
+"""Recognizes the scales of a KV cache and of FP8 activations, which servers use and fp4kit does not."""
 
 import re
 from collections.abc import Callable, Collection
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .files.json_io import Json
 
 FP8 = "FP8"
-# How compressed-tensors declares a static FP8 scale for a whole tensor.
+# compressed-tensors declares a static FP8 scale for a whole tensor in this way.
 STATIC_FP8: Json = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 _UNUSED = re.compile(
@@ -24,8 +24,12 @@ _KV_SCALE = re.compile(
 class KVCache(NamedTuple):
     """What a config declares of a quantized KV cache."""
 
-    kind: str  # FP8 for one static scale a tensor, which every producer can declare; or the producer's word
-    settings: Json  # the producer's own, which are written again if no other producer can declare this kind
+    # FP8 means one static scale for each tensor, which every producer can declare. Others are a producer's
+    # word.
+    kind: str
+    # These are the producer's own settings. They are written again if no other producer can declare this
+    # kind.
+    settings: Json
 
 
 def is_unused(key: str) -> bool:
@@ -33,9 +37,10 @@ def is_unused(key: str) -> bool:
 
 
 def renamed_kv_scale(key: str, modules: Collection[str], spelling: Callable[[str, str], str]) -> str | None:
-    """The key in another producer's spelling, or None unless it is a scale of queries, keys or values."""
+    """Returns the key as another producer spells it, or None unless it is a scale of q, k or v."""
     if (match := _KV_SCALE.fullmatch(key)) is None:
         return None
-    attention, role = match["attention"] or match["parent"], match["role"] or match["projection"]
+    attention = match["attention"] or match["parent"]
+    role = match["role"] or match["projection"]
     # Some producers keep the scale with a projection, which latent and fused attention do not have.
     return spelling(attention, role) if f"{attention}.{role}_proj" in modules else f"{attention}.{role}_scale"

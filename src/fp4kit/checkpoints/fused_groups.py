@@ -1,10 +1,10 @@
-"""Which linear layers vLLM and SGLang fuse into one product, with one format and one NVFP4 global scale."""
+"""Finds the linear layers that vLLM and SGLang fuse into one GEMM, with one format and global scale."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-# A layer's name, and the siblings that are fused with it where a model has them. This is the union of the
-# `packed_modules_mapping`s and the weight loaders' stacking rules in vLLM 0.36 and SGLang 1.0.
+# This maps a layer's name to the siblings that are fused with it where a model has them. It is the union of
+# the `packed_modules_mapping`s and the weight loaders' stacking rules in vLLM 0.36 and SGLang 1.0.
 _FUSED_WITH = {
     # Attention, with any gates and index projections that take the same input.
     "k_proj": "q_proj v_proj g_proj gate_proj output_gate_proj a_proj b_proj f_proj f_a_proj g_a_proj "
@@ -34,7 +34,7 @@ _FUSED_WITH = {
     "fc1": "fc3",
     "c_fc_0": "c_fc_1",
     "c_proj": "w1 w2",
-    # Others.
+    # Other modules.
     "input_mix_weight_down": "block_inject_weight",
     "key_value_projection": "key_gate_projection",
 }
@@ -47,7 +47,7 @@ def fused_groups(
     stored_names: Mapping[str, str] | None = None,
     further: Iterable[Sequence[str]] = (),
 ) -> list[list[str]]:
-    """From each layer's name and number of inputs: the groups of two or more, in the order given.
+    """Returns the groups of two or more fused layers, in order. `inputs` maps each layer's name to its K.
 
     A server goes by a layer's name in the checkpoint or, if it runs transformers' code, in the model. Where
     these differ, `stored_names` has the former, and both count. `further` has groups that no name shows.

@@ -1,4 +1,4 @@
-"""Matrix: one layer's weights, wherever they are, which are read only when asked for."""
+"""Matrix, a lazy handle on one layer's weights, whether they are in a file or in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,23 +15,23 @@ ALL = slice(None)
 
 @dataclass(frozen=True)
 class Matrix:
-    """[N, K], with what goes with it. Loading, quantizing, converting and saving all pass these on.
+    """Weights of [N, K], with their bias and scales. Loading, quantizing, converting and saving share this.
 
-    `read(rows, columns)` gives an FP4Tensor in the plain layouts if the format is FP4, and else floats.
-    Columns are whole blocks.
+    `read(rows, columns)` returns an FP4Tensor in the plain layouts if the format is FP4, and floats
+    otherwise. The columns must be whole blocks.
     """
 
-    name: str  # of its module, as a checkpoint has it
+    name: str  # This is the module's name, as a checkpoint spells it.
     shape: tuple[int, int]
-    format: str | None  # "nvfp4", "mxfp4", one of FP8's, or None for floats
+    format: str | None  # This is "nvfp4", "mxfp4", an FP8 format, or None for floats.
     read: Callable[[slice, slice], Any]
     bias: Callable[[], torch.Tensor] | None = None
-    activation_scale: float | None = None  # calibrated; it multiplies
-    keys: tuple[str, ...] = ()  # of the stored tensors that it is made of, the weights' first
-    # Its scales and its global scale as they are stored, unchecked.
+    activation_scale: float | None = None  # This is the calibrated scale, as a multiplier.
+    keys: tuple[str, ...] = ()  # These name the stored tensors that it is made of, with the weights first.
+    # This reads the block scales and the global scale as they are stored, without checking them.
     stored_scales: Callable[[], tuple[torch.Tensor, float | None]] | None = None
-    file: Path | None = None  # that holds the weights
-    bias_key: str = ""  # that a stored bias has, or would have
+    file: Path | None = None  # This file holds the weights.
+    bias_key: str = ""  # A stored bias has this key, or would have.
 
     @property
     def is_fp4(self) -> bool:
@@ -45,7 +45,9 @@ class Matrix:
         return self.read(ALL, ALL)
 
     def part(self, rows: slice = ALL, columns: slice = ALL) -> "Matrix":
-        own_rows, own_columns, bias = range(self.shape[0])[rows], range(self.shape[1])[columns], self.bias
+        own_rows = range(self.shape[0])[rows]
+        own_columns = range(self.shape[1])[columns]
+        bias = self.bias
         if (len(own_rows), len(own_columns)) == self.shape:
             return self
         return replace(

@@ -1,4 +1,4 @@
-"""What vLLM, SGLang and transformers need of a checkpoint, and what is said when an output falls short."""
+"""Knows what vLLM, SGLang and transformers need of a checkpoint, and warns when an output falls short."""
 
 import re
 import warnings
@@ -17,26 +17,27 @@ from .matrix import Matrix
 
 COMPRESSED_TENSORS, MODELOPT = compressed_tensors.DIALECT.name, modelopt.DIALECT.name
 QUARK, GPT_OSS = quark.DIALECT.name, gpt_oss.DIALECT.name
-# vLLM 0.36 misses the first one's stacks in ModelOpt's format, and the second one's dense output layer.
+# In ModelOpt's format, vLLM 0.36 misses Llama 4's stacks of experts, and EXAONE's dense output layer.
 _NOT_FROM_MODELOPT = "llama4_text", "exaone_moe"
+# A tower is the vision or audio encoder of a multimodal model, or its projector.
 TOWER = re.compile(r"(^|[._])(vision|visual|image|audio|speech|perceiver|projector|connector|codec)([._]|$)")
 
 
 class Architecture(NamedTuple):
     """What only the model's class can tell about a checkpoint. Matrices go by their stored names."""
 
-    dense_linears: Collection[str] = ()  # by their names in the model, where tied ones count too
-    dense_in_servers: Collection[str] = ()  # matrices whose layers servers build dense, whatever is stored
-    misread: Collection[str] = ()  # matrices that transformers misreads in compressed-tensors, with no error
-    transposed: Collection[str] = ()  # matrices whose dense weights are [K, N], as in GPT-2
+    dense_linears: Collection[str] = ()  # These go by their names in the model, and include tied layers.
+    dense_in_servers: Collection[str] = ()  # Servers build these matrices' layers dense, whatever is stored.
+    misread: Collection[str] = ()  # transformers silently misreads these matrices in compressed-tensors.
+    transposed: Collection[str] = ()  # These matrices' dense weights are [K, N], as in GPT-2.
     # ModelOpt's codes have the keys of dense weights, so transformers raises if it has a place for any.
     refuses_modelopt: bool = True
-    left_out: Collection[str] = ()  # the keys that the model has no place for
-    own_class: str | None = None  # the model's class, if it has code of its own that is not in the checkpoint
+    left_out: Collection[str] = ()  # The model has no place for these keys.
+    own_class: str | None = None  # This names the model's class, if its code is not in the checkpoint.
 
 
 def default_dialect(items: Sequence[Matrix | Stack], model_type: str, architecture: Architecture) -> str:
-    """One that vLLM loads, and that transformers either reads right or refuses, as far as there is one."""
+    """Chooses a dialect that vLLM loads, and that transformers reads right or refuses, if there is one."""
     stacks = [item for item in items if isinstance(item, Stack)]
     formats = {(item.experts[0][0] if isinstance(item, Stack) else item).format for item in items}
     if model_type == gpt_oss.MODEL_TYPE and stacks:
@@ -50,11 +51,15 @@ def default_dialect(items: Sequence[Matrix | Stack], model_type: str, architectu
 
 
 def dense_towers(dense: Iterable[str], quantized: Iterable[str]) -> list[str]:
-    """The towers with no quantized layer. Servers rename their layers, so a config excludes them whole."""
+    """Returns the towers with no quantized layer.
+
+    Servers rename their layers, so a config excludes them whole.
+    """
     parents = (name.split(".")[:-1] for name in dense)
     towers = {next(filter(TOWER.search, parts), "") for parts in parents}
     quantized_parents = {part for name in quantized for part in name.split(".")}
-    # A server may match a name that merely ends so. Other characters would be read as a pattern.
+    # A server may also match a name that only ends with the tower's. A name that is not an identifier would
+    # be read as a pattern.
     return sorted(
         tower
         for tower in towers
@@ -70,7 +75,7 @@ def warn_of_layers(
     dense_experts: Collection[str],
     architecture: Architecture,
 ) -> None:
-    """`dense` has the dense matrices' numbers of inputs."""
+    """Warns of layers that servers may not load. `dense` maps each dense matrix's name to its K."""
 
     def warn(reason: str, names: Collection[str]) -> None:
         if names:
@@ -114,7 +119,7 @@ def warn_of_scales(matrices: Sequence[Matrix], global_scales: Mapping[str, float
 
 
 def warn_of_transformers(to: str, matrices: Sequence[Matrix], architecture: Architecture) -> None:
-    """For a dialect that was asked for by name."""
+    """Warns if transformers would silently misread the dialect that the caller asked for."""
     is_refused = to != COMPRESSED_TENSORS and (to != MODELOPT or architecture.refuses_modelopt)
     if architecture.misread and not is_refused:
         has_experts = any(m.format == NVFP4.name and experts.parse(m.name) for m in matrices)

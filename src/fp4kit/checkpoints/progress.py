@@ -1,4 +1,4 @@
-"""How a long job shows its progress: it passes its items through a function."""
+"""A long job shows its progress by passing its items through a function of this type."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

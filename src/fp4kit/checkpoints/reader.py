@@ -36,7 +36,8 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.config = folder, configs.read_config(folder)
+        self.folder = folder
+        self.config = configs.read_config(folder)
         self.weights = weights_file(folder, self.config)
         self.config.pop(NAMED_WEIGHTS, None)
         self.shards = Shards(folder, self.weights)
@@ -62,7 +63,7 @@ class Checkpoint:
                 self._classify(key).append(key)
 
     def owner(self, key: str) -> Matrix | None:
-        """The quantized matrix that a tensor is named after, or the first of such a stack."""
+        """Returns the quantized matrix that a tensor is named after, or the first one of such a stack."""
         module, _, last = key.rpartition(".")
         projection, suffix, _ = last.partition("_proj")
         names = [module, f"{module}.0.{projection}{suffix}"] if suffix else [module]
@@ -70,8 +71,10 @@ class Checkpoint:
         return next((self._holders[place] for place in places if place in self._holders), None)
 
     def dense_matrix(self, key: str, transposed: bool = False, expert: int | None = None) -> Matrix:
-        """One of `tensors`, or one expert of it, seen as [N, K]."""
-        shards, index, name = self.shards, () if expert is None else (expert,), key.removesuffix(".weight")
+        """Wraps one of `tensors`, or one expert of it, as a matrix of [N, K]."""
+        shards = self.shards
+        index = () if expert is None else (expert,)
+        name = key.removesuffix(".weight")
         *stack, n, k = shards[key].shape
         check_limit(f"{shards[key].file}: {key}", max(stack, default=1), "experts", limits.EXPERTS)
         n, k = (k, n) if transposed else (n, k)
@@ -92,8 +95,10 @@ class Checkpoint:
         )
 
     def _classify(self, key: str) -> list[str]:
-        """Raises for a tensor without which the model would be wrong."""
-        shards, stored, last = self.shards, self.shards[key], key.rpartition(".")[2]
+        """Returns the list that a tensor belongs in, or raises if ignoring it would make the model wrong."""
+        shards = self.shards
+        stored = self.shards[key]
+        last = key.rpartition(".")[2]
         owner = self.owner(key)
         is_unused = fp8_scales.is_unused(key) or (owner and last in ("input_scale", "output_scale"))
         if (owner or is_unused) and last.endswith("zero_point") and _is_zero(shards.read(key)):
@@ -119,7 +124,7 @@ def _is_zero(tensor: torch.Tensor) -> bool:
 
 
 def _holders(matrices: list[Matrix]) -> dict[str | experts.ExpertName, Matrix]:
-    """Refuses two matrices for one place, of which a writer would keep only one."""
+    """Maps each layer or expert projection to its matrix. It refuses two, as a writer would keep only one."""
     holders: dict[str | experts.ExpertName, Matrix] = {}
     for matrix in matrices:
         places = experts.places(matrix.name)

@@ -1,4 +1,4 @@
-"""The bias and the activation scale that are stored beside weights of any format."""
+"""Reads the bias and the activation scale that are stored beside weights of any format."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def bias_reader(
 
 
 def check_one_float_each(shards: Shards, key: str, matrices: int) -> None:
-    """Or one for all."""
+    """Checks that a scale holds one float for each matrix, or one for all of them."""
     if shards[key].dtype not in FLOATS or shards[key].size not in (1, matrices):
         raise shards.fault(key, f"must be one float for each matrix, got {shards[key]}")
 
@@ -29,7 +29,10 @@ def one_float(shards: Shards, key: str, expert: int = 0) -> torch.Tensor:
 
 
 def activation_scale(shards: Shards, key: str, expert: int = 0, *, divides: bool = False) -> float | None:
-    """None for an expert that no token reached in calibration, which leaves zero, or its reciprocal."""
+    """Reads an activation scale, or returns None for an expert that no token reached in calibration.
+
+    Calibration leaves such an expert with a zero, or with the reciprocal of zero.
+    """
     stored = one_float(shards, key, expert)
     scale = float(stored.reciprocal() if divides and stored else stored)
     if not 0 <= scale < math.inf:

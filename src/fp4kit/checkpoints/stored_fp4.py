@@ -20,7 +20,7 @@ from .side_tensors import activation_scale, bias_reader, check_one_float_each, o
 
 @dataclass(frozen=True)
 class StoredFP4:
-    """The keys of one FP4 weight: a matrix, or a stack with one for each expert. Some may be absent."""
+    """The keys of one FP4 weight, which is a matrix or a stack of experts. Some keys may be absent."""
 
     shards: Shards
     name: str
@@ -30,18 +30,19 @@ class StoredFP4:
     activation_scale: str = ""
     bias: str = ""
     global_scale_is_optional: bool = False
-    divides: bool = False  # the two global scales are stored as their reciprocals
-    transposed: bool = False  # [E, K/2, N]
-    blocked: bool = False  # codes [E, N, K/32, 16]
-    swizzled: bool = False  # the scales are in cuBLAS's layout
+    divides: bool = False  # The two global scales are stored as their reciprocals.
+    transposed: bool = False  # The codes are [E, K/2, N].
+    blocked: bool = False  # The codes are [E, N, K/32, 16].
+    swizzled: bool = False  # The scales are in cuBLAS's layout.
 
     @property
     def count(self) -> int:
-        """Of its matrices."""
+        """The number of matrices that it holds."""
         return math.prod(self._shape(self._format())[:-2])
 
     def matrices(self) -> Iterator[Matrix]:
-        shards, format = self.shards, self._format()
+        shards = self.shards
+        format = self._format()
         *stack, n, k = self._shape(format)
         numbers = [self.global_scale, self.activation_scale] if format is NVFP4 else []
         present = tuple(key for key in (self.codes, self.scales, self.bias, *numbers) if key in shards)
@@ -72,7 +73,8 @@ class StoredFP4:
             raise shards.fault(self.codes, f"is {shards[self.codes]}, so it does not hold FP4 codes")
         if self.scales not in shards:
             raise shards.fault(self.codes, f"has no block scales: {self.scales} is missing")
-        dtype, has_global_scale = shards[self.scales].dtype, self.global_scale in shards
+        dtype = shards[self.scales].dtype
+        has_global_scale = self.global_scale in shards
         if dtype not in ("F8_E4M3", "F8_E8M0", "U8"):
             raise shards.fault(self.scales, f"must hold E4M3 or E8M0 scales, got {shards[self.scales]}")
         if dtype == "F8_E4M3" and not has_global_scale and not self.global_scale_is_optional:
@@ -108,13 +110,15 @@ class StoredFP4:
 class _Reader:
     stored: StoredFP4
     format: Format
-    index: tuple[int, ...]  # of the expert in a stack
+    index: tuple[int, ...]  # This is the expert's index in a stack, or empty for a single matrix.
     n: int
     k: int
 
     def read(self, rows: slice, columns: slice) -> FP4Tensor:
-        stored, shards = self.stored, self.stored.shards
-        scales, global_scale = self._scales(rows, columns), self._global_scale()
+        stored = self.stored
+        shards = self.stored.shards
+        scales = self._scales(rows, columns)
+        global_scale = self._global_scale()
         if nans := int(_is_nan(scales, self.format).sum()):
             raise shards.fault(stored.scales, f"holds NaN, in {nans} of its scales")
         if global_scale is not None and not 0 < global_scale < math.inf:

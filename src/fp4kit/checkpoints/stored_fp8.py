@@ -1,4 +1,4 @@
-"""The FP8 layers of a mixed checkpoint. Every dialect names their tensors alike."""
+"""Finds the FP8 layers of a mixed checkpoint. Every dialect names their tensors alike."""
 
 import math
 from collections.abc import Iterator
@@ -11,14 +11,14 @@ from .files.shards import FLOATS, Shards
 from .matrix import Matrix
 from .side_tensors import activation_scale, bias_reader, check_one_float_each
 
-# By what a scale covers.
+# The FP8 formats are named by the weights that one scale covers.
 PER_TENSOR, PER_ROW, PER_BLOCK = "fp8", "fp8-row", "fp8-block"
-BLOCK = 128, 128  # of PER_BLOCK; others are read, but not written
+BLOCK = 128, 128  # This is PER_BLOCK's shape. Other shapes are read, but not written.
 
 
 @dataclass(frozen=True)
 class FP8Matrix(Matrix):
-    """`read` expands it to float32. `stored` gives its values and scales, for a conversion."""
+    """An FP8 matrix. `read` expands it to float32, and `stored` returns its values and scales as they are."""
 
     stored: Any = None
 
@@ -31,8 +31,10 @@ def find(shards: Shards, declared_blocks: list[tuple[int, int]]) -> Iterator[Mat
 
 
 def _matrix(shards: Shards, name: str, blocks: list[tuple[int, int]]) -> Matrix:
-    key, bias, input_key = f"{name}.weight", f"{name}.bias", f"{name}.input_scale"
-    # Despite its name, the second multiplies too.
+    key = f"{name}.weight"
+    bias = f"{name}.bias"
+    input_key = f"{name}.input_scale"
+    # Despite its name, `weight_scale_inv` is a multiplier too.
     scale_key = next((option for option in (f"{key}_scale", f"{key}_scale_inv") if option in shards), None)
     if scale_key is None:
         raise shards.fault(key, f"is FP8 with no scale: {key}_scale is missing")
@@ -47,7 +49,8 @@ def _matrix(shards: Shards, name: str, blocks: list[tuple[int, int]]) -> Matrix:
         return values.view(grid)
 
     def read(rows: slice, columns: slice) -> torch.Tensor:
-        down, across = torch.arange(n)[rows] // block[0], torch.arange(k)[columns] // block[1]
+        down = torch.arange(n)[rows] // block[0]
+        across = torch.arange(k)[columns] // block[1]
         factors = scales()[down]
         return shards.read(key, rows, columns).float().mul_(factors if grid[1] == 1 else factors[:, across])
 
@@ -73,7 +76,7 @@ def _matrix(shards: Shards, name: str, blocks: list[tuple[int, int]]) -> Matrix:
 def _grid(
     shards: Shards, key: str, n: int, k: int, blocks: list[tuple[int, int]]
 ) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The scales as a matrix, and the weights that each one covers."""
+    """Returns the shape of the scales as a matrix, and the shape of the block that each scale covers."""
     stored = shards[key]
     shape = stored.shape
     if stored.size == 1 or shape == (n,):

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and which of its scales look wrong."""
+"""Lists what a checkpoint holds, and which of its scales look wrong."""
 
 import math
 from collections import Counter
@@ -13,7 +13,7 @@ from .matrix import Matrix
 from .progress import Progress
 from .reader import Checkpoint
 
-# Trained weights lie far inside these. A global scale that is stored inverted lands far outside.
+# Trained weights lie far inside these bounds. With an inverted global scale, they land far outside.
 _PLAUSIBLE_LARGEST_WEIGHT = 1e-6, 1e4
 _SUSPICIOUS_SHARE = 0.25
 _E4M3_SMALLEST_NORMAL_BYTE, _E4M3_MAX_BYTE = 0x08, 0x7E
@@ -21,7 +21,7 @@ _E4M3_SMALLEST_NORMAL_BYTE, _E4M3_MAX_BYTE = 0x08, 0x7E
 
 class Entry(NamedTuple):
     name: str
-    kind: str  # a format or a dtype
+    kind: str  # This is a quantized format, or else a dtype.
     shape: tuple[int, ...]
     bytes: float
 
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 class Finding(NamedTuple):
     name: str
     problem: str
-    is_fault: bool  # it cannot be loaded
+    is_fault: bool  # The checkpoint cannot be loaded.
 
 
 class Survey(NamedTuple):
@@ -39,7 +39,8 @@ class Survey(NamedTuple):
 
 
 def of_checkpoint(checkpoint: Checkpoint, progress: Progress) -> Survey:
-    shards, matrices = checkpoint.shards, list(checkpoint.matrices.values())
+    shards = checkpoint.shards
+    matrices = list(checkpoint.matrices.values())
     sharers = Counter(key for matrix in matrices for key in matrix.keys)
     entries = [
         Entry(m.name, str(m.format), m.shape, sum(shards[key].bytes / sharers[key] for key in m.keys))
@@ -69,7 +70,7 @@ def of_checkpoint(checkpoint: Checkpoint, progress: Progress) -> Survey:
 def _findings(matrix: Matrix) -> Iterator[Finding]:
     try:
         if matrix.stored_scales is None:
-            matrix.read(slice(1), slice(1))  # checks FP8's scales
+            matrix.read(slice(1), slice(1))  # Reading one element checks an FP8 matrix's scales.
         else:
             yield from scale_findings(matrix.name, str(matrix.format), *matrix.stored_scales())
     except CheckpointError as error:
@@ -80,10 +81,8 @@ def scale_findings(
     name: str, format: str, scales: torch.Tensor, global_scale: float | None
 ) -> Iterator[Finding]:
     counts = torch.bincount(scales.view(torch.uint8).flatten(), minlength=256)
-    values, total = (
-        torch.arange(256, dtype=torch.uint8).view(FORMATS[format].scale_dtype).double(),
-        scales.numel(),
-    )
+    values = torch.arange(256, dtype=torch.uint8).view(FORMATS[format].scale_dtype).double()
+    total = scales.numel()
     if nans := int(counts[values.isnan()].sum()):
         yield Finding(name, f"{nans} of its {total} block scales are NaN", True)
     if global_scale is not None and not 0 < global_scale < math.inf:

@@ -26,10 +26,11 @@ def dropped(model: Model, checkpoint: Checkpoint) -> Model:
 
 
 def converted(model: Model, checkpoint: Checkpoint, to: str) -> Model:
-    """With these scales named and declared as that dialect does. Any that it has no name for keep theirs."""
-    shards, writer = checkpoint.shards, dialects.WRITABLE[to].writer
+    """Renames and declares these scales as the target dialect does. Those that it lacks keep their names."""
+    shards = checkpoint.shards
+    writer = dialects.WRITABLE[to].writer
     assert writer is not None
-    # A writer of matrices writes their activation scales too.
+    # A dialect that writes single matrices also writes their activation scales.
     inputs = {m.name: key for m in model.matrices if writer.matrix and (key := _fp8_input_key(shards, m))}
     matrices = [
         replace(m, activation_scale=activation_scale(shards, inputs[m.name])) if m.name in inputs else m
@@ -55,7 +56,7 @@ def converted(model: Model, checkpoint: Checkpoint, to: str) -> Model:
 
 
 def _fp8_input_key(shards: Shards, matrix: Matrix) -> str | None:
-    """Of an MXFP4 matrix that was calibrated for FP8 activations, alone or in a stack."""
+    """Returns the key of an MXFP4 matrix's FP8 activation scale, which may be its own or its stack's."""
     if matrix.format == MXFP4.name:
         for key in f"{matrix.name}.input_scale", f"{matrix.keys[0]}_input_scale":
             if key in shards and shards[key].size == 1 and shards[key].dtype in FLOATS:
@@ -64,8 +65,9 @@ def _fp8_input_key(shards: Shards, matrix: Matrix) -> str | None:
 
 
 def _kv_scales(checkpoint: Checkpoint, to: str, writer: Writer) -> dict[str, tuple[str, LazyTensor]]:
-    """For each scale of a declared KV cache: its new key, and its tensor."""
-    shards, kv_cache = checkpoint.shards, checkpoint.declared.kv_cache
+    """Maps the key of each scale of a declared KV cache to its new key and its tensor."""
+    shards = checkpoint.shards
+    kv_cache = checkpoint.declared.kv_cache
     if kv_cache is None:
         return {}
     is_own = to == checkpoint.declared.producer
@@ -73,7 +75,8 @@ def _kv_scales(checkpoint: Checkpoint, to: str, writer: Writer) -> dict[str, tup
         raise CheckpointError(
             f"{checkpoint.folder}: {to} cannot declare its {kv_cache.kind} KV cache; {_ADVICE}"
         )
-    modules, shape = {key.rpartition(".")[0] for key in shards}, (1,) if writer.scalars_are_vectors else ()
+    modules = {key.rpartition(".")[0] for key in shards}
+    shape = (1,) if writer.scalars_are_vectors else ()
     names = {key: fp8_scales.renamed_kv_scale(key, modules, writer.kv_scale) for key in checkpoint.unused}
     return {
         key: (key, LazyTensor(shards[key].shape, partial(shards.read, key)))

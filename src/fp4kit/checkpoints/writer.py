@@ -34,7 +34,7 @@ class LazyTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    """All that is written. An MXFP4 matrix with an activation scale takes FP8 activations."""
+    """Everything that is written. An MXFP4 matrix with an activation scale takes FP8 activations."""
 
     config: dict[str, Any]
     matrices: Sequence[Matrix]
@@ -47,9 +47,10 @@ class Model:
 def write(
     model: Model, folder: Path, to: str | None, shard_bytes: int = MAX_SHARD_BYTES, progress: Progress = iter
 ) -> str:
-    """Returns the dialect's name."""
-    model_type, architecture = str(model.config.get("model_type")), model.architecture
-    global_scales: dict[str, float] = {}  # They are known only once each matrix has been read.
+    """Writes the config and the shards into the folder, and returns the name of the dialect."""
+    model_type = str(model.config.get("model_type"))
+    architecture = model.architecture
+    global_scales: dict[str, float] = {}  # The global scales are known only once each matrix has been read.
     matrices = list(model.matrices)
     if model_type in STACKED_MODELS:
         matrices = list(experts.unfused(matrices, STACKED_MODELS[model_type]))
@@ -102,7 +103,10 @@ def _check_holds(to: str, writer: Writer, items: Sequence[Matrix | Stack], model
 
 
 def _storable(matrix: Matrix, global_scales: dict[str, float]) -> Matrix:
-    """Every dialect has one global scale for an NVFP4 matrix, and none for MXFP4. Reading records it."""
+    """Wraps a matrix so that reading it checks its global scale, and records that in `global_scales`.
+
+    Every dialect has one global scale for an NVFP4 matrix, and none for MXFP4.
+    """
 
     def read(rows: slice, columns: slice) -> FP4Tensor:
         q: FP4Tensor = matrix.read(rows, columns)
@@ -117,7 +121,7 @@ def _storable(matrix: Matrix, global_scales: dict[str, float]) -> Matrix:
 
 
 def _dense_matrices(model: Model) -> dict[str, int]:
-    """Each one's number of inputs."""
+    """Maps the name of each dense matrix to its K."""
     weights = (key for key in model.tensors if key.endswith(".weight"))
     shapes = {key.removesuffix(".weight"): model.tensors[key].shape for key in weights}
     shapes |= {matrix.name: matrix.shape for matrix in model.matrices if matrix.format is None}
@@ -132,7 +136,7 @@ def _contents(model: Model, matrices: Sequence[Matrix], dense: Mapping[str, int]
     if not schemes:
         raise CheckpointError("there are no FP4 layers to write")
     quantized = {name for names in schemes.values() for name in names}
-    head = {"lm_head"} - quantized  # A tied one has no tensor.
+    head = {"lm_head"} - quantized  # A tied output layer has no tensor, but must be listed.
     return Contents(
         dict(sorted(schemes.items(), key=lambda scheme: -len(scheme[1]))),
         sorted({*dense, *head, *model.architecture.dense_linears}),

@@ -1,1 +1,1 @@
-"""Where fp4kit meets other libraries' model code."""
+"""Connects fp4kit to other libraries' model code."""

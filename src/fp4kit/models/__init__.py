@@ -1,1 +1,1 @@
-"""Puts FP4 layers into models, and takes them out again."""
+"""Puts FP4 layers into models, and exports their weights again."""

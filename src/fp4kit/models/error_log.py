@@ -1,4 +1,4 @@
-"""How far quantizing moved each layer's weights."""
+"""Records the quantization error of each layer's weights."""
 
 import math
 from collections import defaultdict
@@ -13,13 +13,15 @@ _PANEL_ELEMENTS = 1 << 17
 
 
 class ErrorLog:
-    """The experts of a layer count together, by projection."""
+    """Collects relative errors. All experts of a layer count together, for each projection."""
 
     def __init__(self) -> None:
-        self._squares: dict[str, tuple[float, float]] = {}  # of the error, and of the weights
+        # Each pair has the sum of squared errors and the sum of squared weights.
+        self._squares: dict[str, tuple[float, float]] = {}
 
     def record(self, name: str, dense: torch.Tensor, q: FP4Tensor) -> None:
-        sums, step = dense.new_zeros(2, dtype=torch.float64), max(_PANEL_ELEMENTS // dense.shape[1], 1)
+        sums = dense.new_zeros(2, dtype=torch.float64)
+        step = max(_PANEL_ELEMENTS // dense.shape[1], 1)
         for start in range(0, len(dense), step):
             rows = dense[start : start + step].double()
             sums[0] += (dequantize(q[start : start + step]) - rows).square().sum()

@@ -1,4 +1,4 @@
-"""The layers that stay dense unless they are asked for."""
+"""Finds the layers that stay dense unless the caller asks for them."""
 
 import re
 from collections import Counter
@@ -9,28 +9,30 @@ import torch
 
 from ..checkpoints.other_readers import TOWER
 
-_HEADS = "score", "classifier", "pre_classifier", "qa_outputs"  # of transformers' other tasks
+# transformers' heads for other tasks have these names.
+_HEADS = "score", "classifier", "pre_classifier", "qa_outputs"
 _ADAPTERS = "lora_A", "lora_B"
 _ROUTERS = "gate", "router", "shared_expert_gate"
 # RWKV rescales these weights in place before inference, and FP4 weights cannot be written.
 _WRITTEN = ("RwkvSelfAttention", "output"), ("RwkvFeedForward", "value")
 
-# Modules that vLLM or SGLang builds dense in some model: the indexers and compressors of sparse attention,
+# vLLM or SGLang builds these modules dense in some model: the indexers and compressors of sparse attention,
 # the mixers of several residual streams, and the poolers and heads of text encoders.
 _DENSE_IN_SERVERS = re.compile(
     r"(^|\.)(indexer|compressor|altup|input_mix_weight_\w+|block_inject_weight|pooler)(\.|$)"
     r"|^(cls\.predictions|head\.dense)(\.|$)"
 )
-# The same, in one architecture. Both servers load gpt-oss in its own format, which holds only the experts.
+# They build these dense in one architecture. Both load gpt-oss in its own format, where only experts are FP4.
 _DENSE_IN_SERVERS_OF = {
-    "bloom": re.compile(r"\.query_key_value$"),  # vLLM regroups its rows by head, which fails for a scale
+    # vLLM reorders this layer's rows by head, which fails for a scale.
+    "bloom": re.compile(r"\.query_key_value$"),
     "gpt_oss": re.compile(r"\.self_attn\."),
     "mistral_large4": re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|kv_b_proj)$"),
 }
 
 
 def sensitive(model: Any) -> set[str]:
-    """Output layers, routers, adapters, and layers whose weight another module keeps or writes to."""
+    """Finds output layers, routers, adapters, and layers whose weight another module shares or writes to."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     # While `from_pretrained` builds a model, its ties are only declared.
@@ -49,7 +51,7 @@ def sensitive(model: Any) -> set[str]:
 
 
 def dense_in_servers(model: torch.nn.Module) -> set[str]:
-    """The modules of transformers' models that servers would build dense, whatever a checkpoint holds."""
+    """Finds the modules of transformers' models that servers build dense, whatever a checkpoint holds."""
     found = set()
     for prefix, owner in transformers_models(model):
         own_rule = _DENSE_IN_SERVERS_OF.get(owner.config.get_text_config().model_type)
@@ -61,7 +63,7 @@ def dense_in_servers(model: torch.nn.Module) -> set[str]:
 
 
 def transformers_models(model: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The outermost ones, each after the prefix of its paths. This does not import transformers."""
+    """Yields each outermost transformers model with its prefix, without importing the library."""
     if any(
         base.__name__ == "PreTrainedModel" and base.__module__.startswith("transformers.")
         for base in type(model).__mro__
@@ -73,8 +75,12 @@ def transformers_models(model: torch.nn.Module, prefix: str = "") -> Iterator[tu
 
 
 def _outside_the_language_model(model: Any) -> set[str]:
-    """The towers and projectors of a multimodal language model. Other models, such as CLIP, have none."""
-    modules, config = dict(model.named_modules()), model.config
+    """Finds the towers and projectors of a multimodal language model.
+
+    Other models, such as CLIP, have none.
+    """
+    modules = dict(model.named_modules())
+    config = model.config
     text = config.get_text_config()
     inner = [path for path in modules if path.rpartition(".")[2] in ("language_model", "llm")]
     if not inner and model.can_generate() and text is not config and not config.is_encoder_decoder:

@@ -1,4 +1,4 @@
-"""Sees a module in memory, dense or FP4, as a layer of matrices."""
+"""Exports a module in memory, dense or FP4, as a `Layer` of lazily read matrices."""
 
 from typing import Any
 
@@ -20,7 +20,8 @@ def dense_layer(name: str, module: Any, spec: LayerSpec) -> Layer:
         return LinearLayer(_dense(name, module.weight.T if spec.transposed else module.weight, module.bias))
 
     def stack(role: str) -> list[Matrix]:
-        weights, biases = getattr(module, f"{role}_proj"), getattr(module, f"{role}_proj_bias", None)
+        weights = getattr(module, f"{role}_proj")
+        biases = getattr(module, f"{role}_proj_bias", None)
         weights = weights.mT if spec.transposed else weights
         return [
             _dense(
@@ -38,7 +39,7 @@ def dense_layer(name: str, module: Any, spec: LayerSpec) -> Layer:
 
 
 def fp4_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """The outermost ones, as general experts may hold linear layers."""
+    """Returns the outermost FP4 modules by path. Those inside `GeneralExperts` are not listed."""
     found: dict[str, torch.nn.Module] = {}
     inner: set[torch.nn.Module] = set()
     for path, module in model.named_modules():
@@ -79,7 +80,8 @@ def _linear(name: str, layer: Any) -> Matrix:
 
 def _stack(name: str, role: str, module: Any, prefix: str) -> list[Matrix]:
     w = module._weights(prefix)
-    bias, scale = getattr(module, f"{prefix}bias"), getattr(module, f"{prefix}activation_scale")
+    bias = getattr(module, f"{prefix}bias")
+    scale = getattr(module, f"{prefix}activation_scale")
     return [
         _fp4(
             f"{name}.{expert}.{role}_proj",
@@ -95,7 +97,7 @@ def _fp4(name: str, w: FP4Tensor, bias: torch.Tensor | None, activation_scale: t
     n, k = w.shape
 
     def read(rows: slice, columns: slice) -> FP4Tensor:
-        """A copy, so that a part does not keep the whole alive."""
+        """Returns a copy, so that a shard does not keep the whole weight alive."""
         q = w._plain()[rows]
         codes, scales = (
             tensor.view(torch.uint8)[:, packed_columns(columns, k, size)].clone(

@@ -30,7 +30,7 @@ def replace_layers(
     specs = _replaceable(model, specs)
     layers = {path: dense_layer(path, model.get_submodule(path), spec) for path, spec in specs.items()}
     amax = GroupAmax(layers, scale_groups(model, layers, specs, stored_names, recipe.share_global_scales))
-    amax.measure_all()  # bad weights raise before anything has changed
+    amax.measure_all()  # Bad weights raise here, before anything has changed.
 
     aliases = module_swap.paths_by_id(model)
     for path in specs:
@@ -57,7 +57,7 @@ def _check_readable(path: str, module: torch.nn.Module) -> None:
 
 
 def _check_adapter(model: torch.nn.Module, path: str) -> None:
-    """PEFT's wrapper for `target_parameters` adds to the dense weight on each call."""
+    """Refuses a layer under PEFT's `target_parameters` wrapper, which adds to the dense weight."""
     parent, _, name = path.rpartition(".")
     if name == "base_layer" and hasattr(model.get_submodule(parent), "parameter_name"):
         raise ValueError(
@@ -67,7 +67,7 @@ def _check_adapter(model: torch.nn.Module, path: str) -> None:
 
 
 def _replaceable(model: torch.nn.Module, specs: Mapping[str, LayerSpec]) -> dict[str, LayerSpec]:
-    """Leaves out the layers that would behave differently as FP4 layers, and names them."""
+    """Leaves out the layers that would behave differently as FP4 layers, and warns of them."""
     kept = {path: why for path in specs if (why := module_swap.obstacle_to_quantizing(model, path))}
     if kept and len(kept) == len(specs):
         path, why = next(iter(kept.items()))

@@ -1,4 +1,4 @@
-"""A layer as matrices that are yet to be read, and the module that they make."""
+"""Describes a layer as lazily read matrices, and builds the module that holds them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from ..nn.linear import FP4Linear
 
 
 class Part(NamedTuple):
-    """What one rank holds: rows and columns of a linear layer, or some of the experts."""
+    """The part that one rank holds: rows and columns of a linear layer, or some of the experts."""
 
     rows: slice = ALL
     columns: slice = ALL
@@ -23,10 +23,10 @@ class Part(NamedTuple):
 
 
 class Target(NamedTuple):
-    """On the meta device nothing is read."""
+    """The device and options that a layer is built with. On the meta device, no weights are read."""
 
     device: torch.device
-    dtype: torch.dtype  # of biases, and of what is not FP4
+    dtype: torch.dtype  # Biases and dense weights get this dtype.
     activations: str | None = None
 
 
@@ -44,7 +44,8 @@ class LinearLayer:
         return LinearLayer(self.matrix.part(part.rows, part.columns))
 
     def build(self, target: Target) -> torch.nn.Linear:
-        matrix, bias = self.matrix, _biases([self.matrix], target)
+        matrix = self.matrix
+        bias = _biases([self.matrix], target)
         bias = None if bias is None else bias.squeeze(0)
         is_meta = target.device.type == "meta"
         if not matrix.is_fp4:
@@ -63,7 +64,8 @@ class LinearLayer:
 
 @dataclass(frozen=True)
 class ExpertsLayer:
-    projections: dict[str, list[Matrix]]  # each expert's "gate", if there is one, "up" and "down"
+    # The keys are "gate", if there is one, "up" and "down". Each list has one matrix for each expert.
+    projections: dict[str, list[Matrix]]
     gating: dict[str, Any] | None
     activation: torch.nn.Module | None
     routed: bool = True
@@ -124,7 +126,8 @@ def _stack_module(matrices: list[Matrix], target: Target) -> FP4Stack | MixedSta
 
 
 def _blank(matrix: Matrix, stack: tuple[int, ...], device: torch.device) -> FP4Tensor:
-    (n, k), format = matrix.shape, FORMATS[str(matrix.format)]
+    n, k = matrix.shape
+    format = FORMATS[str(matrix.format)]
     codes, scales = (
         torch.empty(*stack, n, k // size, dtype=torch.uint8, device=device) for size in (2, format.block)
     )
@@ -134,14 +137,15 @@ def _blank(matrix: Matrix, stack: tuple[int, ...], device: torch.device) -> FP4T
 
 
 def _stack(matrices: list[Matrix], target: Target) -> FP4Tensor:
-    """Filled an expert at a time, so that nothing is held twice."""
+    """Stacks the experts one at a time, so that the weights are never held twice."""
     stack = _blank(matrices[0], (len(matrices),), target.device)
     if target.device.type == "meta":
         return stack
     global_scales = []
     for expert, matrix in enumerate(matrices):
         q = matrix.whole().to(target.device)
-        stack.codes[expert], stack.scales[expert] = q.codes.view(torch.uint8), q.scales.view(torch.uint8)
+        stack.codes[expert] = q.codes.view(torch.uint8)
+        stack.scales[expert] = q.scales.view(torch.uint8)
         global_scales += [] if q.global_scale is None else [q.global_scale.view(-1)]
     stack.global_scale = torch.stack(torch.broadcast_tensors(*global_scales)) if global_scales else None
     return stack

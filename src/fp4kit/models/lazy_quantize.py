@@ -15,11 +15,12 @@ from ..ops.functional import quantize
 from .layers import Layer
 from .recipe import Recipe
 
-Observer = Callable[[str, torch.Tensor, FP4Tensor], None]  # takes a name, the weights and what they became
+# An observer takes a matrix's name, its dense weights and its quantized weights.
+Observer = Callable[[str, torch.Tensor, FP4Tensor], None]
 
 
 class GroupAmax:
-    """The largest weight of each group of matrices that share a global scale, found when first asked for."""
+    """The largest magnitude in each group of matrices that share a global scale, measured on first use."""
 
     def __init__(self, layers: Mapping[str, Layer], group_of: Mapping[str, str]) -> None:
         self._group_of = group_of
@@ -30,9 +31,12 @@ class GroupAmax:
                 self._unmeasured[self._group_of[matrix.name]].append(matrix)
 
     def largest(self, name: str, whole: torch.Tensor | None = None) -> float:
-        """Raises if a weight of its group is not finite. `whole` is that matrix, if it is read already."""
+        """Returns the amax of the matrix's group, and raises if that is not finite.
+
+        `whole` is the matrix's weights, if the caller has read them already.
+        """
         if (group := self._group_of[name]) not in self._largest:
-            # Popped, so that the dense weights can be freed.
+            # The group is popped, so that its dense weights can be freed.
             self._largest[group] = max(
                 _measure(m, whole if whole is not None and m.name == name else m.whole())
                 for m in self._unmeasured.pop(group)

@@ -1,4 +1,4 @@
-"""Tells which modules of a dense model are products that an FP4 module can stand for."""
+"""Recognizes the modules of a dense model that an FP4 module can replace, and describes each in a spec."""
 
 import functools
 import itertools
@@ -19,8 +19,10 @@ _FLAGS = "has_gate", "has_bias", "is_transposed"
 
 @dataclass(frozen=True)
 class LinearSpec:
+    """A dense linear layer."""
+
     shape: tuple[int, int]  # [N, K]
-    transposed: bool  # its own weight is [K, N]
+    transposed: bool  # The dense module's weight is [K, N].
     biased: bool
 
 
@@ -29,13 +31,14 @@ class ExpertsSpec:
     """transformers' experts, which hold each projection as one 3-D parameter."""
 
     count: int
-    shapes: dict[str, tuple[int, int]]  # [N, K] of "gate", if there is one, "up" and "down"
+    shapes: dict[str, tuple[int, int]]  # These are [N, K], for "gate", if there is one, "up" and "down".
     transposed: bool
     interleaved: bool
     biased: bool
-    routed: bool  # it is called with ids and weights
+    routed: bool  # The module is called with top-k ids and weights.
     activation: torch.nn.Module
-    gating: dict[str, Any] | None  # the arguments with which `moe` has that activation, if it can
+    # These arguments give `moe` the same activation. It is None if no arguments do.
+    gating: dict[str, Any] | None
 
 
 LayerSpec = LinearSpec | ExpertsSpec
@@ -45,7 +48,8 @@ def layer_spec(module: torch.nn.Module) -> LayerSpec | None:
     kind = type(module)
     if isinstance(module, FP4Linear):
         return None
-    # Other subclasses do more than multiply, and nn.MultiheadAttention never calls its own.
+    # Subclasses with another `forward` do more than multiply, and nn.MultiheadAttention never calls its
+    # output projection.
     plain = kind.forward is torch.nn.Linear.forward and kind.__name__ != "NonDynamicallyQuantizableLinear"
     transposed = is_transposed_linear(module)
     if plain or transposed or kind.__name__ == "FalconLinear":
@@ -67,7 +71,7 @@ def _experts_spec(module: Any) -> ExpertsSpec | None:
     if routed and not all(hasattr(module, flag) for flag in _FLAGS):
         return None
     if any(name.startswith("has_") and name not in _FLAGS and on for name, on in vars(module).items()):
-        return None  # it has a further step, such as a norm, which may have no weights to give it away
+        return None  # It has a further step, such as a norm, which may have no weights that reveal it.
     gated, biased, transposed, concatenated = (
         (module.has_gate, module.has_bias, module.is_transposed, module.is_concatenated)
         if routed
@@ -79,18 +83,22 @@ def _experts_spec(module: Any) -> ExpertsSpec | None:
     count, hidden, inner = (module.down_proj.mT if transposed else module.down_proj).shape
     k = getattr(module, names[0]).shape[1 if transposed else 2]
     shapes = dict.fromkeys(("gate", "up") if gated else ("up",), (inner, k)) | {"down": (hidden, inner)}
-    activation, gating = Activation(module), _gating(module) if gated and routed else None
+    activation = Activation(module)
+    gating = _gating(module) if gated and routed else None
     return ExpertsSpec(count, shapes, transposed, not concatenated, biased, routed, activation, gating)
 
 
 def _gating(module: torch.nn.Module) -> dict[str, Any] | None:
-    """Found by trying it on inputs from tiny to huge, as each architecture spells it differently."""
+    """Finds the `moe` arguments that match the activation on inputs from tiny to huge.
+
+    The check is numeric because each architecture spells its activation differently.
+    """
     activation: Any = Activation(module)
     if any(
         method.is_replaced() for method in (activation.dense_apply_gate, *activation.child_forwards.values())
     ):
         return None
-    # Hooks must not see this self_test. The FP4 experts look for them on each call.
+    # Hooks must not see these test inputs. The FP4 experts look for hooks on each call.
     for name, child in module.named_children():
         vars(activation.bare)[name] = functools.partial(type(child).forward, child)
     sizes = torch.logspace(-3, 5, 49, dtype=torch.float64, device="cpu")

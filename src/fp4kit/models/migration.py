@@ -1,4 +1,4 @@
-"""Loads a state that release 0.1.0 stored, whose defaults quantized more layers, and gpt-oss to NVFP4."""
+"""Loads the state dicts of release 0.1.0, which by default quantized more layers, and gpt-oss to NVFP4."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,14 +15,14 @@ from .matching import LinearSpec, layer_spec
 
 
 def accept_old_states(model: torch.nn.Module, activations: str | None) -> None:
-    """For a model that has just been quantized."""
+    """Lets a model that has just been quantized load such a state."""
     if "_fp4_activations" not in vars(model):
         model.register_load_state_dict_pre_hook(_match_state)  # type: ignore[no-untyped-call, unused-ignore]
     vars(model)["_fp4_activations"] = activations
 
 
 def _match_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Puts in blank FP4 layers where the state has them, before torch loads it into the model's children."""
+    """Puts blank FP4 layers where the state has them, before torch loads it into the model's children."""
     layers: dict[str, Layer] = {}
     for path, module in model.named_modules():
         if f"{prefix}{path}.codes" in state and isinstance(spec := layer_spec(module), LinearSpec):
@@ -44,8 +44,9 @@ def _match_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> Non
 
 
 def _format(state: dict[str, Any], prefix: str, k: int) -> str | None:
-    """Of FP4 weights with so many inputs, if the state has them whole, since a blank must be filled."""
-    scales, has_global_scale = state.get(f"{prefix}scales"), f"{prefix}global_scale" in state
+    """Returns the format of stored weights with K inputs, or None if their scales are missing or misfit."""
+    scales = state.get(f"{prefix}scales")
+    has_global_scale = f"{prefix}global_scale" in state
     format = NVFP4 if has_global_scale else MXFP4
     fits = isinstance(scales, torch.Tensor) and scales.shape[-1:] == (k // format.block,)
     return format.name if fits else None

@@ -16,19 +16,23 @@ from ..nn.general_experts import GeneralExperts, UnroutedExperts
 from ..nn.linear import FP4Linear
 from ..nn.overrides import HOOK_ATTRIBUTES, Method, has_hooks
 
-_FORWARDS = "forward", "_old_forward"  # accelerate keeps the one that it wraps under the second name
-_PEFT_TRAINS = {"modules_to_save", "prompt_encoder"}  # its names for whole modules that belong to an adapter
+_FORWARDS = "forward", "_old_forward"  # accelerate keeps the method that it wraps under the second name.
+# PEFT has these names for whole modules that belong to an adapter.
+_PEFT_TRAINS = {"modules_to_save", "prompt_encoder"}
 _FP4_TENSORS = "codes", "scales", "global_scale", "activation_scale", "bias"
 
 
 def inherit(path: str, old: Any, new: Any) -> None:
-    """The two share their dicts of hooks, so that a handle still removes its hook."""
+    """Gives the new layer the old one's hooks and attributes.
+
+    The two share their dicts of hooks, so that an existing handle still removes its hook.
+    """
     new.train(old.training)
     _inherit_biases(old, new)
     attributes = vars(new)
     attributes.update({name: vars(old)[name] for name in HOOK_ATTRIBUTES})
     for hook in new._load_state_dict_pre_hooks.values():
-        if isinstance(getattr(hook, "module", None), weakref.ref):  # torch passes this one to the hook
+        if isinstance(getattr(hook, "module", None), weakref.ref):  # torch passes this module to the hook.
             hook.module = weakref.ref(new)
     # Hooks may read attributes that were put on the layer.
     for name, value in vars(old).items():
@@ -47,7 +51,7 @@ def inherit(path: str, old: Any, new: Any) -> None:
 
 
 def obstacle_to_quantizing(model: torch.nn.Module, path: str) -> str | None:
-    """What the dense layer has that an FP4 layer would lose."""
+    """Describes what the dense layer has that an FP4 layer would lose, or returns None."""
     module = model.get_submodule(path)
     is_linear = "weight" in module._parameters
     # An FP4Linear runs a replacement of nn.Linear's own forward, but of no other class's.
@@ -68,7 +72,7 @@ def obstacle_to_quantizing(model: torch.nn.Module, path: str) -> str | None:
 
 
 def obstacles_to_sharding(model: torch.nn.Module, modules: Mapping[str, torch.nn.Module]) -> dict[str, str]:
-    """For each FP4 layer that has one, what a rank's part of it would lose."""
+    """Describes, by path, what an FP4 layer has that its shard would lose."""
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     found = {}
     for path, module in modules.items():
@@ -87,7 +91,7 @@ def obstacles_to_sharding(model: torch.nn.Module, modules: Mapping[str, torch.nn
 
 
 def paths_by_id(model: torch.nn.Module) -> dict[int, list[str]]:
-    """Not by the modules themselves, which would keep the old ones alive."""
+    """Lists every path of each module. The keys are ids, since modules as keys would stay alive."""
     paths = defaultdict(list)
     for path, module in model.named_modules(remove_duplicate=False):
         paths[id(module)].append(path)
@@ -95,12 +99,12 @@ def paths_by_id(model: torch.nn.Module) -> dict[int, list[str]]:
 
 
 def _inherit_biases(old: Any, new: torch.nn.Module) -> None:
-    """A linear layer keeps the very parameter if it can, since that may be tied or in an optimizer."""
+    """Keeps a linear layer's own bias parameter if it can, since that may be tied or in an optimizer."""
     is_linear = isinstance(new, FP4Linear) and old.bias is not None
     if is_linear and (old.bias.dtype, old.bias.shape) == (new.bias.dtype, new.bias.shape):
         new.bias = old.bias
         return
-    # Dense experts have one bias for gate and up, so a parameter that has no namesake goes by its role.
+    # Dense experts have one bias for gate and up, so a parameter with a new name is matched by its role.
     by_name = {name: p.requires_grad for name, p in old.named_parameters()}
     trained = {_role(name): p.requires_grad for name, p in old.named_parameters()}
     for name, parameter in new.named_parameters():
@@ -112,14 +116,14 @@ def _role(name: str) -> tuple[bool, bool]:
 
 
 def _has_own_forward(module: Any) -> bool:
-    """Such a function is bound to the old layer in ways that cannot be seen, except for accelerate's."""
+    """Finds a `forward` assigned to the instance. Only accelerate's can be bound to the new layer."""
     forward = module._old_forward if _has_accelerate_hook(module) else vars(module).get("forward")
     # When accelerate removes its hook, it leaves the class's own method on the instance.
     return forward is not None and forward != type(module).forward.__get__(module)
 
 
 def _holds(parent: torch.nn.Module, layer: torch.nn.Module) -> bool:
-    """Whether a `forward` that was assigned to the parent has captured the layer, and would keep it."""
+    """Returns whether a `forward` that was assigned to the parent has captured the layer itself."""
     forward = vars(parent).get("forward")
     held = []
     if isinstance(forward, functools.partial):
@@ -135,7 +139,7 @@ def _has_accelerate_hook(module: Any) -> bool:
 
 
 def _has_more_than_weights(module: torch.nn.Module) -> bool:
-    """Experts in several formats may have dense weights too, and all experts may have an activation."""
+    """Finds state that sharding would drop. Experts may have an activation, and mixed ones dense weights."""
     if isinstance(module, FP4Linear) and module._modules:
         return True
     names = (re.sub(r"^stacks\.\w+\.\d+\.weight$", "codes", name) for name in _tensor_names(module))

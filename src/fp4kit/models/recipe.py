@@ -20,6 +20,8 @@ from .matching import LayerSpec, LinearSpec, layer_spec
 
 @dataclass(frozen=True)
 class Recipe:
+    """The validated options of `quantize_model`."""
+
     format: str
     rule: str | None
     include: tuple[str, ...]
@@ -48,7 +50,7 @@ class Recipe:
         return Recipe(name, rule, included, excluded, activations, share_global_scales, format is None)
 
     def for_model(self, model: torch.nn.Module) -> "Recipe":
-        """Servers take gpt-oss's experts only in MXFP4, so that is its default, unless options need NVFP4."""
+        """Defaults gpt-oss to MXFP4, the only format that servers take, unless an option needs NVFP4."""
         kinds = {owner.config.model_type for _, owner in exclusions.transformers_models(model)}
         suits_mxfp4 = self.rule in (None, *MXFP4.rules) and self.activations != NVFP4.name
         if self.is_default_format and gpt_oss.MODEL_TYPE in kinds and suits_mxfp4:
@@ -56,7 +58,10 @@ class Recipe:
         return self
 
     def select(self, model: torch.nn.Module, unservable: Collection[str] = ()) -> dict[str, LayerSpec]:
-        """`unservable` names further layers that stay dense by default, since servers could not load them."""
+        """Returns the specs of the layers to quantize, by path.
+
+        `unservable` names further layers that stay dense by default, since servers could not load them.
+        """
         modules = dict(model.named_modules())
         for pattern in *self.include, *self.exclude:
             if not any(matches(path, pattern) for path in modules):
@@ -65,7 +70,8 @@ class Recipe:
         kept = self._kept_by_default(model, specs, {*exclusions.dense_in_servers(model), *unservable})
         block = max(FORMATS[name].block for name in (self.format, self.activations) if name)
         chosen: dict[str, LayerSpec] = {}
-        ragged, unknown = [], []
+        ragged = []
+        unknown = []
         for path, module in modules.items():
             if path in kept or not self._is_requested(path):
                 continue
@@ -83,14 +89,17 @@ class Recipe:
         return self.completed(model, chosen)
 
     def completed(self, model: torch.nn.Module, chosen: Mapping[str, LayerSpec]) -> dict[str, LayerSpec]:
-        """The chosen layers without those whose fused group cannot be whole. Raises for an idle pattern."""
+        """Drops each layer that servers fuse with one that stays dense.
+
+        Raises if a pattern selects nothing.
+        """
         done = fp4_modules(model)
         linears = {
             path: module.in_features
             for path, module in model.named_modules()
             if isinstance(module, torch.nn.Linear) and path not in done
         }
-        # A group that the caller's patterns cut is their choice, and saving names it.
+        # If the caller's own patterns split a group, that is their choice, and saving warns of it.
         broken: list[str] = []
         for group in fused_groups(linears) if any(exclusions.transformers_models(model)) else ():
             if any(path not in chosen and self._is_requested(path) for path in group):
@@ -115,7 +124,8 @@ class Recipe:
         usual = [
             path for path in (*specs, *fp4_modules(model)) if path not in servers and path not in sensitive
         ]
-        # A pattern such as "*" or "mlp" is taken to mean the usual layers alone.
+        # A pattern such as "*" or "mlp", which matches some ordinary layers, does not ask for those that
+        # servers build dense.
         aimed = [
             pattern
             for pattern in self.include

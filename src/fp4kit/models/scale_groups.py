@@ -23,7 +23,7 @@ def scale_groups(
     stored_names: Mapping[str, str],
     share_global_scales: bool,
 ) -> dict[str, str]:
-    """For each matrix, a name that it has in common with those that share its global scale."""
+    """Maps each matrix's name to the name of its group, whose members share a global scale."""
     matrices: dict[str, Matrix] = {}
     for path, layer in layers.items():
         if isinstance(layer, ExpertsLayer):
@@ -45,12 +45,15 @@ def scale_groups(
 
 
 def unwrapped(path: str) -> str:
-    """The name that a layer has once its adapter is unloaded."""
+    """Returns the name that a layer has once its adapter is unloaded."""
     return path.removesuffix(".base_layer")
 
 
 def _with_one_input(model: torch.nn.Module) -> Iterator[list[str]]:
-    """vLLM runs a model that it lacks on transformers' code, and fuses all layers that share an input."""
+    """Yields the groups of layers that are called with the same input.
+
+    vLLM fuses these when it has no code of its own for a model, and runs transformers' code.
+    """
     for prefix, owner in transformers_models(model):
         for path, module in owner.named_modules(prefix=prefix.removesuffix(".")):
             forwards = (vars(kind).get("forward") for kind in type(module).__mro__)
@@ -66,7 +69,7 @@ def _with_one_input(model: torch.nn.Module) -> Iterator[list[str]]:
 
 @functools.cache
 def _calls_by_argument(forward: Any) -> list[list[str]]:
-    """The members that are called as `self.member(x)` with the same `x`, until that is assigned again."""
+    """Groups the children that are called as `self.child(x)` with the same value of `x`."""
     try:
         # The `if` lets a method's source keep its indentation.
         tree = ast.parse(f"if True:\n{inspect.getsource(forward)}")

@@ -1,4 +1,4 @@
-"""Decides how each FP4 layer is cut among the ranks."""
+"""Decides how each FP4 layer is sharded among the ranks."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,10 +13,11 @@ from .layers import ExpertsLayer, Layer, LinearLayer, Part
 from .recipe import matches
 
 COLUMN, GATHERED, ROW, EXPERTS = STYLES = "column", "column-gather", "row", "experts"
-# Whole blocks of both formats. NVFP4's 16 would do, but a GPU's fast kernels need K in multiples of 32.
+# A shard is whole blocks of both formats. NVFP4's 16 would do, but fast GPU kernels need K in multiples of
+# 32.
 _UNIT = max(format.block for format in FORMATS.values())
 _ATTENTION = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
-# A model splits their results itself, which a rank cannot do with only some of them.
+# A model splits the results of these layers itself, which fails on one rank's part of them.
 _FUSED_PROJECTIONS = (
     "gate_up_proj",
     "qkv_proj",
@@ -29,6 +30,8 @@ _FUSED_PROJECTIONS = (
 
 
 class Partition(NamedTuple):
+    """One rank's share of a layer: the `span` of its `total` rows, columns or experts."""
+
     style: str
     span: slice
     total: int
@@ -41,7 +44,7 @@ class Partition(NamedTuple):
 
 
 class ShardPlanner(NamedTuple):
-    """Every rank makes the same decisions, and raises the same errors."""
+    """Plans this rank's partitions. Every rank makes the same decisions, and raises the same errors."""
 
     rank: int
     ranks: int
@@ -62,10 +65,10 @@ class ShardPlanner(NamedTuple):
         return partitions
 
     def automatic(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, Partition]:
-        """Pairs that need one sum where a module allows it, and else each layer on its own."""
+        """Makes the default plan: groups that need one all-reduce, and other layers on their own."""
         partitions = {}
         for path, layer in layers.items():
-            if path.endswith(".dt_proj"):  # Mamba reads its weight, rather than calling it
+            if path.endswith(".dt_proj"):  # Mamba reads this layer's weight, and never calls it.
                 continue
             if partition := self._partition(layer, GATHERED if isinstance(layer, LinearLayer) else EXPERTS):
                 partitions[path] = partition
@@ -74,7 +77,7 @@ class ShardPlanner(NamedTuple):
         return partitions
 
     def groups(self, model: torch.nn.Module, layers: Mapping[str, Layer]) -> dict[str, dict[str, Partition]]:
-        """The MLPs and attentions that can be columns and a row, each with the cuts of its layers."""
+        """Finds the MLPs and attentions that can be column- and then row-parallel, with their partitions."""
         groups = {}
         for path, module in model.named_modules():
             prefix = f"{path}." if path else ""
@@ -98,14 +101,14 @@ class ShardPlanner(NamedTuple):
     def _attention(
         self, module: Any, linears: Mapping[str, LinearLayer]
     ) -> Iterator[tuple[str, Partition | None]]:
-        """By heads, if the architecture says that they are independent, and nothing else in it is by head."""
+        """Shards by heads, if the architecture's own plan does so and no other tensor depends on the head."""
         config = getattr(module, "config", None)
         plan = getattr(config, "base_model_tp_plan", None) or {}
         styles = {
             name: style for name in _ATTENTION for key, style in plan.items() if key.endswith(f"attn.{name}")
         }
         if getattr(config, "num_kv_shared_layers", 0):
-            return  # other layers, which are not cut by heads, use this one's keys and values
+            return  # Other layers, which are not sharded by heads, use this one's keys and values.
         head = getattr(module, "head_dim", None)
         if styles != _ATTENTION or set(linears) != set(_ATTENTION) or not isinstance(head, int):
             return
@@ -124,7 +127,7 @@ class ShardPlanner(NamedTuple):
             return self._split_evenly(style, count, 1) if style == EXPERTS and layer.routed else None
         if style == EXPERTS:
             return None
-        # A column's outputs are the next row's inputs, so both must arrive at the same cuts.
+        # One layer's outputs are the next one's inputs, so both styles must split a size at the same places.
         size = layer.matrix.shape[style == ROW]
         unit = next((unit for unit in (_UNIT, 16) if size % unit == 0 and size >= unit * self.ranks), 1)
         if style == ROW and unit % FORMATS[str(layer.matrix.format)].block:

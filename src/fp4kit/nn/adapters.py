@@ -1,8 +1,8 @@
-"""Refuses the PEFT adapters that would lose tensors on FP4 layers, before they change the model.
+"""Refuses a PEFT adapter that would lose tensors on FP4 layers, before it changes the model.
 
-PEFT passes over a targeted parameter that it cannot find, and an FP4 weight is no parameter. It shows its
-config to no layer either. So torch's hook for new children tells us when one of PEFT's tuners takes hold of
-an FP4 model, and that tuner alone gets a check. PEFT's classes stay as they are, and need not be imported.
+PEFT silently skips a targeted parameter that it cannot find, and an FP4 weight is not a parameter. No layer
+sees the adapter's config, so no layer can object. Instead, torch's global hook for new child modules tells us
+when a PEFT tuner wraps an FP4 model, and only that tuner gets the check. PEFT's classes are not patched.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _ALTERNATIVES = (
 
 
 def guard_tuners(model: torch.nn.Module) -> None:
-    """For a model that had an adapter before it had FP4 layers, and may be given another."""
+    """Guards the tuners that wrapped the model before it was quantized, as they may add another adapter."""
     for module in model.modules():
         if _is_tuner(module):
             mix_in(_CheckedTuner, module)
@@ -41,7 +41,7 @@ class _CheckedTuner(torch.nn.Module):
         configs: Any = self.peft_config
         if (reason := _refusal(model, configs[adapter_name])) is None:
             return super().inject_adapter(model, adapter_name, *args, **kwargs)  # type: ignore[misc]
-        # PEFT and transformers have noted the adapter already, which would stand in the way of a second try.
+        # PEFT and transformers have already registered the adapter, which would block a second attempt.
         del configs[adapter_name]
         if not configs and getattr(model, "_hf_peft_config_loaded", False):
             model._hf_peft_config_loaded = False
@@ -65,7 +65,7 @@ def _refusal(model: Any, config: Any) -> str | None:
     layers = _fp4_layers(model)
     targets = tuple(f".{name}" for name in _target_parameters(model, config, layers))
     copied = tuple(getattr(config, "modules_to_save", None) or ())
-    if getattr(config, "peft_type", None) == "LN_TUNING":  # It trains whole copies of its targets.
+    if getattr(config, "peft_type", None) == "LN_TUNING":  # LN tuning trains copies of its targets.
         if isinstance(modules := config.target_modules or (), str):
             modules = [path for path in layers if re.fullmatch(config.target_modules, path)]
         copied += tuple(modules)
@@ -87,7 +87,7 @@ def _refusal(model: Any, config: Any) -> str | None:
 
 
 def _dense_parameters(layer: torch.nn.Module) -> list[str]:
-    """The names of the matrices that the dense layer has."""
+    """Returns the names of the parameters that an adapter could target in the dense layer."""
     if isinstance(layer, FP4Linear):
         return ["weight"]
     first = "up_proj" if isinstance(layer, GeneralExperts) and "gate" not in layer.stacks else "gate_up_proj"
@@ -95,7 +95,11 @@ def _dense_parameters(layer: torch.nn.Module) -> list[str]:
 
 
 def _target_parameters(model: Any, config: Any, layers: Mapping[str, torch.nn.Module]) -> list[str]:
-    """As PEFT would resolve them in the dense model, where it turns some `target_modules` into parameters."""
+    """Returns the `target_parameters` that PEFT would use in the dense model.
+
+    PEFT turns some `target_modules` into parameters if experts have them, so the experts get empty stand-ins
+    while it converts the config.
+    """
     experts = [layer for layer in layers.values() if isinstance(layer, Experts)]
     if experts and hasattr(getattr(model, "config", None), "model_type"):
         config = copy.deepcopy(config)

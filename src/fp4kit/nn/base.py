@@ -1,4 +1,4 @@
-"""What the modules share: how they hold FP4 weights, and how they multiply by them."""
+"""The base class of the FP4 modules, which holds their weights and multiplies by them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -15,7 +15,7 @@ from .save_guards import guard_saving
 
 
 class _WeightBuffers(NamedTuple):
-    """The names of a weight's buffers, and what they hold."""
+    """The names of one weight's buffers, with its format and layouts."""
 
     codes: str
     scales: str
@@ -26,12 +26,15 @@ class _WeightBuffers(NamedTuple):
 
 
 class FP4Module(torch.nn.Module):
-    """Weights and scales are buffers, which follow a move but no cast. Biases are parameters."""
+    """Holds weights and scales as buffers, which move between devices but ignore casts.
 
-    _is_hf_initialized = True  # transformers would otherwise try to give it random weights
+    Biases are ordinary parameters.
+    """
+
+    _is_hf_initialized = True  # transformers would otherwise try to give it random weights.
 
     def __init__(self) -> None:
-        torch.nn.Module.__init__(self)  # not nn.Linear's, which would allocate a dense weight
+        torch.nn.Module.__init__(self)  # nn.Linear's constructor would allocate a dense weight.
         self._weight_buffers: dict[str, _WeightBuffers] = {}
         guard_saving()
 
@@ -46,7 +49,7 @@ class FP4Module(torch.nn.Module):
             _check_activation_scale(f"{prefix}activation_scale", activation_scale, w)
 
         def name(layout: str, part: str) -> str:
-            """With the layout in it, no other layout's state loads silently."""
+            """Puts the layout in the buffer's name, so that a state in another layout fails to load."""
             return prefix + (part if layout == "plain" else f"{layout}_{part}")
 
         names = name(w.code_layout, "codes"), name(w.scale_layout, "scales"), f"{prefix}global_scale"
@@ -59,7 +62,7 @@ class FP4Module(torch.nn.Module):
         self.register_parameter(f"{prefix}bias", bias)
 
     def _unaliased(self, tensor: torch.Tensor) -> torch.Tensor:
-        """One that is given twice is copied, or loading a state would write both to the same memory."""
+        """Copies a tensor that the module already holds, so that two keys of a state never share memory."""
         held = map(_address, (*self.buffers(), *self.parameters()))
         return tensor.detach().clone() if _address(tensor) in held else tensor
 
@@ -80,11 +83,13 @@ class FP4Module(torch.nn.Module):
         biased: bool = True,
         common_scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """`linear`, or with offsets `grouped_linear`. NVFP4 activations take the calibrated scale, if any.
+        """Calls `linear`, or `grouped_linear` if there are offsets, with the weight of that prefix.
 
-        Without one, a rank that has only a part of the input gets the scale of the whole from `common_scale`.
+        NVFP4 activations use the calibrated global scale if there is one. Otherwise, a rank that holds only a
+        part of the input passes `common_scale`, which computes the scale of the whole input.
         """
-        w, bias = self._weights(prefix), getattr(self, f"{prefix}bias") if biased else None
+        w = self._weights(prefix)
+        bias = getattr(self, f"{prefix}bias") if biased else None
         if isinstance(x, FP4Tensor):
             return _multiply(x, w, offsets, bias, None, out_dtype)
         scale = self._buffers[f"{prefix}activation_scale"] if activations == "nvfp4" else None
@@ -96,12 +101,12 @@ class FP4Module(torch.nn.Module):
             scale = scale[unfused_moe.group_of_each(x.shape[0], offsets).clamp(max=len(w) - 1)]
         y = _multiply(quantize(x, "nvfp4", global_scale=scale), w, offsets, bias, None, out_dtype or x.dtype)
         if x.requires_grad and torch.is_grad_enabled():
-            # These zeros carry the gradient that quantizing cut off.
+            # This adds zeros, which carry the gradient past the quantization (a straight-through estimator).
             y = y + _multiply(x - x.detach(), w, offsets, None, None, out_dtype)
         return y
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """torch would convert float8 scales to bytes by their values."""
+        """Views float8 scales as bytes first, since torch would convert them by value."""
         for buffers in self._weight_buffers.values():
             for key, dtypes in (
                 (prefix + buffers.codes, CODE_DTYPES),
@@ -129,7 +134,7 @@ class FP4Module(torch.nn.Module):
 
 
 def autocast(x: Any) -> Any:
-    """As torch's own products treat their input."""
+    """Casts the input as autocast does for torch's own matmuls."""
     if isinstance(x, torch.Tensor) and is_any_autocast_enabled() and x.is_floating_point():
         kind = x.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):

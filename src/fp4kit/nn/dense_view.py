@@ -1,4 +1,4 @@
-"""What `FP4Linear.weight` gives to code that was written for nn.Linear."""
+"""The stand-in that `FP4Linear.weight` returns to code that was written for nn.Linear."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +16,10 @@ _UNDISPATCHED_READS = "numpy", "__array__", "tolist", "__reduce_ex__", "__deepco
 
 
 class DenseView(torch.Tensor):
-    """Has a dense weight's shape, dtype and device, but no memory. An op that reads it gets a dense copy.
+    """A tensor with a dense weight's shape, dtype and device, but with no memory.
 
-    Most readers want only the dtype. A write raises, through views too: on a copy it would be lost in
-    silence.
+    Most callers want only the dtype. An op that reads the values gets a dequantized copy. An op that writes
+    raises, also through a view, because a write to that copy would be silently lost.
     """
 
     _is_hf_initialized = True
@@ -43,7 +43,7 @@ class DenseView(torch.Tensor):
             raise RuntimeError(_READ_ONLY)
         if func.__name__ in _UNDISPATCHED_READS:
             args = args[0]._expand(), *args[1:]
-        # A Parameter's handler just calls the function. A Tensor's would make every result a DenseView.
+        # Parameter's handler just calls the function, whereas Tensor's would make every result a DenseView.
         plain_call: Any = torch.nn.Parameter.__torch_function__
         result = plain_call(func, types, args, kwargs or {})
         if func.__name__ == "numpy":
@@ -52,7 +52,8 @@ class DenseView(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override, unused-ignore]
-        parameters, kwargs = func._schema.arguments, kwargs or {}
+        parameters = func._schema.arguments
+        kwargs = kwargs or {}
         given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         for parameter in parameters:
             written = parameter.alias_info is not None and parameter.alias_info.is_write
@@ -79,7 +80,7 @@ def dense_view(source: FP4Tensor, dtype: torch.dtype) -> DenseView:
 
 
 def _expanded(argument: Any) -> Any:
-    """An operator's arguments are nested only in lists and tuples."""
+    """Dequantizes each DenseView in an operator's argument, which may be a list or a tuple."""
     if isinstance(argument, list | tuple):
         return [_expanded(item) for item in argument]
     return argument._expand() if isinstance(argument, DenseView) else argument

@@ -1,4 +1,4 @@
-"""FP4Experts."""
+"""FP4Experts, the module form of `moe`."""
 
 import torch
 
@@ -72,7 +72,7 @@ class FP4Experts(FP4Module, Experts):
         self, x: torch.Tensor | FP4Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
     ) -> torch.Tensor:
         if self._forward_hooks and isinstance(x, torch.Tensor) and x.requires_grad:
-            x = x.clone()  # A hook may change the input in place, which the backward pass needs as it was.
+            x = x.clone()  # A hook may change the input in place, but the backward pass needs the original.
         return self._moe(autocast(x), topk_ids, topk_weights, None)
 
     def extra_repr(self) -> str:
@@ -116,7 +116,7 @@ class FP4Experts(FP4Module, Experts):
     def _unfused_moe(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, common_scale: CommonScale | None
     ) -> torch.Tensor:
-        """For what `moe` does not take: global scales for the activations, or another activation."""
+        """Runs three grouped GEMMs, as `moe` takes neither activation scales nor a custom activation."""
         validation.check_moe(
             MoE(x, Projection(self.gate), Projection(self.up), Projection(self.down), ids, weights)
         )

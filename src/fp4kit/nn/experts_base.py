@@ -1,4 +1,4 @@
-"""What FP4 experts keep of the dense ones that they replace: their activation, its hooks and its settings."""
+"""The base class of FP4 experts, which keeps the dense experts' activation, its hooks and its settings."""
 
 import copy
 import functools
@@ -9,11 +9,11 @@ import torch
 
 from .overrides import Method, without_hooks
 
-# Takes the hidden values of one rank's experts, and gives the NVFP4 global scale of all ranks' values.
+# A function that takes one rank's hidden values, and returns the NVFP4 global scale of all ranks' values.
 CommonScale = Callable[[torch.Tensor], torch.Tensor]
 
 
-# What transformers' experts call their arguments. A wrapper of the dense `forward` may pass them by name.
+# transformers' experts have other names for their arguments, and a wrapper may pass them by name.
 _OUR_NAMES = {"hidden_states": "x"}
 _OUR_NAMES |= dict.fromkeys(("top_k_index", "router_indices", "selected_experts"), "topk_ids")
 _OUR_NAMES |= dict.fromkeys(("top_k_weights", "routing_weights"), "topk_weights")
@@ -29,13 +29,14 @@ def accept_dense_argument_names(forward: Forward) -> Forward:
 
 
 class Activation(torch.nn.Module):
-    """The activation of transformers' experts, run by a copy of them that has no weights."""
+    """Runs the activation of transformers' experts, on a copy of those experts that has no weights."""
 
     def __init__(self, experts: torch.nn.Module) -> None:
         super().__init__()
         bare = without_hooks(experts)
         bare._parameters = {}
-        vars(self)["bare"] = bare  # not as a child, as it has no place in the model
+        # It is not registered as a child, since the dense model has no such module.
+        vars(self)["bare"] = bare
         self.dense_forward = Method(type(experts))
         self.dense_apply_gate = Method(type(experts), "_apply_gate")
         self.child_forwards = {name: Method(type(child)) for name, child in experts.named_children()}
@@ -51,20 +52,21 @@ class Activation(torch.nn.Module):
 
 
 class Experts(torch.nn.Module):
-    """Has the dense experts' children, such as `act_fn`, so that they can be hooked and replaced."""
+    """Keeps the dense experts' children, such as `act_fn`, so that users can hook and replace them."""
 
     _is_hf_initialized = True
-    _activation: Any = None  # kept out of `_modules`, since the dense model has no such module
+    _activation: Any = None  # This stays out of `_modules`, since the dense model has no such module.
     _has_new_settings = False
     _path = "this layer"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """The activation reads its settings, such as a limit, from the copy of the dense experts."""
+        """Passes a new setting, such as a clamp's limit, on to the copy that runs the activation."""
         super().__setattr__(name, value)
         if not isinstance(self._activation, Activation) or name in ("training", "config") or name[0] == "_":
             return
         settings = vars(self._activation.bare)
-        if name in self._modules:  # the two share their children
+        # The copy shares `_modules`, so it only has to drop an attribute that hides the child.
+        if name in self._modules:
             is_new = settings.pop(name, None) is not None
         elif is_new := (name in settings or name == "act_fn") and settings.get(name) is not value:
             settings[name] = value
@@ -72,7 +74,7 @@ class Experts(torch.nn.Module):
             self._has_new_settings = True
 
     def _adopt_activation(self, old: torch.nn.Module) -> None:
-        """Takes the activation and the children of dense experts, or of the FP4 ones that it is a part of."""
+        """Takes over the activation and the children of dense experts, or of FP4 experts that are sharded."""
         activation: Any = old._activation if isinstance(old, Experts) else Activation(old)
         if isinstance(activation, Activation):
             for name, child in (vars(activation.bare)["_modules"] | old._modules).items():
@@ -85,7 +87,7 @@ class Experts(torch.nn.Module):
             vars(self)[name] = vars(old)[name]
 
     def _apply_gate(self, gate_up: torch.Tensor) -> Any:
-        """transformers' name for the activation, by which callers wrap or replace it."""
+        """Applies the activation. Callers wrap or replace it under this name, which is transformers'."""
         return self._activation.bare._apply_gate(gate_up)
 
     def _activate(self, *projections: torch.Tensor) -> Any:
@@ -94,7 +96,7 @@ class Experts(torch.nn.Module):
         return self._activation(*projections)
 
     def _is_activation_changed(self) -> bool:
-        """Whether `moe`, which has the activation built in, would skip something."""
+        """Returns whether the activation is hooked or replaced, which `moe`'s built-in one would ignore."""
         if (activation := self._activation) is None:
             return False
         if self._has_new_settings or "_apply_gate" in self.__dict__:
@@ -118,6 +120,6 @@ _APPLY_GATE = Experts._apply_gate
 
 
 def zero_unused_rows(hidden: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """The rows of other ranks' slots hold the activation of zero, which must not count towards a scale."""
+    """Zeroes the rows of slots that other ranks' experts serve, so that they do not affect a scale."""
     unused = torch.arange(hidden.shape[0], device=hidden.device) >= offsets[-1]
     return hidden.masked_fill(unused.unsqueeze(-1), 0)

@@ -1,7 +1,8 @@
-"""Makes the columns of a sharded MLP or attention gather their results in calls that need them whole.
+"""Makes the column-parallel layers of an MLP or attention gather their results when a call needs them whole.
 
-Between its columns and its row, such a module holds only one rank's part of each tensor. A hook there would
-see that part, and a replicated parameter, such as the norm of q or k, would get only that part's gradient.
+Between its column-parallel layers and its row-parallel one, such a module holds only one rank's part of each
+tensor. A hook there would see only that part, and a replicated parameter, such as the norm of q or k, would
+get only that part's gradient.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from .shards import ColumnShard, Shard
 
 
 def gather_when_needed(module: torch.nn.Module) -> None:
-    """It uses hooks, which still run if the module's `forward` is replaced."""
+    """Installs the decision as hooks, which still run if the module's `forward` is replaced."""
     hooks = _GatherHooks(module)
     module.register_forward_pre_hook(hooks.begin, with_kwargs=True, prepend=True)
     module.register_forward_hook(hooks.end, always_call=True)
@@ -40,7 +41,7 @@ class _GatherHooks:
         _set_gathers(module, gathers)
 
     def end(self, module: Any, args: tuple[Any, ...], output: Any) -> None:
-        _set_gathers(module, _has_own_hooks(module))  # Some of those may run after this one.
+        _set_gathers(module, _has_own_hooks(module))  # Some of the user's hooks may run after this one.
 
     def _is_changed(self, module: Any) -> bool:
         if "forward" in module.__dict__ or _has_own_hooks(module):
@@ -57,7 +58,7 @@ class _GatherHooks:
 
 
 def _has_own_hooks(module: Any) -> bool:
-    """A hook on the module can call its children, or change its cache. transformers' own only record."""
+    """Finds a user's hook, which could call the children or change the cache. transformers' only record."""
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
         if not getattr(hook, "__module__", "").startswith((__name__, "transformers.")):
             return True
@@ -79,7 +80,7 @@ def _uses_attention_weights(module: Any) -> bool:
 
 
 def _is_cache_whole(module: Any, arguments: tuple[Any, ...]) -> bool | None:
-    """Whether the keys so far are those of all heads. It is None while there are no keys."""
+    """Returns whether the KV cache holds the keys of all heads, or None while it is empty."""
     # The cache is found by what it holds, since its argument's name differs between versions of transformers.
     caches = [argument.layers for argument in arguments if hasattr(argument, "layers")]
     index = getattr(module, "layer_idx", None)
@@ -96,7 +97,7 @@ def _trains_replicated_tensor(module: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _replicated(module: Any, kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
-    """The tensors that enter past the columns: parameters of norms, masks and rotary embeddings."""
+    """Yields the tensors that bypass the sharded layers: norms' parameters, masks and rotary embeddings."""
     for child in module.children():
         if not isinstance(child, Shard):
             yield from child.parameters()

@@ -40,14 +40,15 @@ class FP4Stack(FP4Module):
 
 
 class MixedStack(torch.nn.ModuleList):
-    """One projection of every expert, each a linear layer of its own. It reads the offsets on the host."""
+    """One projection of every expert, with a linear layer for each. It reads the offsets on the host."""
 
     def forward(
         self, rows: torch.Tensor, offsets: torch.Tensor, common_scale: CommonScale | None = None
     ) -> torch.Tensor:
-        """It needs no common scale, since each expert takes one from its own rows."""
+        """Ignores `common_scale`, since each expert computes its scale from its own rows."""
         first: Any = self[0]
-        # Zeros that depend on the rows: a rank without tokens must still take part in the backward pass.
+        # The zeros depend on the rows, because a rank without tokens must still take part in the backward
+        # pass.
         result = rows[:, :0].sum(1, keepdim=True, dtype=torch.float32).repeat(1, first.out_features)
         for expert, span in reference.groups(offsets, len(rows)) or ():
             result[span] = call_private(self[expert], rows[span])
@@ -55,7 +56,10 @@ class MixedStack(torch.nn.ModuleList):
 
 
 class GeneralExperts(Experts):
-    """Called like `FP4Experts`. `activation` takes the results of "gate", if there is one, and of "up"."""
+    """Experts that are called like `FP4Experts`.
+
+    `activation` takes the results of "gate", if any, and "up".
+    """
 
     def __init__(self, stacks: Mapping[str, FP4Stack | MixedStack], activation: torch.nn.Module) -> None:
         super().__init__()
@@ -90,7 +94,7 @@ class GeneralExperts(Experts):
 
 
 class UnroutedExperts(GeneralExperts):
-    """Llama 4's, whose input has the same number of rows for each expert, already weighted."""
+    """Llama 4's experts, whose input has the same number of rows for each expert, and is already weighted."""
 
     @accept_dense_argument_names
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""FP4Linear."""
+"""FP4Linear, the module form of `linear`."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from .overrides import Method, is_watched
 
 class _Scope(threading.local):
     def __init__(self) -> None:
-        self.launch: Any = None  # a `SharedLaunch`, while the attention that it serves is running
+        self.launch: Any = None  # This is a `SharedLaunch` while a fused attention is running.
 
 
 scope = _Scope()
@@ -37,7 +37,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
             each call takes it from its input.
     """
 
-    _dense_forward = Method(torch.nn.Linear)  # of the class that it stands for
+    _dense_forward = Method(torch.nn.Linear)  # This is the `forward` of the dense class that it replaces.
     _is_fusable = True
     _path = "this layer"
 
@@ -78,7 +78,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
-        """A read-only stand-in for nn.Linear's, which is dequantized whenever its values are used."""
+        """A read-only stand-in for nn.Linear's weight, which is dequantized whenever its values are used."""
         if torch.compiler.is_compiling():
             return dequantize(self.fp4_weight, self._dense_dtype)
         return dense_view(self.fp4_weight, self._dense_dtype)
@@ -102,7 +102,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         return self._project("", self._prepare_input(x), self.activations)
 
     def _run_replaced_forward(self, x: Any) -> torch.Tensor:
-        """Code that was written for nn.Linear reads `weight`, which dequantizes."""
+        """Runs a replacement of nn.Linear's `forward`, which reads dequantized values from `weight`."""
         kind = self._dense_forward.kind
         if self.activations or isinstance(x, FP4Tensor) or not issubclass(kind, torch.nn.Linear):
             raise RuntimeError(
@@ -112,15 +112,16 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         return kind.forward(self, x)
 
     def _prepare_input(self, x: Any) -> Any:
-        """The input as it is multiplied, by this layer or by a fused op in its place."""
+        """Prepares the input for this layer's matmul, or for a fused op that runs in its place."""
         return autocast(x)
 
     def _is_calibrated(self) -> bool:
         return self.activations == "nvfp4" and self._buffers["activation_scale"] is not None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """A layer that shares a launch has its global scale once for each row, and others have a scalar."""
-        key, current = f"{prefix}global_scale", self._buffers["global_scale"]
+        """Accepts a global scale in either shape: fused q, k and v have one for each row, others a scalar."""
+        key = f"{prefix}global_scale"
+        current = self._buffers["global_scale"]
         if current is not None and isinstance(given := state_dict.get(key), torch.Tensor):
             if given.shape == () and current.shape == (self.out_features,):
                 state_dict[key] = given.expand(current.shape).contiguous()
@@ -138,7 +139,10 @@ _FORWARD = FP4Linear.forward
 
 
 def are_alike(layers: Sequence[Any]) -> bool:
-    """Whether one product can stand for theirs. Calibrated ones each quantize the input in their own way."""
+    """Returns whether one GEMM can serve all the layers.
+
+    Calibrated ones each quantize the input differently.
+    """
     first = layers[0]
     if not isinstance(first, FP4Linear) or not first._is_fusable:
         return False
@@ -151,7 +155,7 @@ def are_alike(layers: Sequence[Any]) -> bool:
 
 
 def can_fuse(layers: Sequence[Any]) -> bool:
-    """Whether they are alike, and calling them would do nothing but multiply."""
+    """Returns whether the layers are alike, and calling them would do nothing but multiply."""
     if not are_alike(layers) or type(layers[0]).forward is not _FORWARD:
         return False
     for layer in layers:  # noqa: SIM110  (a generator takes longer, and this runs in every step of decoding)

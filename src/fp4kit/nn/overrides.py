@@ -8,7 +8,7 @@ import torch
 
 from ..core.torch_internals import may_have_global_hooks
 
-# The attributes in which a module keeps its hooks, those for its state too.
+# A module keeps its hooks in these attributes, including the hooks for its state dict.
 HOOK_ATTRIBUTES = tuple(name for name in vars(torch.nn.Module()) if "hook" in name)
 
 
@@ -22,7 +22,7 @@ def has_hooks(module: Any) -> bool:
 
 
 def is_watched(module: Any) -> bool:
-    """Whether a call of the module runs more than the `forward` of its class."""
+    """Returns whether a call of the module runs more than the `forward` of its class."""
     return has_hooks(module) or "forward" in module.__dict__ or may_have_global_hooks()
 
 
@@ -32,19 +32,20 @@ def call_private(module: torch.nn.Module, *args: Any) -> Any:
 
 
 class Method:
-    """A method of a class. It tells quickly whether other code has been assigned in its place."""
+    """Watches a method of a class, and tells quickly whether other code has been assigned in its place."""
 
     def __init__(self, kind: type, name: str = "forward") -> None:
         self.kind, self.name = kind, name
         self._original = getattr(kind, name, None) if _is_original(kind, name) else None
 
     def is_replaced(self) -> bool:
-        if self._original is None:  # it was replaced from the start, but may have been restored since
+        # It was already replaced when first seen, but may have been restored since.
+        if self._original is None:
             return not _is_original(self.kind, self.name)
         return getattr(self.kind, self.name) is not self._original
 
     def is_all_that_runs(self, module: Any) -> bool:
-        """Whether a call of the module runs the original method and nothing else."""
+        """Returns whether a call of the module runs the original method and nothing else."""
         return type(module) is self.kind and not self.is_replaced() and not is_watched(module)
 
     def __str__(self) -> str:
@@ -54,13 +55,14 @@ class Method:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """pickle would look the function up by its name, and so take a replacement for the original."""
+        """Pickles only the names, since pickle's own look-up would take a replacement for the original."""
         return Method, (self.kind, self.name)
 
 
 def without_hooks(module: torch.nn.Module) -> Any:
-    """A shallow copy that has neither the module's hooks nor methods that were assigned to it."""
-    bare, blank = copy.copy(module), vars(torch.nn.Module())
+    """Returns a shallow copy that has neither the module's hooks nor methods that were assigned to it."""
+    bare = copy.copy(module)
+    blank = vars(torch.nn.Module())
     vars(bare).update({name: blank[name] for name in HOOK_ATTRIBUTES})
     for name in "forward", "_old_forward", "_apply_gate":
         vars(bare).pop(name, None)
@@ -68,16 +70,19 @@ def without_hooks(module: torch.nn.Module) -> Any:
 
 
 def undecorated(function: Any) -> Any:
-    """The method inside the decorators that transformers and its `kernels` put on a model's classes."""
+    """Unwraps the decorators that transformers and its `kernels` package put on a model's methods."""
     while _module_of(function).startswith(("transformers.", "kernels.")) and hasattr(function, "__wrapped__"):
         function = function.__wrapped__
     return function
 
 
 def _is_original(kind: type, name: str) -> bool:
-    """Judged by where the code was written, since `functools.wraps` copies a function's own names."""
+    """Returns whether the method was defined in its class.
+
+    This reads the code object's name, because `functools.wraps` gives a replacement the function's own names.
+    """
     for owner in kind.__mro__:
-        if name in owner.__dict__ and owner is not torch.nn.Module:  # whose `forward` only raises
+        if name in owner.__dict__ and owner is not torch.nn.Module:  # Module's `forward` only raises.
             function = undecorated(owner.__dict__[name])
             if not (module := _module_of(function)):
                 return False
@@ -88,5 +93,5 @@ def _is_original(kind: type, name: str) -> bool:
 
 
 def _module_of(function: Any) -> str:
-    """It is empty for a callable that is not a plain function."""
+    """Returns the name of the module that defines a function, or "" for any other callable."""
     return str(function.__globals__.get("__name__", "")) if isinstance(function, FunctionType) else ""

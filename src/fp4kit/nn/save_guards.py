@@ -1,9 +1,10 @@
 """Makes other libraries' `save_pretrained` refuse a model that has FP4 layers, before it writes anything.
 
-They would store our buffers, and on loading give random values to the dense weights that they miss. None of
-them has a hook that runs before its first file is written, and the model that is saved may be a parent of the
-one that was quantized, or a pipeline. So the methods are wrapped on their classes. For a model without FP4
-layers, the wrapper only calls the method.
+They would store our buffers, and on loading give random values to the dense weights that they miss. The
+methods are wrapped on their classes, and for a model without FP4 layers the wrapper only calls the method.
+Nothing narrower protects as well. A guard on the quantized model would miss its parent or its pipeline. A
+state dict hook never runs in `save_pretrained(state_dict=...)`, and otherwise runs only after huggingface_hub
+has deleted the folder's old config.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ _guarded: weakref.WeakSet[type] = weakref.WeakSet()
 
 @functools.cache
 def guard_saving() -> None:
-    """Called for every FP4 module that is made or unpickled. Only the first call does anything."""
+    """Installs the guards when the first FP4 module is made or unpickled. Later calls do nothing."""
     _watch_new_models()
     _guard_pipelines()
     for kind in _with_subclasses(torch.nn.Module):
@@ -29,7 +30,7 @@ def guard_saving() -> None:
 
 
 def _watch_new_models() -> None:
-    """A class that is defined or imported later is guarded when one of its models is given a child."""
+    """Guards a class that is defined or imported later, when one of its instances is given a child."""
 
     def on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
         if hasattr(type(parent), "save_pretrained") and type(parent) not in _guarded:
@@ -40,10 +41,10 @@ def _watch_new_models() -> None:
 
 
 def _guard_pipelines() -> None:
-    """diffusers' pipelines are not modules. They would save other components before reaching the FP4 one."""
+    """Guards diffusers' pipelines, which are not modules, and would first save their dense components."""
     if (diffusers := sys.modules.get("diffusers")) is None:
         return
-    with contextlib.suppress(RuntimeError):  # diffusers cannot import its pipelines, so there are none
+    with contextlib.suppress(RuntimeError):  # If diffusers cannot import its pipelines, none exists.
         _guard_class(diffusers.DiffusionPipeline)
     for kind in _with_subclasses(diffusers.ConfigMixin):
         if hasattr(kind, "components"):
@@ -90,11 +91,12 @@ def _guard_method(save: Callable[..., Any], library: str) -> Callable[..., Any]:
 
 def _written_fp4_layers(saved: Any, library: str) -> Iterator[str]:
     if not isinstance(saved, torch.nn.Module):
-        for name, component in getattr(saved, "__dict__", {}).items():  # such as a pipeline's
+        # A pipeline holds its components as attributes.
+        for name, component in getattr(saved, "__dict__", {}).items():
             if isinstance(component, torch.nn.Module):
                 yield from (f"{name}.{path}" for path in _written_fp4_layers(component, library))
         return
-    # Of a model that has an adapter, these two libraries save only the adapter.
+    # These two libraries save only the adapter of a model that has one.
     saves_adapters = library in ("transformers", "sentence_transformers") or _is_peft_model(saved)
     skipped: set[torch.nn.Module] = set()
     for path, module in saved.named_modules():

@@ -1,4 +1,4 @@
-"""Layers that hold one rank's part, and the collectives that make their results whole."""
+"""Layers that hold one rank's shard of a weight, and the collectives that combine their results."""
 
 from typing import Any, NoReturn
 
@@ -20,9 +20,11 @@ _PARTIAL_GRADIENT = (
 
 
 class Shard(torch.nn.Module):
-    _mesh: Any  # a DeviceMesh of one dimension
-    _span: slice  # this rank's rows, columns or experts
-    _total: int  # of all ranks
+    """The base class of layers that hold one rank's part. `fp4kit.parallel` sets these attributes."""
+
+    _mesh: Any  # This is a DeviceMesh of one dimension.
+    _span: slice  # These are this rank's rows, columns or experts.
+    _total: int  # This counts them over all ranks.
     _path: str
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -30,17 +32,18 @@ class Shard(torch.nn.Module):
         self._mark_biases()  # A copy of a parameter has none of its attributes.
 
     def _mark_biases(self) -> None:
-        """For a bias that is cut, the gradient on this rank is all that there is to it."""
+        """Marks the sharded biases, whose gradients are complete on this rank and need no all-reduce."""
         for bias in () if isinstance(self, RowShard) else self.parameters():
             vars(bias)["_is_one_ranks_part"] = True
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if any(key.startswith(prefix) for key in state_dict):  # another rank's would fit just as well
+        # Another rank's state would fit too, and load silently.
+        if any(key.startswith(prefix) for key in state_dict):
             raise RuntimeError(f"{prefix or 'this layer'} is one rank's part; load a state before sharding")
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _sum_gradients(self, x: torch.Tensor) -> torch.Tensor:
-        """Of a tensor that every rank has: its gradient is the sum of theirs."""
+        """Returns a replicated tensor unchanged, and all-reduces its gradient in the backward pass."""
         if x.requires_grad and torch.is_grad_enabled():
             x = _SumGradients.apply(x, self._mesh.get_group())  # type: ignore[no-untyped-call, unused-ignore]
         return x
@@ -50,14 +53,15 @@ class Shard(torch.nn.Module):
         return result
 
     def _common_scale(self, part: torch.Tensor) -> torch.Tensor:
-        """The global scale that NVFP4 activations would have if one process held all ranks' parts."""
+        """Computes the global scale that NVFP4 activations would have if one process held them all."""
         magnitudes = part.detach().abs().nan_to_num(0.0, 0.0).flatten()
-        largest = torch.nn.functional.pad(magnitudes, (0, 1)).amax(0, keepdim=True).float()  # it may be empty
+        # The padding gives an empty part a maximum.
+        largest = torch.nn.functional.pad(magnitudes, (0, 1)).amax(0, keepdim=True).float()
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self._mesh.get_group())
         return reference.automatic_global_scale(largest)
 
     def _refuse_partial_gradient(self, part: torch.Tensor) -> torch.Tensor:
-        """The same values, whose backward pass raises if it would leave a tensor with a partial gradient."""
+        """Returns the same values, but makes the backward pass raise if it would give a partial gradient."""
         if part.requires_grad and not torch.compiler.is_compiling() and _reaches_unshared_leaf(part):
             return _Refuse.apply(part, _PARTIAL_GRADIENT.format(self._path))  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
         return part
@@ -76,7 +80,7 @@ class _LinearShard(Shard, FP4Linear):
 
 
 class ColumnShard(_LinearShard):
-    """Takes the whole input, and gives this rank's outputs, or all of them while `_gathers` is set."""
+    """A column-parallel layer. It returns this rank's outputs, or all of them while `_gathers` is set."""
 
     _gathers = False
 
@@ -91,30 +95,31 @@ class ColumnShard(_LinearShard):
         local = super()._multiply(x)
         if not self._gathers:
             return local
-        # all_gather needs parts of one size. A sum with zeros is exact.
+        # all_gather needs parts of one size, so this pads with zeros and sums, which is exact.
         return self._sum_over_ranks(
             torch.nn.functional.pad(local, (self._span.start, self._total - self._span.stop))
         )
 
 
 class GatheredShard(ColumnShard):
-    """Takes the whole input, and gives all outputs."""
+    """A column-parallel layer that always gathers all outputs."""
 
     _gathers = True
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
-        """Some models read its dtype."""
+        """A stand-in whose values cannot be read. Some models ask for its dtype."""
         like = torch.empty(self._total, self.in_features, dtype=self._dense_dtype, device="meta")
         return DenseView(like, self.fp4_weight.device, _refuse_weight)
 
 
 class RowShard(_LinearShard):
-    """Takes this rank's inputs, and gives all outputs. The ranks' sums meet in float32."""
+    """A row-parallel layer. It takes this rank's inputs, and all-reduces the partial results in float32."""
 
     _is_fusable = False
     _follows_column = False
-    _has_parameters_before = False  # whether dense parameters may lie between that column and this layer
+    # This says whether dense parameters may lie between the column-parallel layer and this one.
+    _has_parameters_before = False
 
     def _multiply(self, x: Any) -> torch.Tensor:
         x = autocast(x)
@@ -134,10 +139,10 @@ class RowShard(_LinearShard):
 
 
 class _ExpertShard(Shard):
-    """Takes all tokens, and runs them through this rank's experts."""
+    """Expert parallelism: each rank takes all tokens, and runs them through its own experts."""
 
     def _moe(self, x: Any, ids: torch.Tensor, weights: torch.Tensor, *_: Any) -> torch.Tensor:
-        # An id past the last expert stays one on every rank.
+        # An invalid id, past the last expert, stays invalid on every rank.
         elsewhere = (ids >= self._span.stop) & (ids < self._total)
         own_ids = (ids - self._span.start).masked_fill(elsewhere, -1)
         local = super()._moe(  # type: ignore[misc]
@@ -155,7 +160,7 @@ class GeneralExpertShard(_ExpertShard, GeneralExperts):  # type: ignore[misc, un
 
 
 def _reaches_unshared_leaf(part: torch.Tensor) -> bool:
-    """Whether a gradient can flow from one rank's part to a replicated tensor without being summed."""
+    """Returns whether a gradient can flow from this rank's part to a replicated tensor with no all-reduce."""
     nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(part).node]
     seen = set(nodes)
     while nodes:
@@ -194,7 +199,8 @@ class _Sum(torch.autograd.Function):
 class _SumGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, group: Any) -> torch.Tensor:
-        ctx.group, ctx.sums_over_ranks = group, True
+        ctx.group = group
+        ctx.sums_over_ranks = True
         return x.view_as(x)
 
     @staticmethod

@@ -15,7 +15,7 @@ def mix_in(mixin: type, module: torch.nn.Module) -> None:
 @functools.cache
 def _subclass(mixin: type, original: type) -> Any:
     def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-        """pickle cannot find the subclass by its name."""
+        """Tells pickle how to rebuild the subclass, which it cannot find by name."""
         return _blank, (mixin, original), module.__getstate__()
 
     members = {"__module__": original.__module__, "__reduce_ex__": reduce}

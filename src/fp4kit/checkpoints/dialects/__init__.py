@@ -1,4 +1,4 @@
-"""Each producer's conventions. To add one, write its module and list it here."""
+"""A dialect is one producer's way to store FP4 tensors and configs. To add one, list its module here."""
 
 from . import compressed_tensors, gpt_oss, modelopt, quark, torchao
 from .interface import Dialect
@@ -12,6 +12,6 @@ ALL: tuple[Dialect, ...] = (
 )
 BY_METHOD = {method: dialect for dialect in ALL for method in dialect.methods}
 WRITABLE = {dialect.name: dialect for dialect in ALL if dialect.writer is not None}
-# Beside config.json, with the quant_method that each stands for.
+# These files lie beside config.json. Each maps to the quant_method that it implies.
 CONFIG_FILES = {name: dialect.methods[0] for dialect in ALL for name in dialect.config_files}
-UNNAMED_METHOD = modelopt.DIALECT.methods[0]  # its older releases wrote no quant_method
+UNNAMED_METHOD = modelopt.DIALECT.methods[0]  # ModelOpt's older releases wrote no quant_method.

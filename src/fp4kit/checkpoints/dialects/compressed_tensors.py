@@ -22,7 +22,7 @@ from .interface import (
     stored_scales,
 )
 
-# The name of each format, then its weights' settings, and those in which its activations differ.
+# Each format has a name, the settings of its weights, and the settings in which its activations differ.
 _SETTINGS: dict[str, tuple[str, Json, Json]] = {
     NVFP4.name: (
         "nvfp4-pack-quantized",
@@ -116,7 +116,7 @@ def _group(scheme: Scheme, targets: list[str]) -> Json:
 
 
 def _targets(names: list[str], is_commonest: bool) -> list[str]:
-    """A module's name takes precedence over its class, so the class stands for the commonest scheme."""
+    """Lists a scheme's targets. A name overrules a class, so "Linear" can stand for the commonest scheme."""
     heads = list(filter(is_head, names))
     # In a multimodal model, vLLM moves the output layer into the language model.
     moved = [r"re:.*\.lm_head$"] * ("lm_head" in heads)
@@ -124,7 +124,7 @@ def _targets(names: list[str], is_commonest: bool) -> list[str]:
 
 
 def _ignore(contents: Contents) -> list[str]:
-    """Servers look up each expert's projections by name, also where the checkpoint has them in stacks."""
+    """Lists the dense layers, with each expert by name, since servers look them up so even in stacks."""
     names = set(contents.excluded(TOWER_REGEX))
     for layer, count in contents.dense_experts.items():
         if not any(f"{layer}.0.{down}" in names for down in ("down_proj", "w2")):

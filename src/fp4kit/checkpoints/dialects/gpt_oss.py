@@ -1,4 +1,4 @@
-"""gpt-oss's own: stacks of MXFP4 experts as `_blocks` and `_scales`. Nothing else can be quantized."""
+"""gpt-oss's own format: stacks of MXFP4 experts as `_blocks` and `_scales`. Nothing else can be quantized."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""What a dialect provides."""
+"""The interface that each dialect implements, and helpers that the dialects share."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,65 +20,72 @@ TOWER_REGEX, TOWER_GLOB = r"re:(.*\.)?{}\..*", "*{}.*"
 
 class Scheme(NamedTuple):
     format: str
-    activations: str | None  # "nvfp4", "mxfp4" or FP8, if they are quantized
+    activations: str | None  # This is "nvfp4", "mxfp4" or FP8, or None if they are not quantized.
 
 
 class Contents(NamedTuple):
-    """What a config must say."""
+    """The facts about a checkpoint that its config must declare."""
 
-    schemes: dict[Scheme, list[str]]  # the modules of each, the commonest first
+    # This lists the modules of each scheme, with the commonest scheme first.
+    schemes: dict[Scheme, list[str]]
     unquantized: list[str]
-    dense_experts: dict[str, int]  # the modules whose experts are all dense, and how many each has
-    dense_towers: list[str]  # their own names, without a path
+    dense_experts: dict[str, int]  # This counts the experts of each module whose experts are all dense.
+    dense_towers: list[str]  # These are the names of vision or audio towers, without a path.
     kv_cache: KVCache | None
 
     def excluded(self, tower_pattern: str) -> list[str]:
-        """The pattern, once a tower's name is put in, matches all that lies in the tower."""
+        """Lists what stays dense.
+
+        `tower_pattern`, formatted with a tower's name, matches all that is in it.
+        """
         return sorted({*self.unquantized, *self.dense_experts, *map(tower_pattern.format, self.dense_towers)})
 
 
 @dataclass(frozen=True)
 class Writer:
     formats: Collection[str]
-    # Both give tensors under their full keys: `matrix` without the bias, and `stack` with the biases,
-    # or None for what it cannot hold.
+    # Both functions return tensors under their full keys. `matrix` leaves out the bias. `stack` includes the
+    # biases, and returns None for a stack that the dialect cannot hold.
     matrix: Callable[[Matrix], Tensors] | None
     stack: Callable[[Stack], Tensors | None] | None
-    config: Callable[[Contents], Json]  # config.json's quantization_config
+    config: Callable[[Contents], Json]  # This makes config.json's quantization_config.
     side_files: Callable[[Contents], dict[str, Json]] = lambda contents: {}
-    # The key of a KV cache's scale, from the attention's name and "q", "k" or "v". None if it declares none.
+    # This makes the key of a KV cache's scale from the attention's name and "q", "k" or "v". It is None if
+    # the dialect cannot declare a KV cache.
     kv_scale: Callable[[str, str], str] | None = None
     scalars_are_vectors: bool = False
-    only_experts_of: Collection[str] = ()  # with no `matrix`: the model types whose stacks it holds
+    # A writer with no `matrix` holds only the experts of these model types.
+    only_experts_of: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Tensors are found by their own names, whatever a config says. A config can only refuse them."""
+    """One producer's conventions. Tensors are found by their names, and a config can only cause a refusal."""
 
     name: str
-    methods: tuple[str, ...]  # its values of quant_method
+    methods: tuple[str, ...]  # These are its values of quant_method.
     find: Callable[[Shards], Iterable[StoredFP4]]
-    # Why a quantization_config needs something that we do not implement, if it does.
+    # This returns the reason if a quantization_config needs something that we do not implement.
     obstacle: Callable[[Json], str | None] = lambda config: None
     declares_mxfp4_activations: Callable[[Json], bool] = lambda config: False
     kv_cache: Callable[[Json], KVCache | None] = lambda config: None
     writer: Writer | None = None
-    config_files: tuple[str, ...] = ()  # that it has beside config.json; they are checked, and never copied
+    # These files lie beside config.json. They are checked, and never copied.
+    config_files: tuple[str, ...] = ()
 
 
 def named(shards: Shards, suffix: str) -> Iterator[tuple[str, str]]:
-    """Each key that has the suffix, after what precedes it."""
+    """Yields the prefix and the whole key, for each key that has the suffix."""
     return ((key.removesuffix(suffix), key) for key in shards if key.endswith(suffix))
 
 
 def is_head(name: str) -> bool:
-    """Whether it is a language model's output layer, which servers do not count as a linear one."""
+    """Returns whether the name is a language model's output layer, which servers do not count as linear."""
     return name.rpartition(".")[2] in ("lm_head", "embed_out", "proj_out") or name in ("output", "head")
 
 
 def stored_scales(scales: torch.Tensor, format: str) -> torch.Tensor:
-    """E8M0 is stored as plain bytes."""
+    """Views block scales in the dtype that checkpoints use, which for E8M0 is plain bytes."""
     return scales.view(NVFP4.scale_dtype if format == NVFP4.name else torch.uint8)
 
 

@@ -13,7 +13,7 @@ from ..stored_fp8 import BLOCK, PER_BLOCK, PER_ROW, PER_TENSOR, FP8Matrix
 from .interface import TOWER_GLOB, Contents, Dialect, Scheme, Tensors, Writer, named, scalar, stored_scales
 
 _CONFIG = "hf_quant_config.json"
-# Without and with quantized activations. ModelOpt has no FP8 without.
+# Each format has one name without quantized activations, and one with. FP8 always quantizes them.
 _ALGORITHMS = {
     "nvfp4": ("W4A16_NVFP4", "NVFP4"),
     "mxfp4": ("W4A16_MXFP4", "MXFP4"),
@@ -32,7 +32,7 @@ _READABLE += [_MIXED, _MXFP4_FP8, "MXFP8"]
 
 
 def _find(shards: Shards) -> Iterator[StoredFP4]:
-    """Quark's tensors too, which differ in one name."""
+    """Finds ModelOpt's tensors, and also Quark's, which differ in one name."""
     for name, key in named(shards, ".weight"):
         if shards[key].dtype in PACKED:
             quarks = f"{name}.input_scale_2"
@@ -58,7 +58,7 @@ def _obstacle(config: Json) -> str | None:
 
 
 def _kv_cache(config: Json) -> KVCache | None:
-    """config.json describes the numbers or names an algorithm, and hf_quant_config.json names one."""
+    """Reads the KV cache's kind, which is either an algorithm's name or a description of its numbers."""
     for node in objects(config):
         if declared := node.get("kv_cache_quant_algo") or node.get("kv_cache_scheme"):
             if isinstance(declared, dict):
@@ -90,14 +90,16 @@ def matrix_tensors(matrix: Matrix, nvfp4_activation_scale: str = "input_scale") 
 
 
 def _own_matrix_tensors(matrix: Matrix) -> Tensors:
-    tensors, scales = matrix_tensors(matrix), f"{matrix.name}.weight_scale"
+    tensors = matrix_tensors(matrix)
+    scales = f"{matrix.name}.weight_scale"
     return tensors | {scales: tensors[scales][:, None, :, None]} if matrix.format == PER_BLOCK else tensors
 
 
 def _stack_tensors(stack: Stack) -> Tensors | None:
-    """A stack has one global scale and one activation scale for all its experts."""
+    """Returns None unless all experts share one global scale and one activation scale."""
     matrices = [matrix for expert in stack.experts for matrix in expert]
-    format, activation_scale = matrices[0].format, matrices[0].activation_scale
+    format = matrices[0].format
+    activation_scale = matrices[0].activation_scale
     if any(matrix.activation_scale != activation_scale for matrix in matrices):
         return None
     codes, scales, global_scales = stack.read()

@@ -40,7 +40,7 @@ _MXFP4 = _FP4 | {
 _NVFP4 = _FP4 | {"group_size": 16, "scale_format": "float32", "scale_type": "float32"}
 _NVFP4_SCALES = _FP8 | {"is_scale_quant": True, "scale_type": "float32"}
 _DYNAMIC = {"is_dynamic": True}
-# Of each format's weights, and of its activations.
+# Each format has the settings of its weights, and those of its activations.
 _SETTINGS: dict[str, tuple[Any, Any]] = {
     NVFP4.name: ([_NVFP4, _NVFP4_SCALES], [_NVFP4 | _DYNAMIC, _NVFP4_SCALES]),
     MXFP4.name: (_MXFP4, _MXFP4 | _DYNAMIC),
@@ -73,7 +73,7 @@ def _declares_mxfp4_activations(config: Json) -> bool:
 
 
 def _kv_cache(config: Json) -> KVCache | None:
-    """Quark declares it as quantized outputs of the key and value projections."""
+    """Reads the KV cache's kind, which Quark declares as quantized outputs of the k and v projections."""
     export = config.get("export")
     has_group = isinstance(export, dict) and export.get("kv_cache_group")
     if not config.get("kv_cache_quant_config") and not has_group:
@@ -87,12 +87,13 @@ def _kv_cache(config: Json) -> KVCache | None:
 
 
 def _stack_tensors(stack: Stack) -> Tensors | None:
-    """Each of gpt-oss's experts is apart, but its gate and up stay one matrix, with one global scale."""
+    """Stores gpt-oss's experts apart, each with gate and up as one matrix with one global scale."""
     if not stack.interleaved or any(
         parts[0].activation_scale != parts[-1].activation_scale for parts in stack.experts
     ):
         return None
-    (codes, scales, global_scales), biases = stack.read(), stack.biases()
+    codes, scales, global_scales = stack.read()
+    biases = stack.biases()
     tensors: Tensors = {}
     for expert, (first, *others) in enumerate(stack.experts):
         place = expert * (1 + len(others))
@@ -149,7 +150,7 @@ def _config(contents: Contents) -> Json:
 DIALECT = Dialect(
     "quark",
     ("quark",),
-    lambda shards: (),  # ModelOpt's finds them
+    lambda shards: (),  # ModelOpt's dialect finds Quark's tensors.
     _obstacle,
     _declares_mxfp4_activations,
     _kv_cache,

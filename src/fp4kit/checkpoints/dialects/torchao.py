@@ -1,4 +1,4 @@
-"""torchao through transformers: `_weight_qdata` and its kin, described by JSON in the file's metadata."""
+"""torchao's format in transformers: `_weight_qdata` and related tensors, described in the file's metadata."""
 
 from collections.abc import Iterator
 
@@ -32,7 +32,7 @@ def _find(shards: Shards) -> Iterator[StoredFP4]:
 
 
 def _looks_swizzled(shards: Shards, codes: str, scales: str) -> bool:
-    """Without the metadata, only torchao's own shape for swizzled scales tells the two layouts apart."""
+    """Guesses from the shape whether scales are swizzled, for a file that has no metadata to say so."""
     if scales not in shards or len(shards[codes].shape) != 2:
         return False
     n, half_k = shards[codes].shape

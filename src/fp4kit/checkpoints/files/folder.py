@@ -26,9 +26,10 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def find(name_or_path: str | os.PathLike[str], *, whole: bool = False, **hub_options: Any) -> Path:
-    """A local folder; or else the Hub's model of that name, which is downloaded.
+    """Returns a local folder, or else downloads the Hub's model of that name.
 
-    Only what loading needs is downloaded, unless `whole` asks for all that a new checkpoint would take over.
+    Only the files that loading needs are downloaded, unless `whole` asks for all that a new checkpoint
+    copies.
     """
     path = Path(name_or_path).expanduser()
     if path.is_dir():
@@ -59,16 +60,16 @@ def find(name_or_path: str | os.PathLike[str], *, whole: bool = False, **hub_opt
 
 
 def has(folder: Path, name: str) -> bool:
-    """A broken link counts, so that it is refused and not passed over."""
+    """Returns whether the entry exists. A broken link counts, so that it is refused and not skipped."""
     return os.path.lexists(folder / name)
 
 
 def inside(folder: Path, name: str) -> Path:
-    """The file of that name, to be read. It may be a link, but the name itself must stay in the folder."""
+    """Returns the path of a file to read. The file may be a link, but its name must stay in the folder."""
     path = folder / name
     if len(name) > limits.NAME_LENGTH or os.path.isabs(name) or ".." in Path(name).parts:
         raise CheckpointError(f"{folder}: {name!r} is not the name of a file in this folder")
-    if not os.path.isfile(path):  # unlike Path's, it takes any string
+    if not os.path.isfile(path):  # Unlike Path.is_file, this accepts any string.
         raise CheckpointError(f"{path} is {'not a regular file' if os.path.exists(path) else 'missing'}")
     if real_name(folder, path.parent) is None:
         raise CheckpointError(f"{folder}: {name!r} goes through a link to a folder outside this one")
@@ -77,11 +78,12 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def real_name(folder: Path, path: Path) -> Path | None:
-    """Where a path leads within the folder, or None if it leads outside.
+    """Returns where a path leads within the folder, or None if it leads outside.
 
     A snapshot in the Hub's cache consists of links, so there the model's whole entry counts as the folder.
     """
-    root, target = Path(os.path.realpath(folder)), Path(os.path.realpath(path))
+    root = Path(os.path.realpath(folder))
+    target = Path(os.path.realpath(path))
     root = next((above.parents[1] for above in root.parents if above.match("models--*/snapshots")), root)
     return target.relative_to(root) if target.is_relative_to(root) else None
 
@@ -103,5 +105,5 @@ def read_json(folder: Path, name: str) -> Json:
 
 
 def has_adapter(folder: Path) -> bool:
-    """Whether a PEFT adapter lies beside the weights, which transformers applies when it loads them."""
+    """Returns whether a PEFT adapter lies beside the weights, which transformers applies on loading."""
     return has(folder, ADAPTER_CONFIG) and "peft_type" in read_json(folder, ADAPTER_CONFIG)

@@ -20,9 +20,9 @@ _FLOATS = {"f16": "f2", "f32": "f4", "f64": "f8"}
 
 
 class GGUFTensor(NamedTuple):
-    kind: str  # ggml's name of the type, in lower case
+    kind: str  # This is ggml's name of the type, in lower case.
     shape: tuple[int, ...]
-    data: np.ndarray  # the mapped file, as flat floats if numpy has the type, and otherwise as bytes
+    data: np.ndarray  # This flat view of the file holds floats if numpy has the type, and otherwise bytes.
 
 
 def read_gguf(file: Path) -> tuple[str, dict[str, GGUFTensor]]:
@@ -86,7 +86,8 @@ class _Parser:
             return self._string()
         if kind != GGUFValueType.ARRAY:
             return self._numbers(kind, 1)[0]
-        element, count = GGUFValueType(self._number("I")), self._number("Q")
+        element = GGUFValueType(self._number("I"))
+        count = self._number("Q")
         if element == GGUFValueType.ARRAY:
             raise ValueError("it has an array of arrays, which llama.cpp does not read")
         if element == GGUFValueType.STRING:
@@ -103,7 +104,8 @@ class _Parser:
         self._strings += count
         check_limit("it", self._strings, "strings", limits.GGUF_STRINGS)
         # A vocabulary has many strings, and `_take` would make an array for each.
-        length, data = struct.Struct(f"{self._order}Q"), self._data.data
+        length = struct.Struct(f"{self._order}Q")
+        data = self._data.data
         for _ in range(count):
             self._offset += length.size + length.unpack_from(data, self._offset)[0]
         self._take(0)  # This checks that the last string ends within the file.

@@ -1,4 +1,4 @@
-"""The JSON of configs, indexes and metadata."""
+"""Parses and writes the JSON of configs, indexes and metadata."""
 
 import json
 from collections import Counter
@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 
 def parse_json(text: bytes, origin: str) -> Json:
-    # One of these precedes each value, which takes up to 30 times its text's size once it is parsed.
+    # A comma or a bracket precedes each value, and a parsed value takes up to 30 times its text's size.
     check_limit(origin, sum(map(text.count, b",[{")), "values", limits.JSON_VALUES)
     too_deep = CheckpointError(f"{origin} is nested deeper than the limit of {limits.JSON_DEPTH}")
     try:
@@ -37,7 +37,7 @@ def write_json(path: Path, document: Json) -> None:
 
 
 def objects(setting: Any) -> Iterator[Json]:
-    """Every JSON object in a setting, at any depth, in the file's order."""
+    """Yields every JSON object in a setting, at any depth, in the file's order."""
     waiting = _containers([setting])
     while waiting:
         if isinstance(node := waiting.pop(), dict):

@@ -1,4 +1,4 @@
-"""What we record for our own loader, in the metadata of a shard, where no other reader looks."""
+"""Notes for our own loader, which are kept in a shard's metadata, where no other reader looks."""
 
 import json
 from collections.abc import Collection
@@ -12,10 +12,10 @@ _KEY = "fp4kit"
 
 
 class Notes(NamedTuple):
-    # Tensors that the model had no place for when they were written, such as draft layers of any name.
-    # On loading, any other tensor without a place means that the config does not fit, and is refused.
+    # The model had no place for these tensors when they were written, as for draft layers of any name. On
+    # loading, any other tensor without a place means that the config does not fit, and is refused.
     left_out: frozenset[str] = frozenset()
-    own_class: str | None = None  # the model's class, if it has code of its own that is not stored
+    own_class: str | None = None  # This names the model's class, if its code is not in the checkpoint.
 
 
 def as_metadata(left_out: Collection[str], own_class: str | None) -> dict[str, str]:

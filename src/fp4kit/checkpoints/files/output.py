@@ -1,4 +1,4 @@
-"""An output folder, which appears whole or not at all."""
+"""Writes an output folder through a staging folder, so that it appears whole or not at all."""
 
 import contextlib
 import os
@@ -12,15 +12,16 @@ from ..errors import some_of
 from .folder import CONFIG, INDEX, WEIGHTS
 
 _STAGING_PREFIX = ".fp4kit-partial-"
-# What is being replaced waits apart from the draft, so that deleting a draft never loses anything.
+# The old files wait outside the staging folder, so that deleting that folder never loses anything.
 _REPLACED_PREFIX = "fp4kit-replaced-"
-# Nothing loads without the config, and a folder with either of the others can be overwritten.
+# The config moves in last, since nothing loads without it. The weights or their index move in first, since
+# they mark the folder as a checkpoint that a second run may overwrite.
 _MOVE_ORDER = {WEIGHTS: -1, INDEX: -1, CONFIG: 1}
 
 
 @contextlib.contextmanager
 def new_folder(path: str | os.PathLike[str], overwrite: bool, sources: Iterable[Path] = ()) -> Iterator[Path]:
-    """Gives a draft to fill, which takes the folder's place if the block ends without an error."""
+    """Yields a staging folder to fill, which replaces the target if the block ends without an error."""
     target = Path(os.path.realpath(Path(path).expanduser()))
     for source in sources:
         if Path(os.path.realpath(source)).is_relative_to(target):
@@ -46,7 +47,10 @@ def new_folder(path: str | os.PathLike[str], overwrite: bool, sources: Iterable[
 
 
 def _must_stay(target: Path) -> bool:
-    """It cannot be renamed, or a shell would be left in the old one, or it has an earlier run's files."""
+    """Returns whether the folder must be filled file by file, and not replaced.
+
+    That is so if it cannot be renamed, is the current folder, or holds an interrupted run's old files.
+    """
     return target.is_dir() and (
         os.path.ismount(target)
         or target == Path.cwd()
@@ -97,7 +101,7 @@ def _replace(target: Path, staging: Path) -> None:
     try:
         replaced.mkdir()
         _move_all(moves)
-        replaced.rename(work / "old")  # to be deleted with the draft's folder
+        replaced.rename(work / "old")  # They are deleted with the staging folder.
     finally:
         with contextlib.suppress(OSError):
             replaced.rmdir()
@@ -107,7 +111,8 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
     begun = []
     try:
         for origin, destination in moves:
-            begun.append((origin, destination))  # first, as a signal can come between these lines
+            # This comes first, since a signal can arrive between the two lines.
+            begun.append((origin, destination))
             origin.rename(destination)
     except BaseException:
         for origin, destination in reversed(begun):

@@ -1,4 +1,4 @@
-"""Which safetensors files a folder's checkpoint is made of."""
+"""Lists the safetensors files that make up a folder's checkpoint."""
 
 from pathlib import Path
 
@@ -8,11 +8,11 @@ from .folder import CONFIG, INDEX, WEIGHTS, has, inside, read_json
 from .json_io import Json
 
 NAMED_WEIGHTS = "transformers_weights"
-_LARGEST_HEADER = 100_000_000  # safetensors refuses a file with more
+_LARGEST_HEADER = 100_000_000  # safetensors refuses a larger header.
 
 
 def weights_file(folder: Path, config: Json) -> str:
-    """The single file or the index. As in transformers, the config's choice is first, and an index last."""
+    """Names the single weights file or the index. As in transformers, the config's choice comes first."""
     if (name := config.get(NAMED_WEIGHTS)) is not None:
         if not isinstance(name, str) or not name.endswith((".safetensors", ".safetensors.index.json")):
             problem = f"{NAMED_WEIGHTS} must name a safetensors file or index, got {name!r}"
@@ -24,7 +24,7 @@ def weights_file(folder: Path, config: Json) -> str:
 
 
 def list_shards(folder: Path, weights: str) -> tuple[list[Path], dict[str, str]]:
-    """The files, and each tensor's by the index."""
+    """Returns the files, and the index's map from each tensor to its file."""
     listed = _weight_map(folder, weights) if weights.endswith(".json") else {}
     names = sorted(set(listed.values()) or {weights})
     check_limit(folder / weights, len(names), "shards", limits.SHARDS)
@@ -44,13 +44,14 @@ def _weight_map(folder: Path, index: str) -> dict[str, str]:
 
 
 def _check_headers(files: list[Path]) -> None:
-    """Before any is parsed, which takes many times its size."""
+    """Checks the headers' limits before any is parsed, since parsing takes many times their size."""
     size = tensors = 0
     for file in files:
         with file.open("rb") as opened:
             length = int.from_bytes(opened.read(8), "little")
             header = opened.read(length if length <= _LARGEST_HEADER else 0)
-        size, tensors = size + len(header), tensors + header.count(b'"data_offsets"')
+        size = size + len(header)
+        tensors = tensors + header.count(b'"data_offsets"')
         origin = f"the checkpoint up to {file}"
         check_limit(origin, size, "bytes of headers", limits.HEADER_BYTES)
         check_limit(origin, tensors, "tensors", limits.TENSORS)

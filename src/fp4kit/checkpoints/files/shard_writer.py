@@ -1,4 +1,4 @@
-"""Writes tensors to safetensors files and their index, holding one file's at a time."""
+"""Writes tensors to safetensors files and their index, holding one file's tensors at a time."""
 
 import ctypes
 import shutil
@@ -18,7 +18,7 @@ _TRIM_EVERY_BYTES = 2 << 20
 
 
 class ShardWriter:
-    """The folder has its config already. The metadata goes into the first shard."""
+    """Writes into a folder that already has its config. The metadata goes into the first shard."""
 
     def __init__(self, folder: Path, shard_bytes: int, metadata: dict[str, str]) -> None:
         self._folder, self._shard_bytes, self._metadata = folder, shard_bytes, metadata
@@ -28,7 +28,7 @@ class ShardWriter:
         self._shard_of: dict[str, int] = {}
 
     def add(self, tensors: dict[str, torch.Tensor]) -> None:
-        """They go into one shard."""
+        """Adds tensors that must all go into the same shard."""
         if self._held_bytes + sum(tensor.nbytes for tensor in tensors.values()) > self._shard_bytes:
             self._flush()
         for key, tensor in tensors.items():
@@ -37,9 +37,10 @@ class ShardWriter:
             tensor = tensor.detach().cpu().contiguous()
             storage = tensor.untyped_storage()
             if storage.nbytes() != tensor.nbytes or storage.data_ptr() in self._storages:
-                tensor = tensor.clone()  # safetensors refuses tensors that share memory
+                tensor = tensor.clone()  # safetensors refuses tensors that share memory.
             self._storages.add(tensor.untyped_storage().data_ptr())
-            self._held[key], self._shard_of[key] = tensor, self._count
+            self._held[key] = tensor
+            self._shard_of[key] = self._count
             self._held_bytes += tensor.nbytes
             self._untrimmed_bytes += tensor.nbytes
         if self._untrimmed_bytes > _TRIM_EVERY_BYTES:
@@ -53,7 +54,8 @@ class ShardWriter:
         names = names if count > 1 else [WEIGHTS]
         for number, name in enumerate(names):
             self._unnamed(number).rename(self._folder / name)
-            shutil.copymode(self._folder / CONFIG, self._folder / name)  # safetensors makes its files private
+            # safetensors makes its files private.
+            shutil.copymode(self._folder / CONFIG, self._folder / name)
         # Without an index, vLLM would take the file of an adapter or a draft model for one more shard.
         if len(list(self._folder.glob("*.safetensors"))) > 1:
             weight_map = {key: names[number] for key, number in self._shard_of.items()}
@@ -69,16 +71,19 @@ class ShardWriter:
             save_file(self._held, self._unnamed(self._count), {"format": "pt"} | self._metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from None
-        self._count, self._metadata = self._count + 1, {}
+        self._count = self._count + 1
+        self._metadata = {}
         self._total_bytes += self._held_bytes
-        self._held, self._held_bytes, self._storages = {}, 0, set()
+        self._held = {}
+        self._held_bytes = 0
+        self._storages = set()
 
     def _unnamed(self, number: int) -> Path:
-        """A shard's name has their count in it."""
+        """Returns a temporary path, since a shard's final name includes the total number of shards."""
         return self._folder / f"{number}.shard"
 
 
 def _trim_heap() -> None:
-    """glibc keeps the gaps that freed tensors leave between held ones, which add up to several shards."""
+    """Returns freed memory to the system. glibc would keep gaps that add up to several shards."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
         trim(ctypes.c_size_t(0))

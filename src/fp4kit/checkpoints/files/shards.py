@@ -1,4 +1,4 @@
-"""The tensors in a folder's safetensors files."""
+"""Reads the tensors in a folder's safetensors files."""
 
 import math
 import re
@@ -14,16 +14,16 @@ from . import limits
 from .shard_list import list_shards
 
 FLOATS = "BF16", "F16", "F32", "F64"
-PACKED = "U8", "F4"  # what holds FP4 codes
+PACKED = "U8", "F4"  # These dtypes hold FP4 codes.
 # Pages of a mapped file count as the process's memory until it is closed.
 _MAPPED_BYTES = 16 << 20
-_BYTES_PER_TENSOR = 1 << 14  # more in a file of many tensors, so that opening it again stays cheap
+_BYTES_PER_TENSOR = 1 << 14  # A file of many tensors gets a larger budget, since opening it again costs more.
 
 
 class TensorInfo(NamedTuple):
     file: Path
-    dtype: str  # in safetensors' spelling
-    shape: tuple[int, ...]  # F4 counts the bytes that it is read as
+    dtype: str  # The dtype is in safetensors' spelling.
+    shape: tuple[int, ...]  # For F4, the last dimension counts bytes, since it is read as bytes.
 
     @property
     def size(self) -> int:
@@ -39,14 +39,15 @@ class TensorInfo(NamedTuple):
 
 
 class Shards(Mapping[str, TensorInfo]):
-    """Opening reads and checks only the headers."""
+    """Maps each key to its dtype, shape and file. Opening reads and checks only the headers."""
 
     def __init__(self, folder: Path, weights: str) -> None:
         self.folder = folder
         self.metadata: dict[str, str] = {}
         self._tensors: dict[str, TensorInfo] = {}
         self._open: dict[Path, Any] = {}
-        self._touched, self._budget = 0, _MAPPED_BYTES
+        self._touched = 0
+        self._budget = _MAPPED_BYTES
         self.files, listed = list_shards(folder, weights)
         for file in self.files:
             self._add(file)
@@ -70,7 +71,7 @@ class Shards(Mapping[str, TensorInfo]):
         return CheckpointError(f"{self[key].file}: {key} {problem}")
 
     def read(self, key: str, *index: int | slice, seen_as: tuple[int, ...] | None = None) -> torch.Tensor:
-        """A contiguous copy. Only the part that the index names is read from the disk."""
+        """Returns a contiguous copy. Only the part that the index selects is read from the disk."""
         view = self._mapped(key, seen_as)[index]
         result = torch.empty(view.shape, dtype=view.dtype)
         if view.dim() == 0 or view.numel() == 0:
@@ -86,7 +87,7 @@ class Shards(Mapping[str, TensorInfo]):
         return result
 
     def close(self) -> None:
-        """They open again when read."""
+        """Unmaps the files. Each opens again when it is next read."""
         self._open.clear()
         self._touched = 0
 
@@ -110,7 +111,9 @@ class Shards(Mapping[str, TensorInfo]):
 
 
 def _tensor_info(file: Path, key: str, header: Any) -> TensorInfo:
-    dtype, shape, origin = header.get_dtype(), tuple(header.get_shape()), f"{file}: {key}"
+    dtype = header.get_dtype()
+    shape = tuple(header.get_shape())
+    origin = f"{file}: {key}"
     check_limit(origin, len(key), "characters in its name", limits.NAME_LENGTH)
     check_limit(origin, len(shape), "dimensions", limits.DIMENSIONS)
     check_limit(origin, math.prod(filter(None, shape)), "elements", limits.EXTENT)

@@ -16,13 +16,15 @@ from .shards import Shards
 
 _WEIGHT_FILES = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"
 _REWRITTEN = "*.index.json", folder.CONFIG, *dialects.CONFIG_FILES
-_ADAPTER, _UNAPPLIED = (folder.ADAPTER_CONFIG, "adapter_model.*"), "unapplied_adapter"
+_ADAPTER = (folder.ADAPTER_CONFIG, "adapter_model.*")
+_UNAPPLIED = "unapplied_adapter"
 _OTHER_WEIGHTS = "other weights"
 
 
 def copy_side_files(checkpoint: Checkpoint, staging: Path) -> bool:
-    """Warns of each file that it leaves out, except for hidden ones. Returns whether it left any out."""
-    source, shards = checkpoint.folder, set(checkpoint.shards.files)
+    """Copies the files, and returns whether it left any out. It warns of those, unless they are hidden."""
+    source = checkpoint.folder
+    shards = set(checkpoint.shards.files)
     left_out: dict[str, list[str]] = defaultdict(list)
     moves_adapter = folder.has_adapter(source) and not _adapter_loads(source)
     if moves_adapter:
@@ -47,7 +49,7 @@ def copy_side_files(checkpoint: Checkpoint, staging: Path) -> bool:
 
 
 def _adapter_loads(source: Path) -> bool:
-    """Not if its weights are pickled or left out, or if it adapts prompts, bare parameters or experts."""
+    """Returns False if the adapter is pickled or not copied, or adapts prompts, parameters or experts."""
     settings = folder.read_json(source, folder.ADAPTER_CONFIG)
     if any(_reason_to_leave_out(source, name) for name in (folder.ADAPTER_CONFIG, folder.ADAPTER_WEIGHTS)):
         return False
@@ -57,7 +59,7 @@ def _adapter_loads(source: Path) -> bool:
 
 
 def _entries(checkpoint: Checkpoint) -> Iterator[Path]:
-    """The files at any depth. A folder that is not entered stands for itself."""
+    """Yields the files at any depth, and the folders that are not entered."""
     waiting = [checkpoint.folder]
     while waiting:
         for path in sorted(waiting.pop().iterdir()):
@@ -70,7 +72,7 @@ def _entries(checkpoint: Checkpoint) -> Iterator[Path]:
 
 
 def _is_second_copy(checkpoint: Checkpoint, subfolder: Path) -> bool:
-    """A subfolder can hold the same model again, as an earlier output does, or an export of it."""
+    """Returns whether a subfolder holds the same model again, as an earlier output or an export does."""
     if _matches(f"{subfolder.relative_to(checkpoint.folder).as_posix()}/", folder.SECOND_COPIES):
         return True
     try:

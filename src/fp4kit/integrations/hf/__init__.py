@@ -1,4 +1,4 @@
-"""All that needs transformers. `import fp4kit` never imports it."""
+"""All the code that needs transformers. `import fp4kit` never imports this package."""
 
 from ...core import extras
 

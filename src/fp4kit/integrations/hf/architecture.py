@@ -1,4 +1,4 @@
-"""The transformers class and config that a checkpoint asks for."""
+"""Finds the transformers class and config that a checkpoint asks for."""
 
 import copy
 import json
@@ -25,7 +25,8 @@ from .key_mapping import ModelNames
 
 
 def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
-    path, settings = inside(checkpoint.folder, CONFIG), checkpoint.config
+    path = inside(checkpoint.folder, CONFIG)
+    settings = checkpoint.config
     remote = trust_remote_code and "auto_map" in settings
     if not remote and (name := remote_code.class_of_checkpoint(settings)) is not None:
         raise CheckpointError(
@@ -40,16 +41,17 @@ def config_and_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[A
         if remote:
             config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
             return config, remote_code.auto_class(config)
-        # These would make transformers fetch kernels or code.
+        # The settings that would make transformers fetch kernels or code are removed.
         safe = copy.deepcopy(settings)
         for node in objects(safe):
             for name in list(filter(_chooses_code, node)):
                 del node[name]
-        with tempfile.TemporaryDirectory() as folder:  # only a file gets all of transformers' migrations
+        # transformers applies all its migrations only to a config that it reads from a file.
+        with tempfile.TemporaryDirectory() as folder:
             Path(folder, CONFIG).write_text(json.dumps(safe), encoding="utf-8")
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         named = [getattr(transformers, name, None) for name in config.architectures or ()]
-    except Exception as error:  # each config validates itself, in its own way
+    except Exception as error:  # Each config class raises its own kinds of error.
         raise CheckpointError(f"{path} is not a valid config: {error}") from error
     fitting = [
         cls for cls in named if isinstance(cls, type) and getattr(cls, "config_class", None) is type(config)
@@ -66,7 +68,7 @@ def _has_class(model_type: str, kind: type) -> bool:
 
 
 def skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
-    """The dense model, on the meta device."""
+    """Builds the dense model on the meta device."""
     config, kind = config_and_class(checkpoint, trust_remote_code)
     try:
         with torch.device("meta"):
@@ -79,17 +81,18 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
 
 
 def kept_dtype(model: Any, parameter: str, dtype: torch.dtype) -> torch.dtype | None:
-    """The dtype that transformers keeps a parameter in when it loads the others in `dtype`, if it has one."""
+    """Returns the dtype that transformers pins a parameter to when it loads the model in `dtype`, if any."""
     plan = model._get_dtype_plan(dtype).items()
     return next((kept for pattern, kept in plan if re.search(pattern.replace("*", ".*"), parameter)), None)
 
 
 def stored_dtype(checkpoint: Checkpoint, config: Any, trust_remote_code: bool) -> torch.dtype:
-    """The config's; or else the narrowest that holds every dense tensor of the model without rounding."""
+    """Returns the config's dtype, or else the narrowest that holds every dense tensor without rounding."""
     for dtype in config.dtype, config.get_text_config().dtype:
         if dtype in FLOAT_DTYPES:
             return dtype
-    model, shards = skeleton(checkpoint, trust_remote_code), checkpoint.shards
+    model = skeleton(checkpoint, trust_remote_code)
+    shards = checkpoint.shards
     names = ModelNames(model)
     parameters = {
         name
@@ -103,14 +106,17 @@ def stored_dtype(checkpoint: Checkpoint, config: Any, trust_remote_code: bool) -
 
 
 def stored_keys(checkpoint: Checkpoint, model: Any, names: Collection[str]) -> list[str]:
-    """Those that transformers renamed to these."""
+    """Returns the checkpoint's keys that transformers renames to these names."""
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     wanted = set(names)
     return [key for key in checkpoint.tensors if wanted & {key, rename_source_key(key, renamings, [])[0]}]
 
 
 def generation_config(checkpoint: Checkpoint) -> Any:
-    """transformers passes over one that it cannot parse, and with it the tokens that end an answer."""
+    """Reads the generation config, and raises if it is invalid.
+
+    transformers would silently skip it, and so lose the tokens that end an answer.
+    """
     path = checkpoint.folder / "generation_config.json"
     if not has(checkpoint.folder, path.name):
         return None

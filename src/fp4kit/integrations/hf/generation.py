@@ -1,4 +1,4 @@
-"""Text from a model, as it comes."""
+"""Streams the text that a model generates."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ class _Streamer(TextStreamer):
     def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.show = show
-        self.times: list[float] = []  # of the prompt, then of each token
+        self.times: list[float] = []  # These are the arrival times of the prompt, and then of each token.
 
     def put(self, value: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
@@ -37,7 +37,8 @@ def stream(
         raise ValueError(
             f"the tokenizer is not this model's: it gave token {largest}, and the model has {known}"
         )
-    streamer, tokens = _Streamer(tokenizer, show), tokens.to(model.device)
+    streamer = _Streamer(tokenizer, show)
+    tokens = tokens.to(model.device)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     model.generate(
         tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=limit, streamer=streamer, **sampling

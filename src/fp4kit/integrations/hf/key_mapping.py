@@ -10,13 +10,16 @@ from transformers.core_model_loading import PrefixChange, WeightConverter, Weigh
 from ...models.exclusions import transformers_models
 from ...models.scale_groups import unwrapped
 
-# What these do to an expert's weights, its name and its shape tell us too.
+# These conversions only stack experts, which an expert's name and shape let us do ourselves.
 _STACKING = "MergeModulelist", "Concatenate", "Transpose"
 _ON_ROWS = [("Chunk", 0)], [("Split", 0)], [("Concatenate", 0)]
 
 
 class RowMapping(NamedTuple):
-    """The rows of `total` stored matrices, one after another, are those of these modules."""
+    """Says that `total` stored matrices, concatenated by rows, hold the weights of these modules.
+
+    `place` is the index of one stored matrix among them.
+    """
 
     paths: tuple[str, ...]
     place: int
@@ -28,35 +31,37 @@ class ModelNames:
 
     def __init__(self, model: Any) -> None:
         self._renamings, self._converters = _split(get_model_conversion_mapping(model))
-        self._prefix, self._state = model.base_model_prefix, model.state_dict()
+        self._prefix = model.base_model_prefix
+        self._state = model.state_dict()
         self._converter_of = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
 
     def parameter(self, key: str) -> str | None:
-        """None unless it is loaded as it is."""
+        """Returns the parameter that the tensor is loaded into, or None if it has none or is converted."""
         name, pattern = self._rename(key, self._renamings, self._converters)
         if name not in self._state and key in self._state:
             return key
         return name if pattern is None and name in self._state else None
 
     def targets(self, key: str) -> set[str]:
-        """The tensors of the model that it goes into, whole or in part."""
+        """Returns the names of the model's tensors that a stored tensor goes into, whole or in part."""
         name, pattern = self._rename(key, self._renamings, self._converters)
         targets = [] if pattern is None else self._converter_of[pattern].target_patterns
         found = {name, *(name.replace(targets[0], other) for other in targets[1:])}
         return {target for target in found if target in self._state} or {key} & self._state.keys()
 
     def renamed(self, key: str) -> str | None:
-        """What the renamings make of it, whether or not the model has that. None if it is converted too."""
+        """Returns the renamed key, even if the model lacks it, or None if the tensor is also converted."""
         name, pattern = rename_source_key(key, self._renamings, self._converters)
         return name if pattern is None else None
 
     def experts(self, key: str, layer: str) -> str | None:
-        """The module that holds this expert's weights, or this stack, with those of the others."""
+        """Returns the path of the experts module that an expert's weights, or a stack of them, go into."""
         name, pattern = self._rename(key, self._renamings, self._converters)
         if pattern is not None and not all(map(_is_stacking, self._converter_of[pattern].operations)):
             return None
         down = f"{layer}.down_proj"
-        as_linear = f"{layer.removesuffix('.experts')}.down_proj.weight"  # as Step stores its stacks
+        # Step stores its stacks under this name.
+        as_linear = f"{layer.removesuffix('.experts')}.down_proj.weight"
         candidates = (
             name,
             *(self._rename(option, self._renamings, [])[0] for option in (down, as_linear)),
@@ -65,7 +70,7 @@ class ModelNames:
         return next((option.rpartition(".")[0] for option in candidates if option in self._state), None)
 
     def row_mapping(self, key: str) -> RowMapping | None:
-        """None unless all that happens to these weights is that their rows are cut apart, or joined."""
+        """Returns the mapping if loading only splits or concatenates the rows of these weights."""
         name, pattern = self._rename(key, self._renamings, self._converters)
         if pattern is None or name not in self._state:
             return None
@@ -82,7 +87,7 @@ class ModelNames:
 
 
 class StoredNames:
-    """The names that `save_pretrained` would give a model's layers."""
+    """Gives the names under which `save_pretrained` would store a model's layers."""
 
     def __init__(self, model: Any, linear_layers: Collection[str]) -> None:
         conversions = getattr(model, "_weight_conversions", None)
@@ -92,14 +97,15 @@ class StoredNames:
         self._renamings, self._converters = _split(
             [conversion.reverse_transform() for conversion in conversions[::-1]]
         )
-        # Packed layers cannot be cut or joined as dense ones would be. The model's own names load too.
+        # Packed layers cannot be split or concatenated as dense ones are. If any would have to be, every
+        # layer keeps the model's own name, which loads too.
         self.split_or_fused = list(filter(self.is_split_or_fused, linear_layers))
         self._numbered = any(
             ".w1." in pattern for rule in self._converters for pattern in rule.target_patterns
         )
 
     def is_split_or_fused(self, path: str) -> bool:
-        """Whether a dense checkpoint has this layer fused with others, or cut into several."""
+        """Returns whether a dense checkpoint stores this layer fused with others, or split into several."""
         return rename_source_key(f"{path}.weight", [], self._converters)[1] is not None
 
     def module(self, path: str) -> str:
@@ -108,7 +114,7 @@ class StoredNames:
         return rename_source_key(f"{path}.weight", self._renamings, [])[0].removesuffix(".weight")
 
     def expert(self, path: str) -> str:
-        """Of one of its projections."""
+        """Returns the stored name of one projection of one expert."""
         expert, _, projection = path.rpartition(".")
         if self._numbered and not self.split_or_fused:
             projection = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[projection]
@@ -116,13 +122,14 @@ class StoredNames:
         stack = rename_source_key(f"{layer}.down_proj", self._renamings, [])[0]
         if stack.endswith(".weight") and not self.split_or_fused:  # The stacks are stored as linear layers.
             return f"{stack.rsplit('.', 2)[0].removesuffix('.experts')}.experts.{number}.{projection}"
-        # A rule for some other layer's gate_proj must not give it a name that no reader knows.
+        # The projection keeps its name, which a rule for some other layer's gate_proj might change.
         return f"{self.module(f'{expert}.{projection}').rpartition('.')[0]}.{projection}"
 
 
 def linear_layer_names(model: torch.nn.Module) -> tuple[dict[str, str], set[str]]:
-    """In any transformers models within this module: their stored names, and those not stored one to one."""
-    stored, split_or_fused = {}, set()
+    """Returns the linear layers' stored names, and the layers that are stored split or fused."""
+    stored = {}
+    split_or_fused = set()
     for prefix, owner in transformers_models(model):
         names = StoredNames(owner, ())
         for path in (path for path, module in owner.named_modules() if isinstance(module, torch.nn.Linear)):
@@ -132,7 +139,7 @@ def linear_layer_names(model: torch.nn.Module) -> tuple[dict[str, str], set[str]
 
 
 class HideKeys(WeightRenaming):
-    """Gives the tensors that we load ourselves one name, which the model is told to ignore."""
+    """Renames all the tensors that we load ourselves to one name, which the model is told to ignore."""
 
     NAME = "loaded_by_fp4kit"
 

@@ -1,4 +1,4 @@
-"""What `load_model` does."""
+"""Implements `load_model`."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ from .quantizer import FP4Config, being_loaded
 from .weight_loader import Sharder
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
-# Options of `from_pretrained` that would be ignored, or go round our checks; and what to do instead.
+# These options of `from_pretrained` would be ignored, or bypass our checks. Each maps to the advice to give.
 _REFUSED_OPTIONS = {
     "torch_dtype": "use dtype",
     "config": "give its settings as options",
@@ -50,7 +50,8 @@ def load(
         if name in options:
             raise TypeError(f"load_model takes no {name}; {advice}")
     quantization = FP4Config(activations=activations)
-    quantization._quantizes, quantization._sharder = False, sharder
+    quantization._quantizes = False
+    quantization._sharder = sharder
     if dtype is not None:
         check_dtype("dtype", dtype, FLOAT_DTYPES)
     if device is not None and "device_map" in options:
@@ -58,7 +59,7 @@ def load(
     if device is not None:
         options["device_map"] = {"": torch.empty(0, device=device).device}
     hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
-    # Checked before transformers opens any file that the index names.
+    # The checkpoint is checked before transformers opens any file that the index names.
     checkpoint = Checkpoint(folder.find(name_or_path, **hub_options))
     if (class_name := checkpoint.notes.own_class) is not None:
         advice = f"use {class_name}.from_pretrained with quantization_config=fp4kit.FP4Config()"
@@ -87,7 +88,8 @@ def load(
     except CheckpointError:
         raise
     except Exception:
-        architecture.skeleton(checkpoint, trust_remote_code)  # names the config, if that is to blame
+        # This raises a clearer error if the config is to blame.
+        architecture.skeleton(checkpoint, trust_remote_code)
         raise
     finally:
         being_loaded.reset(token)
@@ -108,7 +110,10 @@ def load(
 
 @contextlib.contextmanager
 def _without_adapter(path: Path) -> Iterator[Path]:
-    """Links to the folder's other files, or transformers would load the adapter and report only on that."""
+    """Yields a folder of links that hides the adapter, if there is one.
+
+    transformers would otherwise load the adapter too, and report only the adapter's missing keys.
+    """
     if not folder.has(path, folder.ADAPTER_CONFIG):
         yield path
         return
@@ -120,13 +125,13 @@ def _without_adapter(path: Path) -> Iterator[Path]:
 
 
 def _load_adapter(model: Any, path: Path, sharder: Sharder | None) -> None:
-    """As `from_pretrained` does for a dense model."""
+    """Applies the adapter beside the weights, as `from_pretrained` does for a dense model."""
     if sharder is not None:
         raise CheckpointError(f"{path} also holds an adapter; use load_model, and then parallel.shard")
     folder.inside(path, folder.ADAPTER_WEIGHTS)
     try:
         report = model.load_adapter(str(path))
-    except Exception as error:  # Its type depends on what is wrong.
+    except Exception as error:  # The type of the error depends on what is wrong.
         raise CheckpointError(f"{path}: the adapter beside the weights does not load: {error}") from error
     mismatched = (name for name, *_ in report.mismatched_keys)
     if names := sorted({*report.missing_keys, *report.unexpected_keys, *mismatched}):
@@ -139,7 +144,10 @@ def keep_bars_out_of_logs() -> None:
 
 
 def _use_checked_shards(list_shards: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers would parse the index again, and crash on one with no metadata or a byte-order mark."""
+    """Gives transformers the shards that `load_model` has checked. Other callers are not affected.
+
+    transformers would parse the index again, and crash on one with no metadata or with a byte-order mark.
+    """
 
     @functools.wraps(list_shards)
     def choose(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Perplexity on a text, in windows that do not overlap."""
+"""Measures perplexity on a text, in windows that do not overlap."""
 
 import math
 import os
@@ -15,7 +15,9 @@ WINDOW = 512
 
 def of_model(model: Any, tokens: torch.Tensor, progress: Progress = iter) -> float:
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW
-    windows, total, count = tokens.to(model.device).split(min(WINDOW, limit)), 0.0, 0
+    windows = tokens.to(model.device).split(min(WINDOW, limit))
+    total = 0.0
+    count = 0
     with torch.no_grad():
         for number in progress(range(len(windows))):
             window = windows[number]
@@ -32,7 +34,7 @@ def of_checkpoint(
     trust_remote_code: bool,
     progress: Progress,
 ) -> float:
-    dtype = torch.float32 if device.type == "cpu" else None  # most CPUs only emulate 16-bit products
+    dtype = torch.float32 if device.type == "cpu" else None  # Most CPUs only emulate 16-bit matmuls.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has no FP4 layers")
         model = loading.load(folder, None, device, dtype, None, trust_remote_code)

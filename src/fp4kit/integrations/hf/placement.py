@@ -20,11 +20,12 @@ from ...models.matching import ExpertsSpec, LinearSpec, is_transposed_linear, la
 from . import split_concat
 from .key_mapping import ModelNames, StoredNames
 
-_CHEAP_TO_INITIALIZE = 1 << 24  # weights; transformers' report of the missing ones is then exact
+# Up to this many missing weights are left to transformers, which initializes them and names them exactly.
+_CHEAP_TO_INITIALIZE = 1 << 24
 
 
 class Placement:
-    """The model may be on the meta device."""
+    """Knows where each tensor of a checkpoint goes in a model, which may be on the meta device."""
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._checkpoint, self._model, self._names = checkpoint, model, ModelNames(model)
@@ -35,14 +36,15 @@ class Placement:
         self._not_run = (
             draft_layers.find_keys(checkpoint.shards, checkpoint.config) | checkpoint.notes.left_out
         )
-        for matrix in checkpoint.matrices.values():  # The notes have a matrix under its dense weight's key.
+        for matrix in checkpoint.matrices.values():  # The notes list a matrix under its dense weight's key.
             key = f"{matrix.name}.weight"
             if key in self._not_run and not self._names.targets(key):
                 self._not_run.update(matrix.keys)
-        self.expanded: dict[str, Matrix] = {}  # by parameter: what must become dense
+        # These quantized matrices must become dense. The keys are the names of their parameters.
+        self.expanded: dict[str, Matrix] = {}
 
     def quantized_layers(self) -> dict[str, Layer]:
-        """Also fills `expanded`."""
+        """Returns the checkpoint's quantized layers by path, and fills `expanded`."""
         by_parameter: dict[str, Matrix] = {}
         members: dict[str, list[Matrix]] = defaultdict(list)
         split_or_fused: dict[tuple[tuple[str, ...], int], dict[int, Matrix]] = defaultdict(dict)
@@ -77,7 +79,7 @@ class Placement:
         return layers | {path: self._experts_layer(path, matrices) for path, matrices in members.items()}
 
     def dense_layers(self, paths: Collection[str]) -> dict[str, Layer]:
-        """Of those modules, the ones whose weights are stored as the module has them."""
+        """Returns the layers at these paths whose dense weights are stored just as the module holds them."""
         linears = {path: spec for path in paths if isinstance(spec := self._specs[path], LinearSpec)}
         layers: dict[str, Layer] = {
             path: LinearLayer(self._check_fits(matrix, spec.shape, spec.biased))
@@ -87,12 +89,13 @@ class Placement:
         members: dict[str, list[Matrix]] = defaultdict(list)
         for path, matrix in self._dense_experts({path for path in paths if path not in linears}):
             members[path].append(matrix)
-        # With only their down projections found, the others are stored in a form that transformers converts.
+        # If only a layer's down projections were found, the others are stored in a way that transformers
+        # converts.
         found = {path: matrices for path, matrices in members.items() if not all(map(_is_down, matrices))}
         return layers | {path: self._experts_layer(path, matrices) for path, matrices in found.items()}
 
     def expanded_tied_modules(self) -> set[str]:
-        """The modules with expanded weights that the config ties to another, which is stored too."""
+        """Returns the modules that must be untied: both sides are stored, and one of them is quantized."""
         stored = {*self._key_of, *self.expanded}
         return {
             target.rpartition(".")[0]
@@ -101,26 +104,27 @@ class Placement:
         }
 
     def left_out(self) -> list[str]:
-        """The keys that have no place in the model, and need none."""
+        """Returns the keys that have no place in the model, and need none."""
         return [
             key for key in self._checkpoint.shards if self._is_ignored(key) and not self._names.targets(key)
         ]
 
     def stored_shapes(self) -> dict[str, Sequence[int]]:
-        """Of the parameters that are loaded as they are."""
+        """Returns the stored shapes of the parameters that are loaded without conversion."""
         return {name: self._checkpoint.shards[key].shape for name, key in self._key_of.items()}
 
     def check_floats(self, dense: Mapping[str, torch.Tensor]) -> None:
-        """Of the parameters that transformers is about to load. It would cast integers."""
+        """Refuses integers that are stored for a float parameter, which transformers would silently cast."""
         shards = self._checkpoint.shards
         for name, key in self._key_of.items():
             if name in dense and dense[name].is_floating_point() and shards[key].dtype not in FLOATS:
                 raise shards.fault(key, f"must be floats, got {shards[key]}")
 
     def check_present(self, dense: Mapping[str, torch.Tensor]) -> None:
-        """transformers would make up what is missing."""
+        """Refuses a checkpoint that lacks many weights, before transformers allocates them."""
         shards = self._checkpoint.shards
-        # Its converters join and cut tensors, so before loading, only sizes show that some are missing.
+        # transformers' converters concatenate and split tensors, so before loading, only the total size shows
+        # that some are missing.
         absent = {name: tensor for name, tensor in dense.items() if name not in self._key_of}
         needed = sum(tensor.numel() for tensor in absent.values())
         if needed > sum(shards[key].size for key in self._checkpoint.tensors) + _CHEAP_TO_INITIALIZE:
@@ -130,10 +134,12 @@ class Placement:
         problem = f"has shape {list(found)}, but {CONFIG} needs {list(wanted)}"
         if parameter in self._key_of:
             return self._checkpoint.shards.fault(self._key_of[parameter], problem)
-        return CheckpointError(f"{self._checkpoint.folder}: {parameter} {problem}")  # made of several tensors
+        # Several stored tensors make up this parameter.
+        return CheckpointError(f"{self._checkpoint.folder}: {parameter} {problem}")
 
     def _keys_by_parameter(self) -> dict[str, str]:
-        shards, key_of = self._checkpoint.shards, dict[str, str]()
+        shards = self._checkpoint.shards
+        key_of = dict[str, str]()
         for key in shards:
             if any(part.isdigit() and not part.isdecimal() for part in key.split(".")):
                 raise shards.fault(key, "has a number that transformers cannot read")
@@ -143,7 +149,7 @@ class Placement:
         return key_of
 
     def _is_ignored(self, key: str) -> bool:
-        """Whether the model may leave it out, as it does draft layers."""
+        """Returns whether the model may leave this tensor out, as it does draft layers."""
         patterns = self._model._keys_to_ignore_on_load_unexpected or ()
         return key in self._not_run or any(re.search(pattern, key) for pattern in patterns)
 
@@ -163,7 +169,8 @@ class Placement:
         return {f"{path}.weight": part for path, part in zip(paths, parts, strict=True)}
 
     def _dense_linear(self, path: str, spec: LinearSpec) -> Matrix | None:
-        shards, tied = self._checkpoint.shards, self._model.all_tied_weights_keys
+        shards = self._checkpoint.shards
+        tied = self._model.all_tied_weights_keys
         names = f"{path}.weight", f"{path}.bias"
         weight, bias = (self._key_of.get(name) or self._key_of.get(tied.get(name, name)) for name in names)
         if weight is None:
@@ -173,7 +180,7 @@ class Placement:
         matrix = self._checkpoint.dense_matrix(weight, spec.transposed)
         if names[0] in self._key_of and (bias is None or matrix.bias is not None):
             return matrix
-        # What it is tied to keeps its tensor.
+        # The keys omit a tied tensor, since the module that it is tied to still needs it.
         return replace(
             matrix,
             name=matrix.name if names[0] in self._key_of else StoredNames(self._model, ()).module(path),
@@ -189,13 +196,15 @@ class Placement:
     def _dense_experts(self, paths: Collection[str]) -> Iterator[tuple[str, Matrix]]:
         checkpoint = self._checkpoint
         for key in checkpoint.tensors:
-            name, stored = key.removesuffix(".weight"), checkpoint.shards[key]
+            name = key.removesuffix(".weight")
+            stored = checkpoint.shards[key]
             if stored.dtype not in FLOATS:
                 continue
             if len(stored.shape) == 2 and (path := self._experts_of(name)) is not None and path in paths:
                 yield path, checkpoint.dense_matrix(key)
             elif len(stored.shape) == 3:
-                if name.rpartition(".")[2] not in experts.ROLES:  # as Granite's input_linear
+                # Granite, for example, calls it input_linear.
+                if name.rpartition(".")[2] not in experts.ROLES:
                     name = self._names.parameter(key) or name
                 layer, _, projection = name.rpartition(".")
                 path = self._names.experts(key, layer) if projection in experts.ROLES else None
@@ -232,7 +241,8 @@ class Placement:
         return ExpertsLayer(projections, spec.gating, spec.activation, spec.routed)
 
     def _for_parameter(self, matrix: Matrix, parameter: str) -> Matrix:
-        path, shape = parameter.rpartition(".")[0], tuple(self._model.get_parameter(parameter).shape)
+        path = parameter.rpartition(".")[0]
+        shape = tuple(self._model.get_parameter(parameter).shape)
         biased = getattr(self._model.get_submodule(path), "bias", None) is not None
         transposed = is_transposed_linear(self._model.get_submodule(path))
         return self._check_fits(matrix, shape[::-1] if transposed else shape, biased)

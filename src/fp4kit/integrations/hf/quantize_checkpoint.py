@@ -22,12 +22,12 @@ from .tied_weights import untie
 def quantized_checkpoint(
     checkpoint: Checkpoint, recipe: Recipe, device: torch.device, observer: Observer, trust_remote_code: bool
 ) -> writer.Model:
-    """Each matrix is quantized when it is written."""
+    """Describes the quantized checkpoint. Each matrix is read and quantized only when it is written."""
     if checkpoint.matrices:
         first = next(iter(checkpoint.matrices.values()))
         raise first.fault(f"is already {first.format}; `fp4kit convert` rewrites FP4")
     model = architecture.skeleton(checkpoint, trust_remote_code)
-    architecture.generation_config(checkpoint)  # It is copied, so it must be one that loads.
+    architecture.generation_config(checkpoint)  # The file is copied, so it must be valid.
     placement = Placement(checkpoint, model)
     layers = lazily_quantized_layers(placement, model, recipe.for_model(model), device, observer)
     placement.check_floats(dict(model.named_parameters()))
@@ -50,7 +50,7 @@ def lazily_quantized_layers(
     device: torch.device | None = None,
     observer: Observer | None = None,
 ) -> dict[str, Layer]:
-    """Those of a dense checkpoint that the recipe selects, which are quantized when read."""
+    """Returns the layers that the recipe selects in a dense checkpoint. Reading them quantizes them."""
     specs = recipe.select(model)
     stored = placement.dense_layers(specs)
     reason = "the checkpoint lacks their weights, or stores them fused with others"

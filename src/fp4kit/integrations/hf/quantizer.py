@@ -31,7 +31,7 @@ from .weight_loader import Sharder, WeightLoader
 
 METHOD = "fp4kit"
 _OPTIONS = "format", "rule", "include", "exclude", "activations", "share_global_scales"
-# The one that `load_model` has opened already, while it calls `from_pretrained`.
+# This holds the checkpoint that `load_model` has already opened, while it calls `from_pretrained`.
 being_loaded: ContextVar[Checkpoint | None] = ContextVar("being_loaded", default=None)
 
 
@@ -83,14 +83,15 @@ class _Quantizer(HfQuantizer):
         return dtype
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        if getattr(model.config, "distributed_config", None) is not None:  # it would give wrong results
+        # Its sharding would give wrong results.
+        if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError("transformers cannot share out FP4 layers; use fp4kit.parallel.load_model")
         config = self.quantization_config
         blank = Target(torch.device("meta"), self._dtype, config.activations)
         recipe = config._recipe().for_model(model) if config._quantizes else None
         if recipe is not None:
             config.format = recipe.format
-        with torch.device("cpu"):  # transformers has made meta the default
+        with torch.device("cpu"):  # transformers has made meta the default device.
             checkpoint = _checkpoint(kwargs.get("checkpoint_files"), model.config)
             self._loader = WeightLoader(checkpoint, model, blank, recipe, config._sharder)
         vars(model)["set_use_kernels"] = functools.partial(_use_only_chosen_kernels, model)
@@ -100,7 +101,7 @@ class _Quantizer(HfQuantizer):
         return [*hide_keys, *weight_conversions]
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        """A hidden tensor is still loaded if the model has its very name. This lets its shape differ."""
+        """Lets a hidden tensor's shape differ, since transformers still loads one whose key the model has."""
         return hasattr(self, "_loader") and param_name in self._loader.loaded_by_us
 
     def get_quantize_ops(self) -> None:
@@ -110,8 +111,8 @@ class _Quantizer(HfQuantizer):
         with torch.device("cpu"), torch.no_grad():
             self._loader.finish(model)
         del self._loader
-        model._weight_conversions = None  # it lacks those of the tensors that we hid
-        del model.is_quantized  # which forbids casts that are safe here
+        model._weight_conversions = None  # The list lacks the conversions of the tensors that we hid.
+        del model.is_quantized  # This flag forbids casts, which are safe for FP4 layers.
         self.quantization_config._sharder = None
         if not fp4_modules(model):
             self.remove_quantization_config(model)
@@ -120,7 +121,7 @@ class _Quantizer(HfQuantizer):
         return model
 
     def is_serializable(self) -> bool:
-        """Adapters are. transformers' own refusal of the rest would give no advice."""
+        """Says yes, so that adapters save. A whole model is refused below, with advice."""
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
@@ -138,7 +139,7 @@ class _Quantizer(HfQuantizer):
 
 
 def adopt(model: Any, recipe: Recipe) -> None:
-    """After `quantize_model`, so that transformers treats a model as one that we loaded."""
+    """Makes transformers treat a model from `quantize_model` like one that `load_model` returns."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and (paths := fp4_modules(module)):
             untie(module, paths)
@@ -154,7 +155,8 @@ def _options(recipe: Recipe) -> dict[str, Any]:
 def _checkpoint(files: list[str] | None, config: Any) -> Checkpoint:
     if not files:
         raise ValueError("FP4Config loads a checkpoint's files; for a state_dict, use quantize_model")
-    opened, origin = being_loaded.get(), config.name_or_path
+    opened = being_loaded.get()
+    origin = config.name_or_path
     real_files = set(map(os.path.realpath, files))
     if opened is not None and real_files == set(map(os.path.realpath, opened.shards.files)):
         return opened
@@ -173,13 +175,16 @@ def _checkpoint(files: list[str] | None, config: Any) -> Checkpoint:
 
 
 def _use_only_chosen_kernels(model: Any, wanted: bool, kernel_config: Any, *args: Any, **kwargs: Any) -> None:
-    """For `from_pretrained`'s one call. By default it takes the Hub's kernels, which expect dense weights."""
+    """Replaces `set_use_kernels` for one call, as the Hub's default kernels expect dense weights."""
     del model.set_use_kernels
     model.set_use_kernels(wanted and kernel_config is not None, kernel_config, *args, **kwargs)
 
 
 def _prefer_fp4_config(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers lets a checkpoint's own quantization_config overrule the caller's, with no hook."""
+    """Makes an FP4Config overrule the checkpoint's own quantization_config.
+
+    transformers has no hook for that, and would raise. Calls with any other config are not affected.
+    """
 
     @functools.wraps(get_hf_quantizer)
     def choose(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Models whose code comes with their checkpoint, as named by the config's `auto_map`."""
+"""Loads and saves models whose code comes with their checkpoint, as named by the config's `auto_map`."""
 
 import inspect
 import shutil
@@ -16,7 +16,7 @@ _CAUSAL = "AutoModelForCausalLM"
 
 
 def class_of_checkpoint(settings: Json) -> str | None:
-    """The model's class, if only the checkpoint's own code has it, so that transformers' would differ."""
+    """Returns the name of the model's class if only the checkpoint's own code defines it."""
     match settings:
         case {"architectures": [str(name), *_], "auto_map": dict(classes)} if not hasattr(transformers, name):
             return (
@@ -26,7 +26,7 @@ def class_of_checkpoint(settings: Json) -> str | None:
 
 
 def auto_class(config: Any) -> Any:
-    """The one of transformers' that leads to the class from which the checkpoint was saved."""
+    """Returns the Auto class that resolves to the class from which the checkpoint was saved."""
     name = (config.architectures or [None])[0]
     autos = [auto for auto, reference in config.auto_map.items() if str(reference).endswith(f".{name}")]
     usable = [auto for auto in autos if auto.startswith("AutoModel") and hasattr(transformers, auto)]
@@ -34,7 +34,7 @@ def auto_class(config: Any) -> Any:
 
 
 def class_to_load(model: Any) -> Any:
-    """The model's own class if its code is saved, and else the nearest of transformers'."""
+    """Returns the model's own class if its code is saved, or else its nearest base in transformers."""
     kind = type(model)
     if kind._auto_class is not None and kind.__module__ != "__main__":
         return kind
@@ -42,7 +42,7 @@ def class_to_load(model: Any) -> Any:
 
 
 def computes_alike(model: Any, rebuilt: Any) -> bool:
-    """Whether a model of the user's subclass has the same `forward` and modules as one of the base class."""
+    """Returns whether a user's subclass has the same `forward` and modules as its base class."""
     quantized = tuple(f"{path}." for path in fp4_modules(model))
 
     def classes(root: Any) -> dict[str, str]:
@@ -78,7 +78,7 @@ def save(model: Any, config: Json, staging: Path) -> Json:
 
 
 def _source_files(name: str, homes: list[Path]) -> list[Path]:
-    """A module and all that it imports, from the first folder where none of them leads outside."""
+    """Returns a module's file and those that it imports, from the first folder that contains them all."""
     for home in homes:
         if Path(name).name == name and (file := home / name).is_file() and folder.real_name(home, file):
             imported = list(map(Path, get_relative_import_files(file)))

@@ -1,4 +1,4 @@
-"""Holds what is about to be written against the dense model that its readers will build."""
+"""Checks a checkpoint that is about to be written against the dense model that its readers will build."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from .key_mapping import ModelNames
 
 
 class OutputReview:
-    """The model may be on the meta device."""
+    """Matches an output's tensors with a model, which may be on the meta device."""
 
     def __init__(self, model: Any, output: writer.Model) -> None:
         self._model = model
@@ -37,7 +37,7 @@ class OutputReview:
         is_uniform = len({matrix.format for matrix, _ in placed}) == 1
 
         def is_read_right(matrix: Matrix, paths: set[str]) -> bool:
-            """Returns whether transformers loads it from compressed-tensors. If not, it only logs that."""
+            """Returns whether transformers loads the matrix from compressed-tensors. A miss is only logged."""
             key = f"{matrix.name}.weight"
             if names.parameter(key) is not None:
                 # transformers unpacks only nn.Linear, and some of its renamings match only a dense key.

@@ -1,4 +1,4 @@
-"""What `save_model` does."""
+"""Implements `save_model`."""
 
 import copy
 import json
@@ -64,7 +64,7 @@ def save(
 
 
 def _contents(model: Any, name_source: Any) -> writer.Model:
-    """The model's matrices and tensors, under the names that `save_pretrained` would give the namesake's."""
+    """Collects the model's tensors, under the names that `save_pretrained` would use for `name_source`."""
     modules = fp4_modules(model)
     names = StoredNames(
         name_source, [path for path, module in modules.items() if isinstance(module, FP4Linear)]
@@ -91,18 +91,18 @@ def _contents(model: Any, name_source: Any) -> writer.Model:
 
 
 def _rebuilt(model: Any) -> tuple[Any, str | None]:
-    """The model as its readers will build it; and its class's name, if only its user has that code."""
+    """Returns the model as readers will build it, and its class's name if only the user has that code."""
     skeleton = _skeleton(remote_code.class_to_load(model), model)
     if type(skeleton) is type(model) or remote_code.computes_alike(model, skeleton):
         return skeleton, None
     try:
         return _skeleton(type(model), model), type(model).__name__
-    except TypeError:  # It takes more than a config, so the model must stand for itself.
+    except TypeError:  # The constructor needs more than a config, so the model itself must serve.
         return model, type(model).__name__
 
 
 def _skeleton(kind: Any, model: Any) -> Any:
-    """The dense model that a reader would build from the config, on the meta device."""
+    """Builds the dense model from the config as a reader would, on the meta device."""
     config = copy.deepcopy(model.config)
     config.model_type = config.to_dict()["model_type"]
     with torch.device("meta"):
@@ -110,8 +110,12 @@ def _skeleton(kind: Any, model: Any) -> Any:
 
 
 def _check_rebuilt_whole(model: Any, skeleton: Any) -> None:
-    """A module that was added beside the model's own is harmless, as its `forward` cannot call that."""
-    rebuilt, quantized = skeleton.state_dict().keys(), fp4_modules(model)
+    """Refuses tensors that a model built from the config would lack.
+
+    A module that was added beside the model's own is harmless, since the model's `forward` cannot call it.
+    """
+    rebuilt = skeleton.state_dict().keys()
+    quantized = fp4_modules(model)
     modules = dict(skeleton.named_modules(remove_duplicate=False))
     inner = tuple(f"{path}." for path in quantized)
     added = [name for name in model.state_dict() if name not in rebuilt and not name.startswith(inner)]

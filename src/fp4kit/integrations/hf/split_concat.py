@@ -1,4 +1,4 @@
-"""Cuts or joins the rows of stored matrices, where a model has other linear layers than its checkpoint."""
+"""Splits or concatenates stored matrices by rows, to fit the linear layers that a model has."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +21,10 @@ def can_concatenate(matrices: Sequence[Matrix]) -> bool:
 
 
 def concatenate(matrices: Sequence[Matrix]) -> Matrix:
-    """Each keeps its global scale. They have one input, which takes the largest of the calibrated scales."""
+    """Concatenates the rows.
+
+    Each part keeps its global scale, and the largest activation scale serves all.
+    """
     first = matrices[0]
 
     def read(rows: slice, columns: slice) -> FP4Tensor | torch.Tensor:

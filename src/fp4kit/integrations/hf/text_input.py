@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, and the tokens of a prompt or a file."""
+"""Loads a checkpoint's tokenizer, and tokenizes a prompt or a file."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ import transformers
 from ...checkpoints.errors import CheckpointError
 from ...checkpoints.files.folder import check_is_downloaded
 
-_MAX_CHARACTERS_PER_TOKEN = 32  # bounds what is read of a huge file
+_MAX_CHARACTERS_PER_TOKEN = 32  # This bounds how much of a huge file is read.
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool) -> Any:
@@ -18,15 +18,15 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool
         check_is_downloaded(file)
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=trust_remote_code)
-    except Exception as error:  # its type depends on what is missing
+    except Exception as error:  # The type of the error depends on what is missing.
         raise CheckpointError(f"{name_or_path} has no tokenizer that loads: {error}") from error
-    if len(loaded) <= len(loaded.all_special_ids):  # with no files, some classes make an empty one
+    if len(loaded) <= len(loaded.all_special_ids):  # With no files, some classes make an empty tokenizer.
         raise CheckpointError(f"{name_or_path} has no tokenizer")
     return loaded
 
 
 def tokens_of_prompt(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
-    prompt.encode()  # bytes that were not UTF-8 on the command line raise here, rather than in the tokenizer
+    prompt.encode()  # Bytes that were not UTF-8 on the command line raise here, and not in the tokenizer.
     if chat and tokenizer.chat_template:
         conversation = [{"role": "user", "content": prompt}]
         ids = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, return_dict=False)

@@ -1,4 +1,4 @@
-"""Gives a quantized layer weights of its own, whatever the config says."""
+"""Unties the weights of quantized layers, whatever the config says."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 
 def untie(model: Any, paths: Collection[str]) -> bool:
-    """Ends the ties of those modules. Returns whether the config had to change."""
+    """Unties the modules at these paths. Returns whether the config had to change."""
 
     def lasting(ties: dict[str, str], prefix: str) -> dict[str, str]:
         return {
@@ -22,7 +22,8 @@ def untie(model: Any, paths: Collection[str]) -> bool:
         if isinstance(module, PreTrainedModel):
             ties = lasting(module.all_tied_weights_keys, f"{path}." if path else "")
             vars(module).update(all_tied_weights_keys=ties, _tied_weights_keys=dict(ties))
-    # The setting also ties an encoder's embeddings to a decoder's, and makes T5 scale its logits.
+    # tie_word_embeddings also ties an encoder's embeddings to a decoder's, and makes T5 scale its logits, so
+    # it stays set while any tie remains.
     if model.all_tied_weights_keys:
         return False
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

@@ -28,12 +28,15 @@ from .placement import Placement
 from .quantize_checkpoint import lazily_quantized_layers
 from .tied_weights import untie
 
-# From the dense model on the meta device, and its FP4 layers: what this process is to hold of them.
+# A sharder takes the dense model on the meta device and its FP4 layers, and returns this rank's part of each.
 Sharder = Callable[[torch.nn.Module, Mapping[str, Layer]], Mapping[str, Part]]
 
 
 class WeightLoader:
-    """Made before transformers loads anything, and finished after. A recipe applies to a dense checkpoint."""
+    """Is created before transformers loads anything, and finished afterwards.
+
+    A recipe applies only to a dense checkpoint, which is then quantized as it loads.
+    """
 
     def __init__(
         self,
@@ -43,9 +46,11 @@ class WeightLoader:
         recipe: Recipe | None,
         sharder: Sharder | None,
     ) -> None:
-        self._checkpoint, self._blank = checkpoint, blank
+        self._checkpoint = checkpoint
+        self._blank = blank
         placement = self._placement = Placement(checkpoint, model)
-        layers, self._expanded = placement.quantized_layers(), placement.expanded
+        layers = placement.quantized_layers()
+        self._expanded = placement.expanded
         if recipe is not None and not checkpoint.matrices:
             layers = lazily_quantized_layers(placement, model, recipe)
         matrices = [matrix for layer in layers.values() for matrix in layer.matrices()]
@@ -61,12 +66,13 @@ class WeightLoader:
             new = layer.build(self._target(model, path))
             inherit(path, model.get_submodule(path), new)
             model.set_submodule(path, new)
-            if not isinstance(layer, LinearLayer):  # some blocks would initialize their dense experts
+            # Some MoE blocks would try to initialize their experts' dense weights.
+            if not isinstance(layer, LinearLayer):
                 model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
         self.loaded_by_us = self._loaded_names(model)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         placement.check_floats(dense := self._dense_parameters(model))
-        if recipe is None:  # `load_model` refuses a wrong config before its sizes are allocated
+        if recipe is None:  # `load_model` refuses a wrong config before its sizes are allocated.
             self._check_shapes(placement.stored_shapes())
             placement.check_present(dense)
         self._ignored = model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected
@@ -79,13 +85,14 @@ class WeightLoader:
 
     def finish(self, model: Any) -> None:
         model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected = self._ignored
-        # With a quantizer, transformers 5.17 checks none.
-        state, tied = model.state_dict(), model.all_tied_weights_keys
+        # With a quantizer, transformers 5.17 checks no shapes.
+        state = model.state_dict()
+        tied = model.all_tied_weights_keys
         self._check_shapes({name: tensor.shape for name, tensor in state.items() if name not in tied})
         for parameter, matrix in self._expanded.items():
             _expand(model, parameter, matrix, self._blank.dtype)
         if any(source in self._expanded for source in model.all_tied_weights_keys.values()):
-            model.tie_weights()  # transformers does not tie to what it has not loaded
+            model.tie_weights()  # transformers does not tie to a weight that it has not loaded.
         for path, layer in self._layers.items():
             blank = model.get_submodule(path)
             devices = {tensor.device for tensor in (*blank.buffers(), *blank.parameters())}
@@ -95,7 +102,7 @@ class WeightLoader:
                 )
             blank.to("meta")
             filled = layer.build(self._target(model, path)._replace(device=device))
-            # The blank stays, for the hooks that accelerate may have put on it.
+            # The blank module stays in the model, since accelerate may have put hooks on it.
             for name, source in filled.named_modules():
                 target = blank.get_submodule(name)
                 target._buffers, target._parameters = source._buffers, source._parameters
@@ -103,12 +110,12 @@ class WeightLoader:
         fuse(model)
 
     def _target(self, model: Any, path: str) -> Target:
-        """Some layers stay in float32, as T5's last of each block, whose results overflow float16."""
+        """Keeps some layers in float32, such as the last of each T5 block, whose results overflow float16."""
         kept = kept_dtype(model, f"{path}.weight", self._blank.dtype)
         return self._blank if kept is None else self._blank._replace(dtype=kept)
 
     def _loaded_names(self, model: Any) -> set[str]:
-        """In the model's state."""
+        """Returns the keys of the model's state that this loader fills."""
         names = {*self._expanded, *(f"{name.rpartition('.')[0]}.bias" for name in self._expanded)}
         names |= {target for target, source in model.all_tied_weights_keys.items() if source in names}
         return names.union(
@@ -125,7 +132,8 @@ class WeightLoader:
                 raise self._placement.wrong_shape(name, found, wanted)
 
     def _warn(self, model: Any, matrices: Collection[Matrix], left_out: Collection[str]) -> None:
-        checkpoint, unused = self._checkpoint, self._placement.unused
+        checkpoint = self._checkpoint
+        unused = self._placement.unused
         if not any(matrix.is_fp4 for matrix in matrices):
             warnings.warn(f"{checkpoint.folder} has no FP4 layers; quantize_model makes them", stacklevel=2)
         notes: dict[str, Collection[str]] = {
@@ -147,14 +155,17 @@ class WeightLoader:
 
 
 def _is_offloaded(model: Any, path: str) -> bool:
-    """Beside an accelerator, the CPU only stores a layer."""
+    """Returns whether the layer is on disk, or on the CPU while other layers are on an accelerator."""
     places = {name: str(place) for name, place in getattr(model, "hf_device_map", {}).items()}
     stores = {"disk", "cpu"} if set(places.values()) - {"disk", "cpu"} else {"disk"}
     return any(not name or f"{path}.".startswith(f"{name}.") for name in places if places[name] in stores)
 
 
 def _patterns(loaded_by_us: Collection[str], names: Collection[str]) -> set[str]:
-    """They match only ours. With one for each name, the time of loading would grow with their square."""
+    """Returns regular expressions that match exactly the names that we load.
+
+    One expression covers a name in all layers. With one for each name, loading would take quadratic time.
+    """
 
     def in_any_layer(name: str) -> str:
         return re.sub(r"\d+", r"\\d+", re.escape(name))
@@ -170,7 +181,7 @@ def _patterns(loaded_by_us: Collection[str], names: Collection[str]) -> set[str]
 
 
 def _expand(model: Any, parameter: str, matrix: Matrix, dtype: torch.dtype) -> None:
-    """In place, as the parameter may be tied to another."""
+    """Dequantizes a matrix into the existing parameter, which may be tied to another."""
     module = model.get_submodule(parameter.rpartition(".")[0])
     values = dequantize(matrix.whole()) if matrix.is_fp4 else matrix.whole()
     if module.weight.is_meta:

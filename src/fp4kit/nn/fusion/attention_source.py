@@ -1,6 +1,7 @@
-"""Reads an attention's `forward`, to tell whether it could change its input between q, k and v.
+"""Reads the source of an attention's `forward`, to tell whether it could change its input between q, k and v.
 
-A check at run time cannot tell: tensors have no version counter in inference mode, nor under torch.compile.
+If it did, computing all three at once would be wrong. A check at run time cannot tell, because tensors have
+no version counter in inference mode or under torch.compile.
 """
 
 import ast
@@ -18,7 +19,7 @@ _DEFERRED = ast.Lambda, ast.FunctionDef, ast.GeneratorExp
 
 @functools.cache
 def norms_between_projections(forward: Any) -> tuple[str, ...] | None:
-    """The norms that run from the first projection to the last, or None if more than those might write."""
+    """Returns the norms that run between the projections, or None if other code there might write."""
     try:
         # The `if` lets a method's source keep its indentation.
         definition: Any = ast.parse(f"if True:\n{inspect.getsource(forward.__code__)}").body[0]
@@ -44,7 +45,7 @@ def norms_between_projections(forward: Any) -> tuple[str, ...] | None:
 
 
 def _in_order(statements: list[ast.stmt]) -> Iterator[ast.AST]:
-    """Branches are opened, so that what follows the last projection in one of them does not count."""
+    """Flattens `if` statements, so that code after a branch's last projection does not count."""
     for statement in statements:
         if isinstance(statement, ast.If):
             yield statement.test
@@ -54,7 +55,7 @@ def _in_order(statements: list[ast.stmt]) -> Iterator[ast.AST]:
 
 
 def _member(node: ast.AST) -> str:
-    """The name in `self.name`, and empty for any other expression."""
+    """Returns the name in `self.name`, or "" for any other expression."""
     match node:
         case ast.Attribute(value=ast.Name(id="self"), attr=name):
             return name
@@ -77,8 +78,8 @@ def _only_reads(call: ast.Call) -> bool:
         case ast.Attribute(value=ast.Name(id="torch"), attr=name):
             return not name.endswith("_")
         case ast.Attribute(value=ast.Name(id="F") | ast.Attribute(attr="functional")):
-            return False  # many of these take `inplace`
-        case ast.Attribute(attr="get"):  # as when a decoder asks a cache about its layer
+            return False  # Many of these functions take `inplace`.
+        case ast.Attribute(attr="get"):  # A decoder may ask its cache about a layer in this way.
             return True
         case ast.Attribute(attr=name):
             return hasattr(torch.Tensor, name) and not name.endswith("_")

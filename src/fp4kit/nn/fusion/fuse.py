@@ -1,7 +1,9 @@
-"""Makes gated MLPs call `swiglu`, and the q, k and v of an attention share one launch.
+"""Makes gated MLPs call `swiglu`, and makes the q, k and v of an attention share one launch.
 
-A module keeps its children, attributes and state, and its class becomes a subclass of what it was. That
-checks on each call that fusing is still right, so adapters, hooks and replaced layers simply work.
+Modules are recognized by what their `forward` does, so that a user's own classes are fused too. A fused
+module keeps its children, attributes and state, and its class becomes a subclass of the original one. The
+subclass checks on each call that fusing is still right, and otherwise runs the original `forward`. That is
+how adapters, hooks and replaced layers keep their effect.
 """
 
 import torch
@@ -16,7 +18,7 @@ from .patterns import gated_mlp
 
 
 def fuse(model: torch.nn.Module) -> None:
-    """It may be called again, after layers were replaced."""
+    """Fuses what it can. Call it again after replacing layers."""
     for module in model.modules():
         if not any(isinstance(child, FP4Linear) for child in module.children()):
             continue

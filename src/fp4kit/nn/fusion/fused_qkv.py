@@ -14,7 +14,7 @@ from .attention_source import QKV
 
 
 def is_self_attention(module: torch.nn.Module) -> bool:
-    """Others may give k and v another input, or none, and their share of the launch would be wasted."""
+    """Excludes cross-attention and shared KV layers, where computing k and v with q would be wasted."""
     causal = getattr(module, "is_causal", None) is True and not getattr(module, "is_kv_shared_layer", False)
     return causal and all(name in module._modules for name in QKV)
 
@@ -25,7 +25,7 @@ def _addresses(weights: Sequence[FP4Tensor]) -> tuple[int, ...]:
 
 
 class SharedLaunch:
-    """Lasts for one call of an attention. Whichever of its layers is called first computes for all."""
+    """Holds q, k and v during one call of an attention. The first layer to be called computes all three."""
 
     def __init__(self, layers: list[FP4Linear], weights: FP4Tensor) -> None:
         self.layers, self.weights = layers, weights
@@ -33,18 +33,20 @@ class SharedLaunch:
         self.results: list[torch.Tensor | None] = []
 
     def result(self, layer: FP4Linear, x: torch.Tensor) -> torch.Tensor | None:
-        """None unless it is the first time that one of the layers is given the same tensor."""
+        """Returns the layer's result once, or None if the layer must compute it, as for another input."""
         for index, member in enumerate(self.layers):
             if member is layer:
                 if self.input is None:
                     self._launch(x)
                 if self.input is x:
-                    result, self.results[index] = self.results[index], None
+                    result = self.results[index]
+                    self.results[index] = None
                     return result
         return None
 
     def _launch(self, x: torch.Tensor) -> None:
-        first, start = self.layers[0], 0
+        first = self.layers[0]
+        start = 0
         bias = None if first.bias is None else torch.cat([layer.bias for layer in self.layers])
         y = linear(first._prepare_input(x), self.weights, bias, activations=first.activations)
         self.input = x
@@ -54,29 +56,32 @@ class SharedLaunch:
 
 
 class FusedQKV(torch.nn.Module):
-    """The three layers' buffers are consecutive rows of one weight. If one is replaced, they run apart."""
+    """Stores q, k and v as consecutive rows of one weight. If a buffer is replaced, they run separately."""
 
-    _unfused: Method  # the `forward` that is known to leave its input alone between q, k and v
-    _norms: tuple[str, ...]  # the children that it calls between them
+    _unfused: Method  # This `forward` is known not to change its input between q, k and v.
+    _norms: tuple[str, ...]  # It calls these children between the projections.
     _fused: FP4Tensor | None = None
-    _views: tuple[FP4Tensor, ...] = ()  # what each layer was given
-    _addresses: tuple[int, ...] = ()  # of those, as a new `.data` keeps a tensor's identity
+    _views: tuple[FP4Tensor, ...] = ()  # These are the three layers' views of the fused weight.
+    # The views' addresses reveal an assignment to `.data`, which keeps a tensor's identity.
+    _addresses: tuple[int, ...] = ()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         layers: list[Any] = [self._modules.get(name) for name in QKV]
         if not self._can_share(layers):
             return super().forward(*args, **kwargs)
         assert self._fused is not None
-        outer, scope.launch = scope.launch, SharedLaunch(layers, self._fused)
+        outer = scope.launch
+        scope.launch = SharedLaunch(layers, self._fused)
         try:
             return super().forward(*args, **kwargs)
         finally:
             scope.launch = outer
 
     def _can_share(self, layers: list[Any]) -> bool:
-        """A hook or an adapter might change the input in place after the product for all three is made.
+        """Returns whether this call may compute q, k and v in one GEMM.
 
-        With gradients they run apart too, since autograd would take a write to one result as a write to all.
+        It may not if a hook or an adapter could change the input in place after that GEMM. Nor may it with
+        gradients, since autograd would take a write to one result as a write to all three.
         """
         if torch.is_grad_enabled() or self._unfused.is_replaced() or not can_fuse(layers):
             return False
@@ -98,12 +103,15 @@ class FusedQKV(torch.nn.Module):
         return torch.compiler.is_compiling() or self._addresses == _addresses(self._views)
 
     def _fuse_weights(self, *_: Any) -> None:
+        """Concatenates the three weights, and makes each layer's buffers views of the result."""
         children = [self._modules.get(name) for name in QKV]
-        # Layers stay joined beneath PEFT's adapters, to share a launch again once those are unloaded.
+        # The weights stay fused beneath PEFT's adapters, so they share a launch again once those are
+        # unloaded.
         layers: list[Any] = [getattr(child, "base_layer", child) for child in children]
         if (alike := are_alike(layers)) and self._are_fused(layers):
             return
-        self._fused, self._views = None, ()
+        self._fused = None
+        self._views = ()
         if not alike:
             return
         weights = [layer.fp4_weight for layer in layers]
@@ -131,6 +139,6 @@ class FusedQKV(torch.nn.Module):
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """pickle gives each view memory of its own."""
+        """Fuses the weights again, since pickle gives each view memory of its own."""
         super().__setstate__(state | {"_fused": None})  # type: ignore[no-untyped-call, unused-ignore]
         self._fuse_weights()

@@ -1,4 +1,4 @@
-"""Recognizes gated MLPs by what their `forward` does. Names would not do: many add a clamp or a factor."""
+"""Recognizes gated MLPs by tracing their `forward`. Names are not enough, as many add a clamp or a factor."""
 
 import copy
 import dis
@@ -10,16 +10,17 @@ from torch import fx
 
 from ..overrides import Method
 
+# Apart from its children, the `forward` of a gated MLP may mention only these names.
 _OTHER_NAMES = "torch", "nn", "functional", "F", "silu", "chunk"
 
 
 class GatedMLP(NamedTuple):
-    """The children in `down(activation(gate(x)) * up(x))`."""
+    """The names of the children in `down(activation(gate(x)) * up(x))`."""
 
     gate: str
-    up: str  # the same as `gate` if they are the two halves of one layer
+    up: str  # It equals `gate` if they are the two halves of one layer.
     down: str
-    activation: str | None  # None for a call of F.silu
+    activation: str | None  # It is None for a call of F.silu.
     is_silu: bool
 
 
@@ -29,7 +30,9 @@ class _ChildTracer(fx.Tracer):
 
 
 def gated_mlp(module: torch.nn.Module) -> GatedMLP | None:
-    if isinstance(known := vars(module).get("_mlp"), GatedMLP):  # it is fused, so its forward is ours
+    """Returns the roles of the children if `forward` is exactly a gated MLP, with SiLU or a GELU."""
+    # A fused module's `forward` is ours, and is not traced.
+    if isinstance(known := vars(module).get("_mlp"), GatedMLP):
         silu = vars(module)["_silu"]
         is_same = silu is None or type(module._modules.get(str(known.activation))) is silu.kind
         return known if is_same else None
@@ -40,7 +43,7 @@ def gated_mlp(module: torch.nn.Module) -> GatedMLP | None:
         return None
     try:
         x, *steps, output = _ChildTracer().trace(copy.copy(module)).nodes
-    except Exception:  # whatever cannot be traced is more than this pattern
+    except Exception:  # A `forward` that cannot be traced does more than this pattern.
         return None
     match output.args:
         case [fx.Node(op="call_module", args=[fx.Node(target=operator.mul) as product]) as down] if (
@@ -50,13 +53,18 @@ def gated_mlp(module: torch.nn.Module) -> GatedMLP | None:
                 match activated:
                     case fx.Node(args=[fx.Node() as gate]) if isinstance(up, fx.Node):
                         layers = _projections(x, gate, up)
+                        # The steps are gate, up, activation, multiply and down. With one layer for gate
+                        # and up, a chunk and two indexings take the second layer's place.
                         if layers is not None and len(steps) == (7 if layers[0] == layers[1] else 5):
                             return _with_activation(module, (*layers, str(down.target)), activated)
     return None
 
 
 def _is_fixed_formula(module: torch.nn.Module) -> bool:
-    """A trace shows only one branch, and neither settings that change later nor side effects."""
+    """Returns whether `forward` has no branch, reads no setting and stores no attribute.
+
+    A trace would show only one branch, with the settings of that moment and without side effects.
+    """
     code = getattr(type(module).forward, "__code__", None)
     if code is None or code.co_freevars or not set(code.co_names) <= {*module._modules, *_OTHER_NAMES}:
         return False
