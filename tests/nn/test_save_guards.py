@@ -87,7 +87,8 @@ def test_a_model_refuses_in_another_process(tmp_path):
 
 
 def assert_refused_in_a_new_process(code, tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    paths = map(os.path.abspath, [os.path.dirname(__file__), *sys.path])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     child = subprocess.run(
         [sys.executable, "-c", code],
         cwd=tmp_path,
@@ -133,12 +134,8 @@ def test_peft_still_saves_an_adapter(make, target, tmp_path):
 
 
 def test_a_layer_that_was_made_by_hand_is_guarded_too(tmp_path):
-    script = (
-        "import sys, fp4kit, test_save_guards; model = test_save_guards.OnTheHub(); "
-        "model.block[0] = fp4kit.FP4Linear.from_linear(model.block[0]); model.save_pretrained(sys.argv[1])"
+    code = (
+        "import fp4kit, test_save_guards; model = test_save_guards.OnTheHub(); "
+        "model.block[0] = fp4kit.FP4Linear.from_linear(model.block[0]); model.save_pretrained('saved')"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), *sys.path])}
-    result = subprocess.run(
-        [sys.executable, "-c", script, tmp_path], env=environment, capture_output=True, text=True
-    )
-    assert "cannot write FP4 layers" in result.stderr
+    assert_refused_in_a_new_process(code, tmp_path)

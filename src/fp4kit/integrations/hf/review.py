@@ -37,7 +37,7 @@ class OutputReview:
         is_uniform = len({matrix.format for matrix, _ in placed}) == 1
 
         def is_read_right(matrix: Matrix, paths: set[str]) -> bool:
-            """Returns whether transformers loads the matrix from compressed-tensors. A miss is only logged."""
+            """Returns whether transformers loads it from compressed-tensors. It only logs a miss."""
             key = f"{matrix.name}.weight"
             if names.parameter(key) is not None:
                 # transformers unpacks only nn.Linear, and some of its renamings match only a dense key.

@@ -70,7 +70,7 @@ def _contents(model: Any, name_source: Any) -> writer.Model:
         name_source, [path for path, module in modules.items() if isinstance(module, FP4Linear)]
     )
     if names.split_or_fused:
-        reason = f"they expect these layers fused or cut as in a dense one: {some_of(names.split_or_fused)}"
+        reason = f"they expect these layers fused or split as in a dense one: {some_of(names.split_or_fused)}"
         warnings.warn(f"vLLM and SGLang may not load this checkpoint, as {reason}", stacklevel=4)
     matrices: list[Matrix] = []
     for path, module in modules.items():
