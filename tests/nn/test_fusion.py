@@ -44,7 +44,7 @@ class UpFirst(OneProjection):
         return self.down(up * F.silu(gate))
 
 
-class Products(TorchDispatchMode):
+class GemmCounter(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -61,14 +61,14 @@ def in_float64(original, model):
     return dense
 
 
-def assert_right(original, model, products, inputs=1):
+def assert_right(original, model, gemms, inputs=1):
     xs = [torch.randn(2, 3, 64, device=next(model.buffers()).device) for _ in range(inputs)]
     with torch.no_grad():
         expected = in_float64(original, model)(*(x.double() for x in xs))
         torch.testing.assert_close(model(*xs).double(), expected, rtol=1e-4, atol=1e-4)
-        with Products() as seen:
+        with GemmCounter() as seen:
             model(*xs)
-    assert seen.count == products
+    assert seen.count == gemms
 
 
 def quantized(original, device="cpu", *args, **options):
@@ -82,7 +82,7 @@ def quantized(original, device="cpu", *args, **options):
 def test_gated_mlps_call_swiglu(device, format, make):
     model = quantized(original := make(), device, format)
     assert isinstance(model, type(original))
-    assert_right(original, model, products=2)
+    assert_right(original, model, gemms=2)
 
 
 @each(
@@ -101,45 +101,45 @@ def test_gated_mlps_call_swiglu(device, format, make):
     ],
 )
 def test_other_formulas_keep_their_forward(formula):
-    assert_right(original := mlp_with(formula), quantized(original), products=3)
+    assert_right(original := mlp_with(formula), quantized(original), gemms=3)
 
 
 def test_a_setting_that_changes_later_counts():
     original = mlp_with(lambda m, x: m.down(m.act(m.gate(x)) * m.up(x if m.factor is None else m.factor * x)))
     model = quantized(original)
     model.factor = original.factor = 3
-    assert_right(original, model, products=3)
+    assert_right(original, model, gemms=3)
 
 
 def test_other_activations_and_orders_keep_their_forward():
-    assert_right(original := MLP(activation=nn.GELU), quantized(original), products=3)
-    assert_right(original := UpFirst(), quantized(original), products=2)
+    assert_right(original := MLP(activation=nn.GELU), quantized(original), gemms=3)
+    assert_right(original := UpFirst(), quantized(original), gemms=2)
 
 
 def test_an_mlp_follows_later_changes():
     original, seen = MLP(), []
     model = quantized(original)
     with model.up.register_forward_hook(lambda *_: seen.append(True)):
-        assert_right(original, model, products=3)
+        assert_right(original, model, gemms=3)
     assert seen
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
         model(torch.zeros(64))
     assert model.gate in seen
-    assert_right(original, model, products=2)
+    assert_right(original, model, gemms=2)
     model.act = original.act = nn.Tanh()
-    assert_right(original, model, products=3)
+    assert_right(original, model, gemms=3)
     model.act = original.act = nn.SiLU()
     model.up = FP4Linear.from_linear(original.up, "mxfp4")
-    assert_right(original, model, products=3)
-    assert_right(original, quantized(original, exclude="gate"), products=2)
+    assert_right(original, model, gemms=3)
+    assert_right(original, quantized(original, exclude="gate"), gemms=2)
 
 
 @each("bias", [False, True])
 def test_q_k_and_v_share_a_launch(device, format, bias):
     model = quantized(original := Attention(bias), device, format)
-    assert_right(original, model, products=1)
+    assert_right(original, model, gemms=1)
     assert len({layer.codes.untyped_storage().data_ptr() for layer in model.children()}) == 1
-    assert_right(original, model, products=3, inputs=2)
+    assert_right(original, model, gemms=3, inputs=2)
 
 
 class Scales(Attention):
@@ -185,24 +185,24 @@ def test_an_attention_may_change_its_input_between_projections(make, mode):
         torch.testing.assert_close(model(x.clone()).double(), dense(x.double()), rtol=1e-4, atol=1e-4)
 
 
-@each("make products", [(Attention, 1), (MLP, 2)])
-def test_fusion_returns_when_a_forward_is_restored(make, products, monkeypatch):
+@each("make gemms", [(Attention, 1), (MLP, 2)])
+def test_fusion_returns_when_a_forward_is_restored(make, gemms, monkeypatch):
     model, forward = quantized(original := make()), make.forward
     with monkeypatch.context() as patch:
         patch.setattr(make, "forward", functools.wraps(forward)(lambda self, x: 2 * forward(self, x)))
         model = pickle.loads(pickle.dumps(model))
-        assert_right(original, model, products=3)
-    assert_right(original, model, products)
+        assert_right(original, model, gemms=3)
+    assert_right(original, model, gemms)
 
 
-@each("make products", [(Attention, 1), (MLP, 2)])
-def test_fusion_is_traced_whole(make, products):
+@each("make gemms", [(Attention, 1), (MLP, 2)])
+def test_fusion_is_traced_whole(make, gemms):
     torch.compiler.reset()
     model, x, graphs = quantized(make()), torch.randn(3, 64), []
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     with torch.no_grad():
         assert_equal(compiled(x), model(x))
-    assert sum("_product" in str(node.target) for node in graphs[0].graph.nodes) == products
+    assert sum("fp4kit._linear" in str(node.target) for node in graphs[0].graph.nodes) == gemms
 
 
 def test_global_hooks_that_cannot_be_seen_switch_fusion_off(monkeypatch):
@@ -229,11 +229,11 @@ def test_nothing_outlives_the_call_of_an_attention():
         lambda model: _reloaded(model, assign=True),
     ],
 )
-@each("make products", [(Attention, 1), (MLP, 2)])
-def test_fusion_survives(device, change, make, products):
+@each("make gemms", [(Attention, 1), (MLP, 2)])
+def test_fusion_survives(device, change, make, gemms):
     model = quantized(original := make(), device)
     changed, x = change(model), torch.randn(3, 64, device=device)
-    assert_right(original, changed, products)
+    assert_right(original, changed, gemms)
     assert_equal(changed(x), model(x))
 
 
@@ -250,25 +250,25 @@ def _reloaded(model, assign):
 def test_fusion_survives_a_move(device):
     with use_backend(None):  # a GPU's may be forced, and the model starts and ends on the CPU
         model = quantized(original := Attention())
-        assert_right(original, model.to(device), products=1)
-        assert_right(original, model.cpu(), products=1)
+        assert_right(original, model.to(device), gemms=1)
+        assert_right(original, model.cpu(), gemms=1)
 
 
 def test_joined_layers_follow_later_changes():
     model = quantized(original := Attention())
     model.k_proj.global_scale *= 3
     model.v_proj.codes.zero_()
-    assert_right(original, model, products=1)
+    assert_right(original, model, gemms=1)
     alone = FP4Linear.from_linear(original.k_proj)
     model.k_proj.load_state_dict(alone.state_dict())
-    assert_right(original, model, products=1)
+    assert_right(original, model, gemms=1)
     alone.load_state_dict(model.k_proj.state_dict())
     model.v_proj.codes.data = model.k_proj.codes.clone()
-    assert_right(original, model, products=3)
-    assert_right(original, model.cpu(), products=1)
+    assert_right(original, model, gemms=3)
+    assert_right(original, model.cpu(), gemms=1)
     model.k_proj = alone
-    assert_right(original, model, products=3)
-    assert_right(original, quantized(original, exclude="q_proj"), products=2)
+    assert_right(original, model, gemms=3)
+    assert_right(original, quantized(original, exclude="q_proj"), gemms=2)
 
 
 def test_calibrated_layers_keep_their_own_scales():
