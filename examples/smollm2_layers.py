@@ -1,7 +1,7 @@
 """Send a real model's weights and activations through quantize, linear and swiglu.
 
 Records what a few layers of SmolLM2 see on a short text, runs their projections in NVFP4 and MXFP4, and
-holds every result against float64. Recording needs transformers, which is in the `models` extra.
+checks every result against float64. Recording needs transformers, which is in the `models` extra.
 
     python examples/smollm2_layers.py
     python examples/smollm2_layers.py --save layers.safetensors    # record only
@@ -34,7 +34,7 @@ TEXT = (
     "error in each layer. How small depends on the numbers that really flow through the network, which have "
     "outliers that random test data lacks."
 )
-# The modules of a Llama layer that each op stands for. Those of one op read the same input.
+# Each op stands for these modules of a Llama layer. The modules of one op read the same input.
 PROJECTIONS = {
     "q": ["self_attn.q_proj"],
     "o": ["self_attn.o_proj"],
@@ -42,7 +42,7 @@ PROJECTIONS = {
     "down": ["mlp.down_proj"],
 }
 
-# Keys such as "0.mlp.down_proj.weight" and "0.mlp.down_proj.input".
+# A recording has keys such as "0.mlp.down_proj.weight" and "0.mlp.down_proj.input".
 Recording = dict[str, torch.Tensor]
 
 
@@ -55,7 +55,10 @@ class Outcome(NamedTuple):
 def record(name: str) -> Recording:
     """The weights and inputs of the first, middle and last layers, in bfloat16."""
     try:
-        from transformers import AutoModel, AutoTokenizer  # slow to import, and --load does without
+        from transformers import (  # It is slow to import, and --load does not need it.
+            AutoModel,
+            AutoTokenizer,
+        )
     except ModuleNotFoundError:
         raise SystemExit("Recording needs transformers; run: pip install transformers") from None
 
@@ -88,13 +91,16 @@ def operands(recording: Recording) -> dict[str, list[list[torch.Tensor]]]:
 
 def in_float64(x: torch.Tensor, *weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The result of linear (one weight) or swiglu (two), and the error that the contract allows in bf16."""
-    x, weights64 = x.cpu().double(), [w.cpu().double() for w in weights]
-    sums = [x @ w.T for w in weights64]
+    x = x.cpu().double()
+    weights64 = [w.cpu().double() for w in weights]
+    outputs = [x @ w.T for w in weights64]
     slacks = [2**-13 * x.abs() @ w.abs().T for w in weights64]
-    value, slack = sums[0], slacks[0]
+    value, slack = outputs[0], slacks[0]
     if len(weights) == 2:
-        gate, gate_slack = torch.nn.functional.silu(value), 1.1 * slack  # SiLU's slope stays under 1.1
-        value, slack = gate * sums[1], gate.abs() * slacks[1] + gate_slack * (sums[1].abs() + slacks[1])
+        gate = torch.nn.functional.silu(value)
+        gate_slack = 1.1 * slack  # SiLU's slope stays under 1.1.
+        value = gate * outputs[1]
+        slack = gate.abs() * slacks[1] + gate_slack * (outputs[1].abs() + slacks[1])
     bf16 = torch.finfo(torch.bfloat16)
     return value, bf16.eps * (value.abs() + bf16.smallest_normal) + slack
 
@@ -109,9 +115,9 @@ def run(x: torch.Tensor, weights: list[torch.Tensor], format: str, activations: 
         y = fp4kit.swiglu(x, gate, up, activations=activations)
         explanation = fp4kit.explain(x, gate, up=up, activations=activations)
 
-    # The contract is about the product of the quantized values. What quantizing costs is a separate figure.
-    tokens = x if activations is None else fp4kit.dequantize(fp4kit.quantize(x, activations))
-    exact, bound = in_float64(tokens, *map(fp4kit.dequantize, quantized))
+    # The contract is about the matmul of the quantized values. What quantizing costs is a separate figure.
+    rounded_x = x if activations is None else fp4kit.dequantize(fp4kit.quantize(x, activations))
+    exact, bound = in_float64(rounded_x, *map(fp4kit.dequantize, quantized))
     unquantized, _ = in_float64(x, *weights)
     y = y.cpu().double()
     share = float(((y - exact).abs() / bound).max())
@@ -128,10 +134,10 @@ def report(inputs: dict[str, list[list[torch.Tensor]]], device: str) -> Table:
         table.add_column(header, justify="right")
     cases = list(itertools.product(inputs, ("nvfp4", "mxfp4"), (False, True), (slice(-1, None), slice(None))))
     progress = Console(stderr=True)
-    for name, format, quantize_tokens, rows in track(
+    for name, format, quantize_x, rows in track(
         cases, "running", console=progress, transient=True, disable=not progress.is_terminal
     ):
-        activations = format if quantize_tokens else None
+        activations = format if quantize_x else None
         layers = [(x[rows].to(device), [w.to(device) for w in weights]) for x, *weights in inputs[name]]
         kernels, shares, errors = zip(*(run(*layer, format, activations) for layer in layers), strict=True)
         x, weights = layers[0]

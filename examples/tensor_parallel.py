@@ -1,8 +1,8 @@
-"""Generate with an FP4 model that is shared out among processes. Each reads only its part of the weights.
+"""Generate with an FP4 model that is sharded across processes. Each reads only its part of the weights.
 
     torchrun --nproc-per-node 2 examples/tensor_parallel.py smollm2-nvfp4 "What is the capital of France?"
 
-It uses NCCL with a GPU for each process, which has not been run, and gloo on the CPU otherwise.
+With a GPU for each process it uses NCCL, which we have not tested. Otherwise it uses gloo on the CPU.
 It needs the `models` extra: in a clone, run `pip install ".[models]"`.
 """
 

@@ -48,9 +48,9 @@ def main() -> None:
             gc.collect()
         report(f"generate, with a {cache} cache", *rates)
     results = whole_model.measure(dataclasses.replace(setup, compiled=False), device, kinds=WEIGHTS)
-    if wrong := [own.weights for own in results if own.failed]:
+    if wrong := [result.weights for result in results if result.failed]:
         raise SystemExit(f"The logits are wrong with {' and '.join(wrong)} weights.")
-    report("the bench's step, not compiled", *(own.tokens_per_second for own in results))
+    report("the bench's step, not compiled", *(result.tokens_per_second for result in results))
 
 
 if __name__ == "__main__":

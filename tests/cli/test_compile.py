@@ -20,7 +20,7 @@ def invoke(*arguments):
 
 @pytest.fixture
 def kernels(monkeypatch, tmp_path):
-    """Those that the command takes: one of each of a few names, and any that a test adds."""
+    """Limits the command to one kernel for each of a few names, and any that a test adds."""
     monkeypatch.setenv("FP4KIT_CACHE_DIR", str(tmp_path / "cache"))
     chosen, every = [], aot.kernels
 
@@ -48,8 +48,8 @@ def test_nvidia_kernels_are_dumped_and_cached(kernels, tmp_path, monkeypatch):
 
 def test_amd_kernels_are_dumped(kernels, tmp_path):
     assert invoke("--arch", "gfx950", "--dump", tmp_path)[0] == 0
-    (product,) = tmp_path.glob("triton-mfma_gemm-*.amdgcn")
-    assert "v_mfma_scale" in product.read_text()
+    (gemm,) = tmp_path.glob("triton-mfma_gemm-*.amdgcn")
+    assert "v_mfma_scale" in gemm.read_text()
 
 
 def test_a_failure_is_named_and_the_others_go_on(kernels):

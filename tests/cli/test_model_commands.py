@@ -177,7 +177,7 @@ def test_generate(dense, quantized, device, options):
     )
     assert result.stdout == "".join(shown) + "\n"
     assert re.fullmatch(rf"6 tokens on {device}.*", result.stderr.splitlines()[-1])
-    assert options or result.stderr.count("\n") == 1  # the compiler has warnings of its own
+    assert options or result.stderr.count("\n") == 1  # The compiler has warnings of its own.
 
 
 def test_sampling_follows_the_seed(quantized):

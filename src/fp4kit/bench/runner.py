@@ -20,7 +20,7 @@ from .operands import Operands, clone, nbytes
 from .suites import QUANTIZE_SUITES, Suite
 from .timing import Timer, Timing
 from .verification import verify
-from .workloads import Weights, Workload, kernel_name
+from .workloads import Call, Weights, Workload, kernel_name
 
 OURS = "fp4kit"
 _CPU_SAMPLING_US = 1e6
@@ -53,7 +53,7 @@ class Layer:
         self._copy = cache(lambda index: tuple(map(clone, weights)))
 
     def time(self, workload: Workload, timer: Timer) -> Timing:
-        def call_on(index: int, **routing: torch.Tensor) -> Any:
+        def call_on(index: int, **routing: torch.Tensor) -> Call:
             return workload.bind(*self._copy(index), **routing)
 
         return timing.time_on_copies(workload.problem, timer, call_on, self.nbytes)

@@ -14,7 +14,7 @@ from ..reference.bounds import ALL, Dequantize, Index
 from ..reference.verify import WrongResult, judge, moved
 from .workloads import Workload
 
-# Baselines round weights and partial sums to bf16, so they get this limit, which only catches a wrong set-up.
+# Baselines round weights and partial results to bf16, so they get this limit, which catches a wrong set-up.
 _MAX_RELATIVE_ERROR = 0.02
 _MAX_WHOLE_ELEMENTS = 1 << 24  # Of a larger result, only a sample is checked.
 _EDGE = 16

@@ -95,11 +95,11 @@ def table(results: Sequence[Result]) -> Table:
         "weights", "tokens/s", "speed-up", "prefill ms", "speed-up", "memory GB", "share", "error"
     )
     dense = results[0]
-    for own in results:
-        decode = f"{own.tokens_per_second:.1f}", f"{own.tokens_per_second / dense.tokens_per_second:.2f}"
-        prefill = f"{own.prefill_ms:.1f}", f"{dense.prefill_ms / own.prefill_ms:.2f}"
-        memory = f"{own.memory_bytes / 1e9:.2f}", f"{own.memory_bytes / dense.memory_bytes:.2f}"
-        grid.add_row(own.weights, *decode, *prefill, *memory, f"{own.error:.1%}")
+    for row in results:
+        decode = f"{row.tokens_per_second:.1f}", f"{row.tokens_per_second / dense.tokens_per_second:.2f}"
+        prefill = f"{row.prefill_ms:.1f}", f"{dense.prefill_ms / row.prefill_ms:.2f}"
+        memory = f"{row.memory_bytes / 1e9:.2f}", f"{row.memory_bytes / dense.memory_bytes:.2f}"
+        grid.add_row(row.weights, *decode, *prefill, *memory, f"{row.error:.1%}")
     return grid
 
 

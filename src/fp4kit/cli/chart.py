@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from ..bench.reports import chart, curves
+from ..core import extras
+from ..runtime import files
 from .common import blaming, fail, new_console, try_writing
 
 
@@ -28,7 +30,10 @@ def check_image(image: Path, results: Path | None) -> None:
     """Raises ValueError unless a chart can be written to `image`."""
     if results is not None and os.path.realpath(image) == os.path.realpath(results):
         raise ValueError(f"{image} is the file of the results too")
+    if image.suffix.lower() not in (".svg", ".png"):
+        raise ValueError(f"{image} must end in .svg or .png")
+    files.check_writable(image)
     try:
-        chart.check_drawable(image)
+        extras.require("chart", "matplotlib", "a chart")
     except ImportError as error:
         fail(str(error))

@@ -131,7 +131,8 @@ def _layer(stack: Projection) -> Any:
     if bias is not None:
         tensors["bias"] = bias
     if w.global_scale is not None and w.global_scale.shape == w.shape[:-1]:
-        weight_config["scale_2_type"], tensors["weight_scale_2"] = "channel", w.global_scale.bfloat16()
+        weight_config["scale_2_type"] = "channel"
+        tensors["weight_scale_2"] = w.global_scale.bfloat16()
     elif w.format == "nvfp4":
         weight_config["scale_2_type"] = "tensor"
         ones = torch.ones(experts or 1, device=w.device)
@@ -153,7 +154,7 @@ def _layer(stack: Projection) -> Any:
 
 
 def _options(config: Any, gemm_type: str, ms: Iterable[int], pdl_settings: Iterable[bool]) -> dict[str, Any]:
-    """Returns Humming's own tuning for just these values of M, or it would compile kernels for every M.
+    """Returns Humming's own tuning for just these values of M. Without it, Humming compiles for every M.
 
     To run a GEMM, pass one M and one PDL setting. Several are only for compiling.
     """

@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...core import extras
 from ...runtime import files
 from ..model_layers import LLAMA_8B
 from ..runner import OURS
@@ -14,8 +13,6 @@ from .curves import Curves, Panel
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-SUFFIXES = (".svg", ".png")
 
 # Lengths and font sizes are in points, each of which is a pixel of a page that shows the chart 850 wide.
 _WIDTH, _HEIGHT, _MARGIN = 850, 440, 24
@@ -36,19 +33,12 @@ _LINES: dict[str, dict[str, Any]] = {
 _SETTINGS: dict[str, Any] = {"font.size": 13, "text.parse_math": False, "svg.hashsalt": "fp4kit"}
 
 
-def check_drawable(path: Path) -> None:
-    """Raise ValueError unless `write` could write there, and ImportError unless it could draw."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise ValueError(f"{path} must end in {' or '.join(SUFFIXES)}")
-    files.check_writable(path)
-    extras.require("chart", "matplotlib", "a chart")
-
-
 def write(path: Path, curves: Curves) -> None:
     """The same curves give the same bytes, whatever the user's matplotlib settings."""
     import matplotlib.style
 
-    image, format = io.BytesIO(), path.suffix.lower()[1:]
+    image = io.BytesIO()
+    format = path.suffix.lower()[1:]
     with matplotlib.style.context(["default", _SETTINGS]):
         metadata = {"Date": None} if format == "svg" else {}
         draw(curves).savefig(image, format=format, dpi=_PNG_DPI, transparent=True, metadata=metadata)
@@ -143,7 +133,8 @@ def _draw_lines(axes: "Axes", panel: Panel, baseline: str, top: float) -> None:
     starts, colors = {baseline: 1.0}, {baseline: _INK}
     for name, values in panel.speedups.items():
         (line,) = axes.plot(panel.tokens, values, **_LINES.get(name, {}))
-        starts[name], colors[name] = next(v for v in values if not math.isnan(v)), str(line.get_color())
+        starts[name] = next(value for value in values if not math.isnan(value))
+        colors[name] = str(line.get_color())
     if not panel.speedups:
         axes.text(0.5, 0.6, "No results", transform=axes.transAxes, ha="center", color=_MUTED)
 
@@ -197,7 +188,8 @@ def _spaced(tokens: list[int], octaves: float) -> list[int]:
 
 def _spread(heights: dict[str, float], distance: float) -> dict[str, float]:
     """Moves labels up until none covers another, and keeps their order."""
-    spread, lowest = {}, -math.inf
+    spread = {}
+    lowest = -math.inf
     for name in sorted(heights, key=heights.__getitem__):
         spread[name] = max(heights[name], lowest)
         lowest = spread[name] + distance
