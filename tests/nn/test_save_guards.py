@@ -139,3 +139,12 @@ def test_a_layer_that_was_made_by_hand_is_guarded_too(tmp_path):
         "model.block[0] = fp4kit.FP4Linear.from_linear(model.block[0]); model.save_pretrained('saved')"
     )
     assert_refused_in_a_new_process(code, tmp_path)
+
+
+def test_a_parent_without_an_adapter_refuses_though_its_part_has_one(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = tiny.build("llama")
+    model.model = peft.get_peft_model(
+        fp4kit.quantize_model(model.model), peft.LoraConfig(target_modules=["q_proj"])
+    )
+    assert_refused(model.save_pretrained, tmp_path, "save_model")

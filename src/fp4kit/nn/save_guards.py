@@ -96,14 +96,20 @@ def _written_fp4_layers(saved: Any, library: str) -> Iterator[str]:
             if isinstance(component, torch.nn.Module):
                 yield from (f"{name}.{path}" for path in _written_fp4_layers(component, library))
         return
-    # These two libraries save only the adapter of a model that has one.
-    saves_adapters = library in ("transformers", "sentence_transformers") or _is_peft_model(saved)
+    # Of a model that has an adapter, transformers and PEFT save only the adapter. That does not hold for a
+    # part of the saved model, except in sentence-transformers, which asks each part to save itself.
+    if _is_peft_model(saved) or (library == "transformers" and _has_adapter(saved)):
+        return
     skipped: set[torch.nn.Module] = set()
     for path, module in saved.named_modules():
-        if saves_adapters and (_is_peft_model(module) or vars(module).get("_hf_peft_config_loaded")):
+        if library == "sentence_transformers" and _has_adapter(module):
             skipped.update(module.modules())
         if "_weight_buffers" in vars(module) and module not in skipped:
             yield path
+
+
+def _has_adapter(module: torch.nn.Module) -> bool:
+    return _is_peft_model(module) or bool(vars(module).get("_hf_peft_config_loaded"))
 
 
 def _is_peft_model(module: torch.nn.Module) -> bool:
