@@ -9,7 +9,7 @@ import tiers
 
 from fp4kit.backends import aot
 from fp4kit.backends.cuda.jit import compiler as nvrtc
-from fp4kit.backends.triton import compiler, listed, native
+from fp4kit.backends.triton import compiler, linear_list, native
 from fp4kit.runtime.device import ARCHITECTURES, SM_100_FAMILY, SM_120_FAMILY, GpuFacts
 
 pytest.importorskip("triton")
@@ -69,7 +69,7 @@ def chosen(language, tier, all_kernels):
         )
     rehearsed = ("sm_100", "sm_120", "gfx950") if language == "triton" and tier != "quick" else ()
     for gpu in map(H100.rehearsing, rehearsed):
-        kernels = list(dict.fromkeys((*native.kernels(gpu), *listed.kernels(gpu, native=True))))
+        kernels = list(dict.fromkeys((*native.kernels(gpu), *linear_list.kernels(gpu, native=True))))
         yield from ((gpu, k) for k in (kernels[:1] if tier == "ci" else kernels) if "gemm" in k.name)
 
 
@@ -123,7 +123,7 @@ def test_triton_kernel(gpu, kernel, monkeypatch, capsys, tmp_path):
     if kernel.name in ("blackwell_gemm", "listed_gemm"):
         # Tiled scales reach tensor memory without passing through registers.
         has_tensor_memory = gpu.architecture in SM_100_FAMILY
-        assert ("tcgen05.cp" in assembly) == (parameters.get("TILED") != "0" and has_tensor_memory)
+        assert ("tcgen05.cp" in assembly) == (parameters.get("TMA_SCALES") != "0" and has_tensor_memory)
     if kernel.name.endswith("gemm") and parameters.get("KIND") != "FLOAT32":
         assert multiplications
     if gpu.is_amd:

@@ -83,9 +83,9 @@ def test_every_triton_kernel(device, as_chip, monkeypatch, architecture):
     as_chip(architecture)
     launched, call = set(), launch.Launch.__call__
 
-    def recording(self, *arguments):
+    def recording(self, *arguments, **options):
         launched.add(self.kernel.name)
-        call(self, *arguments)
+        call(self, *arguments, **options)
 
     monkeypatch.setattr(launch.Launch, "__call__", recording)
     {"sm_80": portable, "sm_100": blackwell, "gfx950": mi355x}[architecture](device)

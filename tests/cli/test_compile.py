@@ -26,7 +26,7 @@ def kernels(monkeypatch, tmp_path):
 
     def few(*arguments):
         by_name = {kernel.name: kernel for kernel in reversed(every(*arguments))}
-        chosen.extend(by_name[name] for name in ("amax", "sum_splits", "mfma_gemm") if name in by_name)
+        chosen.extend(by_name[name] for name in ("amax", "split_k_reduce", "mfma_gemm") if name in by_name)
         return chosen
 
     monkeypatch.setattr(aot, "kernels", few)
@@ -37,10 +37,10 @@ def test_nvidia_kernels_are_dumped_and_cached(kernels, tmp_path, monkeypatch):
     status, output = invoke("--arch", "sm_120", "--dump", tmp_path / "new" / "folder")
     assert (status, output) == (
         0,
-        "1 cuda amax 1 triton sum_splits 2 compiled for sm_120, not run; 0 failed.",
+        "1 cuda amax 1 triton split_k_reduce 2 compiled for sm_120, not run; 0 failed.",
     )
     files = sorted((tmp_path / "new" / "folder").iterdir())
-    assert [file.name for file in files] == ["cuda-amax-bfloat16.ptx", "triton-sum_splits-0-4-128.ptx"]
+    assert [file.name for file in files] == ["cuda-amax-bfloat16.ptx", "triton-split_k_reduce-0-4-128.ptx"]
     assert all(".target sm_120a" in file.read_text() for file in files)
     monkeypatch.delattr(compiler, "compile_kernel")
     assert compiler.image(kernels[0], GpuFacts.typical("sm_120")).startswith(b"\x7fELF")

@@ -68,26 +68,28 @@ def test_weight_only_has_a_kernel_at_every_m(monkeypatch, architecture, format, 
 def test_panels_are_even_and_do_not_grow_with_the_weights(m, n, projections):
     gpu, shape = GpuFacts.typical("sm_90"), Shape(1, m, n, 4096, projections)
     chosen = config.choose_for_panels(shape, gpu)
-    lines = chosen.panel_rows(shape) * projections
-    assert lines % chosen.tile.lines == 0
-    assert min(n * projections, 2048) <= lines <= 4096
+    rows = chosen.panel_n(shape) * projections
+    assert rows % chosen.tile.block_n == 0
+    assert min(n * projections, 2048) <= rows <= 4096
 
 
 @each("architecture longest", [("sm_80", 8192), ("sm_89", 8192), ("sm_90", 16384), ("sm_100", 16384)])
-def test_a_panel_sums_in_one_run_only_as_far_as_the_chip_is_accurate(architecture, longest):
-    def in_one_run(k, float32_out=False):
+def test_a_panel_skips_promotion_only_as_far_as_the_chip_is_accurate(architecture, longest):
+    def is_unpromoted(k, float32_out=False):
         shape = Shape(1, 8192, 8192, k, float32_out=float32_out)
-        return config.choose_for_panels(shape, GpuFacts.typical(architecture)).tile.one_run_k is not None
+        return (
+            config.choose_for_panels(shape, GpuFacts.typical(architecture)).tile.max_unpromoted_k is not None
+        )
 
-    assert in_one_run(longest)
-    assert not in_one_run(longest + 64)
-    assert not in_one_run(4096, float32_out=True)
+    assert is_unpromoted(longest)
+    assert not is_unpromoted(longest + 64)
+    assert not is_unpromoted(4096, float32_out=True)
 
 
 def test_a_panels_tiles_are_narrow_enough_to_fill_the_gpu():
     gpu = GpuFacts.typical("sm_90")
-    lines = [config.choose_for_panels(Shape(1, m, 28672, 4096), gpu).tile.lines for m in (512, 4096)]
-    assert lines == [128, 256]
+    block_n = [config.choose_for_panels(Shape(1, m, 28672, 4096), gpu).tile.block_n for m in (512, 4096)]
+    assert block_n == [128, 256]
 
 
 @each("architecture", BLACKWELL)
@@ -128,9 +130,9 @@ def test_gfx950_quantizes_few_tokens_in_the_product_and_reads_aiters_layouts(mon
     plan_for(monkeypatch, "gfx950")
     w = blank("mxfp4", 2880, 512, scale_layout="aiter", code_layout=code_layout)
     few, many = (explain(blank(BF16, m, 512), w, activations="mxfp4").launches for m in (32, 33))
-    assert re.match(r"mfma_gemm\(KIND=BFLOAT16, GATED=0, GROUPED=0, SHUFFLED=1", few[0])
+    assert re.match(r"mfma_gemm\(KIND=BFLOAT16, GATED=0, GROUPED=0, AITER_SCALES=1", few[0])
     assert many[0].startswith("quantize(")
-    assert re.match(r"mfma_gemm\(KIND=MXFP4, GATED=0, GROUPED=0, SHUFFLED=1", many[1])
+    assert re.match(r"mfma_gemm\(KIND=MXFP4, GATED=0, GROUPED=0, AITER_SCALES=1", many[1])
 
 
 @each(
@@ -275,9 +277,9 @@ def test_a_forced_back_end_gets_every_step_of_a_layer(monkeypatch):
         launches = explain(blank(BF16, 1, 256), w, up=w, down=w, topk_ids=ids).launches
     assert re.findall(r"(\w+)\(", " ".join(launches)) == [
         "rank_slots",
-        "gather",
+        "moe_permute",
         *["decoding_gemm"] * 2,
-        "combine",
+        "moe_unpermute",
     ]
 
 

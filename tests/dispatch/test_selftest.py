@@ -25,7 +25,7 @@ from torch._subclasses import FakeTensorMode
 from typer.testing import CliRunner
 
 from fp4kit import cli, dequantize, explain, linear, moe, quantize, reference
-from fp4kit.backends.triton import launch, tiled
+from fp4kit.backends.triton import gemm, launch
 from fp4kit.bench import check_cases
 from fp4kit.core.plans import Sizes
 from fp4kit.dispatch import plan_cache, selftest
@@ -37,9 +37,9 @@ def launched(monkeypatch):
     simulator.simulate(monkeypatch, "gfx950", self_test=True)
     names, run = [], launch.Launch.__call__
 
-    def record(self, *arguments):
+    def record(self, *arguments, **options):
         names.append(self.kernel.name)
-        run(self, *arguments)
+        run(self, *arguments, **options)
 
     monkeypatch.setattr(launch.Launch, "__call__", record)
     return names
@@ -98,18 +98,25 @@ def layer():
 def test_a_layers_kernels_pass(launched):
     arguments = layer()
     assert_moe_contract(moe(*arguments, activations="mxfp4"), *arguments, activations="mxfp4")
-    assert launched[-6:] == ["quantize", "rank_slots", "gather", "mfma_gemm", "mfma_gemm", "combine"]
+    assert launched[-6:] == [
+        "quantize",
+        "rank_slots",
+        "moe_permute",
+        "mfma_gemm",
+        "mfma_gemm",
+        "moe_unpermute",
+    ]
 
 
 @pytest.mark.slow(ci=1)
 @pytest.mark.parametrize(
     ("kernel", "module", "helper", "change"),
     [
-        ("gather", "slots", "_count_before", lambda count: count * 0),
-        ("combine", "slots", "load_floats", lambda weight: weight * 0 + 1),
-        ("decoding_gemm", "tiles", "most_token_tiles", lambda tiles: tiles - 3),
+        ("moe_permute", "moe_permute", "_count_before", lambda count: count * 0),
+        ("moe_unpermute", "moe_permute", "load_floats", lambda weight: weight * 0 + 1),
+        ("decoding_gemm", "scheduler", "max_m_tiles", lambda tiles: tiles - 3),
     ],
-    ids=["gather", "combine", "decoding_gemm"],
+    ids=["moe_permute", "moe_unpermute", "decoding_gemm"],
 )
 @pytest.mark.usefixtures("poisoned_allocations")
 def test_a_broken_step_of_a_layer_gives_way(launched, monkeypatch, kernel, module, helper, change):
@@ -124,7 +131,7 @@ def test_repairing_negative_scales_does_not_hide_a_broken_grouped_kernel(monkeyp
     simulator.simulate(monkeypatch, "sm_100", self_test=True)
     break_function(monkeypatch, "blackwell_gemm", "clamped_range", lambda rows: rows - (rows == 70))
     x, w = random_fp4("nvfp4", (40, 64), "cpu"), random_fp4("nvfp4", (2, 16, 64), "cpu")
-    monkeypatch.setattr(tiled.Choice, "trial_sizes", lambda *_, **__: Sizes(20, 144, 192))
+    monkeypatch.setattr(gemm.Choice, "self_test_sizes", lambda *_, **__: Sizes(20, 144, 192))
     with pytest.warns(RuntimeWarning, match="blackwell_gemm kernel failed"):
         assert explain(x, w, offsets=offsets_of((1, 39), "cpu")).backend == "triton"
 
@@ -135,7 +142,7 @@ def test_a_list_whose_kernel_misses_products_goes_one_at_a_time(launched, monkey
     assert plan_cache.linear_list.plan(problem).explanation.kernel == "listed_decoding_gemm"
     simulator.simulate(monkeypatch, "gfx950", self_test=True)
     break_function(
-        monkeypatch, "listed_gemm", "_own_tile", lambda tile: tile._replace(first_row=tile.first_row * 0)
+        monkeypatch, "listed_gemm", "_find_tile", lambda tile: tile._replace(first_n=tile.first_n * 0)
     )
     with pytest.warns(RuntimeWarning, match="listed_decoding_gemm kernel failed"):
         results = plan_cache.linear_list.plan(problem).run(problem)
@@ -147,8 +154,8 @@ def test_a_list_whose_kernel_misses_products_goes_one_at_a_time(launched, monkey
 @each("count", [2, 9])
 def test_a_list_is_tried_up_to_its_last_place(launched, monkeypatch, count):
     kernels = pytest.importorskip("fp4kit.backends.triton.kernels.listed_gemm")
-    find = kernels._own_entry
-    monkeypatch.setattr(kernels, "_own_entry", lambda a, s, capacity: find(a, s, capacity - 1))
+    find = kernels._find_entry
+    monkeypatch.setattr(kernels, "_find_entry", lambda a, s, capacity: find(a, s, capacity - 1))
     with pytest.warns(RuntimeWarning, match=r"(?s)listed_decoding_gemm kernel failed.*(times the bound|NaN)"):
         plan = plan_cache.linear_list.plan(random_list([(3, 16, 64)] * count, "cpu"))
     assert plan.explanation.reason == "one matmul at a time"
@@ -203,7 +210,7 @@ def test_fake_tensors_round_the_call_do_not_fail_a_good_kernel(launched):
 
 
 def test_a_kernel_that_writes_nothing_fails(launched, monkeypatch):
-    monkeypatch.setattr(launch.Launch, "__call__", lambda *_: None)
+    monkeypatch.setattr(launch.Launch, "__call__", lambda *_, **__: None)
     x, w = random_floats((3, 64), BF16, "cpu"), random_fp4("nvfp4", (16, 64), "cpu")
     with pytest.warns(RuntimeWarning, match="failed its self-test"):
         assert_linear_contract(linear(x, w), x, w)
@@ -211,7 +218,7 @@ def test_a_kernel_that_writes_nothing_fails(launched, monkeypatch):
 
 
 def test_a_compile_error_is_a_failure_too(launched, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise RuntimeError("no such instruction")
 
     monkeypatch.setattr(launch.Launch, "__call__", refuse)
@@ -222,15 +229,15 @@ def test_a_compile_error_is_a_failure_too(launched, monkeypatch):
 
 def test_a_quantizer_that_misrounds_ties_fails(launched, monkeypatch):
     encode = pytest.importorskip("fp4kit.backends.triton.kernels.encode")
-    pack = encode._packed_codes
-    monkeypatch.setattr(encode, "_packed_codes", lambda x, sizes, valid: pack(x, sizes * (1 + 2**-22), valid))
+    pack = encode._encode_codes
+    monkeypatch.setattr(encode, "_encode_codes", lambda x, sizes, valid: pack(x, sizes * (1 + 2**-22), valid))
     x = random_floats((4, 64), BF16, "cpu")
     with pytest.warns(RuntimeWarning, match="bytes of codes differ"):
         assert_equal(quantize(x, "mxfp4").codes, reference.quantize(x, "mxfp4").codes)
 
 
 def test_running_out_of_memory_is_no_verdict(launched, monkeypatch):
-    def exhaust(*_):
+    def exhaust(*_, **__):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
@@ -272,7 +279,7 @@ def test_check_asks_for_a_report_and_counts_a_failed_self_test(launched, monkeyp
     cases = [case for case in check_cases.cases() if case.op == "dequantize"][:1]
     monkeypatch.setattr(check_cases, "cases", lambda: cases)
     if broken:
-        break_function(monkeypatch, "convert", "scaled_values", lambda values: -values)
+        break_function(monkeypatch, "convert", "decode_and_scale", lambda values: -values)
     with warnings.catch_warnings(action="ignore"):
         result = CliRunner().invoke(cli.app, ["check", "--device", "cpu"], catch_exceptions=False)
     assert result.exit_code == broken

@@ -14,6 +14,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fp4kit.backends.common import abi
 from fp4kit.backends.cuda.heuristics.config import Capacity
@@ -23,7 +24,8 @@ from fp4kit.dispatch import plan_cache, routing, selftest
 from fp4kit.runtime import device
 
 CPU = torch.device("cpu")
-_spans = {}  # of the tensors that the running kernels were given: start to end
+_ends = {}  # For each tensor whose address was taken, this maps the address to the end of its memory.
+_spans = {}  # This holds the entries of `_ends` that the running kernel was given.
 
 
 def pretend(monkeypatch, gpu, without=(), on=CPU):
@@ -47,24 +49,31 @@ def simulate(monkeypatch, architecture, self_test=False):
     pretend(monkeypatch, device.GpuFacts.typical(architecture), without=("cuda", "cublas"))
     if not self_test:
         monkeypatch.setattr(selftest, "require_pass", lambda *_: None)
-    addresses = arguments.addresses
+    address, addresses = arguments.address, arguments.addresses
 
-    def recording(tensors):
-        _spans.clear()
-        _spans.update((t.data_ptr(), t.data_ptr() + abi.span(t)) for t in tensors if t is not None)
-        return addresses(tensors)
+    def recorded(tensor):
+        if tensor is not None:
+            _ends[tensor.data_ptr()] = tensor.data_ptr() + abi.span(tensor)
+        return tensor
 
-    monkeypatch.setattr(arguments, "addresses", recording)
+    _ends.clear()
+    monkeypatch.setattr(arguments, "address", lambda tensor: address(recorded(tensor)))
+    monkeypatch.setattr(arguments, "addresses", lambda tensors: addresses([*map(recorded, tensors)]))
     monkeypatch.setattr(launch.Launch, "__call__", _interpret)
 
 
-def _interpret(self, addresses, *descriptors):
+def _interpret(self, *addresses, descriptors=()):
     from triton.runtime import interpreter
 
-    kernel, function, builder = self.kernel, self.kernel.function, interpreter.interpreter_builder
+    kernel = self.kernel
+    function = kernel.function  # This imports the kernel's modules, which `_interpreting` then patches.
+    builder = interpreter.interpreter_builder
+    _spans.clear()
+    _spans.update((start, _ends[start]) for start in tree_leaves(addresses) if start)
     with _interpreting(), np.errstate(all="ignore"):
-        values = addresses, *self._fixed, *descriptors
-        given = [_argument(*pair) for pair in zip(values, compiler.signature(kernel).values(), strict=False)]
+        values = *addresses, *self._fixed, *descriptors
+        kinds = [kind for name, kind in compiler.signature(kernel).items() if not name.isupper()]
+        given = [_argument(*pair) for pair in zip(values, kinds, strict=True)]
         builder.set_grid_dim(self._programs, 1, 1)
         for program in range(self._programs):
             builder.set_grid_idx(program, 0, 0)
@@ -75,7 +84,7 @@ def _argument(value, kind):
     import triton.language as tl
     from triton.runtime import interpreter
 
-    if value is None:
+    if kind == "constexpr":
         return None
     if isinstance(kind, tuple):
         return getattr(kind, "_make", tuple)(_argument(*pair) for pair in zip(value, kind, strict=True))
@@ -92,7 +101,8 @@ def _interpreting():
     import triton.language as tl
     from triton.runtime import interpreter, jit
 
-    builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
+    builder = interpreter.interpreter_builder
+    handle = interpreter.TensorHandle
     load, store, binary = builder.create_masked_load, builder.create_masked_store, builder.binary_op
 
     def numbers(x):
@@ -111,13 +121,13 @@ def _interpreting():
         # which the loads and stores of Triton 3.9 refuse.
         return handle(result.data, tl.int1) if result.data.dtype == bool else result
 
-    def dot(a, b, sums, *_):
-        return of_type(numbers(a).astype(np.float64) @ numbers(b) + sums.data, tl.float32)
+    def dot(a, b, acc, *_):
+        return of_type(numbers(a).astype(np.float64) @ numbers(b) + acc.data, tl.float32)
 
-    def dot_scaled(a, a_scales, a_format, b, b_scales, b_format, sums):
+    def dot_scaled(a, a_scales, a_format, b, b_scales, b_format, acc):
         assert a_format == b_format == "e2m1"
         product = _block_scaled(a.handle.data, a_scales) @ _block_scaled(b.handle.data.T, b_scales).T
-        return tl.tensor(of_type(product + sums.handle.data, tl.float32), sums.type)
+        return tl.tensor(of_type(product + acc.handle.data, tl.float32), acc.type)
 
     def loop(*bounds, **_):
         return (_argument(index, "i32") for index in range(*bounds))
@@ -152,7 +162,7 @@ def _interpreting():
 
 
 def _block_scaled(codes, scales):
-    """As the tensor cores read them: an E4M3 scale has no sign."""
+    """Decodes a tile as the tensor cores do, which ignore the sign of an E4M3 scale."""
     format, mask = ("nvfp4", 0x7F) if scales.dtype.is_fp8() else ("mxfp4", 0xFF)
     values = oracle.CODE_VALUES.numpy()[np.stack((codes & 15, codes >> 4), -1).reshape(len(codes), -1)]
     return values * oracle.SCALE_VALUES[format].numpy()[scales.handle.data & mask].repeat(

@@ -5,5 +5,5 @@ from fp4kit.backends.triton import config
 
 @pytest.fixture
 def force(monkeypatch):
-    """Takes a Triton tile and the rest of a `Config`."""
+    """Gives a function that makes the planners choose a `Config` of its arguments."""
     return lambda *chosen: monkeypatch.setattr(config, "choose", lambda *_, **__: config.Config(*chosen))

@@ -1,4 +1,4 @@
-"""Every Triton kernel and tile for experts, forced, on sizes that reach past its edges."""
+"""Forces every Triton kernel and tile for MoE, and runs it on sizes that reach past its edges."""
 
 import math
 from functools import partial
@@ -39,7 +39,7 @@ NATIVE = "sm_100", "sm_120", "gfx950"
 
 
 def check_grouped(backend, x, w, sizes):
-    """With a bias and NaN in the unused experts, into a guarded output. Returns the launches."""
+    """Checks a call with a bias, NaN in the unused experts and a guarded output. Returns its launches."""
     offsets, bias = offsets_of(sizes, w.device), random_floats(w.shape[:-1], BF16, w.device)
     w.global_scale = random_global_scale((len(sizes), 1), w.device)
     poison_experts(w, [expert for expert, size in enumerate(sizes) if not size])
@@ -65,29 +65,29 @@ def check_moe(backend, x, stacks, ids, weights, **options):
 
 def crowded_routing(tile, device):
     """The middle one of three experts is unused, and the last has more than a tile."""
-    ids = torch.tensor([[2, token % 3 - 1 if token % 3 < 2 else -1] for token in range(tile.tokens + 1)])
+    ids = torch.tensor([[2, token % 3 - 1 if token % 3 < 2 else -1] for token in range(tile.block_m + 1)])
     return ids.to(device), random_floats(ids.shape, FP32, device)
 
 
-@each_tile(tiles(partial(config.grouped_decoding_tiles, split_tokens=False), *PORTABLE))
+@each_tile(tiles(partial(config.grouped_decoding_tiles, two_dots=False), *PORTABLE))
 def test_decoding_tiles(device, as_chip, force, architecture, tile):
     as_chip(architecture)
     force(tile, 1)
-    sizes, k = (3, 0, tile.tokens + 1), tile.step_k + 32
+    sizes, k = (3, 0, tile.block_m + 1), tile.block_k + 32
     x, w = (
         random_floats((sum(sizes) + 2, k), BF16, device),
-        random_fp4("nvfp4", (3, tile.lines + 8, k), device),
+        random_fp4("nvfp4", (3, tile.block_n + 8, k), device),
     )
-    assert f"TOKENS={tile.tokens}, LINES={tile.lines}" in check_grouped("triton", x, w, sizes)
+    assert f"BLOCK_M={tile.block_m}, BLOCK_N={tile.block_n}" in check_grouped("triton", x, w, sizes)
 
-    stacks = random_experts("mxfp4", device, 3, k=64, inner=tile.lines // 2 + 32, n=8)
+    stacks = random_experts("mxfp4", device, 3, k=64, inner=tile.block_n // 2 + 32, n=8)
     check_moe(
-        "triton", random_floats((tile.tokens + 1, 64), BF16, device), stacks, *crowded_routing(tile, device)
+        "triton", random_floats((tile.block_m + 1, 64), BF16, device), stacks, *crowded_routing(tile, device)
     )
 
 
 @each("kind k", [(FP32, 64), (FP16, 80), ("mxfp4", 64)])
-def test_decoding_other_tokens(device, as_chip, kind, k):
+def test_decoding_other_activations(device, as_chip, kind, k):
     as_chip("gfx942")
     check_grouped(
         "triton", random_tokens(kind, (23, k), device), random_fp4("nvfp4", (3, 9, k), device), (18, 0, 2)
@@ -103,30 +103,30 @@ def test_more_offsets_than_are_read_at_once(device, as_chip):
 
 
 def native_operands(architecture, layout):
-    format = "nvfp4" if architecture != "gfx950" and layout == "shuffled" else "mxfp4"
-    shuffled = "aiter" if architecture == "gfx950" else "cublas"
+    format = "nvfp4" if architecture != "gfx950" and layout == "swizzled" else "mxfp4"
+    swizzled = "aiter" if architecture == "gfx950" else "cublas"
     return format, {
-        "scale_layout": "plain" if layout == "plain" else shuffled,
+        "scale_layout": "plain" if layout == "plain" else swizzled,
         "scale_bytes": UNSIGNED[format],
     }
 
 
 @each_tile(tiles(partial(config.grouped_native_tiles, gated=False), *NATIVE))
-@each("layout", ["plain", "shuffled"])
+@each("layout", ["plain", "swizzled"])
 def test_native_tiles(device, as_chip, force, architecture, tile, layout):
     as_chip(architecture)
     force(tile, 1)
-    (format, options), sizes = native_operands(architecture, layout), (3, 0, tile.tokens + 1)
+    (format, options), sizes = native_operands(architecture, layout), (3, 0, tile.block_m + 1)
     x = random_fp4(format, (sum(sizes) + 2, 512), device, scale_bytes=UNSIGNED[format])
     launches = check_grouped(
-        "triton-fp4", x, random_fp4(format, (3, tile.lines + 16, 512), device, **options), sizes
+        "triton-fp4", x, random_fp4(format, (3, tile.block_n + 16, 512), device, **options), sizes
     )
-    flag = "SHUFFLED" if architecture == "gfx950" else "TILED"
-    assert f"GROUPED=1, {flag}={layout == 'shuffled':d}" in launches
+    flag = "AITER_SCALES" if architecture == "gfx950" else "TMA_SCALES"
+    assert f"GROUPED=1, {flag}={layout == 'swizzled':d}" in launches
 
 
 @each_tile(tiles(partial(config.grouped_native_tiles, gated=True), *NATIVE))
-@each("layout", ["plain", "shuffled"])
+@each("layout", ["plain", "swizzled"])
 def test_gated_native_tiles(device, as_chip, monkeypatch, architecture, tile, layout):
     as_chip(architecture)
     usual = config.grouped_native_tiles
@@ -136,8 +136,8 @@ def test_gated_native_tiles(device, as_chip, monkeypatch, architecture, tile, la
     format, options = native_operands(architecture, layout)
     if format == "nvfp4":
         options["scale_bytes"] = range(0x28, 0x40)
-    stacks = random_experts(format, device, 3, k=256, inner=tile.lines // 2 + 64, n=16, **options)
-    x = random_floats((tile.tokens + 1, 256), BF16, device)
+    stacks = random_experts(format, device, 3, k=256, inner=tile.block_n // 2 + 64, n=16, **options)
+    x = random_floats((tile.block_m + 1, 256), BF16, device)
     launches = check_moe("triton-fp4", x, stacks, *crowded_routing(tile, device), activations=format)
     assert "GATED=1, GROUPED=1" in launches
     assert "decoding_gemm" not in launches
@@ -168,7 +168,7 @@ def test_bad_offsets_make_every_output_nan(device, as_chip, architecture, format
 @each(
     "tokens top_k experts dtype", [(1, 1, 1, torch.int64), (90, 3, 7, torch.int32), (9, 2, 300, torch.int64)]
 )
-def test_gathering_is_a_stable_sort(device, as_chip, tokens, top_k, experts, dtype):
+def test_permute_is_a_stable_sort(device, as_chip, tokens, top_k, experts, dtype):
     as_chip("gfx942")
     x = random_floats((tokens, 2056 if tokens < 10 else 3), BF16, device)
     problem = Permute(x, torch.randint(-2, experts + 2, (top_k, tokens), dtype=dtype).to(device).T, experts)
@@ -178,7 +178,7 @@ def test_gathering_is_a_stable_sort(device, as_chip, tokens, top_k, experts, dty
 
 
 @each("n arrangement", [(516, "contiguous"), (7, "odd_row_stride"), (8, "transposed")])
-def test_combining(device, as_chip, n, arrangement):
+def test_unpermute(device, as_chip, n, arrangement):
     as_chip("gfx942")
     stacks = random_experts("nvfp4", device, k=32, inner=32, n=n)
     x = random_fp4("nvfp4", (4, 32), device, global_scale=random_global_scale((4,), device))
@@ -200,7 +200,7 @@ def test_combining(device, as_chip, n, arrangement):
     ],
 )
 @each("small", [0, 32])
-def test_lists_of_products(device, as_chip, architecture, kernel, small):
+def test_lists_of_gemms(device, as_chip, architecture, kernel, small):
     as_chip(architecture)
     sizes = [(3, 8, 64), (129, 136, 320), (20, 16, 1600), *((1 + at % 3, 8, 64) for at in range(small))]
     problem = random_list(sizes, device)

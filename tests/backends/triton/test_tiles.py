@@ -1,4 +1,4 @@
-"""Every Triton tile, forced, on sizes that reach past its edges."""
+"""Forces every Triton tile, and runs it on sizes that reach past its edges."""
 
 from functools import partial
 
@@ -29,11 +29,11 @@ from fp4kit.runtime.device import GpuFacts
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
-gated_or_split = each("gated splits", [(False, 1), (True, 1), (True, 2)])
+gated_or_split = each("gated split_k", [(False, 1), (True, 1), (True, 2)])
 
 
 def check_linear(backend, x, weights, expected_tokens=None, **options):
-    """With a bias, into a guarded output. Returns the launches."""
+    """Checks a call with a bias and a guarded output, and returns its launches."""
     device, n = x.device, weights[0].shape[-2]
     biases = [random_floats((n,), BF16, device) for _ in weights]
     tokens = x if expected_tokens is None else expected_tokens
@@ -50,15 +50,15 @@ def check_linear(backend, x, weights, expected_tokens=None, **options):
     return " ".join(explanation.launches)
 
 
-@each_tile(tiles(partial(config.decoding_tiles, split_tokens=False), *PORTABLE))
+@each_tile(tiles(partial(config.decoding_tiles, two_dots=False), *PORTABLE))
 @gated_or_split
-def test_decoding_tiles(device, as_chip, force, architecture, tile, gated, splits):
+def test_decoding_tiles(device, as_chip, force, architecture, tile, gated, split_k):
     as_chip(architecture)
-    force(tile, splits)
-    format, k = "mxfp4" if splits > 1 else "nvfp4", 2 * tile.step_k + 32
-    x = random_floats((tile.tokens + 1, k), BF16, device)
-    weights = [random_fp4(format, (tile.lines // (1 + gated) + 8, k), device) for _ in range(1 + gated)]
-    assert f"TOKENS={tile.tokens}, LINES={tile.lines}" in check_linear("triton", x, weights)
+    force(tile, split_k)
+    format, k = "mxfp4" if split_k > 1 else "nvfp4", 2 * tile.block_k + 32
+    x = random_floats((tile.block_m + 1, k), BF16, device)
+    weights = [random_fp4(format, (tile.block_n // (1 + gated) + 8, k), device) for _ in range(1 + gated)]
+    assert f"BLOCK_M={tile.block_m}, BLOCK_N={tile.block_n}" in check_linear("triton", x, weights)
 
 
 @each_tile(tiles(config.panel_tiles, *PORTABLE))
@@ -68,30 +68,30 @@ def test_decoding_tiles(device, as_chip, force, architecture, tile, gated, split
 )
 def test_panels(device, as_chip, force, monkeypatch, architecture, tile, kind, format, gated, layout):
     as_chip(architecture)
-    force(tile, 1, tile.lines)
-    monkeypatch.setattr(config, "PANEL_TOKENS", 1)
-    batch, k = ((2,), 96) if layout == "aiter" else ((), config.RUN_K + 32 if gated else 288)
-    shape = *batch, tile.lines // (1 + gated) + 16, k
+    force(tile, 1, tile.block_n)
+    monkeypatch.setattr(config, "PANEL_MIN_M", 1)
+    batch, k = ((2,), 96) if layout == "aiter" else ((), config.PROMOTION_K + 32 if gated else 288)
+    shape = *batch, tile.block_n // (1 + gated) + 16, k
     stored = {"scale_layout": layout, "code_layout": "aiter" if layout == "aiter" else "plain"}
     weights = [
         random_fp4(format, shape, device, global_scale=random_global_scale(shape[:-1], device), **stored)
         for _ in range(1 + gated)
     ]
-    launches = check_linear("triton", random_tokens(kind, (*batch, tile.tokens + 1, k), device), weights)
-    assert launches.count("decode_panel") == launches.count(f"LINES={tile.lines}") == 2
+    launches = check_linear("triton", random_tokens(kind, (*batch, tile.block_m + 1, k), device), weights)
+    assert launches.count("decode_panel") == launches.count(f"BLOCK_N={tile.block_n},") == 2
 
 
 @each("scale_shape", [(2, 1), (2, 5)])
-def test_decoding_batched_fp4_tokens_with_several_global_scales(device, as_chip, format, scale_shape):
+def test_decoding_batched_fp4_activations_with_several_global_scales(device, as_chip, format, scale_shape):
     as_chip("gfx942")
     x = random_fp4(format, (2, 5, 64), device, global_scale=random_global_scale(scale_shape, device))
     check_linear("triton", x, [random_fp4(format, (2, 16, 64), device)])
 
 
 @each("dtype arrangement", [(FP16, "contiguous"), (FP32, "contiguous"), (BF16, "transposed")])
-def test_decoding_over_several_runs_of_k(device, as_chip, format, dtype, arrangement):
+def test_decoding_over_several_promotions(device, as_chip, format, dtype, arrangement):
     as_chip("gfx942")
-    k = config.RUN_K + 96
+    k = config.PROMOTION_K + 96
     w = arrange_fp4(random_fp4(format, (2, 9, k), device), arrangement, arrangement)
     check_linear("triton", random_floats((2, 3, k), dtype, device), [w])
 
@@ -99,16 +99,18 @@ def test_decoding_over_several_runs_of_k(device, as_chip, format, dtype, arrange
 @each_tile(tiles(config.native_tiles, "sm_100", "sm_120"))
 @each("layout", ["plain", "cublas"])
 @gated_or_split
-def test_blackwell_tiles(device, as_chip, force, architecture, tile, layout, gated, splits):
+def test_blackwell_tiles(device, as_chip, force, architecture, tile, layout, gated, split_k):
     as_chip(architecture)
-    force(tile, splits)
-    format = "mxfp4" if (layout == "plain") == (splits > 1) else "nvfp4"
-    rows, k = tile.lines // (1 + gated), tile.step_k + 128
+    force(tile, split_k)
+    format = "mxfp4" if (layout == "plain") == (split_k > 1) else "nvfp4"
+    rows, k = tile.block_n // (1 + gated), tile.block_k + 128
     options = {"scale_layout": layout, "scale_bytes": UNSIGNED[format]}
-    x = random_fp4(format, (tile.tokens + 1, k), device, **options)
+    x = random_fp4(format, (tile.block_m + 1, k), device, **options)
     weights = [random_fp4(format, (rows + 8, k), device, **options) for _ in range(1 + gated)]
-    tiled = layout == "cublas" and tile.tokens % 128 == rows % 128 == 0
-    assert f"TILED={tiled:d}, TOKENS={tile.tokens}, ROWS={rows}" in check_linear("triton-fp4", x, weights)
+    tma_scales = layout == "cublas" and tile.block_m % 128 == rows % 128 == 0
+    assert f"TMA_SCALES={tma_scales:d}, BLOCK_M={tile.block_m}, BLOCK_N={rows}" in check_linear(
+        "triton-fp4", x, weights
+    )
 
 
 @each("layout", ["plain", "cublas"])
@@ -137,19 +139,19 @@ def test_one_negative_scale_is_found_and_its_outputs_computed_again(device, as_c
 @each_tile(tiles(config.native_tiles, "gfx950"))
 @each("layout", ["plain", "aiter"])
 @gated_or_split
-def test_mfma_tiles(device, as_chip, force, architecture, tile, layout, gated, splits):
+def test_mfma_tiles(device, as_chip, force, architecture, tile, layout, gated, split_k):
     as_chip(architecture)
-    force(tile, splits)
-    n, k = tile.lines // (1 + gated) + 16, 512 if layout == "aiter" else 288
+    force(tile, split_k)
+    n, k = tile.block_n // (1 + gated) + 16, 512 if layout == "aiter" else 288
     weights = [
         random_fp4("mxfp4", (n, k), device, scale_layout=layout, code_layout=layout) for _ in range(1 + gated)
     ]
-    launches = check_linear("triton-fp4", random_fp4("mxfp4", (tile.tokens + 1, k), device), weights)
-    assert f"SHUFFLED={layout == 'aiter':d}" in launches
+    launches = check_linear("triton-fp4", random_fp4("mxfp4", (tile.block_m + 1, k), device), weights)
+    assert f"AITER_SCALES={layout == 'aiter':d}" in launches
 
 
 @each("m k", [(1, 32), (17, 544), (32, 256)])
-def test_mfma_quantizes_few_tokens_itself(device, as_chip, m, k):
+def test_mfma_quantizes_small_m_itself(device, as_chip, m, k):
     as_chip("gfx950")
     x, w = random_floats((m, k), BF16, device), random_fp4("mxfp4", (48, k), device, scale_layout="aiter")
     quantized = FP4Tensor(*oracle.quantize(x, "mxfp4"), "mxfp4").to(device)

@@ -1,24 +1,33 @@
-"""The kernels' arguments, as tuples that Triton flattens. The annotations give their types there.
+"""The kernels' arguments. They are named tuples, which Triton flattens, and the annotations give their types.
 
-Triton's tuples hide a field called `values` or `type`.
+Addresses change with every call, and all else is fixed when a plan is made. So each kernel takes a tuple of
+addresses and, separately, tuples of sizes and strides. No field may be called `values` or `type`, because
+Triton's tuples have attributes with those names.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, NewType
+from typing import Any, NamedTuple, NewType
 
 import torch
 
-from ...core.problems import Gating
+from ...core.problems import Gating, Linear, Projection
+from ...core.tensor import FP4Tensor
 from ..common import abi
 from ..common.abi import Kind
 
-Address = NewType("Address", int)
-Stride = NewType("Stride", int)  # in bytes
+Address = NewType("Address", int)  # It is 0 for a tensor that was not given.
+Stride = NewType("Stride", int)  # Strides are in bytes.
 TRITON_TYPES = {Address: "*u8", Stride: "i64", int: "i32", float: "fp32"}
 
 
+# The parts of a tensor.
+
+
 class Layout(NamedTuple):
-    """Strides for each group of an index's bits. That describes plain matrices and every vendor's shuffle."""
+    """A stride for each group of bits of an index, which can describe plain matrices and vendors' swizzles.
+
+    For example, `rows_32` is the stride of bits 5 and 6 of the row, and `rows_128` that of all higher bits.
+    """
 
     batch: Stride
     row: Stride
@@ -32,74 +41,11 @@ class Layout(NamedTuple):
 
 
 class PerRow(NamedTuple):
+    """The strides and dtype of floats that need no column stride: a global scale, a bias, or an output."""
+
     batch: Stride
     row: Stride
     kind: int
-
-
-class OperandLayout(NamedTuple):
-    data: Layout  # codes or floats
-    scales: Layout
-    global_scale: PerRow
-
-
-class Addresses(NamedTuple):
-    """Those of `abi.LinearArgs.pointers`, and that of any workspace, or of a grouped product's offsets."""
-
-    x: Address
-    x_scales: Address
-    x_global_scale: Address
-    gate: Address
-    gate_scales: Address
-    gate_global_scale: Address
-    gate_bias: Address
-    up: Address
-    up_scales: Address
-    up_global_scale: Address
-    up_bias: Address
-    out: Address
-    workspace: Address
-
-
-class Geometry(NamedTuple):
-    x: OperandLayout
-    gate: OperandLayout
-    gate_bias: PerRow
-    up: OperandLayout
-    up_bias: PerRow
-    out: PerRow  # its rows are contiguous
-    batches: int
-    tokens: int
-    rows: int
-    k: int
-    gating: Gating  # only if grouped
-
-
-class Schedule(NamedTuple):
-    splits: int  # programs to a tile
-    band: int  # tiles of tokens
-    first_row: int  # of those that the launch takes
-    rows: int
-
-
-class ListedAddresses(NamedTuple):
-    x: Address
-    x_scales: Address
-    w: Address
-    w_scales: Address
-    out: Address
-    workspace: Address
-
-
-class ListedSizes(NamedTuple):
-    x_pitch: Stride
-    w_pitch: Stride
-    out_pitch: Stride
-    expanded: Stride  # where its tokens lie in the workspace, in bfloat16
-    tokens: int
-    rows: int
-    k: int
-    first_program: int
 
 
 class Matrix(NamedTuple):
@@ -107,7 +53,93 @@ class Matrix(NamedTuple):
     column: Stride
 
 
-class Slots(NamedTuple):
+class OperandAddresses(NamedTuple):
+    data: Address  # These are the codes of an FP4 tensor, or the elements of a float one.
+    scales: Address
+    global_scale: Address
+
+
+class OperandLayout(NamedTuple):
+    data: Layout
+    scales: Layout
+    global_scale: PerRow
+
+
+# The arguments of a GEMM.
+
+
+class ProjectionAddresses(NamedTuple):
+    weights: OperandAddresses
+    bias: Address
+
+
+class ProjectionLayout(NamedTuple):
+    weights: OperandLayout
+    bias: PerRow
+
+
+class Addresses(NamedTuple):
+    """Without gating, `gate` is the only projection, and `up` is null."""
+
+    x: OperandAddresses
+    gate: ProjectionAddresses
+    up: ProjectionAddresses
+    out: Address
+
+
+class Geometry(NamedTuple):
+    """In a grouped GEMM, `batches` counts the groups, and `m` counts the rows of all of them."""
+
+    x: OperandLayout
+    gate: ProjectionLayout
+    up: ProjectionLayout
+    out: PerRow
+    batches: int
+    m: int
+    n: int
+    k: int
+    gating: Gating  # Only grouped GEMMs read it.
+
+
+class Schedule(NamedTuple):
+    """How programs map to tiles. See kernels/scheduler.py."""
+
+    split_k: int  # So many programs share a tile.
+    group_size_m: int
+    # The launch computes `n` columns of the output, from `first_n` on. Only a panel's are not all of them.
+    first_n: int
+    n: int
+
+
+# The arguments of one entry of a list of GEMMs.
+
+
+class EntryAddresses(NamedTuple):
+    x: Address
+    x_scales: Address
+    w: Address
+    w_scales: Address
+    out: Address
+    workspace: Address  # All the entries share it.
+
+
+class EntrySizes(NamedTuple):
+    x_stride: Stride
+    w_stride: Stride
+    out_stride: Stride
+    workspace_offset: Stride  # The entry's dequantized activations start here.
+    m: int
+    n: int
+    k: int
+    first_program: int
+
+
+# The arguments of permute and unpermute.
+
+
+class Routing(NamedTuple):
+    """Describes the expert ids, which are [tokens, top_k]."""
+
     ids: Matrix
     id_bytes: int
     tokens: int
@@ -115,120 +147,154 @@ class Slots(NamedTuple):
     experts: int
 
 
-class GatheringAddresses(NamedTuple):
+class CopiedRows(NamedTuple):
+    """Describes a tensor that has `size` contiguous bytes for each token. An absent one has the size 0."""
+
+    stride: Stride
+    size: int
+
+
+class PermuteAddresses(NamedTuple):
     ids: Address
     offsets: Address
     positions: Address
     data: Address
     scales: Address
     global_scale: Address
-    sorted_data: Address
-    sorted_scales: Address
-    sorted_global_scale: Address
+    permuted_data: Address
+    permuted_scales: Address
+    permuted_global_scale: Address
     workspace: Address
 
 
-class Part(NamedTuple):
-    """Of one of the tokens' tensors."""
-
-    pitch: Stride
-    size: int  # of a row, in bytes
-
-
-class Gathering(NamedTuple):
-    slots: Slots
+class PermuteSizes(NamedTuple):
+    routing: Routing
     chunks: int
-    data: Part
-    scales: Part
-    global_scale: Part
+    data: CopiedRows
+    scales: CopiedRows
+    global_scale: CopiedRows
 
 
-class CombiningAddresses(NamedTuple):
+class UnpermuteAddresses(NamedTuple):
     data: Address
     ids: Address
     weights: Address
-    positions: Address
+    positions: Address  # It is null if the rows of `data` are in the order of the slots.
     out: Address
 
 
-class Combining(NamedTuple):
-    slots: Slots
+class UnpermuteSizes(NamedTuple):
+    routing: Routing
     weights: Matrix
     weight_kind: int
     out: PerRow
-    columns: int
+    n: int
+
+
+# The arguments of quantize and dequantize.
 
 
 class ConversionAddresses(NamedTuple):
     floats: Address
-    codes: Address
-    scales: Address
-    global_scale: Address
-    partial_maxima: Address  # if given, the global scale is computed from them and written, instead of read
+    q: OperandAddresses
+    partial_maxima: Address  # If these are given, `quantize` derives the global scale, and writes it.
 
 
-class Conversion(NamedTuple):
+class ConversionSizes(NamedTuple):
     floats: OperandLayout
     q: OperandLayout
-    rows: int
+    m: int
     k: int
-    padded_rows: int
+    # A swizzled layout pads the scales to this shape.
+    padded_m: int
     padded_blocks: int
-    row_tiles: int
-    column_tiles: int
+    m_tiles: int
+    k_tiles: int
     tiles: int
-    partials: int
-    rule_carry: int
-    padding_byte: int
+    partials: int  # There are so many partial maxima.
+    rule_carry: int = 0
+    padding_byte: int = 0
+
+
+# The next functions run on every call. They return plain tuples, which are quicker to build than named ones.
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr() or abi.refuse_null(tensor)
 
 
 def addresses(tensors: Sequence[torch.Tensor | None]) -> tuple[int, ...]:
+    """Applies `address` to many tensors, without the cost of a call for each."""
     return tuple([0 if each is None else each.data_ptr() or abi.refuse_null(each) for each in tensors])
 
 
-def product_addresses(
-    tensors: Sequence[torch.Tensor | None], workspace: torch.Tensor | None = None
-) -> tuple[int, ...]:
-    """Of the tensors that a runner takes, among which offsets have the place of the workspace."""
-    return addresses(tensors if len(tensors) == len(Addresses._fields) else (*tensors, workspace))
+def fp4_addresses(q: FP4Tensor) -> tuple[int, int, int]:
+    """Returns the fields of `OperandAddresses`."""
+    return address(q.codes), address(q.scales), address(q.global_scale)
 
 
-def geometry(p: abi.LinearArgs) -> Geometry:
-    gate, up = p.projections
+def gemm_addresses(
+    problem: Linear, out: torch.Tensor, dequantized_x: torch.Tensor | None = None
+) -> tuple[Any, ...]:
+    """Returns the fields of `Addresses`. `dequantized_x` replaces the codes and scales of an FP4 x."""
+    x = problem.x
+    if not isinstance(x, FP4Tensor):
+        x_addresses = address(x), 0, 0
+    elif dequantized_x is None:
+        x_addresses = fp4_addresses(x)
+    else:
+        x_addresses = address(dequantized_x), 0, address(x.global_scale)
+    up = ((0, 0, 0), 0) if problem.up is None else _projection_addresses(problem.up)
+    return x_addresses, _projection_addresses(problem.projection), up, address(out)
+
+
+def _projection_addresses(projection: Projection) -> tuple[Any, ...]:
+    return fp4_addresses(projection.w), address(projection.bias)
+
+
+# The next functions run once, when a plan is made.
+
+
+def geometry(args: abi.LinearArgs) -> Geometry:
+    gate, up = (
+        ProjectionLayout(operand_layout(projection.weights), per_row(projection.bias, projection.bias_kind))
+        for projection in args.projections
+    )
     return Geometry(
-        operand_layout(p.x),
-        operand_layout(gate.weights),
-        per_row(gate.bias, gate.bias_kind),
-        operand_layout(up.weights),
-        per_row(up.bias, up.bias_kind),
-        per_row(p.out, p.out_kind),
-        p.batches,
-        p.m,
-        p.n,
-        p.k,
-        Gating(p.gating.alpha, p.gating.limit, p.gating.shift),
+        x=operand_layout(args.x),
+        gate=gate,
+        up=up,
+        out=per_row(args.out, args.out_kind),
+        batches=args.batches,
+        m=args.m,
+        n=args.n,
+        k=args.k,
+        gating=Gating(args.gating.alpha, args.gating.limit, args.gating.shift),
     )
 
 
 def operand_layout(x: abi.Operand) -> OperandLayout:
-    values, scales = _plain(x.values), _plain(x.scales)
+    """A swizzle only reorders bytes within a band of whole rows, so the strides between bands stay plain."""
+    data = _plain(x.values)
     if x.code_layout == abi.Layout.AITER:
-        values = _with(values, row=16, columns_16=256)
+        data = _with(data, row=16, columns_16=256)
+    scales = _plain(x.scales)
     if x.scale_layout == abi.Layout.CUBLAS:
         scales = _with(scales, row=16, rows_16=256, rows_32=4, columns_4=512, columns_8=1024, columns_16=2048)
     elif x.scale_layout == abi.Layout.AITER:
         scales = _with(scales, row=4, rows_16=1, column=64, columns_4=2, columns_8=256, columns_16=512)
-    return OperandLayout(values, scales, per_row(x.global_scale, Kind.FLOAT32))
-
-
-def _plain(tensor: abi.Strided) -> Layout:
-    rows, columns = (tensor.row * n for n in (1, 16, 32, 128)), (tensor.column * n for n in (1, 4, 8, 16))
-    return Layout._make((tensor.batch, *rows, *columns))
-
-
-def _with(layout: Layout, **strides: int) -> Layout:
-    return layout._replace(**{name: Stride(stride) for name, stride in strides.items()})
+    return OperandLayout(data, scales, per_row(x.global_scale, Kind.FLOAT32))
 
 
 def per_row(tensor: abi.Strided, kind: int) -> PerRow:
     return PerRow(tensor.batch, tensor.row, int(kind))
+
+
+def _plain(tensor: abi.Strided) -> Layout:
+    row_strides = (tensor.row * rows for rows in (1, 16, 32, 128))
+    column_strides = (tensor.column * columns for columns in (1, 4, 8, 16))
+    return Layout._make((tensor.batch, *row_strides, *column_strides))
+
+
+def _with(layout: Layout, **strides: int) -> Layout:
+    return layout._replace(**{name: Stride(stride) for name, stride in strides.items()})

@@ -1,6 +1,6 @@
 """Compiles a Triton kernel from a full description, with or without a GPU.
 
-Triton's own launcher would specialize kernels on their arguments' values. This way there are few variants,
+Triton's own launcher would specialize kernels on their arguments' values. Without it there are few variants,
 and those that the tests compile are the very ones that run.
 """
 
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 import torch
 
 from ...runtime.device import ARCHITECTURES
-from .arguments import TRITON_TYPES
+from .arguments import TRITON_TYPES, Address
 
 
 class CompileError(RuntimeError):
@@ -27,36 +27,44 @@ class CompileError(RuntimeError):
 class _ThroughPtx(NamedTuple):
     """Triton builds for another chip, and the driver assembles that PTX for the real one."""
 
-    capability: int  # of the chip that Triton builds for
-    target: str  # as the PTX declares it
-    version: int  # of PTX, as 81 for 8.1: the oldest that will do, as a driver refuses any newer than itself
+    capability: int  # Triton builds for this compute capability.
+    target: str  # The PTX then declares this target.
+    # The PTX version, as 81 for 8.1. It is the oldest that will do, since a driver refuses any newer than it.
+    version: int
 
 
 class Box(NamedTuple):
+    """The part of a tensor that one TMA load fetches."""
+
     shape: tuple[int, ...]
     type: str = "u8"
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """The function `name` of `kernels/<module>.py`, with values for its constants."""
+    """The function `name` of `kernels/<module>.py`, with values for its compile-time parameters.
+
+    Those are the parameters with upper-case names, and they come last.
+    """
 
     module: str
     name: str
     constants: tuple[tuple[str, int], ...]
     warps: int = 4
     stages: int = 1
-    registers: int | None = (
-        None  # the most for a thread on NVIDIA's GPUs, whose assembler may else pick too few
-    )
-    boxes: tuple[Box | None, ...] = ()  # of its TMA descriptors, in order; None if unused
+    # The register limit of a thread on NVIDIA's GPUs. Without one, the assembler may use too few.
+    registers: int | None = None
+    # The box of each TMA descriptor parameter, by its name.
+    boxes: tuple[tuple[str, Box], ...] = ()
+    # These pointer parameters, and any descriptor without a box, are compiled out: the kernel sees None.
+    unused: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{name}={value}' for name, value in self.parameters)})"
 
     @property
     def parameters(self) -> tuple[tuple[str, str], ...]:
-        """The constants, spelled out."""
+        """The constants, with their values as text."""
         return tuple(
             (name, getattr(value, "name", None) or str(int(value))) for name, value in self.constants
         )
@@ -67,7 +75,7 @@ class Kernel:
 
     @property
     def constant_values(self) -> dict[str, int]:
-        """In the order of the parameters, all of which come last."""
+        """The constants as plain integers, in the order of the function's parameters."""
         given = {name: value.value if isinstance(value, Enum) else value for name, value in self.constants}
         return {name: given[name] for name in self.function.arg_names if name.isupper()}
 
@@ -78,24 +86,31 @@ def constants(**values: int) -> tuple[tuple[str, int], ...]:
 
 @functools.cache
 def signature(kernel: Kernel) -> dict[str, Any]:
+    """Returns the Triton type of each parameter, which follows from its annotation."""
+    import triton.language as tl
+
     types: dict[str, Any] = {}
-    boxes = iter(kernel.boxes)
+    boxes = dict(kernel.boxes)
     for name, parameter in inspect.signature(kernel.function.fn, eval_str=True).parameters.items():
-        if name.isupper():
+        annotation = parameter.annotation
+        if name.isupper() or name in kernel.unused:
             types[name] = "constexpr"
-        elif hasattr(parameter.annotation, "_fields"):
-            types[name] = _triton_type(parameter.annotation)
-        elif get_origin(parameter.annotation) is tuple:  # quoted, as Triton knows no such name
-            entry = _triton_type(get_args(parameter.annotation)[0])
-            types[name] = (entry,) * kernel.constant_values["CAPACITY"]
-        else:
-            box = next(boxes)
+        elif annotation is tl.tensor_descriptor:
+            box = boxes.get(name)
             types[name] = "constexpr" if box is None else f"tensordesc<{box.type}{list(box.shape)}>"
+        elif annotation is tl.tensor:
+            types[name] = TRITON_TYPES[Address]
+        elif get_origin(annotation) is tuple:
+            # The kernels put such an annotation in quotes, because Triton does not know the name `tuple`.
+            entry, _ = get_args(annotation)
+            types[name] = (_triton_type(entry),) * kernel.constant_values["CAPACITY"]
+        else:
+            types[name] = _triton_type(annotation)
     return types
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> Any:
-    """A `CompiledKernel`. Triton keeps it in its own cache on disk."""
+    """Returns Triton's `CompiledKernel`, which Triton keeps in its own cache on disk."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -109,13 +124,15 @@ def compile_kernel(kernel: Kernel, architecture: str) -> Any:
         target = GPUTarget("cuda", ptx.capability if ptx else int(architecture.removeprefix("sm_")), 32)
         options |= {"ptx_version": ptx.version} if ptx else {}
         options |= {"maxnreg": kernel.registers} if kernel.registers else {}
-    types, values = signature(kernel), kernel.constant_values
-    source = ASTSource(kernel.function, types, {n: values.get(n) for n in types if types[n] == "constexpr"})
+    types = signature(kernel)
+    values = kernel.constant_values
+    constexprs = {name: values.get(name) for name in types if types[name] == "constexpr"}
+    source = ASTSource(kernel.function, types, constexprs)
     with naming_the_cache():
         try:
             compiled = triton.compile(source, target, options)
         except (PTXASError, RuntimeError) as error:
-            # The second is all that Triton's passes raise, whatever they could not do.
+            # Whatever Triton's passes could not do, they raise only this one RuntimeError.
             if not (isinstance(error, PTXASError) or "PassManager::run failed" in str(error)):
                 raise
             raise CompileError(
@@ -132,8 +149,9 @@ def compile_kernel(kernel: Kernel, architecture: str) -> Any:
 
 
 def _through_ptx(architecture: str) -> _ThroughPtx | None:
+    """Returns None if Triton can build for the architecture itself."""
     if architecture == "sm_121":
-        # It has sm_120's instructions, but Triton 3.6 uses those for FP4 only when it builds for sm_120.
+        # This chip has sm_120's FP4 instructions, but Triton 3.6 uses them only when it builds for sm_120.
         return _ThroughPtx(120, "sm_121a", 88)
     if architecture in ARCHITECTURES or architecture.startswith("gfx"):
         return None
@@ -145,7 +163,7 @@ def _through_ptx(architecture: str) -> _ThroughPtx | None:
 
 @contextlib.contextmanager
 def naming_the_cache() -> Iterator[None]:
-    """Triton has no way round a cache that is damaged, full or read-only, and its errors do not name it."""
+    """Adds the cache's path to errors. Triton fails on a damaged, full or read-only one without naming it."""
     from triton import knobs
 
     try:
@@ -153,7 +171,7 @@ def naming_the_cache() -> Iterator[None]:
     except CompileError:
         raise
     except (OSError, ValueError, KeyError, RuntimeError) as error:
-        if "out of memory" in str(error):  # from loading a kernel
+        if "out of memory" in str(error):  # Loading a kernel takes device memory.
             raise torch.OutOfMemoryError(str(error)) from error
         raise RuntimeError(
             f"Triton could not build or load a kernel ({type(error).__name__}: {error}). If its cache "

@@ -1,6 +1,6 @@
-"""Plans the steps round a layer's grouped products: kernels/slots.py."""
+"""Plans the steps before and after the grouped GEMMs of an MoE layer: kernels/moe_permute.py."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -16,86 +16,83 @@ from . import arguments
 from .compiler import Kernel, constants
 from .launch import Launch
 
-CHUNK = 256  # slots that are sorted together
-_MOST_SORTED_EXPERTS = 2**22  # an id shares a word with a slot's place in its chunk
-_BOUNDS, _COLUMNS = 8, 512
-_RANK = Kernel("slots", "rank_slots", constants(chunk=CHUNK, bounds=_BOUNDS))
-_GATHER = Kernel("slots", "gather", constants(chunk=CHUNK))
-# The slots fill more than a chunk, and the rows more than a step. Rows of scales are not aligned.
+_CHUNK = 256  # So many slots are ranked together.
+_MAX_EXPERTS = 2**22  # An expert's id and a slot's index in its chunk must fit one int32 together.
+_RANK_BLOCK = 8
+_UNPERMUTE_BLOCK_N = 512
+_RANK = Kernel("moe_permute", "rank_slots", constants(chunk=_CHUNK, block=_RANK_BLOCK))
+_PERMUTE = Kernel("moe_permute", "moe_permute", constants(chunk=_CHUNK))
+# With these sizes, the slots fill more than a chunk, a row takes more than one round of copying, and the rows
+# of scales are not aligned.
 _SELF_TEST_SIZES = Sizes(100, 0, 2080)
 
 
 def plan_permute(problem: Permute) -> Plan[Permute, Permuted]:
-    x, ids, experts = problem.x, problem.ids, problem.experts
-    new_workspace, chunks = _workspace_allocator(problem), ceil_div(ids.numel(), CHUNK)
-    parts = (arguments.Part(source.row, size) for source, size in permute_plans.sources(x))
-    g = arguments.Gathering(_slots(ids, experts), chunks, *parts)
-    rank = Launch(_RANK, ids.device, chunks * ceil_div(CHUNK + experts + 2, _BOUNDS), g)
-    gather = Launch(_GATHER, ids.device, ids.numel() + experts, g)
+    if problem.experts > _MAX_EXPERTS or problem.x.shape[-1] >= MAX_SIZE:
+        raise Declined("the experts are too many, or the rows too long")
+    device = problem.ids.device
+    slots = problem.ids.numel()
+    chunks = ceil_div(slots, _CHUNK)
+    # The kernels' file describes the workspace: a rank for each slot, and a count for each key and chunk.
+    keys = problem.experts + 2
+    new_workspace = memory.allocator((slots + keys * chunks,), torch.int32, device)
+    copied = (arguments.CopiedRows(source.row, size) for source, size in permute_plans.sources(problem.x))
+    sizes = arguments.PermuteSizes(_routing(problem), chunks, *copied)
+    rank = Launch(_RANK, device, chunks * ceil_div(_CHUNK + keys, _RANK_BLOCK), sizes)
+    permute = Launch(_PERMUTE, device, slots + problem.experts, sizes)
 
     def runner(*tensors: torch.Tensor | None) -> None:
         workspace = new_workspace()
         addresses = arguments.addresses((*tensors, workspace))
         rank(addresses)
-        gather(addresses)
+        permute(addresses)
 
-    explanation = Explanation("triton", "gather", "a counting sort", (str(rank), str(gather)))
-    return permute_plans.permute_plan(
-        problem, runner, explanation, SelfTest(_GATHER, _SELF_TEST_SIZES, plan_permute)
-    )
-
-
-def _workspace_allocator(problem: Permute) -> Callable[[], torch.Tensor]:
-    """For the counting sort. A slot's key is its expert, or the number of experts if it has none.
-
-    It holds each slot's rank in its chunk, then for each key up to `experts + 1` and each chunk, the
-    number of its slots with a smaller key.
-    """
-    x, ids, experts = problem.x, problem.ids, problem.experts
-    if experts > _MOST_SORTED_EXPERTS or x.shape[-1] >= MAX_SIZE:
-        raise Declined("the experts are too many, or the rows too long")
-    counts = (experts + 2) * ceil_div(ids.numel(), CHUNK)
-    return memory.allocator((ids.numel() + counts,), torch.int32, ids.device)
+    explanation = Explanation("triton", "moe_permute", "a counting sort", (str(rank), str(permute)))
+    self_test = SelfTest(_PERMUTE, _SELF_TEST_SIZES, plan_permute)
+    return permute_plans.permute_plan(problem, runner, explanation, self_test)
 
 
 def plan_unpermute(problem: Unpermute) -> Plan[Unpermute, torch.Tensor]:
-    out, size = linear_plans.output(problem, 0), problem.result_dtype.itemsize
+    out = linear_plans.output(problem, 0)
+    size = problem.result_dtype.itemsize
     if out.column != size:
         raise NeedsOwnResult
-    return _plan_combination(problem, problem.values.shape[-1] % 4 == 0 and out.rows_aligned(16, size))
+    return _plan_unpermute(problem, problem.values.shape[-1] % 4 == 0 and out.rows_aligned(16, size))
 
 
 def kernels() -> Iterator[Kernel]:
-    yield from (_RANK, _GATHER, _combining_kernel(False), _combining_kernel(True))
+    yield from (_RANK, _PERMUTE, _unpermute_kernel(False), _unpermute_kernel(True))
 
 
-def _plan_combination(problem: Unpermute, aligned: bool) -> Plan[Unpermute, torch.Tensor]:
-    values, ids, weights = problem.values, problem.ids, problem.weights
-    experts, dtype = problem.experts, problem.result_dtype
-    c = arguments.Combining(
-        _slots(ids, experts),
-        _matrix(abi.strided(weights, weights.shape, 0)),
-        abi.KINDS[weights.dtype].value,
-        arguments.per_row(linear_plans.output(problem, 0), abi.KINDS[dtype]),
-        values.shape[-1],
+def _plan_unpermute(problem: Unpermute, aligned_out: bool) -> Plan[Unpermute, torch.Tensor]:
+    weights = problem.weights
+    sizes = arguments.UnpermuteSizes(
+        routing=_routing(problem),
+        weights=_matrix(abi.strided(weights, weights.shape, 0)),
+        weight_kind=abi.KINDS[weights.dtype].value,
+        out=arguments.per_row(linear_plans.output(problem, 0), abi.KINDS[problem.result_dtype]),
+        n=problem.values.shape[-1],
     )
-    launch = Launch(_combining_kernel(aligned), ids.device, c.slots.tokens * ceil_div(c.columns, _COLUMNS), c)
-    explanation = Explanation("triton", "combine", "one pass", (str(launch),))
-    self_test = SelfTest(
-        launch.kernel, _SELF_TEST_SIZES._replace(m=9), partial(_plan_combination, aligned=aligned)
-    )
-    return permute_plans.unpermute_plan(
-        problem, lambda *tensors: launch(arguments.addresses(tensors)), explanation, self_test
-    )
+    programs = sizes.routing.tokens * ceil_div(sizes.n, _UNPERMUTE_BLOCK_N)
+    launch = Launch(_unpermute_kernel(aligned_out), problem.ids.device, programs, sizes)
+
+    def runner(*tensors: torch.Tensor | None) -> None:
+        launch(arguments.addresses(tensors))
+
+    explanation = Explanation("triton", "moe_unpermute", "one pass", (str(launch),))
+    replan = partial(_plan_unpermute, aligned_out=aligned_out)
+    self_test = SelfTest(launch.kernel, _SELF_TEST_SIZES._replace(m=9), replan)
+    return permute_plans.unpermute_plan(problem, runner, explanation, self_test)
 
 
-def _combining_kernel(aligned: bool) -> Kernel:
-    return Kernel("slots", "combine", constants(aligned=aligned, columns=_COLUMNS))
+def _unpermute_kernel(aligned_out: bool) -> Kernel:
+    values = constants(aligned_out=aligned_out, block_n=_UNPERMUTE_BLOCK_N)
+    return Kernel("moe_permute", "moe_unpermute", values)
 
 
-def _slots(ids: torch.Tensor, experts: int) -> arguments.Slots:
-    s = permute_plans.describe(ids, experts)
-    return arguments.Slots(_matrix(s.ids), s.id_bytes, s.tokens, s.top_k, s.experts)
+def _routing(problem: Permute | Unpermute) -> arguments.Routing:
+    found = permute_plans.describe(problem.ids, problem.experts)
+    return arguments.Routing(_matrix(found.ids), found.id_bytes, found.tokens, found.top_k, found.experts)
 
 
 def _matrix(tensor: abi.Strided) -> arguments.Matrix:

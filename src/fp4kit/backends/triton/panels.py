@@ -1,6 +1,6 @@
-"""Sets up kernels/panel_gemm.py: two launches for each panel, which all share one workspace."""
+"""Launches kernels/panel_gemm.py. Each panel takes two launches, and all the panels share one workspace."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -9,52 +9,64 @@ from ...runtime import memory
 from ..common import abi
 from ..common.abi import Kind
 from ..common.counting import ceil_div
-from . import arguments
+from . import arguments, gemm
 from .arguments import Schedule
 from .compiler import Kernel, constants
-from .config import RUN_K, Tile
+from .config import PROMOTION_K, Tile
 from .launch import Launch
-from .tiled import Choice, shape
 
-_DECODED_ROWS, _DECODED_K = 16, 256
+_DECODE_BLOCK_N = 16
+_DECODE_BLOCK_K = 256
 
 
-class PanelProduct:
-    def __init__(self, problem: Linear, p: abi.LinearArgs, choice: Choice) -> None:
-        (kernel, config), device, sizes = choice, problem.w.device, shape(problem, p)
-        decoding = decoding_kernel(abi.KINDS[problem.w.format], Kind(p.x.kind), problem.gated)
-        geometry, rows, steps = arguments.geometry(p), config.panel_rows(sizes), ceil_div(p.k, _DECODED_K)
+class PanelLaunches:
+    """It is called like `gemm.GemmLaunches`."""
+
+    def __init__(self, problem: Linear, args: abi.LinearArgs, choice: gemm.Choice) -> None:
+        config = choice.config
+        device = problem.device
+        shape = gemm.shape(problem, args)
+        geometry = arguments.geometry(args)
+        decode = decode_kernel(abi.KINDS[problem.w.format], Kind(args.x.kind), problem.gated)
+        decode_steps = ceil_div(args.k, _DECODE_BLOCK_K)
+        panel_n = config.panel_n(shape)
+
         self.launches: list[Launch] = []
-        for first_row in range(0, p.n, rows):
-            panel = sizes._replace(rows=min(rows, p.n - first_row))
-            fixed = geometry, Schedule(1, config.band, first_row, panel.rows)
-            programs = p.batches * ceil_div(panel.rows, _DECODED_ROWS) * steps
-            self.launches.append(Launch(decoding, device, programs, *fixed))
-            self.launches.append(Launch(kernel, device, config.programs(panel), *fixed))
-        lines = p.batches * min(rows, p.n) * sizes.projections
-        self._new_panel = memory.allocator((lines, 2 * steps * _DECODED_K), torch.uint8, device)
+        for first_n in range(0, args.n, panel_n):
+            n = min(panel_n, args.n - first_n)
+            schedule = Schedule(split_k=1, group_size_m=config.group_size_m, first_n=first_n, n=n)
+            decode_programs = args.batches * ceil_div(n, _DECODE_BLOCK_N) * decode_steps
+            gemm_programs = config.programs(shape._replace(n=n))
+            self.launches.append(Launch(decode, device, decode_programs, geometry, schedule))
+            self.launches.append(Launch(choice.kernel, device, gemm_programs, geometry, schedule))
 
-    def __call__(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        """`tensors` are those of `abi.LinearArgs.pointers`."""
+        rows = args.batches * min(panel_n, args.n) * shape.projections
+        row_bytes = 2 * decode_steps * _DECODE_BLOCK_K
+        self._new_panel = memory.allocator((rows, row_bytes), torch.uint8, device)
+
+    def __call__(self, addresses: tuple[Any, ...], offsets: torch.Tensor | None) -> None:
+        assert offsets is None, "grouped GEMMs take no panels"
         panel = self._new_panel()
-        addresses = arguments.addresses((*tensors, panel))
+        panel_address = arguments.address(panel)
         for launch in self.launches:
-            launch(addresses)
+            launch(addresses, panel_address)
 
 
-def decoding_kernel(format: Kind, kind: Kind, gated: bool) -> Kernel:
-    values = constants(format=format, kind=kind, gated=gated, rows=_DECODED_ROWS, step_k=_DECODED_K)
+def decode_kernel(format: Kind, kind: Kind, gated: bool) -> Kernel:
+    values = constants(
+        format=format, kind=kind, gated=gated, block_n=_DECODE_BLOCK_N, block_k=_DECODE_BLOCK_K
+    )
     return Kernel("panel_gemm", "decode_panel", values)
 
 
-def product_kernel(kind: Kind, gated: bool, tile: Tile) -> Kernel:
+def gemm_kernel(kind: Kind, gated: bool, tile: Tile) -> Kernel:
     values = constants(
         kind=kind,
         gated=gated,
-        tokens=tile.tokens,
-        lines=tile.lines,
-        step_k=tile.step_k,
-        run_k=0 if tile.one_run_k else RUN_K,
-        panel_step_k=_DECODED_K,
+        block_m=tile.block_m,
+        block_n=tile.block_n,
+        block_k=tile.block_k,
+        promotion_k=0 if tile.max_unpromoted_k else PROMOTION_K,
+        decode_block_k=_DECODE_BLOCK_K,
     )
     return Kernel("panel_gemm", "panel_gemm", values, tile.warps, tile.stages, tile.registers)

@@ -1,8 +1,4 @@
-"""Sets up kernels/signs.py, which follows every NVFP4 product on FP4 tensor cores."""
-
-from collections.abc import Sequence
-
-import torch
+"""Sets up kernels/signs.py, which follows every NVFP4 GEMM on FP4 tensor cores. That file says why."""
 
 from ...core.problems import Linear
 from ..common import abi
@@ -12,38 +8,34 @@ from . import arguments
 from .compiler import Kernel, constants
 from .launch import Launch
 
-STRIP, REGISTERS = 16, 255
-_GROUPED_ROWS = 128  # experts are many, and their rows short
+BLOCK = 16
+REGISTERS = 255
+_GROUPED_SCAN_N = 128  # Experts are many and their rows are short, so a program scans more of them.
 
 
-class Repair:
-    def __init__(self, problem: Linear, p: abi.LinearArgs) -> None:
-        if grouped := problem.offsets is not None:
-            row_strips = min(p.batches, p.m) * ceil_div(p.n, _GROUPED_ROWS)
-            programs = most_token_tiles(p.m, p.batches + 1, STRIP) + row_strips
-        else:
-            programs = p.batches * strips(p)
-        self._launch = Launch(
-            kernel(problem.gated, grouped), problem.w.device, programs, arguments.geometry(p)
-        )
-
-    def __str__(self) -> str:
-        return str(self._launch)
-
-    def __call__(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        """`tensors` are those that a runner takes."""
-        self._launch(arguments.product_addresses(tensors))
+def repair_launch(problem: Linear, args: abi.LinearArgs) -> Launch:
+    """The launch takes the GEMM's addresses, and the address of its offsets, which is 0 unless grouped."""
+    if problem.grouped:
+        x_programs = most_token_tiles(args.m, args.batches + 1, BLOCK)
+        w_programs = min(args.batches, args.m) * ceil_div(args.n, _GROUPED_SCAN_N)
+        programs = x_programs + w_programs
+    else:
+        programs = args.batches * programs_per_gemm(args)
+    return Launch(kernel(problem.gated, problem.grouped), problem.device, programs, arguments.geometry(args))
 
 
-def strips(p: abi.LinearArgs) -> int:
-    """Of one entry of a batch."""
-    return ceil_div(p.m, STRIP) + ceil_div(p.n, STRIP)
+def programs_per_gemm(args: abi.LinearArgs) -> int:
+    """The programs that scan x and the weights of one GEMM that is not grouped."""
+    return ceil_div(args.m, BLOCK) + ceil_div(args.n, BLOCK)
 
 
 def kernel(gated: bool, grouped: bool) -> Kernel:
-    values = constants(gated=gated, grouped=grouped, strip=STRIP, rows=_GROUPED_ROWS if grouped else STRIP)
+    values = constants(
+        gated=gated, grouped=grouped, block=BLOCK, scan_n=_GROUPED_SCAN_N if grouped else BLOCK
+    )
     return Kernel("signs", "repair_signs", values, registers=REGISTERS)
 
 
 def can_scan(q: abi.Operand, k: int) -> bool:
+    """Whether each row's scales lie in aligned words of four."""
     return bool(k % 64 == 0 and q.scale_layout != Layout.AITER and q.scales.rows_aligned(4))

@@ -1,4 +1,4 @@
-"""The one call that needs block-scaled tensor cores, and the order of their scales."""
+"""The MMA of block-scaled FP4 tensor cores, and the swizzle of their scales."""
 
 import triton
 import triton.language as tl
@@ -13,23 +13,33 @@ def block_scaled_dot(
     a_scales: tl.tensor,
     b: tl.tensor,
     b_scales: tl.tensor,
-    sums: tl.tensor,
+    acc: tl.tensor,
     FORMAT: tl.constexpr,
     REHEARSAL: tl.constexpr,
 ) -> tl.tensor:
-    """`sums + a b^T`. The hardware's E4M3 scales have no sign; see signs.py."""
+    """Returns `acc + a b^T` for two FP4 tiles. The hardware ignores an NVFP4 scale's sign (see signs.py).
+
+    REHEARSAL means that the kernel is being tested on a GPU without FP4 tensor cores (docs/hardware.md).
+    """
     if FORMAT != NVFP4:
-        sums = tl.dot_scaled(a, a_scales, "e2m1", b.T, b_scales, "e2m1", sums)
-    elif REHEARSAL:  # Triton cannot emulate NVFP4
-        a_bytes, b_bytes = a_scales.to(tl.uint8, bitcast=True), b_scales.to(tl.uint8, bitcast=True)
-        sums = decoded_dot(a, a_bytes & 0x7F, b, b_bytes & 0x7F, sums, FORMAT)
+        acc = tl.dot_scaled(a, a_scales, "e2m1", b.T, b_scales, "e2m1", acc)
+    elif REHEARSAL:
+        # Triton emulates only MXFP4, so this branch emulates NVFP4, and drops the signs as the hardware does.
+        a_bytes = a_scales.to(tl.uint8, bitcast=True)
+        b_bytes = b_scales.to(tl.uint8, bitcast=True)
+        acc = decoded_dot(a, a_bytes & 0x7F, b, b_bytes & 0x7F, acc, FORMAT)
     else:
-        a_e4m3, b_e4m3 = a_scales.to(tl.float8e4nv, bitcast=True), b_scales.to(tl.float8e4nv, bitcast=True)
-        sums = tl.dot_scaled(a, a_e4m3, "e2m1", b.T, b_e4m3, "e2m1", sums)
-    return sums
+        a_e4m3 = a_scales.to(tl.float8e4nv, bitcast=True)
+        b_e4m3 = b_scales.to(tl.float8e4nv, bitcast=True)
+        acc = tl.dot_scaled(a, a_e4m3, "e2m1", b.T, b_e4m3, "e2m1", acc)
+    return acc
 
 
 @triton.jit
-def scales_of_tiles(tiles: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
-    """From cuBLAS's tiles of 512 bytes, which are what tensor memory takes, to [rows, blocks]."""
-    return tiles.reshape(DOWN, ACROSS, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(128 * DOWN, 4 * ACROSS)
+def unswizzle_scales(tiles: tl.tensor, ROW_TILES: tl.constexpr, K_TILES: tl.constexpr) -> tl.tensor:
+    """Turns cuBLAS's scale tiles, each of 128 rows by 4 blocks in 512 bytes, into [rows, blocks].
+
+    Tensor memory takes exactly such tiles. Triton recognizes this permutation, and copies them unchanged.
+    """
+    digits = tiles.reshape(ROW_TILES, K_TILES, 32, 4, 4)
+    return digits.permute(0, 3, 2, 1, 4).reshape(128 * ROW_TILES, 4 * K_TILES)

@@ -1,13 +1,17 @@
-"""The portable product: decode the weights, then `tl.dot`. It needs no instruction of any one vendor.
+"""The portable GEMM: it decodes FP4 weights in registers and calls `tl.dot`, so it runs on any vendor's GPU.
 
-Layout. Weights are the dot's left operand, so they can stay in registers, and tokens its narrow side. A tile
-has LINES weight rows; if gated, they alternate between the two projections. Tokens are floats: FP4 ones
-are expanded beforehand.
+Layout. The main loop computes the transposed tile, w x^T. As the dot's left operand, the decoded weights can
+stay in registers, and M becomes the MMA's narrow side. A tile has BLOCK_N rows of weights. If the GEMM is
+gated, they alternate between gate and up, and the tile has BLOCK_N / 2 columns of `out`. The activations are
+floats of KIND. FP4 activations are dequantized by an earlier launch.
 
-Triton's pipeline fetches codes and tokens. It does not take single bytes, so scales, which may have any
-layout and alignment, are loaded a step ahead by hand.
+Pipeline. Triton's software pipeline fetches the codes and the activations. It does not take loads of single
+bytes, so the scales, which may have any layout and alignment, are loaded one step ahead by hand.
 
-Bound by decoding.
+Accuracy. Tensor cores truncate as they accumulate. So every PROMOTION_K columns, their accumulators are
+"promoted": an ordinary float32 addition, which rounds, moves them to a second set, and they start from zero.
+
+Bounds. The kernel is bound by the instructions that decode the weights.
 """
 
 from typing import NamedTuple
@@ -16,145 +20,167 @@ import triton
 import triton.language as tl
 
 from ..arguments import Addresses, Geometry, OperandLayout, Schedule
-from .decode import scale_values, scaled_values
-from .loads import code_pointers, load_code_step, load_scale_step, load_token_step
+from .decode import decode_and_scale, decode_scales
+from .epilogue import split_gate_and_up, store_tile
+from .loads import code_pointers, load_code_step, load_float_step, load_scale_step
 from .operands import (
     BFLOAT16,
     FLOAT16,
     MXFP4,
-    LinearArgs,
+    Gemm,
     block_size,
+    byte_pointers,
     clamped_range,
     float_pointers,
     float_type,
     is_given,
-    pointers,
 )
-from .tiles import Tile, hand_over, own_tile, projections_of
+from .scheduler import Tile, find_tile
 
 
-class Steps(NamedTuple):
-    """Pointers to a tile's first step, and what leads from there to the others."""
+class TilePointers(NamedTuple):
+    """Pointers to step 0 of a tile, with what is needed to reach and to mask the other steps."""
 
     codes: tl.tensor
     scales: tl.tensor
-    tokens: tl.tensor
-    layout: OperandLayout
+    x: tl.tensor
+    w_layout: OperandLayout
     end_k: tl.tensor
 
 
 @triton.jit
 def decoding_gemm(
-    a: Addresses,
-    g: Geometry,
-    s: Schedule,
+    ptrs: Addresses,
+    partials: tl.tensor,
+    offsets: tl.tensor,
+    geometry: Geometry,
+    schedule: Schedule,
     FORMAT: tl.constexpr,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
     GROUPED: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    ALIGNED_CODES: tl.constexpr,
     ALIGNED_OUT: tl.constexpr,
-    TOKENS: tl.constexpr,
-    LINES: tl.constexpr,
-    STEP_K: tl.constexpr,
-    RUN_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PROMOTION_K: tl.constexpr,
 ) -> None:
-    """Gate and up have the same strides along K.
-
-    One GROUPED kernel serves with and without `up`, which halves their number. It is compiled as GATED.
-    """
+    """Gate and up must have the same strides along K."""
+    # A GROUPED kernel is always compiled as GATED, and looks for `up` at run time. That halves the variants.
     if not GROUPED:
         gated: tl.constexpr = GATED
         projections: tl.constexpr = 1 + GATED
-        tile_rows: tl.constexpr = LINES // projections
+        out_block_n: tl.constexpr = BLOCK_N // projections
     else:
-        gated = is_given(a.up)
-        projections, tile_rows = 1 + gated.to(tl.int32), tl.where(gated, LINES // 2, LINES)
-    p, tile = own_tile(a, g, s, GROUPED, TOKENS, tile_rows, STEP_K)
-    if GROUPED and tile.batch == g.batches:
+        gated = is_given(ptrs.up.weights.data)
+        projections = 1 + gated.to(tl.int32)
+        out_block_n = tl.where(gated, BLOCK_N // 2, BLOCK_N)
+
+    # Find the tile.
+    gemm, tile = find_tile(ptrs, offsets, geometry, schedule, GROUPED, BLOCK_M, out_block_n, BLOCK_K)
+    if GROUPED and tile.batch == geometry.batches:
         return
-    totals = decoded_sums(p, tile, projections, FORMAT, KIND, GATED, ALIGNED, TOKENS, LINES, STEP_K, RUN_K)
+
+    # Main loop.
+    acc = decoding_mainloop(
+        gemm, tile, projections, FORMAT, KIND, GATED, ALIGNED_CODES, BLOCK_M, BLOCK_N, BLOCK_K, PROMOTION_K
+    )
+
+    # Epilogue.
     if gated:
-        gate_totals, up_totals = projections_of(totals, True)
-        hand_over(p, a.workspace, s, tile, gate_totals, up_totals, True, GROUPED, ALIGNED_OUT)
+        gate_acc, up_acc = split_gate_and_up(acc, True)
+        store_tile(gemm, partials, schedule, tile, gate_acc, up_acc, True, GROUPED, ALIGNED_OUT)
     else:
-        hand_over(p, a.workspace, s, tile, totals, totals, False, GROUPED, ALIGNED_OUT)
+        store_tile(gemm, partials, schedule, tile, acc, acc, False, GROUPED, ALIGNED_OUT)
 
 
 @triton.jit
-def decoded_sums(
-    p: LinearArgs,
+def decoding_mainloop(
+    gemm: Gemm,
     tile: Tile,
     projections: tl.tensor,
     FORMAT: tl.constexpr,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    LINES: tl.constexpr,
-    STEP_K: tl.constexpr,
-    RUN_K: tl.constexpr,
+    ALIGNED_CODES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PROMOTION_K: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, lines]"""
-    # MXFP4's range exceeds float16's.
-    DECODED: tl.constexpr = BFLOAT16 if KIND == FLOAT16 and FORMAT == MXFP4 else KIND
-    gate, lines, columns = p.gate.weights, tl.arange(0, LINES), tl.arange(0, STEP_K)
-    rows = tl.minimum(tile.first_row + lines // projections, p.geometry.rows - 1)
-    # With a scale for every 32 columns, Triton would pass the decoded weights through shared memory.
-    blocks = tl.arange(0, STEP_K // 16) // (block_size(FORMAT) // 16)
-    first_codes = code_pointers(gate, rows, ALIGNED, STEP_K)
-    first_scales = pointers(gate.scales, gate.layout.scales, rows, blocks)
-    if GATED:
-        up, is_up = p.up.weights, (lines % projections == 1)[:, None]
-        first_codes = tl.where(is_up, code_pointers(up, rows, ALIGNED, STEP_K), first_codes)
-        first_scales = tl.where(is_up, pointers(up.scales, up.layout.scales, rows, blocks), first_scales)
-    tokens = clamped_range(tile.first_token, TOKENS, p.geometry.tokens)
-    first_tokens = float_pointers(p.x, tokens, columns, KIND)
+    """Returns the tile's accumulators, as [BLOCK_M, BLOCK_N]."""
+    # Weights are decoded to the activations' dtype, except that float16 cannot hold MXFP4's range.
+    W_KIND: tl.constexpr = BFLOAT16 if KIND == FLOAT16 and FORMAT == MXFP4 else KIND
 
-    steps = Steps(first_codes, first_scales, first_tokens, gate.layout, tile.end_k)
-    scales = load_scale_step(first_scales, gate.layout.scales, tile.first_step, tile.end_k, FORMAT, STEP_K)
-    scales = scale_values(scales, FORMAT).to(float_type(DECODED))
-    # Tensor cores truncate as they accumulate, so ordinary additions join runs of RUN_K columns.
-    totals = tl.zeros((LINES, TOKENS), tl.float32)
-    for step in range(tile.first_step, tile.end_step, RUN_K // STEP_K):
-        end_step = tl.minimum(step + RUN_K // STEP_K, tile.end_step)
-        sums, scales = _multiply_run(steps, scales, step, end_step, FORMAT, ALIGNED)
-        totals += sums
-    return totals.T
+    # Point to the weights of step 0. With two projections, the tile's odd rows are those of up.
+    gate = gemm.gate.weights
+    tile_rows = tl.arange(0, BLOCK_N)
+    offs_k = tl.arange(0, BLOCK_K)
+    offs_n = tl.minimum(tile.first_n + tile_rows // projections, gemm.geometry.n - 1)
+    # A scale is loaded for every 16 columns, so MXFP4's are loaded twice. With one for every 32 columns,
+    # Triton would pass the decoded weights through shared memory.
+    blocks = tl.arange(0, BLOCK_K // 16) // (block_size(FORMAT) // 16)
+    code_ptrs = code_pointers(gate, offs_n, ALIGNED_CODES, BLOCK_K)
+    scale_ptrs = byte_pointers(gate.scales, gate.layout.scales, offs_n, blocks)
+    if GATED:
+        up = gemm.up.weights
+        is_up = (tile_rows % projections == 1)[:, None]
+        code_ptrs = tl.where(is_up, code_pointers(up, offs_n, ALIGNED_CODES, BLOCK_K), code_ptrs)
+        scale_ptrs = tl.where(is_up, byte_pointers(up.scales, up.layout.scales, offs_n, blocks), scale_ptrs)
+
+    # Point to the activations of step 0.
+    offs_m = clamped_range(tile.first_m, BLOCK_M, gemm.geometry.m)
+    x_ptrs = float_pointers(gemm.x, offs_m, offs_k, KIND)
+    ptrs = TilePointers(code_ptrs, scale_ptrs, x_ptrs, gate.layout, tile.end_k)
+
+    # Load the first step's scales.
+    scales = load_scale_step(scale_ptrs, gate.layout.scales, tile.first_step, tile.end_k, FORMAT, BLOCK_K)
+    scales = decode_scales(scales, FORMAT).to(float_type(W_KIND))
+
+    # Go through K, and promote the tensor cores' accumulators every PROMOTION_K columns.
+    promoted = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(tile.first_step, tile.end_step, PROMOTION_K // BLOCK_K):
+        end_step = tl.minimum(step + PROMOTION_K // BLOCK_K, tile.end_step)
+        acc, scales = _accumulate_steps(ptrs, scales, step, end_step, FORMAT, ALIGNED_CODES)
+        promoted += acc
+    return promoted.T
 
 
 @triton.jit
-def _multiply_run(
-    steps: Steps,
+def _accumulate_steps(
+    ptrs: TilePointers,
     scales: tl.tensor,
     first_step: tl.tensor,
     end_step: tl.tensor,
     FORMAT: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    ALIGNED_CODES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Takes the scales of its first step, and gives those of the step after its last."""
-    STEP_K: tl.constexpr = steps.tokens.shape[1]
-    sums = tl.zeros((steps.codes.shape[0], steps.tokens.shape[0]), tl.float32)
+    """Takes the decoded scales of `first_step`. Returns the accumulators, and the scales of `end_step`."""
+    BLOCK_K: tl.constexpr = ptrs.x.shape[1]
+    acc = tl.zeros((ptrs.codes.shape[0], ptrs.x.shape[0]), tl.float32)
     for step in range(first_step, end_step):
         next_scales = load_scale_step(
-            steps.scales, steps.layout.scales, step + 1, steps.end_k, FORMAT, STEP_K
+            ptrs.scales, ptrs.w_layout.scales, step + 1, ptrs.end_k, FORMAT, BLOCK_K
         )
-        codes = load_code_step(steps.codes, steps.layout.data, step, steps.end_k, ALIGNED)
-        tokens = load_token_step(steps.tokens, step, steps.end_k)
-        sums = _multiply(scaled_values(codes, scales), tokens.T, sums)
-        scales = scale_values(next_scales, FORMAT).to(scales.dtype)
-    return sums, scales
+        codes = load_code_step(ptrs.codes, ptrs.w_layout.data, step, ptrs.end_k, ALIGNED_CODES)
+        x = load_float_step(ptrs.x, step, ptrs.end_k)
+        acc = _exact_dot(decode_and_scale(codes, scales), x.T, acc)
+        scales = decode_scales(next_scales, FORMAT).to(scales.dtype)
+    return acc, scales
 
 
 @triton.jit
-def _multiply(weights: tl.tensor, tokens: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    if weights.dtype == tl.float32:
-        sums = tl.dot(weights, tokens, sums, input_precision="ieee")
-    elif weights.dtype == tokens.dtype:
-        sums = tl.dot(weights, tokens, sums)
-    else:  # a float16 is the exact sum of two bfloat16
-        wide = tokens.to(tl.float32)
+def _exact_dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Returns `acc + w x`, and rounds neither operand."""
+    if w.dtype == tl.float32:
+        acc = tl.dot(w, x, acc, input_precision="ieee")
+    elif w.dtype == x.dtype:
+        acc = tl.dot(w, x, acc)
+    else:
+        # Here w is bfloat16 and x is float16. A float16 is the exact sum of two bfloat16, so two dots do it.
+        wide = x.to(tl.float32)
         high = (wide.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-        low = tl.where(high == wide, 0.0, wide - high)  # an infinity has no remainder
-        sums = tl.dot(weights, high.to(tl.bfloat16), tl.dot(weights, low.to(tl.bfloat16), sums))
-    return sums
+        low = tl.where(high == wide, 0.0, wide - high)  # For an infinity, the subtraction would give NaN.
+        acc = tl.dot(w, high.to(tl.bfloat16), tl.dot(w, low.to(tl.bfloat16), acc))
+    return acc

@@ -1,7 +1,10 @@
-"""How a program finds its tokens in a grouped product, whose offsets only the device knows.
+"""How a program of a grouped GEMM finds its group, from offsets that only the device knows.
 
-Each group is cut into tiles of its own, which are numbered through all groups. The rows past the last offset
-are one more group, numbered `g.batches`, which has no weights. If the offsets are invalid, it has all rows.
+Each group's rows of x are cut into M tiles of their own, and the tiles are numbered through all the groups.
+The host launches as many tiles as any offsets could need, so some programs find nothing to do.
+
+The rows past the last offset form one more group, the "padding group". Its index is `geometry.batches`, and
+it has no weights. If the offsets are invalid, all the rows belong to it.
 """
 
 from typing import NamedTuple
@@ -10,54 +13,72 @@ import triton
 import triton.language as tl
 
 from ..arguments import Addresses, Geometry
-from .operands import LinearArgs, product_at
+from .operands import Gemm, gemm_at, int32_pointer
 
-_OFFSETS = tl.constexpr(256)  # that are read at once
+_BLOCK_GROUPS = tl.constexpr(256)  # So many offsets are read at once.
 
 
-class Run(NamedTuple):
-    """A group's tokens from one of its tiles on. There are none for a number past the last tile."""
+class GroupRows(NamedTuple):
+    """The rows of x from the start of an M tile to the end of its group. A spare tile has none."""
 
     group: tl.tensor
-    first_token: tl.tensor
-    end_token: tl.tensor
-    valid: tl.tensor
+    first_m: tl.tensor
+    end_m: tl.tensor
+    offsets_are_valid: tl.tensor
 
 
 @triton.jit
-def most_token_tiles(g: Geometry, TOKENS: tl.constexpr) -> tl.tensor:
-    """As in backends/counting.py. The rows past the last offset count as a group."""
-    groups = tl.minimum(g.batches + 1, g.tokens)
-    return groups + (g.tokens - groups) // TOKENS
+def max_m_tiles(geometry: Geometry, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """The most M tiles that any offsets could need. The host sizes the grid with the same formula."""
+    groups = tl.minimum(geometry.batches + 1, geometry.m)
+    return groups + (geometry.m - groups) // BLOCK_M
 
 
 @triton.jit
-def find_run(a: Addresses, g: Geometry, tile: tl.tensor, tile_tokens: tl.tensor) -> Run:
-    offsets = tl.cast(a.workspace, tl.pointer_type(tl.int32))
-    group, tiles_before, faults = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
-    for first in range(0, g.batches, _OFFSETS):
-        groups = first + tl.arange(0, _OFFSETS)
-        inside = groups < g.batches
-        starts = tl.load(offsets + groups - 1, inside & (groups > 0), 0)
-        ends = tl.load(offsets + groups, inside, 0)
-        faults += tl.sum(((ends < starts) | (ends > g.tokens)).to(tl.int32))
-        tiles = (ends - starts + tile_tokens - 1) // tile_tokens
-        passed = inside & (group == first) & (tiles_before + tl.cumsum(tiles, 0) <= tile)
-        group += tl.sum(passed.to(tl.int32))
-        tiles_before += tl.sum(tl.where(passed, tiles, 0))
-    valid = faults == 0
-    group, tiles_before = tl.where(valid, group, g.batches), tl.where(valid, tiles_before, 0)
+def find_group(offsets: tl.tensor, geometry: Geometry, m_tile: tl.tensor, block_m: tl.tensor) -> GroupRows:
+    offsets = int32_pointer(offsets)
+    group = tl.cast(0, tl.int32)
+    tiles_before = tl.cast(0, tl.int32)
+    bad_offsets = tl.cast(0, tl.int32)
+
+    # Check every offset, and count the groups whose tiles all come before `m_tile`.
+    for first in range(0, geometry.batches, _BLOCK_GROUPS):
+        groups = first + tl.arange(0, _BLOCK_GROUPS)
+        mask = groups < geometry.batches
+        starts = tl.load(offsets + groups - 1, mask & (groups > 0), 0)
+        ends = tl.load(offsets + groups, mask, 0)
+        bad_offsets += tl.sum(((ends < starts) | (ends > geometry.m)).to(tl.int32))
+        tiles = (ends - starts + block_m - 1) // block_m
+        # Once the group has been found, `group` falls behind `first`, and nothing more is counted.
+        is_before = mask & (group == first) & (tiles_before + tl.cumsum(tiles, 0) <= m_tile)
+        group += tl.sum(is_before.to(tl.int32))
+        tiles_before += tl.sum(tl.where(is_before, tiles, 0))
+
+    # Invalid offsets give all the rows to the padding group.
+    valid = bad_offsets == 0
+    group = tl.where(valid, group, geometry.batches)
+    tiles_before = tl.where(valid, tiles_before, 0)
+
+    # Find the tile's rows. A spare tile's index is clamped, so that its first row fits 32 bits.
     start = tl.load(offsets + group - 1, valid & (group > 0), 0)
-    end = tl.load(offsets + group, group < g.batches, g.tokens)
-    own_tile = tl.minimum(tile - tiles_before, g.tokens // tile_tokens + 1)  # the product must fit 32 bits
-    return Run(group, start + own_tile * tile_tokens, end, valid)
+    end = tl.load(offsets + group, group < geometry.batches, geometry.m)
+    tile_in_group = tl.minimum(m_tile - tiles_before, geometry.m // block_m + 1)
+    return GroupRows(group, start + tile_in_group * block_m, end, valid)
 
 
 @triton.jit
-def product_of(a: Addresses, g: Geometry, run: Run) -> LinearArgs:
-    """Its tokens keep their numbers, and end with the group."""
-    own = Geometry(
-        g.x, g.gate, g.gate_bias, g.up, g.up_bias, g.out, g.batches, run.end_token, g.rows, g.k, g.gating
+def group_gemm(ptrs: Addresses, geometry: Geometry, rows: GroupRows) -> Gemm:
+    """Returns a group's GEMM. Rows of x and `out` keep their indices, and M becomes the end of the group."""
+    up_to_group_end = Geometry(
+        geometry.x,
+        geometry.gate,
+        geometry.up,
+        geometry.out,
+        geometry.batches,
+        rows.end_m,
+        geometry.n,
+        geometry.k,
+        geometry.gating,
     )
-    p: LinearArgs = product_at(a, own, run.group)
-    return p
+    gemm: Gemm = gemm_at(ptrs, up_to_group_end, rows.group)
+    return gemm

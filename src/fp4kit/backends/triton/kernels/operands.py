@@ -1,7 +1,7 @@
-"""How kernels address tensors: any strides and every vendor's layout, as stored.
+"""How the kernels address tensors as they are stored, with any strides and in every vendor's layout.
 
-Pointers are to bytes, and arguments.py has their geometry. A tensor that was not given is null, and its
-strides must be zero.
+Pointers are to bytes, and ../arguments.py describes the strides. A tensor that was not given has a null
+pointer, and its strides must be zero so that the pointer stays null.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ...common import abi
-from ..arguments import Addresses, Geometry, Layout, OperandLayout, PerRow
+from ..arguments import Addresses, Geometry, Layout, OperandAddresses, OperandLayout, PerRow
 
 BFLOAT16 = tl.constexpr(abi.Kind.BFLOAT16.value)
 FLOAT16 = tl.constexpr(abi.Kind.FLOAT16.value)
@@ -20,7 +20,7 @@ MXFP4 = tl.constexpr(abi.Kind.MXFP4.value)
 
 
 class Operand(NamedTuple):
-    """One matrix of a batch."""
+    """One matrix of a batch. `data` points to its codes, or to its floats."""
 
     data: tl.tensor
     scales: tl.tensor
@@ -34,8 +34,8 @@ class Projection(NamedTuple):
     bias_layout: PerRow
 
 
-class LinearArgs(NamedTuple):
-    """One entry of a batch. Unless gated, `up` is absent."""
+class Gemm(NamedTuple):
+    """The tensors of one entry of a batch, or of one group. Without gating, `gate` is the only projection."""
 
     x: Operand
     gate: Projection
@@ -46,6 +46,7 @@ class LinearArgs(NamedTuple):
 
 @triton.constexpr_function
 def block_size(format: int) -> int:
+    """The number of columns that share a scale."""
     return 16 if format == abi.Kind.NVFP4 else 32
 
 
@@ -55,27 +56,25 @@ def float_type(kind: int) -> tl.dtype:
 
 
 @triton.jit
-def operand_at(
-    data: tl.tensor, scales: tl.tensor, global_scale: tl.tensor, layout: OperandLayout, batch: tl.tensor
-) -> Operand:
+def operand_at(ptrs: OperandAddresses, layout: OperandLayout, batch: tl.tensor) -> Operand:
     return Operand(
-        data + batch * layout.data.batch,
-        scales + batch * layout.scales.batch,
-        global_scale + batch * layout.global_scale.batch,
+        ptrs.data + batch * layout.data.batch,
+        ptrs.scales + batch * layout.scales.batch,
+        ptrs.global_scale + batch * layout.global_scale.batch,
         layout,
     )
 
 
 @triton.jit
-def product_at(a: Addresses, g: Geometry, batch: tl.tensor) -> LinearArgs:
-    gate = operand_at(a.gate, a.gate_scales, a.gate_global_scale, g.gate, batch)
-    up = operand_at(a.up, a.up_scales, a.up_global_scale, g.up, batch)
-    return LinearArgs(
-        operand_at(a.x, a.x_scales, a.x_global_scale, g.x, batch),
-        Projection(gate, a.gate_bias + batch * g.gate_bias.batch, g.gate_bias),
-        Projection(up, a.up_bias + batch * g.up_bias.batch, g.up_bias),
-        a.out + batch * g.out.batch,
-        g,
+def gemm_at(ptrs: Addresses, geometry: Geometry, batch: tl.tensor) -> Gemm:
+    gate = operand_at(ptrs.gate.weights, geometry.gate.weights, batch)
+    up = operand_at(ptrs.up.weights, geometry.up.weights, batch)
+    return Gemm(
+        operand_at(ptrs.x, geometry.x, batch),
+        Projection(gate, ptrs.gate.bias + batch * geometry.gate.bias.batch, geometry.gate.bias),
+        Projection(up, ptrs.up.bias + batch * geometry.up.bias.batch, geometry.up.bias),
+        ptrs.out + batch * geometry.out.batch,
+        geometry,
     )
 
 
@@ -92,15 +91,21 @@ def column_offsets(layout: Layout, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pointers(data: tl.tensor, layout: Layout, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def byte_pointers(data: tl.tensor, layout: Layout, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Returns [rows, columns] pointers into a matrix of code bytes or of scale bytes."""
     return (data + row_offsets(layout, rows))[:, None] + column_offsets(layout, columns)[None, :]
 
 
 @triton.jit
 def float_pointers(x: Operand, rows: tl.tensor, columns: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Float tensors always have contiguous rows that start on 16 bytes."""
-    starts = tl.multiple_of(x.data + rows * x.layout.data.row, 16)
-    return starts.to(tl.pointer_type(float_type(KIND)))[:, None] + columns[None, :]
+    """Returns [rows, columns] pointers into a float matrix. Its rows are contiguous and 16-byte aligned."""
+    row_ptrs = tl.multiple_of(x.data + rows * x.layout.data.row, 16)
+    return row_ptrs.to(tl.pointer_type(float_type(KIND)))[:, None] + columns[None, :]
+
+
+@triton.jit
+def int32_pointer(address: tl.tensor) -> tl.tensor:
+    return tl.cast(address, tl.pointer_type(tl.int32))
 
 
 @triton.jit
@@ -110,8 +115,9 @@ def is_given(data: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_global_scales(q: Operand, rows: tl.tensor) -> tl.tensor:
-    addresses = (q.global_scale + rows * q.layout.global_scale.row).to(tl.pointer_type(tl.float32))
-    return tl.load(addresses, is_given(q.global_scale), 1.0)
+    """An operand without a global scale gives ones."""
+    ptrs = (q.global_scale + rows * q.layout.global_scale.row).to(tl.pointer_type(tl.float32))
+    return tl.load(ptrs, is_given(q.global_scale), 1.0)
 
 
 @triton.jit
@@ -121,36 +127,42 @@ def load_biases(projection: Projection, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_floats(addresses: tl.tensor, kind: tl.tensor, given: tl.tensor) -> tl.tensor:
-    """In float32, and 0 where they are not given."""
-    wide = tl.load(addresses.to(tl.pointer_type(tl.float32)), given & (kind == FLOAT32), 0.0)
-    bits = tl.load(addresses.to(tl.pointer_type(tl.int16)), given & (kind != FLOAT32), 0)
-    bfloat, half = bits.to(tl.bfloat16, bitcast=True), bits.to(tl.float16, bitcast=True)
+def load_floats(ptrs: tl.tensor, kind: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads floats whose dtype is known only at run time, and returns them as float32. Masked ones are 0."""
+    as_float32 = tl.load(ptrs.to(tl.pointer_type(tl.float32)), mask & (kind == FLOAT32), 0.0)
+    bits = tl.load(ptrs.to(tl.pointer_type(tl.int16)), mask & (kind != FLOAT32), 0)
+    as_bfloat16 = bits.to(tl.bfloat16, bitcast=True)
+    as_float16 = bits.to(tl.float16, bitcast=True)
     return tl.where(
-        kind == FLOAT32, wide, tl.where(kind == FLOAT16, half.to(tl.float32), bfloat.to(tl.float32))
+        kind == FLOAT32,
+        as_float32,
+        tl.where(kind == FLOAT16, as_float16.to(tl.float32), as_bfloat16.to(tl.float32)),
     )
 
 
 @triton.jit
 def store_floats(
-    starts: tl.tensor,
+    row_ptrs: tl.tensor,
     columns: tl.tensor,
     values: tl.tensor,
-    inside: tl.tensor,
+    mask: tl.tensor,
     kind: tl.tensor,
     MAY_BE_FLOAT32: tl.constexpr = True,
 ) -> None:
-    """Into the contiguous rows at `starts`."""
-    at = columns[None, :]
+    """Stores float32 `values` into contiguous rows whose dtype is known only at run time."""
+    offsets = columns[None, :]
     if MAY_BE_FLOAT32 and kind == FLOAT32:
-        tl.store(starts.to(tl.pointer_type(tl.float32))[:, None] + at, values, inside)
+        tl.store(row_ptrs.to(tl.pointer_type(tl.float32))[:, None] + offsets, values, mask)
     elif kind == FLOAT16:
-        tl.store(starts.to(tl.pointer_type(tl.float16))[:, None] + at, values.to(tl.float16), inside)
+        tl.store(row_ptrs.to(tl.pointer_type(tl.float16))[:, None] + offsets, values.to(tl.float16), mask)
     else:
-        tl.store(starts.to(tl.pointer_type(tl.bfloat16))[:, None] + at, values.to(tl.bfloat16), inside)
+        tl.store(row_ptrs.to(tl.pointer_type(tl.bfloat16))[:, None] + offsets, values.to(tl.bfloat16), mask)
 
 
 @triton.jit
 def clamped_range(first: tl.tensor, COUNT: tl.constexpr, end: tl.tensor) -> tl.tensor:
-    """Past the end it repeats the last index, so loads need no mask. Those results are never stored."""
+    """Returns COUNT indices from `first`, with `end - 1` in the place of any that would be out of range.
+
+    Loads then need no mask. The results for the repeated index are never stored.
+    """
     return tl.minimum(first + tl.arange(0, COUNT), end - 1)

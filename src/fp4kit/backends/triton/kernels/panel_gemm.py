@@ -1,106 +1,136 @@
-"""The portable product for many tokens: decode a panel of weights once, then multiply it as a dense matrix.
+"""The portable GEMM for large M: `decode_panel` decodes weights once, and `panel_gemm` is a dense GEMM.
 
-decoding_gemm.py decodes a weight again for every tile of tokens, which takes about as many issue slots as the
-tensor cores take clocks.
+decoding_gemm.py decodes each weight again for every M tile, and that takes about as many issue slots as the
+tensor cores take clocks. Here the host goes through N in "panels", with both launches for each of them.
 
-Layout. A panel is the launch's rows, [batch, line, column] in the tokens' type, without their global scales.
-If gated, lines alternate between the two projections. Zeros pad it to whole steps. It is the whole
-workspace, so K is never split.
+Layout. A panel holds `schedule.n` rows of weights from `schedule.first_n` on, in the activations' dtype and
+without their global scales. It is a dense [batch, row, column] array. If GATED, its rows alternate between
+gate and up. Zeros pad each row to whole steps of `decode_panel`. K is never split.
 
-`decode_panel` is bound by memory, and `panel_gemm` by the tensor cores.
+Bounds. `decode_panel` is bound by memory, and `panel_gemm` by the tensor cores.
 """
 
 import triton
 import triton.language as tl
 
 from ..arguments import Addresses, Geometry, Schedule
-from .decode import scale_values, scaled_values
-from .loads import load_codes, load_scales, load_token_step
-from .operands import clamped_range, float_pointers, float_type, product_at
-from .tiles import own_tile, projections_of, quarters_of, store_outputs
+from .decode import decode_and_scale, decode_scales
+from .epilogue import epilogue, split_gate_and_up, split_in_quarters
+from .loads import load_codes, load_float_step, load_scales
+from .operands import clamped_range, float_pointers, float_type, gemm_at
+from .scheduler import find_tile
 
 
 @triton.jit
 def decode_panel(
-    a: Addresses,
-    g: Geometry,
-    s: Schedule,
+    ptrs: Addresses,
+    panel: tl.tensor,
+    geometry: Geometry,
+    schedule: Schedule,
     FORMAT: tl.constexpr,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
-    ROWS: tl.constexpr,
-    STEP_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    steps, row_tiles = tl.cdiv(g.k, STEP_K), tl.cdiv(s.rows, ROWS)
-    step, line = tl.program_id(0) % steps, tl.program_id(0) // steps
-    batch, rows = line // row_tiles, line % row_tiles * ROWS + tl.arange(0, ROWS)
-    p, sources = product_at(a, g, batch), s.first_row + tl.minimum(rows, s.rows - 1)
+    """A program decodes BLOCK_N x BLOCK_K weights of each projection."""
+    # Find the tile. `rows` count from the start of the panel, and `offs_n` from the start of the weights.
+    steps = tl.cdiv(geometry.k, BLOCK_K)
+    n_tiles = tl.cdiv(schedule.n, BLOCK_N)
+    step = tl.program_id(0) % steps
+    batch_and_n_tile = tl.program_id(0) // steps
+    batch = batch_and_n_tile // n_tiles
+    rows = batch_and_n_tile % n_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+    gemm = gemm_at(ptrs, geometry, batch)
+    offs_n = schedule.first_n + tl.minimum(rows, schedule.n - 1)
+
+    # Decode each projection into its own rows of the panel.
     for i in tl.static_range(1 + GATED):
-        w = p.up.weights if i == 1 else p.gate.weights
-        scales = scale_values(load_scales(w, sources, step, g.k, FORMAT, STEP_K), FORMAT)
-        values = scaled_values(load_codes(w, sources, step, g.k, STEP_K), scales.to(float_type(KIND)))
-        first = _panel_pointers(a, g, s, batch, rows * (1 + GATED) + i, KIND, GATED, STEP_K, STEP_K)
-        tl.store(first + step * STEP_K, values, (rows < s.rows)[:, None])
+        w = gemm.up.weights if i == 1 else gemm.gate.weights
+        scales = decode_scales(load_scales(w, offs_n, step, geometry.k, FORMAT, BLOCK_K), FORMAT)
+        codes = load_codes(w, offs_n, step, geometry.k, BLOCK_K)
+        values = decode_and_scale(codes, scales.to(float_type(KIND)))
+        panel_rows = rows * (1 + GATED) + i
+        panel_ptrs = _panel_pointers(
+            panel, geometry, schedule, batch, panel_rows, KIND, GATED, BLOCK_K, BLOCK_K
+        )
+        tl.store(panel_ptrs + step * BLOCK_K, values, (rows < schedule.n)[:, None])
 
 
 @triton.jit
 def panel_gemm(
-    a: Addresses,
-    g: Geometry,
-    s: Schedule,
+    ptrs: Addresses,
+    panel: tl.tensor,
+    geometry: Geometry,
+    schedule: Schedule,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    LINES: tl.constexpr,
-    STEP_K: tl.constexpr,
-    RUN_K: tl.constexpr,
-    PANEL_STEP_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PROMOTION_K: tl.constexpr,
+    DECODE_BLOCK_K: tl.constexpr,
 ) -> None:
-    p, tile = own_tile(a, g, s, False, TOKENS, LINES // (1 + GATED), STEP_K)
-    steps = tl.cdiv(g.k, STEP_K)
-    lines = clamped_range((tile.first_row - s.first_row) * (1 + GATED), LINES, s.rows * (1 + GATED))
-    weights = _panel_pointers(a, g, s, tile.batch, lines, KIND, GATED, STEP_K, PANEL_STEP_K)
-    tokens = float_pointers(
-        p.x, clamped_range(tile.first_token, TOKENS, g.tokens), tl.arange(0, STEP_K), KIND
+    """BLOCK_N counts rows of the panel, so it covers both projections. Outputs must be aligned.
+
+    decoding_gemm.py explains PROMOTION_K. It is 0 for tiles that lack the registers for a second set of
+    accumulators. Those are given only a limited K, and no float32 output.
+    """
+    # Find the tile, and point to step 0 of both operands.
+    gemm, tile = find_tile(ptrs, None, geometry, schedule, False, BLOCK_M, BLOCK_N // (1 + GATED), BLOCK_K)
+    steps = tl.cdiv(geometry.k, BLOCK_K)
+    first_row = (tile.first_n - schedule.first_n) * (1 + GATED)
+    rows = clamped_range(first_row, BLOCK_N, schedule.n * (1 + GATED))
+    w_ptrs = _panel_pointers(
+        panel, geometry, schedule, tile.batch, rows, KIND, GATED, BLOCK_K, DECODE_BLOCK_K
     )
-    if RUN_K == 0:
-        totals = _multiply_run(tokens, weights, 0, steps, g.k)
-    else:  # see decoding_gemm.py
-        totals = tl.zeros((TOKENS, LINES), tl.float32)
-        for step in range(0, steps, RUN_K // STEP_K):
-            totals += _multiply_run(tokens, weights, step, tl.minimum(step + RUN_K // STEP_K, steps), g.k)
-    sums, up_sums = projections_of(totals, GATED)
-    quarters, up_quarters = quarters_of(sums), quarters_of(up_sums)
+    offs_m = clamped_range(tile.first_m, BLOCK_M, geometry.m)
+    x_ptrs = float_pointers(gemm.x, offs_m, tl.arange(0, BLOCK_K), KIND)
+
+    # Main loop.
+    if PROMOTION_K == 0:
+        acc = _accumulate_steps(x_ptrs, w_ptrs, 0, steps, geometry.k)
+    else:
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(0, steps, PROMOTION_K // BLOCK_K):
+            end_step = tl.minimum(step + PROMOTION_K // BLOCK_K, steps)
+            acc += _accumulate_steps(x_ptrs, w_ptrs, step, end_step, geometry.k)
+
+    # Epilogue, in four subtiles along N.
+    MAY_BE_FLOAT32: tl.constexpr = PROMOTION_K != 0
+    gate_acc, up_acc = split_gate_and_up(acc, GATED)
+    quarters = split_in_quarters(gate_acc)
+    up_quarters = split_in_quarters(up_acc)
     for i in tl.static_range(4):
-        first_row = tile.first_row + i * quarters[i].shape[1]
-        store_outputs(
-            p, tile.first_token, first_row, quarters[i], up_quarters[i], GATED, False, True, RUN_K != 0
-        )
+        first_n = tile.first_n + i * quarters[i].shape[1]
+        epilogue(gemm, tile.first_m, first_n, quarters[i], up_quarters[i], GATED, False, True, MAY_BE_FLOAT32)
 
 
 @triton.jit
-def _multiply_run(
-    tokens: tl.tensor, weights: tl.tensor, first_step: tl.tensor, end_step: tl.tensor, k: tl.tensor
+def _accumulate_steps(
+    x_ptrs: tl.tensor, w_ptrs: tl.tensor, first_step: tl.tensor, end_step: tl.tensor, k: tl.tensor
 ) -> tl.tensor:
-    sums = tl.zeros((tokens.shape[0], weights.shape[0]), tl.float32)
+    acc = tl.zeros((x_ptrs.shape[0], w_ptrs.shape[0]), tl.float32)
     for step in range(first_step, end_step):
-        sums = tl.dot(load_token_step(tokens, step, k), tl.load(weights + step * weights.shape[1]).T, sums)
-    return sums
+        x = load_float_step(x_ptrs, step, k)
+        w = tl.load(w_ptrs + step * w_ptrs.shape[1])  # The panel is padded, so this needs no mask.
+        acc = tl.dot(x, w.T, acc)
+    return acc
 
 
 @triton.jit
 def _panel_pointers(
-    a: Addresses,
-    g: Geometry,
-    s: Schedule,
+    panel: tl.tensor,
+    geometry: Geometry,
+    schedule: Schedule,
     batch: tl.tensor,
-    lines: tl.tensor,
+    rows: tl.tensor,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PANEL_STEP_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    DECODE_BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """To the first COLUMNS of these lines."""
-    pitch = tl.cdiv(g.k, PANEL_STEP_K) * PANEL_STEP_K * 2
-    starts = tl.multiple_of(a.workspace + (batch.to(tl.int64) * s.rows * (1 + GATED) + lines) * pitch, 16)
-    return starts.to(tl.pointer_type(float_type(KIND)))[:, None] + tl.arange(0, COLUMNS)[None, :]
+    """Returns pointers to the first BLOCK_K columns of these rows of the panel."""
+    row_bytes = tl.cdiv(geometry.k, DECODE_BLOCK_K) * DECODE_BLOCK_K * 2
+    row_ptrs = tl.multiple_of(panel + (batch.to(tl.int64) * schedule.n * (1 + GATED) + rows) * row_bytes, 16)
+    return row_ptrs.to(tl.pointer_type(float_type(KIND)))[:, None] + tl.arange(0, BLOCK_K)[None, :]
