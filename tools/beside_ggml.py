@@ -1,6 +1,6 @@
-"""Times one token through 4096 x 4096 weights on one thread, in fp4kit and in ggml.
+"""Times a GEMV (M = 1) with 4096 x 4096 weights on one thread, in fp4kit and in ggml.
 
-    python tools/beside_ggml.py FOLDER      # it holds libggml-base.so and libggml-cpu.so
+    python tools/beside_ggml.py FOLDER      # FOLDER holds libggml-base.so and libggml-cpu.so
 
 ggml runs on the weights as stored and, where it can repack them, on those too. The quicker one counts.
 """
@@ -20,9 +20,11 @@ import torch
 
 import fp4kit
 
-SIZE, BURSTS, BURST_CALLS = 4096, 100, 20
-TYPES = {"float32": 0, "mxfp4": 39, "nvfp4": 40}  # of ggml.h
-MOST_ERROR = 0.02  # in norm; ggml rounds the token to 8 bits
+SIZE = 4096
+BURSTS = 100
+BURST_CALLS = 20
+TYPES = {"float32": 0, "mxfp4": 39, "nvfp4": 40}  # These numbers are from ggml.h.
+MAX_ERROR = 0.02  # This is relative, in norm. It is large because ggml rounds the activations to 8 bits.
 
 Call = Callable[[], torch.Tensor]
 
@@ -32,7 +34,7 @@ class Parameters(ctypes.Structure):
 
 
 class Ggml:
-    """Its functions, without their prefix. Each gives a pointer, unless told otherwise."""
+    """Offers ggml's functions without their prefix. Each returns a pointer, unless `gives` names a type."""
 
     def __init__(self, folder: Path) -> None:
         ctypes.CDLL(str(folder / "libggml-base.so"))
@@ -55,7 +57,9 @@ def buffer_types(ggml: Ggml, device: c_void_p) -> Iterator[c_void_p]:
 
 
 def ggml_calls(ggml: Ggml, x: torch.Tensor, w: fp4kit.FP4Tensor) -> Iterator[Call]:
-    backend, blocks = ggml.backend_cpu_init(), fp4kit.layouts.to_gguf(w.codes, w.scales, w.format)
+    """Yields a call for each of ggml's buffer types that can multiply these weights."""
+    blocks = fp4kit.layouts.to_gguf(w.codes, w.scales, w.format)
+    backend = ggml.backend_cpu_init()
     device = ggml.backend_get_device(backend)
     ggml.backend_cpu_set_n_threads(backend, 1)
 
@@ -68,12 +72,14 @@ def ggml_calls(ggml: Ggml, x: torch.Tensor, w: fp4kit.FP4Tensor) -> Iterator[Cal
         return transfer(ggml.backend_tensor_get, result, torch.empty(1, SIZE))
 
     for buffer_type in buffer_types(ggml, device):
-        own, other = (ggml.init(Parameters(2**24, None, True)) for _ in range(2))
-        weights = ggml.new_tensor_2d(own, TYPES[w.format], c_int64(SIZE), c_int64(SIZE))
-        token = ggml.new_tensor_2d(other, TYPES["float32"], c_int64(SIZE), c_int64(1))
-        result, graph = ggml.mul_mat(other, weights, token), ggml.new_graph(other)
-        ggml.backend_alloc_ctx_tensors_from_buft(own, buffer_type)
-        ggml.backend_alloc_ctx_tensors(other, backend)
+        # The weights have a context of their own, because only they go into the buffer type under test.
+        w_context, context = (ggml.init(Parameters(2**24, None, True)) for _ in range(2))
+        weights = ggml.new_tensor_2d(w_context, TYPES[w.format], c_int64(SIZE), c_int64(SIZE))
+        token = ggml.new_tensor_2d(context, TYPES["float32"], c_int64(SIZE), c_int64(1))
+        result = ggml.mul_mat(context, weights, token)
+        graph = ggml.new_graph(context)
+        ggml.backend_alloc_ctx_tensors_from_buft(w_context, buffer_type)
+        ggml.backend_alloc_ctx_tensors(context, backend)
         if ggml.backend_dev_supports_op(device, result, gives=c_bool):
             transfer(ggml.backend_tensor_set, weights, blocks)
             transfer(ggml.backend_tensor_set, token, x.float())
@@ -98,9 +104,9 @@ def main() -> None:
         x = torch.randn(1, SIZE, dtype=torch.bfloat16)
         calls = [partial(fp4kit.linear, x, w), *ggml_calls(ggml, x, w)]
         exact = x.float() @ fp4kit.dequantize(w).T
-        if not all((call() - exact).norm() < MOST_ERROR * exact.norm() for call in calls):
+        if not all((call() - exact).norm() < MAX_ERROR * exact.norm() for call in calls):
             raise SystemExit(f"a wrong result in {format}")
-        # Alternating bursts meet the same disturbances.
+        # The libraries take turns, so that the machine's other load affects them alike.
         bursts = [[burst_ms(call) for call in calls] for _ in range(BURSTS)]
         ours, *theirs = map(statistics.median, zip(*bursts, strict=True))
         times = " and repacked ".join(f"{ms:.2f}" for ms in theirs)

@@ -30,9 +30,9 @@ def install(monkeypatch, variant, sanitizers):
     monkeypatch.setattr(compiler, "library", lambda name, _: bridge.library(name))
 
     def call(self, *tensors, **options):
-        slots = [(place, t) for place, t in zip(self._places, tensors, strict=True) if t is not None]
+        pointers = [(word, t) for word, t in zip(self._pointer_words, tensors, strict=True) if t is not None]
         remote = copy.copy(self)
-        remote._function = functools.partial(bridge.call, self._function, len(self._words), slots)
+        remote._function = functools.partial(bridge.call, self._function, len(self._words), pointers)
         _direct_call(remote, *tensors, **options)
 
     monkeypatch.setattr(calls.Call, "__call__", call)
@@ -57,10 +57,14 @@ class _Bridge:
         self._compiler = shlex.split(ARM_COMPILER) if emulated else compiler._compiler()
         if sanitizers:
             self._compiler += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g"]
-        self._variant, self._folder, self._lock = variant, tempfile.TemporaryDirectory(), threading.Lock()
-        program, source = Path(self._folder.name, "bridge"), Path(__file__).with_suffix(".c")
+        self._variant = variant
+        self._folder = tempfile.TemporaryDirectory()
+        self._lock = threading.Lock()
+        program = Path(self._folder.name, "bridge")
+        source = Path(__file__).with_suffix(".c")
         subprocess.run([*self._compiler, source, "-o", program, "-pthread", "-ldl"], check=True)
-        self._command, self._process = [*(ARM_EMULATOR if emulated else ()), program], None
+        self._command = [*(ARM_EMULATOR if emulated else ()), program]
+        self._process = None
         atexit.register(self._folder.cleanup)
 
     def library(self, name):
@@ -70,17 +74,18 @@ class _Bridge:
                 path.write_bytes(compiler.build(name, self._variant, self._compiler))
         return _Library(path)
 
-    def call(self, function, word_count, slots, words, _, threads):
-        contents = [bytes(_memory(tensor)) for _, tensor in slots]
-        request = [struct.pack("2q", threads, len(slots))]
+    def call(self, function, word_count, pointers, words, _, threads):
+        """Sends one call in the format that bridge.c describes, and copies back the tensors that changed."""
+        contents = [bytes(_memory(tensor)) for _, tensor in pointers]
+        request = [struct.pack("2q", threads, len(pointers))]
         for part in (
             f"{function.path}\0".encode(),
             f"{function.name}\0".encode(),
             ctypes.string_at(words, 8 * word_count),
         ):
             request += struct.pack("q", len(part)), part
-        for (place, tensor), content in zip(slots, contents, strict=True):
-            request += struct.pack("3q", place, tensor.data_ptr() % 16, len(content)), content
+        for (word, tensor), content in zip(pointers, contents, strict=True):
+            request += struct.pack("3q", word, tensor.data_ptr() % 16, len(content)), content
         with self._lock:
             if self._process is None:
                 self._process = subprocess.Popen(
@@ -94,10 +99,11 @@ class _Bridge:
             self._process.stdin.flush()
             answers = [self._process.stdout.read(len(content)) for content in contents]
             if len(answers[-1]) < len(contents[-1]):
-                dead, self._process = self._process, None
+                dead = self._process
+                self._process = None
                 report = dead.communicate()[1].decode()
                 raise AssertionError(f"{function.name} ended with status {dead.returncode}:\n{report}")
-        for (_, tensor), before, after in zip(slots, contents, answers, strict=True):
+        for (_, tensor), before, after in zip(pointers, contents, answers, strict=True):
             if after != before:
                 _memory(tensor).raw = after
 

@@ -33,7 +33,7 @@ def restart(monkeypatch, tmp_path):
 
 
 def check_dequantize():
-    """It is the quickest to compile."""
+    """Checks that the C kernels run, with dequantize because it compiles quickly."""
     q = random_fp4("nvfp4", (8, 64), "cpu")
     assert_same_bytes(dequantize(q), reference.dequantize(q))
     assert all(not isinstance(library, str) for library in compiler._libraries.values())
@@ -170,8 +170,7 @@ def test_the_instruction_sets_of_each_cpu(monkeypatch, machine, capability, name
 def test_the_sources_compile_without_warnings(name, tmp_path):
     if not shutil.which(name):
         pytest.skip(f"needs {name}")
-    for file_name, content in compiler._sources().items():
-        (tmp_path / file_name).write_bytes(content)
+    compiler.write_sources(tmp_path)
     for variant in variants.available():
         checks = ["-std=gnu11", "-fsyntax-only", "-Wall", "-Werror", *variant.flags]
         subprocess.run([name, *checks, *tmp_path.glob("*.c")], check=True)

@@ -1,4 +1,4 @@
-"""The edges of the CPU's bands, slabs and panels in grouped products, and its gather and combine."""
+"""The edges of the CPU's M tiles, passes and panels in grouped GEMMs, and its permute and unpermute."""
 
 import ctypes
 import dataclasses
@@ -38,16 +38,16 @@ from fp4kit.dispatch import selftest
 
 pytestmark = [pytest.mark.cpu_kernels_only, pytest.mark.usefixtures("poisoned_allocations")]
 
-PANEL_TOKENS = 30
-EVERY_KERNEL = 2, 0, 35, 29, 1, PANEL_TOKENS, 7
+PANEL_MIN_M = 30
+EVERY_KERNEL = 2, 0, 35, 29, 1, PANEL_MIN_M, 7
 
 
 @pytest.fixture(autouse=True)
 def _small_panels(_cpu_code, monkeypatch):
-    """So that every axis has several."""
-    variant = dataclasses.replace(variants.chosen(), panel_tokens=PANEL_TOKENS)
+    """Makes panels small, so that every axis has several of them."""
+    variant = dataclasses.replace(variants.chosen(), panel_min_m=PANEL_MIN_M)
     monkeypatch.setattr(variants, "chosen", lambda: variant)
-    for name, size in ("TOKENS", 16), ("ROWS", 32), ("COLUMNS", 256):
+    for name, size in ("MAX_M", 16), ("MAX_N", 32), ("MAX_K", 256):
         monkeypatch.setattr(panels, name, size)
 
 
@@ -77,24 +77,24 @@ def test_every_group_size(device):
 
 
 @each("kind", [FP32, "nvfp4"])
-def test_each_group_gets_the_bits_of_a_dense_product(device, kind):
+def test_each_group_gets_the_bits_of_a_dense_gemm(device, kind):
     x, w, offsets = operands(EVERY_KERNEL, kind)
     if kind == "nvfp4":
         x.global_scale = random_global_scale((len(x),), device)
     check(x, w, offsets)
     result = grouped_linear(x, w, offsets, out_dtype=FP32)
     for group, rows in reference.groups(offsets, len(x)):
-        if rows.stop - rows.start < PANEL_TOKENS:  # BLAS may sum in another order at another pitch
+        if rows.stop - rows.start < PANEL_MIN_M:  # BLAS may sum in another order at another pitch.
             assert_same_bytes(result[rows], linear(x[rows], w[group], out_dtype=FP32))
 
 
-@each("slab_tokens", [1, 7, 25])
-def test_groups_that_take_several_slabs(device, monkeypatch, slab_tokens):
-    monkeypatch.setattr(cpu_linear, "SLAB_BYTES", slab_tokens * 4 * panels.pitch(96))
+@each("pack_m", [1, 7, 25])
+def test_groups_that_take_several_passes(device, monkeypatch, pack_m):
+    monkeypatch.setattr(cpu_linear, "PACK_BYTES", pack_m * 4 * panels.pitch(96))
     check(*operands(EVERY_KERNEL, k=96))
 
 
-def test_more_bands_than_a_slab_lists(device):
+def test_more_m_tiles_than_a_pass_holds(device):
     check(*operands([1] * 127 + [29] + [1] * 130, n=5, k=32))
 
 
@@ -150,7 +150,7 @@ def test_weights_of_empty_groups_are_not_read(device, cpu_setup):
     assert_grouped_contract(grouped_linear(x, fenced, offsets), x, w, offsets)
 
 
-def test_gather_is_stable_and_puts_empty_slots_last(device):
+def test_permute_is_stable_and_puts_empty_slots_last(device):
     x, ids = torch.arange(3.0)[:, None].repeat(1, 32), torch.tensor([[2, -1], [0, 2], [-7, 0]])
     problem = Permute(x, ids, 4)
     tokens, offsets, positions = moe_permute.plan_permute(problem).run(problem)
@@ -159,7 +159,7 @@ def test_gather_is_stable_and_puts_empty_slots_last(device):
 
 
 @each("in_order", [False, True])
-def test_combine_gives_the_references_bits_for_every_row_length(device, in_order):
+def test_unpermute_gives_the_references_bits_for_every_row_length(device, in_order):
     ids, weights = torch.tensor([[0, -1, 1], [1, 2, 0], [1, 1, 0]]), torch.randn(3, 3).to(FP16)
     weights[0, 1], positions = math.nan, None if in_order else torch.randperm(9).int()
     for n in *range(1, 18), 31, 33, 127, 128, 129, 300:
@@ -181,7 +181,7 @@ def test_a_cpu_that_we_have_not_run_tests_itself(device, monkeypatch, kind, m):
     )
     assert_moe_contract(moe(*arguments, gating="gpt-oss"), *arguments, gating="gpt-oss")
     assert {subject.kernels for subject, _ in selftest._passes} == {
-        "cpu gather",
+        "cpu moe_permute",
         "cpu grouped",
-        "cpu combine",
+        "cpu moe_unpermute",
     }

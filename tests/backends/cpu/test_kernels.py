@@ -39,10 +39,10 @@ pytestmark = [pytest.mark.cpu_kernels_only, pytest.mark.usefixtures("poisoned_al
 
 @pytest.fixture(params=["gemv", "gemm", "panels"])
 def m(request, device, monkeypatch):
-    """A token count for each kernel. Panels are made small, so that every axis has several."""
-    variant = dataclasses.replace(variants.chosen(), panel_tokens=30)
+    """Gives an M for each kernel. Panels are made small, so that every axis has several of them."""
+    variant = dataclasses.replace(variants.chosen(), panel_min_m=30)
     monkeypatch.setattr(variants, "chosen", lambda: variant)
-    for name, size in ("TOKENS", 16), ("ROWS", 32), ("COLUMNS", 1024):
+    for name, size in ("MAX_M", 16), ("MAX_N", 32), ("MAX_K", 1024):
         monkeypatch.setattr(panels, name, size)
     count = {"gemv": 2, "gemm": 29, "panels": 35}[request.param]
     explanation = explain(torch.ones(count, 32), constant_fp4("nvfp4", (1, 32), device, 1, 1))
@@ -65,14 +65,14 @@ def test_every_length_of_the_last_step(device, format, m):
         assert_equal(dequantize(w), reference.dequantize(w))
 
 
-def test_every_token_count_of_a_tile(device, format):
+def test_every_m_of_a_tile(device, format):
     w = random_fp4(format, (53, 416), device)
     for m in range(1, 51):
         x = random_floats((m, 416), FP32, device)
         assert_linear_contract(linear(x, w), x, w)
 
 
-def test_every_row_count_of_a_tile(device, m):
+def test_every_n_of_a_tile(device, m):
     x = random_floats((m, 160), BF16, device)
     for n in range(1, 51):
         w = random_fp4("nvfp4", (n, 160), device, global_scale=random_global_scale((n,), device))
@@ -102,21 +102,21 @@ def test_strided_long_rows(device, format, m, arrangement):
 
 
 @each("batch m", [(1, 23), (7, 2), (3, 11)])
-def test_tokens_that_take_several_slabs(device, monkeypatch, batch, m):
-    monkeypatch.setattr(cpu_linear, "SLAB_BYTES", 7 * 4 * panels.pitch(96))
+def test_activations_that_take_several_passes(device, monkeypatch, batch, m):
+    monkeypatch.setattr(cpu_linear, "PACK_BYTES", 7 * 4 * panels.pitch(96))
     x, w = random_floats((batch, m, 96), BF16, device), random_fp4("nvfp4", (batch, 50, 96), device)
     assert_linear_contract(linear(x, w), x, w)
 
 
 @each("value scale", [(1.5 * 2.0**127, 2.0**-20), (2.0**-149, 2.0**100), (-(2.0**-127) * 1.75, 2.0**60)])
 @each("code", [0.5, 6])
-def test_tokens_whose_unscaled_sums_would_leave_float32(device, m, code, value, scale):
+def test_activations_whose_unscaled_sums_would_leave_float32(device, m, code, value, scale):
     x, w = torch.zeros(m, 160), constant_fp4("mxfp4", (5, 160), device, code, scale)
     x[-1, 128:] = value
     assert_equal(linear(x, w).double(), x.double() @ oracle.decode(w).T)
 
 
-def test_an_infinite_token_meets_no_padding(device, format, m):
+def test_an_infinite_activation_meets_no_padding(device, format, m):
     # The lanes past a short step hold zeros, and zero times infinity is NaN.
     w = constant_fp4(format, (3, 32), device, 1, 1)
     for column in range(32):
@@ -134,7 +134,7 @@ def test_a_very_long_sum_does_not_drift(device):
 @each("precision", ["high", "medium"])
 def test_torchs_matmul_settings_cost_no_accuracy(device, m, precision):
     x, w = random_floats((m, 256), FP32, device), random_fp4("nvfp4", (256, 256), device)
-    linear(x, w)  # a plan from before the change must notice it
+    linear(x, w)  # This makes a plan, which must then notice the change.
     previous = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision(precision)
     try:
@@ -172,8 +172,8 @@ def test_every_thread_count_gives_the_same_bits(device, format, threads):
             assert_same_bytes(result, wanted)
 
 
-def test_many_tokens_on_several_threads(device, threads, monkeypatch):
-    variant = dataclasses.replace(variants.chosen(), panel_tokens=256)
+def test_large_m_on_several_threads(device, threads, monkeypatch):
+    variant = dataclasses.replace(variants.chosen(), panel_min_m=256)
     monkeypatch.setattr(variants, "chosen", lambda: variant)
     threads(3)
     x, w = random_floats((300, 512), BF16, device), random_fp4("nvfp4", (400, 512), device)
@@ -182,11 +182,11 @@ def test_many_tokens_on_several_threads(device, threads, monkeypatch):
 
 
 def test_flushing_subnormals_changes_nothing(device, format, m, threads, monkeypatch):
-    threads(1)  # new threads would inherit the setting, and keep it
+    threads(1)  # New threads would inherit the setting, and keep it.
     x = torch.randn(4, 64) * 2.0**-130
     tokens, w = torch.full((m, 64), 2.0**100), constant_fp4("mxfp4", (4, 64), device, 1, 2.0**-127)
     expected = quantize(x, format), dequantize(w), linear(tokens, w)
-    monkeypatch.setattr(variants, "is_proven", lambda: False)  # the self-test must not mind either
+    monkeypatch.setattr(variants, "is_proven", lambda: False)  # The self-test must pass too.
     monkeypatch.setattr(selftest, "_passes", set())
     monkeypatch.setattr(plan_cache.dequantize, "_plans", {})
     if not torch.set_flush_denormal(True):

@@ -34,7 +34,7 @@ def _in_this_process(device, cpu_setup, request):
 
 
 def spread(t, axis=0):
-    """The same values, with 2^32 bytes or more from the first along `axis` to the last."""
+    """Returns the same values, with 2^32 bytes or more from the first along `axis` to the last."""
     if isinstance(t, FP4Tensor):
         codes, scales = (spread(part.view(torch.uint8), axis) for part in (t.codes, t.scales))
         return FP4Tensor(codes, scales, t.format, t.global_scale)
@@ -46,7 +46,7 @@ def spread(t, axis=0):
 
 @each_kernel
 @each("axis", [0, 1])
-def test_products(device, format, axis, m):
+def test_linear_and_swiglu(device, format, axis, m):
     x, w = random_floats((3, m, 64), BF16, device), random_fp4(format, (3, 5, 64), device)
     far_x, far_w, out = spread(x, axis), spread(w, axis), spread(x.new_zeros(3, m, 5), axis)
     assert_linear_contract(linear(far_x, far_w), x, w)
@@ -58,7 +58,7 @@ def test_products(device, format, axis, m):
 @each("axis", [0, 1])
 def test_conversions(device, format, axis):
     x = random_floats((3, 5, 64), BF16, device)
-    x[-1, -1, -1] = 100  # the global scale must see the farthest element
+    x[-1, -1, -1] = 100  # The global scale must see the farthest element.
     q = quantize(spread(x, axis), format)
     codes, scales = oracle.quantize(x, format)
     assert_same_bytes(q.codes, codes)

@@ -21,19 +21,19 @@ def weights(n, k, **layouts):
     parts = (torch.ones(n, k // part, dtype=torch.uint8) for part in (2, 16))
     return fp4kit.FP4Tensor(*parts, "nvfp4", **layouts)
 
-variant = dataclasses.replace(variants.chosen(), panel_tokens=256)
+variant = dataclasses.replace(variants.chosen(), panel_min_m=256)
 variants.chosen = lambda: variant
 torch.set_num_threads(2)
 """
 _EXTRA_KIB = """
 def extra_kib(call):
     before = status("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     result = call()
     size = result.nbytes if isinstance(result, torch.Tensor) else result.codes.nbytes + result.scales.nbytes
     return status("VmHWM") - before - size // 1024
 
-for m in 1, 256:  # loads the code
+for m in 1, 256:  # This loads the code.
     fp4kit.linear(torch.ones(m, 32), fp4kit.quantize(torch.ones(2, 32)))
 """
 
@@ -58,7 +58,7 @@ def run(program, **environment):
         ("reference", 255, 16, 2**18),
     ],
 )
-def test_a_product_needs_under_64_mb(backend, m, n, k):
+def test_a_gemm_needs_under_64_mb(backend, m, n, k):
     program = f"""
 x, w = torch.ones({m}, {k}, dtype=torch.bfloat16), weights({n}, {k})
 print(extra_kib(lambda: fp4kit.swiglu(x, w, w)))
@@ -68,7 +68,7 @@ print(extra_kib(lambda: fp4kit.swiglu(x, w, w)))
 
 
 @each("m k", [(255, 2**17), (4096, 4096)])
-def test_a_grouped_product_needs_under_64_mb(m, k):
+def test_a_grouped_gemm_needs_under_64_mb(m, k):
     program = f"""
 x, w = torch.ones({m}, {k}, dtype=torch.bfloat16), weights(64 * 16, {k})
 w = fp4kit.FP4Tensor(w.codes.view(64, 16, -1), w.scales.view(64, 16, -1), "nvfp4")
@@ -79,7 +79,7 @@ print(extra_kib(lambda: fp4kit.grouped_linear(x, w, offsets)))
 
 
 @each("backend", ["cpu", "reference"])
-def test_long_shuffled_rows_need_under_64_mb(backend):
+def test_long_swizzled_rows_need_under_64_mb(backend):
     program = """
 x, w = torch.ones(1, 28672), weights(512, 28672, scale_layout="cublas", code_layout="aiter")
 print(extra_kib(lambda: fp4kit.swiglu(x, w, w)))
@@ -99,7 +99,7 @@ print(extra_kib(lambda: fp4kit.quantize(x)), extra_kib(lambda: fp4kit.dequantize
 def test_the_kernels_start_no_threads_of_their_own():
     program = """
 x, w = torch.ones(1, 4096), weights(1024, 4096)
-torch.ones(2**20).sin()  # starts torch's
+torch.ones(2**20).sin()  # This starts torch's threads.
 print(status("Threads"))
 fp4kit.linear(x, fp4kit.quantize(fp4kit.dequantize(w)))
 print(status("Threads"))

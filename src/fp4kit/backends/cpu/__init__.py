@@ -1,4 +1,8 @@
-"""Private: the back end of C kernels for CPUs."""
+"""Private: the back end of C kernels for CPUs. docs/cpu.md gives an overview.
+
+A planner fills a structure of structs.py, and wraps it in a `calls.Call`. That gets its function from
+compiler.py, which builds a file of kernels/ for the instruction set that variants.py has chosen.
+"""
 
 import sys
 

@@ -20,7 +20,8 @@ from ...runtime import cache
 from ..common.interface import Declined
 from .variants import Variant
 
-# They follow any in CC, and so undo them: quantizing needs every rounding where the source has it.
+# These flags come after any in CC, and so override them. Quantizing gives the reference's bytes only if every
+# rounding happens where the source has it.
 _FLAGS = (
     "-std=gnu11",
     "-O2",
@@ -35,8 +36,9 @@ _FLAGS = (
 _COMPILERS = ("cc", "gcc", "clang")
 _TIMEOUT_SECONDS = 300
 
-# Without a lock, which a forked child could find held. Threads that miss together each compile.
-_libraries: dict[tuple[str, Variant], ctypes.CDLL | str] = {}  # or why there is none
+# This holds each loaded library, or the reason why it could not be built. It has no lock, because a forked
+# child could find the lock held. So threads that miss at the same time each compile.
+_libraries: dict[tuple[str, Variant], ctypes.CDLL | str] = {}
 
 
 class _Failure(Exception):
@@ -44,7 +46,7 @@ class _Failure(Exception):
 
 
 def library(name: str, variant: Variant) -> ctypes.CDLL:
-    """That of `kernels/<name>.c`. Raises Declined if it cannot be had; the first such failure also warns."""
+    """Returns the library of `kernels/<name>.c`, or raises Declined. The first failure also warns."""
     if (name, variant) not in _libraries:
         try:
             _libraries[name, variant] = _load(_image(name, variant))
@@ -65,20 +67,12 @@ def library(name: str, variant: Variant) -> ctypes.CDLL:
 
 
 def build(name: str, variant: Variant, compiler: Sequence[str]) -> bytes:
-    """A shared library."""
+    """Compiles `kernels/<name>.c`, and returns the bytes of the shared library."""
     with tempfile.TemporaryDirectory(prefix="fp4kit-") as folder:
-        for file_name, content in _sources().items():
-            Path(folder, file_name).write_bytes(content)
+        write_sources(Path(folder))
         output = Path(folder, f"{name}.so")
-        command = [
-            *compiler,
-            *_FLAGS,
-            *variant.flags,
-            str(output.with_suffix(".c")),
-            "-o",
-            str(output),
-            "-lm",
-        ]
+        source = output.with_suffix(".c")
+        command = [*compiler, *_FLAGS, *variant.flags, str(source), "-o", str(output), "-lm"]
         try:
             done = subprocess.run(
                 command,
@@ -95,11 +89,20 @@ def build(name: str, variant: Variant, compiler: Sequence[str]) -> bytes:
         return output.read_bytes()
 
 
+def write_sources(folder: Path) -> None:
+    """Copies the sources to where a compiler can read them, since the package may be in a zip file."""
+    for name, content in _sources().items():
+        path = folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+
+
 def _image(name: str, variant: Variant) -> bytes:
-    # The compiler's version is left out, so that a filled cache serves a machine that has none.
+    # The key leaves out the compiler's version, so that a filled cache serves a machine without a compiler.
     system = sys.platform, platform.machine(), platform.libc_ver()
     given = os.environ.get("CC", "")
-    features = sorted(torch.cpu.get_capabilities().items()) if "native" in given else None  # -march=native
+    # With a flag like -march=native, the code depends on this very CPU.
+    features = sorted(torch.cpu.get_capabilities().items()) if "native" in given else None
     inputs = repr((system, given, features, _FLAGS, variant.flags, _sources()))
     return cache.load_or_build(f"{name}-{variant.name}", inputs, lambda: build(name, variant, _compiler()))
 
@@ -119,7 +122,7 @@ def _compiler() -> list[str]:
 
 
 def _load(image: bytes) -> ctypes.CDLL:
-    """From a private copy, so nothing that happens to the cache can reach running code."""
+    """Loads a private copy, so that nothing that happens to the cache can affect running code."""
     with tempfile.TemporaryDirectory(prefix="fp4kit-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "kernels.so")
         path.write_bytes(image)
@@ -133,5 +136,8 @@ def _load(image: bytes) -> ctypes.CDLL:
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    files = sorted((resources.files(__package__) / "kernels").iterdir(), key=lambda file: file.name)
-    return {file.name: file.read_bytes() for file in files if file.name.endswith((".c", ".h"))}
+    """Returns the contents of the C files, by their paths within kernels/."""
+    kernels = resources.files(__package__) / "kernels"
+    files = {file.name: file for file in kernels.iterdir()}
+    files |= {f"isa/{file.name}": file for file in (kernels / "isa").iterdir()}
+    return {name: files[name].read_bytes() for name in sorted(files) if name.endswith((".c", ".h"))}

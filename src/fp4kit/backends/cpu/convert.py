@@ -1,4 +1,4 @@
-"""Plans quantize and dequantize."""
+"""Plans quantize and dequantize: kernels/quantize.c and kernels/dequantize.c."""
 
 import torch
 
@@ -14,19 +14,21 @@ from .calls import Call
 
 
 def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
-    x, rule, global_scale, scale_layout = problem.x, problem.rule, problem.global_scale, problem.scale_layout
-    allocate, padding = conversions.quantization_allocator(problem), conversions.padding_byte(scale_layout)
-    q = allocate(global_scale)
+    x = problem.x
+    scale_layout = problem.scale_layout
+    padding = conversions.padding_byte(scale_layout)
+    allocate = conversions.quantization_allocator(problem)
+    q = allocate(problem.global_scale)
     arguments = structs.Quantization(
         x=matrices(x),
         q=matrices(q),
         extent=extent(x.shape, 1),
-        rule_carry=MX_RULE_CARRY.get(rule or "even", MX_RULE_CARRY["even"]),
-        least_squares=rule == "mse",
-        finds_global_scale=global_scale is None and q.global_scale is not None,
+        rule_carry=MX_RULE_CARRY.get(problem.rule or "even", MX_RULE_CARRY["even"]),
+        least_squares=problem.rule == "mse",
+        finds_global_scale=problem.global_scale is None and q.global_scale is not None,
     )
-    slots = arguments.x.values, *arguments.q.pointers
-    call = Call("quantize", "quantize", arguments, slots, x.numel())
+    pointers = arguments.x.values, *arguments.q.pointers
+    call = Call("quantize", "quantize", arguments, pointers, x.numel())
 
     def run(problem: Quantization) -> FP4Tensor:
         q = allocate(problem.global_scale)
@@ -36,18 +38,17 @@ def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
         return q
 
     explanation = Explanation("cpu", "quantize", f"writes {scale_layout} scales directly", (str(call),))
-    return Plan(
-        run, explanation, variants.self_test("quantize", conversions.SELF_TEST_SIZES, plan_quantization)
-    )
+    self_test = variants.self_test("quantize", conversions.SELF_TEST_SIZES, plan_quantization)
+    return Plan(run, explanation, self_test)
 
 
 def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.Tensor]:
-    q, dtype = problem.q, problem.dtype
-    result = torch.empty(q.shape, dtype=dtype, device="meta")
+    q = problem.q
+    result = torch.empty(q.shape, dtype=problem.dtype, device="meta")
     arguments = structs.Dequantization(matrices(q), matrices(result), extent(q.shape, 1))
-    slots = *arguments.q.pointers, arguments.result.values
-    call = Call("dequantize", "dequantize", arguments, slots, result.numel())
-    allocate = memory.allocator(q.shape, dtype, q.device)
+    pointers = *arguments.q.pointers, arguments.result.values
+    call = Call("dequantize", "dequantize", arguments, pointers, result.numel())
+    allocate = memory.allocator(q.shape, problem.dtype, q.device)
 
     def run(problem: Dequantization) -> torch.Tensor:
         result = allocate()
@@ -55,6 +56,5 @@ def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.T
         return result
 
     explanation = Explanation("cpu", "dequantize", "one pass over any layout", (str(call),))
-    return Plan(
-        run, explanation, variants.self_test("dequantize", conversions.SELF_TEST_SIZES, plan_dequantization)
-    )
+    self_test = variants.self_test("dequantize", conversions.SELF_TEST_SIZES, plan_dequantization)
+    return Plan(run, explanation, self_test)

@@ -1,103 +1,124 @@
-"""Plans linear and swiglu, dense or grouped."""
+"""Plans linear and swiglu, dense or grouped: kernels/linear.c and kernels/grouped.c, or at large M panels."""
 
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from ... import reference
-from ...core.plans import Explanation, Sizes
+from ...core.plans import Explanation, Plan, SelfTest, Sizes
 from ...core.problems import Linear
 from ...runtime import memory
 from ..common import abi, linear_plans
 from ..common.interface import NeedsQuantizedTokens
-from ..common.linear_plans import LinearPlan, Runner
+from ..common.linear_plans import LinearPlan
 from . import panels, structs, variants
 from .calls import Call
 
-SLAB_BYTES = 8 << 20
+PACK_BYTES = 8 << 20  # This limits the buffer of packed activations, unless a single row is larger.
 _SELF_TEST_SIZES = Sizes(29, 64, 2368)
+
+
+class _PackingBuffer(NamedTuple):
+    strides: abi.Strided
+    batches: int
+    m: int
+    allocate: Callable[[], torch.Tensor]
 
 
 def plan_linear(problem: Linear) -> LinearPlan:
     if problem.prologue.activations is not None:
         raise NeedsQuantizedTokens
-    if problem.offsets is not None:
-        return _plan_grouped(problem, variants.chosen().panel_tokens)
-    return _plan(problem, by_panels=problem.m >= variants.chosen().panel_tokens)
+    if problem.grouped:
+        return _plan_grouped(problem, variants.chosen().panel_min_m)
+    return _plan_dense(problem, in_panels=problem.m >= variants.chosen().panel_min_m)
 
 
-def _plan(problem: Linear, by_panels: bool) -> LinearPlan:
-    p = linear_plans.describe(problem)
-    multiply, launches = _multiply(p)
-    kernel = "gemv" if p.m <= variants.chosen().gemv_tokens else "gemm"
-    if by_panels:
-        kernel, (multiply, launches) = "panels", _by_panels(p, problem.gated, multiply)
-    sizes = _SELF_TEST_SIZES._replace(m=p.m) if kernel == "gemv" else _SELF_TEST_SIZES
-    self_test = variants.self_test(kernel, sizes, partial(_plan, by_panels=by_panels), mode=sizes)
-    return linear_plans.plan(
-        problem, multiply, Explanation("cpu", kernel, linear_plans.sizes(p), launches), self_test
+def _plan_dense(problem: Linear, in_panels: bool) -> LinearPlan:
+    args = linear_plans.describe(problem)
+    packed = _packing_buffer(args, args.batches)
+    arguments = structs.Linear(args, packed.strides, pack_batches=packed.batches, pack_m=packed.m)
+    pointers = *arguments.linear.pointers, arguments.packed
+    call = Call("linear", "linear", arguments, pointers, packed.batches * packed.m * args.n * args.k)
+    new_packed = packed.allocate
+    panel_gemm = panels.PanelGemm(args, problem.gated) if in_panels else None
+
+    def matmul(problem: Linear, out: torch.Tensor) -> None:
+        if panel_gemm is not None and panels.blas_is_exact():
+            panel_gemm(problem, out, ((batch, slice(0, args.m)) for batch in range(args.batches)))
+        else:
+            call(*linear_plans.tensors(problem, out), new_packed())
+
+    # The C code chooses between gemv and gemm by the same rule, so gemv's self-test must keep this M.
+    kernel = "panels" if in_panels else "gemv" if args.m <= variants.chosen().gemv_max_m else "gemm"
+    sizes = _SELF_TEST_SIZES._replace(m=args.m) if kernel == "gemv" else _SELF_TEST_SIZES
+    self_test = variants.self_test(kernel, sizes, partial(_plan_dense, in_panels=in_panels), mode=sizes)
+    launches = (str(call),) if panel_gemm is None else panel_gemm.launches
+    return _plan(problem, matmul, Explanation("cpu", kernel, linear_plans.sizes(args), launches), self_test)
+
+
+def _plan_grouped(problem: Linear, panel_min_m: int) -> LinearPlan:
+    """Groups of `panel_min_m` rows or more take panels, and one call into C takes all the others."""
+    args = linear_plans.describe(problem)
+    m = args.m
+    packed = _packing_buffer(args, 1)
+    arguments = structs.Grouped(
+        args, packed.strides, offsets=abi.Strided(column=4), pack_m=packed.m, panel_min_m=sys.maxsize
     )
+    pointers = *arguments.linear.pointers, arguments.offsets, arguments.packed
+    call = Call("grouped", "grouped", arguments, pointers, m * args.n * args.k)
+    new_packed = packed.allocate
+    panel_gemm = panels.PanelGemm(args, problem.gated) if m >= panel_min_m else None
 
-
-def _multiply(p: abi.LinearArgs) -> tuple[Runner, tuple[str, ...]]:
-    staged, batches, tokens, new_slab = _slab(p, p.batches)
-    arguments = structs.Multiplication(p, staged, batches, tokens)
-    slots = *arguments.product.pointers, arguments.staged
-    call = Call("multiply", "multiply", arguments, slots, batches * tokens * p.n * p.k)
-    return lambda *tensors: call(*tensors, new_slab()), (str(call),)
-
-
-def _by_panels(p: abi.LinearArgs, gated: bool, without_blas: Runner) -> tuple[Runner, tuple[str, ...]]:
-    multiply, launches = panels.multiplier(p, gated)
-
-    def run(*tensors: torch.Tensor | None) -> None:
-        if not panels.blas_is_exact():
-            return without_blas(*tensors)
-        multiply(tensors, ((batch, slice(0, p.m)) for batch in range(p.batches)))
-
-    return run, launches
-
-
-def _plan_grouped(problem: Linear, panel_tokens: int) -> LinearPlan:
-    """Groups of `panel_tokens` or more take panels, and one call takes all the others."""
-    p = linear_plans.describe(problem)
-    staged, _, tokens, new_slab = _slab(p, 1)
-    arguments = structs.GroupedMultiplication(p, staged, abi.Strided(column=4), tokens, sys.maxsize)
-    slots = *arguments.product.pointers, arguments.offsets, arguments.staged
-    call = Call("grouped", "grouped", arguments, slots, p.m * p.n * p.k)
-    m, by_panels, launches = p.m, None, [str(call)]
-    if m >= panel_tokens:
-        by_panels, steps = panels.multiplier(p, problem.gated)
-        launches += (f"for each group of {panel_tokens} tokens or more, {step}" for step in steps)
-
-    def run(*tensors: Any) -> None:
-        offsets = tensors[-1]
-        if by_panels is not None and panels.blas_is_exact():
+    def matmul(problem: Linear, out: torch.Tensor) -> None:
+        offsets = problem.offsets
+        assert offsets is not None
+        tensors = linear_plans.tensors(problem, out)
+        if panel_gemm is not None and panels.blas_is_exact():
             groups = reference.groups(offsets, m) or []
-            call(*tensors, new_slab(), ending=(panel_tokens,))
-            if large := [(group, own) for group, own in groups if own.stop - own.start >= panel_tokens]:
-                by_panels(tensors[:-1], large)
+            call(*tensors, new_packed(), panel_min_m=panel_min_m)
+            if large := [(group, rows) for group, rows in groups if rows.stop - rows.start >= panel_min_m]:
+                panel_gemm(problem._replace(offsets=None), out, large)
             return
+        # `reference.groups` raises the error for bad offsets, but is too slow to call in every decode step.
         bounds = [0, *offsets.tolist(), m]
         if bounds != sorted(bounds):
-            reference.groups(offsets, m)  # raises, but takes too long for every decode step
-        call(*tensors, new_slab())
+            reference.groups(offsets, m)
+        call(*tensors, new_packed())
 
-    least = sys.maxsize if by_panels is None else _SELF_TEST_SIZES.m
-    self_test = variants.self_test(
-        "grouped", _SELF_TEST_SIZES, partial(_plan_grouped, panel_tokens=least), mode=least
-    )
-    reason = f"{p.batches} groups, {linear_plans.sizes(p)}"
-    return linear_plans.plan(problem, run, Explanation("cpu", "grouped", reason, tuple(launches)), self_test)
+    launches = [str(call)]
+    self_test_min_m = sys.maxsize
+    if panel_gemm is not None:
+        launches += (f"for each group of {panel_min_m} rows or more, {step}" for step in panel_gemm.launches)
+        self_test_min_m = _SELF_TEST_SIZES.m
+    replan = partial(_plan_grouped, panel_min_m=self_test_min_m)
+    self_test = variants.self_test("grouped", _SELF_TEST_SIZES, replan, mode=self_test_min_m)
+    reason = f"{args.batches} groups, {linear_plans.sizes(args)}"
+    return _plan(problem, matmul, Explanation("cpu", "grouped", reason, tuple(launches)), self_test)
 
 
-def _slab(p: abi.LinearArgs, most_batches: int) -> tuple[abi.Strided, int, int, Callable[[], torch.Tensor]]:
-    """Of staged tokens: its strides, batches and tokens, and a function that allocates it."""
-    pitch = 4 * panels.pitch(p.k)
-    tokens = min(p.m, max(1, SLAB_BYTES // pitch))
-    batches = min(most_batches, max(1, SLAB_BYTES // (tokens * pitch)))
-    allocate = memory.allocator((batches * tokens * pitch // 4,), torch.float32, torch.device("cpu"))
-    return abi.Strided(0, tokens * pitch, pitch, 4), batches, tokens, allocate
+def _plan(
+    problem: Linear,
+    matmul: Callable[[Linear, torch.Tensor], None],
+    explanation: Explanation,
+    self_test: SelfTest | None,
+) -> LinearPlan:
+    new_result = memory.allocator(problem.result_shape, problem.result_dtype, problem.device)
+
+    def run(problem: Linear) -> torch.Tensor:
+        out = new_result() if problem.out is None else problem.out
+        matmul(problem, out)
+        return out
+
+    return Plan(run, explanation, self_test)
+
+
+def _packing_buffer(args: abi.LinearArgs, max_batches: int) -> _PackingBuffer:
+    """Sizes the buffer for as many rows of x, and then as many entries of the batch, as fit PACK_BYTES."""
+    row_bytes = 4 * panels.pitch(args.k)
+    m = min(args.m, max(1, PACK_BYTES // row_bytes))
+    batches = min(max_batches, max(1, PACK_BYTES // (m * row_bytes)))
+    allocate = memory.allocator((batches * m * row_bytes // 4,), torch.float32, torch.device("cpu"))
+    return _PackingBuffer(abi.Strided(batch=m * row_bytes, row=row_bytes, column=4), batches, m, allocate)

@@ -1,6 +1,4 @@
-"""Plans the steps before and after a layer's grouped products."""
-
-from typing import Any
+"""Plans the steps before and after the grouped GEMMs of an MoE layer: kernels/moe_permute.c."""
 
 import torch
 
@@ -15,37 +13,38 @@ _SELF_TEST_SIZES = Sizes(29, 1, 288)
 
 
 def plan_permute(problem: Permute) -> Plan[Permute, Permuted]:
-    x, ids, experts = problem.x, problem.ids, problem.experts
-    parts = tuple(structs.Part(source, bytes=size) for source, size in permute_plans.sources(x))
-    g = structs.Permute(permute_plans.describe(ids, experts), parts=parts)
-    sources, targets = [part.source for part in g.parts], [part.target for part in g.parts]
-    places = g.slots.ids, g.offsets, g.positions, *sources, *targets
-    call = Call("slots", "gather", g, places, ids.numel() * x.shape[-1])
+    experts = problem.experts
+    copied = tuple(
+        structs.CopiedRows(source, bytes=size) for source, size in permute_plans.sources(problem.x)
+    )
+    args = structs.Permute(permute_plans.describe(problem.ids, experts), copied=copied)
+    sources = [rows.source for rows in args.copied]
+    targets = [rows.target for rows in args.copied]
+    pointers = args.routing.ids, args.offsets, args.positions, *sources, *targets
+    call = Call("moe_permute", "moe_permute", args, pointers, problem.ids.numel() * problem.x.shape[-1])
 
-    def run(ids: torch.Tensor, *others: Any) -> None:
+    def runner(ids: torch.Tensor, *others: torch.Tensor | None) -> None:
         reference.check_ids(ids, experts)
         call(ids, *others)
 
-    explanation = Explanation("cpu", "gather", "a counting sort", (str(call),))
-    return permute_plans.permute_plan(
-        problem, run, explanation, variants.self_test("gather", _SELF_TEST_SIZES, plan_permute)
-    )
+    explanation = Explanation("cpu", "moe_permute", "a counting sort", (str(call),))
+    self_test = variants.self_test("moe_permute", _SELF_TEST_SIZES, plan_permute)
+    return permute_plans.permute_plan(problem, runner, explanation, self_test)
 
 
 def plan_unpermute(problem: Unpermute) -> Plan[Unpermute, torch.Tensor]:
-    values, ids, weights = problem.values, problem.ids, problem.weights
-    experts, dtype = problem.experts, problem.result_dtype
-    c = structs.Unpermute(
-        slots=permute_plans.describe(ids, experts),
+    values, weights = problem.values, problem.weights
+    args = structs.Unpermute(
+        routing=permute_plans.describe(problem.ids, problem.experts),
         values=abi.strided(values, values.shape, 0),
         weights=abi.strided(weights, weights.shape, 0),
         out=linear_plans.output(problem, 0),
         weight_kind=abi.KINDS[weights.dtype],
-        out_kind=abi.KINDS[dtype],
-        columns=values.shape[-1],
+        out_kind=abi.KINDS[problem.result_dtype],
+        n=values.shape[-1],
     )
-    call = Call("slots", "combine", c, (c.values, c.slots.ids, c.weights, c.positions, c.out), values.numel())
-    explanation = Explanation("cpu", "combine", "one pass", (str(call),))
-    return permute_plans.unpermute_plan(
-        problem, call, explanation, variants.self_test("combine", _SELF_TEST_SIZES, plan_unpermute)
-    )
+    pointers = args.values, args.routing.ids, args.weights, args.positions, args.out
+    call = Call("moe_permute", "moe_unpermute", args, pointers, values.numel())
+    explanation = Explanation("cpu", "moe_unpermute", "one pass", (str(call),))
+    self_test = variants.self_test("moe_unpermute", _SELF_TEST_SIZES, plan_unpermute)
+    return permute_plans.unpermute_plan(problem, call, explanation, self_test)

@@ -1,39 +1,35 @@
-"""The arguments of the C kernels, as kernels/*.c declare them."""
+"""The arguments of the C kernels. Each structure mirrors one in kernels/*.c, which describes its fields."""
 
 import ctypes
 
 from ..common.abi import Extent, LinearArgs, Operand, Routing, Strided, fields
 
 
-class Multiplication(ctypes.Structure):
+class Linear(ctypes.Structure):
+    _fields_ = (("linear", LinearArgs), ("packed", Strided), *fields(ctypes.c_int64, "pack_batches pack_m"))
+
+
+class Grouped(ctypes.Structure):
     _fields_ = (
-        ("product", LinearArgs),
-        ("staged", Strided),
-        *fields(ctypes.c_int64, "slab_batches slab_tokens"),
+        ("linear", LinearArgs),
+        *fields(Strided, "packed offsets"),
+        *fields(ctypes.c_int64, "pack_m panel_min_m"),
     )
 
 
-class GroupedMultiplication(ctypes.Structure):
-    _fields_ = (
-        ("product", LinearArgs),
-        *fields(Strided, "staged offsets"),
-        *fields(ctypes.c_int64, "slab_tokens panel_tokens"),
-    )
-
-
-class Expansion(ctypes.Structure):
+class Pack(ctypes.Structure):
     _fields_ = (
         ("source", Operand),
         ("panel", Strided),
-        *fields(ctypes.c_int64, "batch first_row rows k columns"),
+        *fields(ctypes.c_int64, "batch first_row rows first_k columns"),
     )
 
 
-class Finishing(ctypes.Structure):
+class Epilogue(ctypes.Structure):
     _fields_ = (
-        ("product", LinearArgs),
-        ("sums", Strided),
-        *fields(ctypes.c_int64, "batch first_token tokens first_row rows"),
+        ("linear", LinearArgs),
+        ("acc", Strided),
+        *fields(ctypes.c_int64, "batch first_m m first_n n"),
     )
 
 
@@ -49,18 +45,18 @@ class Dequantization(ctypes.Structure):
     _fields_ = (*fields(Operand, "q result"), ("extent", Extent))
 
 
-class Part(ctypes.Structure):
+class CopiedRows(ctypes.Structure):
     _fields_ = (*fields(Strided, "source target"), ("bytes", ctypes.c_int64))
 
 
 class Permute(ctypes.Structure):
-    _fields_ = (("slots", Routing), *fields(Strided, "offsets positions"), ("parts", Part * 3))
+    _fields_ = (("routing", Routing), *fields(Strided, "offsets positions"), ("copied", CopiedRows * 3))
 
 
 class Unpermute(ctypes.Structure):
     _fields_ = (
-        ("slots", Routing),
+        ("routing", Routing),
         *fields(Strided, "values weights positions out"),
         *fields(ctypes.c_int, "weight_kind out_kind"),
-        ("columns", ctypes.c_int64),
+        ("n", ctypes.c_int64),
     )

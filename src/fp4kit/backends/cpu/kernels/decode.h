@@ -1,48 +1,55 @@
-// Reads an FP4 row a piece at a time. Contiguous codes are used where they lie, and any others are gathered first,
-// so the kernels know one layout.
+// Reads and decodes FP4 rows, one "chunk" of up to BLOCK_K columns at a time.
+//
+// `fetch_chunk` hides the layouts from the kernels. It decodes the chunk's scales to floats, and points to its codes.
+// Contiguous codes are used where they lie, and any others are first copied together.
 #pragma once
 #include "floats.h"
 
-// Tuned on Zen 4.
-#define PIECE 4096  // the most columns
-#define ROWS_AHEAD 8
+// These are tuned on Zen 4.
+#define BLOCK_K 4096
+#define PREFETCH_ROWS 8
 
 typedef struct {
   const u8* codes;
-  _Alignas(Floats) float scales[PIECE / 16 + LANES];  // zeros follow the last, for the rest of its step
-  u8 gathered[PIECE / 2];
-} Piece;
+  _Alignas(Floats) float scales[BLOCK_K / 16 + LANES];  // Zeros follow the last scale, for the rest of its step.
+  u8 gathered[BLOCK_K / 2];                             // Scale bytes, and then codes, are copied here if need be.
+} Fp4Chunk;
 
-// Of bytes widened with their signs.
-INLINE Floats e4m3_values(Halves bytes) {
-  // Moved to float16's bits, a byte reads as its value over 256. The exponent's top bit holds a copy of the sign,
-  // and must be set for NaN alone, whose magnitude is the only one to carry into it.
+// `bytes` must be sign-extended.
+INLINE Floats decode_e4m3(Halves bytes) {
+  // Shifted into a float16, a byte reads as its value over 256, except that the exponent's top bit holds a copy of the
+  // sign. Adding 0x80 flips that bit only for NaN's magnitude, so the XOR sets it for NaN, and otherwise clears it.
   const Halves bits = bytes << 7;
   return from_float16(bits ^ ((bits + 0x80) & 0x4000)) * 256;
 }
 
-INLINE Floats e8m0_values(Ints bytes) {
-  // Byte 0 is the subnormal 2^-127. Byte 255 comes out as infinity, which alone times zero gives NaN.
-  const Floats powers = (Floats)larger(bytes << 23, splat_int(1 << 22));
+INLINE Floats decode_e8m0(Ints bytes) {
+  // A byte is a float's exponent, except that 0 means the subnormal 2^-127 and 255 means NaN. The shift makes 255 an
+  // infinity, and the multiply-add turns only that into NaN.
+  const Floats powers = (Floats)max_ints(bytes << 23, splat_int(1 << 22));
   return multiply_add(powers, (Floats){0}, powers);
 }
 
-INLINE Floats scale_values(Kind format, const u8* first) {
+// Decodes LANES contiguous scale bytes.
+INLINE Floats decode_scales(Kind format, const u8* first) {
   const Bytes bytes = LOAD(Bytes, first);
-  return format == NVFP4 ? e4m3_values(widen_signed(bytes)) : e8m0_values(widen_unsigned(bytes));
+  return format == NVFP4 ? decode_e4m3(widen_signed(bytes)) : decode_e8m0(widen_unsigned(bytes));
 }
 
-APART void gather_codes(u8* to, const Operand* q, i64 batch, i64 row, i64 first, int count) {
+// Copies `count` code bytes of a row, from byte `first` on.
+NOINLINE void gather_codes(u8* to, const Operand* q, i64 batch, i64 row, i64 first, int count) {
   if (q->code_layout == AITER) {
     for (int i = 0; i < count; i += 16) memcpy(to + i, code_address(q, batch, row, first + i), 16);
   } else {
     const u8* from = element(&q->values, batch, row, first);
-    for (i64 i = 0, stride = q->values.column; i < count; i++) to[i] = from[i * stride];
+    const i64 stride = q->values.column;
+    for (i64 i = 0; i < count; i++) to[i] = from[i * stride];
   }
 }
 
-// `first` is a multiple of 8, where each layout's pattern starts anew.
-APART void gather_scales(u8* restrict to, const Operand* q, i64 batch, i64 row, i64 first, int count) {
+// Copies `count` scale bytes of a row, from block `first` on. That must be a multiple of 8, where the pattern of every
+// layout starts anew. A swizzled layout's padding may be copied too.
+NOINLINE void gather_scales(u8* restrict to, const Operand* q, i64 batch, i64 row, i64 first, int count) {
   const u8* from = scale_address(q, batch, row, first);
   if (q->scale_layout == CUBLAS) {
     for (int i = 0; i < count; i += 4) memcpy(to + i, from + 128 * i, 4);
@@ -51,79 +58,93 @@ APART void gather_scales(u8* restrict to, const Operand* q, i64 batch, i64 row, 
       UNROLL for (int j = 0; j < 8; j++) to[i + j] = from[32 * i + 64 * (j & 3) + 2 * (j >> 2)];
     }
   } else {
-    for (i64 i = 0, stride = q->scales.column; i < count; i++) to[i] = from[i * stride];
+    const i64 stride = q->scales.column;
+    for (i64 i = 0; i < count; i++) to[i] = from[i * stride];
   }
 }
 
-// The same place ROWS_AHEAD rows on, to L2, which covers the memory's latency. Past a tensor's end it does no harm.
-INLINE void prefetch(const u8* address, i64 pitch) {
-  __builtin_prefetch((const void*)((uintptr_t)address + ROWS_AHEAD * pitch), 0, 2);
+// Prefetches the same column of a later row into L2, which hides the memory's latency. A prefetch past the end of a
+// tensor does no harm.
+INLINE void prefetch(const u8* address, i64 row_stride) {
+  __builtin_prefetch((const void*)((uintptr_t)address + PREFETCH_ROWS * row_stride), 0, 2);
 }
 
-// Columns `k` to `k + columns`, where `k` is a multiple of 256.
-INLINE void fetch_piece(Piece* piece, const Operand* q, i64 batch, i64 row, i64 k, int columns) {
+// Fills `chunk` with `columns` columns of a row, from `first_k` on, which must be a multiple of 256.
+INLINE void fetch_chunk(Fp4Chunk* chunk, const Operand* q, i64 batch, i64 row, i64 first_k, int columns) {
   const Kind format = q->kind;
   const int blocks = columns >> block_shift(format);
-  const u8* bytes = piece->gathered;
+
+  // Find at least one vector of contiguous scale bytes.
+  const u8* bytes = chunk->gathered;
   if (q->scale_layout == PLAIN && q->scales.column == 1 && blocks >= LANES) {
-    bytes = element(&q->scales, batch, row, k >> block_shift(format));
+    bytes = element(&q->scales, batch, row, first_k >> block_shift(format));
     for (int i = 0; i < blocks; i += 64) prefetch(bytes + i, q->scales.row);
   } else {
-    memset(piece->gathered, 0, LANES);
-    gather_scales(piece->gathered, q, batch, row, k >> block_shift(format), blocks);
+    memset(chunk->gathered, 0, LANES);
+    gather_scales(chunk->gathered, q, batch, row, first_k >> block_shift(format), blocks);
   }
-  // The last vector overlaps the one before, rather than read past the row.
-  const int last = blocks < LANES ? 0 : blocks - LANES;
-  UNROLL for (Kind known = NVFP4; known <= MXFP4; known++) {
-    if (format != known) continue;
-    for (int i = 0; i < last; i += LANES) STORE(piece->scales + i, scale_values(known, bytes + i));
-  }
-  STORE(piece->scales + last, scale_values(format, bytes + last));
-  STORE(piece->scales + blocks, (Floats){0});
 
+  // Decode them. The outer loop gives each format an inner loop of its own, in which the format is a constant.
+  // The last vector overlaps the one before it, so that nothing past the row is read.
+  const int last = blocks < LANES ? 0 : blocks - LANES;
+  UNROLL for (Kind constant_format = NVFP4; constant_format <= MXFP4; constant_format++) {
+    if (format != constant_format) continue;
+    for (int i = 0; i < last; i += LANES) STORE(chunk->scales + i, decode_scales(constant_format, bytes + i));
+  }
+  STORE(chunk->scales + last, decode_scales(format, bytes + last));
+  STORE(chunk->scales + blocks, (Floats){0});
+
+  // Find contiguous codes.
   if (q->code_layout == PLAIN && q->values.column == 1) {
-    piece->codes = element(&q->values, batch, row, k / 2);
+    chunk->codes = element(&q->values, batch, row, first_k / 2);
   } else {
-    gather_codes(piece->gathered, q, batch, row, k / 2, columns / 2);
-    piece->codes = piece->gathered;
+    gather_codes(chunk->gathered, q, batch, row, first_k / 2, columns / 2);
+    chunk->codes = chunk->gathered;
   }
 }
 
-// Which of a step's blocks each lane lies in.
+// Returns, for each lane, the index of its block within a step.
 INLINE Ints lane_blocks(Kind format) { return (Ints){EACH_LANE(LANE_ITSELF)} >> (block_shift(format) - 3); }
 
+// Stores a step's eight vectors, `lanes` floats apart. If that is under LANES, each overwrites the end of the last.
 INLINE void decode_step(float* to, Words codes, Floats scales, int lanes) {
-  UNROLL for (int i = 0; i < 8; i++) STORE(to + i * lanes, code_values(codes, i) * scales);
+  UNROLL for (int i = 0; i < 8; i++) STORE(to + i * lanes, decode_codes(codes, i) * scales);
 }
 
-// The exact values of a piece's columns from `first` to `end`, in step order and without the global scale. Up to
-// LANES floats after them are overwritten.
-INLINE void decode_steps(float* to, const Operand* q, const Piece* piece, int first, int end) {
+// Writes the exact values of a chunk's columns from `first` to `end`, in step order and without the global scale.
+// Up to LANES floats after them are overwritten.
+INLINE void decode_steps(float* to, const Operand* q, const Fp4Chunk* chunk, int first, int end) {
   const Ints blocks = lane_blocks(q->kind);
-  const i64 pitch = q->values.row, step_blocks = STEP >> block_shift(q->kind);
-  const u8* from = piece->codes + first / 2;
-  const float* scale = piece->scales + (first >> block_shift(q->kind));
+  const i64 row_stride = q->values.row;
+  const i64 blocks_per_step = STEP >> block_shift(q->kind);
+  const u8* codes = chunk->codes + first / 2;
+  const float* scales = chunk->scales + (first >> block_shift(q->kind));
   int left = end - first;
-  for (; left >= STEP; left -= STEP, from += sizeof(Words), scale += step_blocks, to += STEP) {
-    prefetch(from, pitch);
-    decode_step(to, LOAD(Words, from), pick_scales(scale, blocks), LANES);
+  while (left >= STEP) {
+    prefetch(codes, row_stride);
+    decode_step(to, LOAD(Words, codes), lane_scales(scales, blocks), LANES);
+    left -= STEP;
+    codes += sizeof(Words);
+    scales += blocks_per_step;
+    to += STEP;
   }
-  if (left) decode_step(to, first_words(from, left / 8), pick_scales(scale, blocks), left / 8);
+  if (left) decode_step(to, load_partial(codes, left / 8), lane_scales(scales, blocks), left / 8);
 }
 
-// The same of any number of columns, and of a float tensor too.
-APART void expand_row(float* to, const Operand* x, i64 batch, i64 row, i64 k, i64 columns) {
+// "Packs" any number of columns of an FP4 or float row: it writes them as float32 in step order, without the global
+// scale. Up to LANES floats after them are overwritten.
+NOINLINE void pack_row(float* to, const Operand* x, i64 batch, i64 row, i64 first_k, i64 columns) {
   if (is_fp4(x->kind)) {
-    for (i64 done = 0; done < columns; done += PIECE) {
-      Piece piece;
-      fetch_piece(&piece, x, batch, row, k + done, MIN(columns - done, PIECE));
-      decode_steps(to + done, x, &piece, 0, MIN(columns - done, PIECE));
+    for (i64 done = 0; done < columns; done += BLOCK_K) {
+      Fp4Chunk chunk;
+      fetch_chunk(&chunk, x, batch, row, first_k + done, MIN(columns - done, BLOCK_K));
+      decode_steps(to + done, x, &chunk, 0, MIN(columns - done, BLOCK_K));
     }
     return;
   }
   for (i64 done = 0; done < columns; done += STEP) {
     Floats values[8];
-    load_step(x, element(&x->values, batch, row, k + done), columns - done, values);
+    load_step(x, element(&x->values, batch, row, first_k + done), columns - done, values);
     to_step_order(values);
     const i64 lanes = MIN(columns - done, STEP) / 8;
     UNROLL for (int i = 0; i < 8; i++) STORE(to + done + i * lanes, values[i]);

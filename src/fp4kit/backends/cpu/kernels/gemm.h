@@ -1,42 +1,51 @@
-// More tokens: a few short rows are decoded into L1, and meet every token of the tile there.
+// gemm, the micro-kernel for M above gemv's. It decodes a small block of weights once, and multiplies it by all the
+// tile's rows of x.
 //
-// Lanes run along K, so no token count wastes any. Each pass keeps GEMM_ROWS x GEMM_TOKENS sums in registers, and
-// the tokens stream from L2. Bound by the multiply-adds.
+// Layout. GEMM_NR rows by GEMM_KC columns of weights are decoded to float32, and stay in L1. x is packed float32, and
+// streams from L2. Both are in step order (see vectors.h). The lanes run along K, so no M wastes any of them.
+// GEMM_MR x GEMM_NR accumulators stay in registers.
+//
+// Bounds. It is bound by the multiply-adds.
 #pragma once
-#include "product.h"
+#include "decode.h"
+#include "linear.h"
 
-#define GEMM_ROWS (REGISTERS == 32 ? 6 : 4)
-#define GEMM_TOKENS (REGISTERS == 32 ? 4 : 3)
-#define GEMM_K 512
+#define GEMM_MR (REGISTERS == 32 ? 4 : 3)
+#define GEMM_NR (REGISTERS == 32 ? 6 : 4)
+#define GEMM_KC 512
 
-typedef float Panel[GEMM_ROWS][GEMM_K];
+typedef float DecodedWeights[GEMM_NR][GEMM_KC];
 
-INLINE void gemm_pass(int tokens, const Panel panel, int columns, const float* x, i64 pitch, Floats* totals) {
-  Floats sums[GEMM_ROWS][GEMM_TOKENS] = {0};
+// Multiplies the decoded weights by `mr` rows of x. `mr` must be a constant.
+INLINE void gemm_rows(int mr, const DecodedWeights w, int columns, const float* x, i64 pitch, Floats* tile_acc) {
+  Floats acc[GEMM_NR][GEMM_MR] = {0};
   for (i64 k = 0; k < columns; k += LANES) {
-    Floats values[GEMM_TOKENS];
-    UNROLL for (int t = 0; t < tokens; t++) values[t] = LOAD(Floats, x + t * pitch + k);
-    UNROLL for (int r = 0; r < GEMM_ROWS; r++) {
-      const Floats weights = LOAD(Floats, &panel[r][k]);
-      UNROLL for (int t = 0; t < tokens; t++) sums[r][t] = multiply_add(weights, values[t], sums[r][t]);
+    Floats activations[GEMM_MR];
+    UNROLL for (int t = 0; t < mr; t++) activations[t] = LOAD(Floats, x + t * pitch + k);
+    UNROLL for (int r = 0; r < GEMM_NR; r++) {
+      const Floats weights = LOAD(Floats, &w[r][k]);
+      UNROLL for (int t = 0; t < mr; t++) acc[r][t] = multiply_add(weights, activations[t], acc[r][t]);
     }
   }
-  UNROLL for (int t = 0; t < tokens; t++) {
-    UNROLL for (int r = 0; r < GEMM_ROWS; r++) totals[t * TILE_ROWS + r] += sums[r][t];
+  UNROLL for (int t = 0; t < mr; t++) {
+    UNROLL for (int r = 0; r < GEMM_NR; r++) tile_acc[t * BLOCK_N + r] += acc[r][t];
   }
 }
 
-// As `gemv`, of GEMM_ROWS rows.
-APART void gemm(const Operand* w, const Piece pieces[], int columns, const float* x, int tokens, i64 pitch,
-                Floats* totals) {
-  _Alignas(64) Panel panel;
-  for (int k = 0; k < columns; k += GEMM_K) {
-    const int end = MIN(k + GEMM_K, columns);
-    for (int r = 0; r < GEMM_ROWS; r++) decode_steps(panel[r], w, &pieces[r], k, end);
-    for (int first = 0; first < tokens; first += GEMM_TOKENS) {
-      UNROLL for (int known = 1; known <= GEMM_TOKENS; known++) {
-        if (MIN(tokens - first, GEMM_TOKENS) != known) continue;
-        gemm_pass(known, panel, end - k, x + first * pitch + k, pitch, totals + first * TILE_ROWS);
+// It takes the same arguments as `gemv`, but with the chunks of GEMM_NR rows of weights.
+NOINLINE void gemm(const Operand* w, const Fp4Chunk chunks[], int columns, const float* x, int m, i64 pitch,
+                   Floats* tile_acc) {
+  _Alignas(64) DecodedWeights decoded;
+  for (int k = 0; k < columns; k += GEMM_KC) {
+    // Decode the weights.
+    const int end = MIN(k + GEMM_KC, columns);
+    for (int r = 0; r < GEMM_NR; r++) decode_steps(decoded[r], w, &chunks[r], k, end);
+
+    // Multiply them by GEMM_MR rows of x at a time. The unrolled loop compiles the code once for each number of rows.
+    for (int first = 0; first < m; first += GEMM_MR) {
+      UNROLL for (int mr = 1; mr <= GEMM_MR; mr++) {
+        if (MIN(m - first, GEMM_MR) != mr) continue;
+        gemm_rows(mr, decoded, end - k, x + first * pitch + k, pitch, tile_acc + first * BLOCK_N);
       }
     }
   }

@@ -1,87 +1,111 @@
-// A few tokens: weights are decoded in registers and never stored.
+// gemv, the micro-kernel for small M. It decodes the weights in registers, and never stores them.
 //
-// A lane's eight codes share a block, so their products are summed first and scaled once. A few rows go together,
-// to share the loads of the tokens. Bound by the vector units, or with many threads by the memory.
+// Layout. x is packed float32 in step order (see vectors.h), and the weights are read as they are stored. The lanes run
+// along K. The eight codes of a lane share a block, so their products are added up first, and the sum is scaled once.
+// Several rows of weights are multiplied together, so that they share the loads of x.
+//
+// Bounds. It is bound by the vector units, or with many threads by the memory.
 #pragma once
-#include "product.h"
+#include <math.h>
 
-// Tuned on Zen 4.
-#define GEMV_TOKENS (REGISTERS == 32 ? 6 : 4)  // mirrored in variants.py
-#define GEMV_ROWS 4
+#include "decode.h"
+#include "linear.h"
 
-// Whether unscaled sums can neither overflow nor underflow where scaled ones would not.
-INLINE bool suits_gemv(const float* token, i64 columns) {
+// These are tuned on Zen 4.
+#define GEMV_MAX_M (REGISTERS == 32 ? 6 : 4)  // variants.py repeats it.
+#define GEMV_NR 4                             // One call takes so many rows of weights.
+
+// Returns whether gemv can take this row of x. Since it scales last, its sums of extreme values could overflow or
+// underflow where the true result does not. Such rows go to gemm, which scales first.
+INLINE bool suits_gemv(const float* x, i64 columns) {
   Ints extreme = {0};
   for (i64 k = 0; k < columns; k += LANES) {
-    const Floats magnitudes = (Floats)magnitude_bits(LOAD(Floats, token + k));
+    const Floats magnitudes = (Floats)magnitude_bits(LOAD(Floats, x + k));
     extreme |= ((magnitudes > 0x1p120f) & (magnitudes < INFINITY)) | ((magnitudes < 0x1p-120f) & (magnitudes > 0));
   }
   return !any(extreme);
 }
 
-INLINE Words load_words(const void* first, int count) {
-  return count == LANES ? LOAD(Words, first) : first_words(first, count);
+INLINE Words load_lanes(const void* first, int lanes) {
+  return lanes == LANES ? LOAD(Words, first) : load_partial(first, lanes);
 }
 
-// A multiply-add waits for the one before, so several chains of them take turns.
-INLINE void gemv_step(int rows, int tokens, const u8* const codes[], i64 byte, int words, const Piece pieces[],
-                      i64 block, Ints blocks, const float* const x[], Floats sums[][GEMV_TOKENS]) {
-  const int chains = tokens == 1 && rows < 4 ? 2 : 1;
-  Words loaded[GEMV_ROWS];
-  Floats unscaled[GEMV_ROWS][GEMV_TOKENS][2];
-  UNROLL for (int r = 0; r < rows; r++) {
-    loaded[r] = load_words(codes[r] + byte, words);
-  }
+// Adds one step of `nr` rows of weights times `m` rows of x to acc[row of weights][row of x]. The step starts at
+// `byte` of the codes and at `block` of the scales, and fills `lanes` lanes. `nr` and `m` must be constants.
+INLINE void gemv_step(int nr, int m, const u8* const codes[], i64 byte, int lanes, const Fp4Chunk chunks[], i64 block,
+                      Ints blocks, const float* const x[], Floats acc[][GEMV_MAX_M]) {
+  // A multiply-add has to wait for the one before it in its sum. If the sums are few, each is split in two chains.
+  const int chains = m == 1 && nr < 4 ? 2 : 1;
+
+  // Load the codes.
+  Words loaded[GEMV_NR];
+  Floats unscaled[GEMV_NR][GEMV_MAX_M][2];
+  UNROLL for (int r = 0; r < nr; r++) loaded[r] = load_lanes(codes[r] + byte, lanes);
+
+  // Decode each of the step's eight vectors, and multiply it by every row of x.
   UNROLL for (int turn = 0; turn < 8; turn++) {
-    const int i = turn % 4 * 2 + turn / 4;  // low nibbles first, which keeps fewer registers busy
-    UNROLL for (int r = 0; r < rows; r++) {
-      const Floats values = code_values(loaded[r], i);
-      UNROLL for (int t = 0; t < tokens; t++) {
-        const Floats token = (Floats)load_words(x[t] + i * words, words);
+    const int i = turn % 4 * 2 + turn / 4;  // The low nibbles go first, which keeps fewer registers busy.
+    UNROLL for (int r = 0; r < nr; r++) {
+      const Floats weights = decode_codes(loaded[r], i);
+      UNROLL for (int t = 0; t < m; t++) {
+        const Floats activations = (Floats)load_lanes(x[t] + i * lanes, lanes);
         Floats* sum = &unscaled[r][t][turn % chains];
-        *sum = turn < chains ? values * token : multiply_add(values, token, *sum);
+        *sum = turn < chains ? weights * activations : multiply_add(weights, activations, *sum);
       }
     }
   }
-  UNROLL for (int r = 0; r < rows; r++) {
-    const Floats scales = pick_scales(pieces[r].scales + block, blocks);
-    UNROLL for (int t = 0; t < tokens; t++) {
-      const Floats* own = unscaled[r][t];
-      sums[r][t] = multiply_add(chains == 2 ? own[0] + own[1] : own[0], scales, sums[r][t]);
+
+  // Apply each lane's block scale, and accumulate.
+  UNROLL for (int r = 0; r < nr; r++) {
+    const Floats scales = lane_scales(chunks[r].scales + block, blocks);
+    UNROLL for (int t = 0; t < m; t++) {
+      const Floats* sums = unscaled[r][t];
+      acc[r][t] = multiply_add(chains == 2 ? sums[0] + sums[1] : sums[0], scales, acc[r][t]);
     }
   }
 }
 
-INLINE void gemv_pass(int rows, int tokens, const Operand* w, const Piece pieces[], int columns, const float* first,
-                      i64 pitch, Floats* totals) {
+// Takes `nr` rows of weights through a whole chunk, with the accumulators in registers.
+INLINE void gemv_rows(int nr, int m, const Operand* w, const Fp4Chunk chunks[], int columns, const float* first_x,
+                      i64 pitch, Floats* tile_acc) {
   const Ints blocks = lane_blocks(w->kind);
-  const i64 step_blocks = STEP >> block_shift(w->kind);
-  Floats sums[GEMV_ROWS][GEMV_TOKENS] = {0};
-  const u8* codes[GEMV_ROWS];
-  const float* x[GEMV_TOKENS];
-  UNROLL for (int r = 0; r < rows; r++) codes[r] = pieces[r].codes;
-  UNROLL for (int t = 0; t < tokens; t++) x[t] = first + t * pitch;
-  i64 byte = 0, block = 0;
-  for (; byte < columns / STEP * sizeof(Words); byte += sizeof(Words), block += step_blocks) {
-    UNROLL for (int r = 0; r < rows; r++) prefetch(codes[r] + byte, w->values.row);
-    gemv_step(rows, tokens, codes, byte, LANES, pieces, block, blocks, x, sums);
-    UNROLL for (int t = 0; t < tokens; t++) {
+  const i64 blocks_per_step = STEP >> block_shift(w->kind);
+  Floats acc[GEMV_NR][GEMV_MAX_M] = {0};
+  const u8* codes[GEMV_NR];
+  const float* x[GEMV_MAX_M];
+  UNROLL for (int r = 0; r < nr; r++) codes[r] = chunks[r].codes;
+  UNROLL for (int t = 0; t < m; t++) x[t] = first_x + t * pitch;
+
+  // The main loop takes the whole steps.
+  i64 byte = 0;
+  i64 block = 0;
+  while (byte < columns / STEP * sizeof(Words)) {
+    UNROLL for (int r = 0; r < nr; r++) prefetch(codes[r] + byte, w->values.row);
+    gemv_step(nr, m, codes, byte, LANES, chunks, block, blocks, x, acc);
+    UNROLL for (int t = 0; t < m; t++) {
       x[t] += STEP;
-      __asm__("" : "+r"(x[t]));  // or GCC keeps a spilled offset for every load
+      // This pins the pointer in a register. Without it, GCC keeps a spilled offset for every load.
+      __asm__("" : "+r"(x[t]));
     }
+    byte += sizeof(Words);
+    block += blocks_per_step;
   }
-  if (columns % STEP) gemv_step(rows, tokens, codes, byte, (u32)columns % STEP / 8, pieces, block, blocks, x, sums);
-  UNROLL for (int r = 0; r < rows; r++) {
-    UNROLL for (int t = 0; t < tokens; t++) totals[t * TILE_ROWS + r] += sums[r][t];
+
+  // Take the row's last step if it is short, and add the accumulators to the tile's.
+  if (columns % STEP) gemv_step(nr, m, codes, byte, (u32)columns % STEP / 8, chunks, block, blocks, x, acc);
+  UNROLL for (int r = 0; r < nr; r++) {
+    UNROLL for (int t = 0; t < m; t++) tile_acc[t * BLOCK_N + r] += acc[r][t];
   }
 }
 
-// Adds pieces of GEMV_ROWS rows to totals[token * TILE_ROWS + row], whose lanes are yet to be summed.
-APART void gemv(const Operand* w, const Piece pieces[], int columns, const float* x, int tokens, i64 pitch,
-                Floats* totals) {
-  UNROLL for (int known = 1; known <= GEMV_TOKENS; known++) {
-    if (tokens != known) continue;
-    const int rows = REGISTERS / (known == 1 ? 8 : 16);
-    for (int r = 0; r < GEMV_ROWS; r += rows) gemv_pass(rows, known, w, pieces + r, columns, x, pitch, totals + r);
+// Multiplies the chunks of GEMV_NR rows of weights by `m` rows of x, which are `pitch` floats apart. It adds the result
+// for row t of x and row r of the weights to tile_acc[t * BLOCK_N + r], a vector whose lanes are yet to be summed.
+NOINLINE void gemv(const Operand* w, const Fp4Chunk chunks[], int columns, const float* x, int m, i64 pitch,
+                   Floats* tile_acc) {
+  // The unrolled loop compiles the code once for each M, as a template would.
+  UNROLL for (int constant_m = 1; constant_m <= GEMV_MAX_M; constant_m++) {
+    if (m != constant_m) continue;
+    const int nr = REGISTERS / (constant_m == 1 ? 8 : 16);  // The registers hold the accumulators of so many rows.
+    for (int r = 0; r < GEMV_NR; r += nr) gemv_rows(nr, constant_m, w, chunks + r, columns, x, pitch, tile_acc + r);
   }
 }

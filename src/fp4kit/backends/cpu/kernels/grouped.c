@@ -1,99 +1,127 @@
-// The grouped product, but for groups large enough for panels.
+// The grouped GEMM, for all the groups that are too small for panels.c.
 //
-// Each group is cut into bands of one tile's tokens. A slab holds the staged bands of many groups, so the threads
-// wake once for all of them. A task is one tile of a band's result. gemv.h and gemm.h say what bounds it.
+// Layout. As in linear.c, the activations are packed into a buffer, in as many passes as they need. Each group is cut
+// into M tiles of up to BLOCK_M rows. A pass collects the M tiles of many groups, so the threads are woken once for all
+// of them. Each M tile chooses between gemv and gemm for itself. Rows past the last offset give zeros.
+//
+// Bounds. They are those of gemv.h and gemm.h.
 #include "threads.h"
 #include "tile.h"
 
-#define SLAB_BANDS 128
+#define MAX_PASS_M_TILES 128
 
 typedef struct {
-  LinearArgs product;
-  Strided staged;  // [1, slab_tokens, K and a spare vector]
-  Strided offsets;
-  i64 slab_tokens;
-  i64 panel_tokens;  // groups of this many or more are left to the caller
+  LinearArgs linear;
+  Strided packed;   // The packing buffer is float32 [1, pack_m, K and one spare vector].
+  Strided offsets;  // These are int32, and say where each group's rows end.
+  i64 pack_m;
+  i64 panel_min_m;  // Groups with so many rows or more are left to the caller.
 } Arguments;
 
 typedef struct {
-  i64 group, first_token, tokens, staged_row;
-  bool few;  // whether gemv takes it
-} Band;
+  i64 group;
+  i64 first_m, m;
+  i64 packed_row;  // Its rows start here in the packing buffer.
+  bool use_gemv;
+} MTile;
 
 typedef struct {
   const Arguments* arguments;
-  Band* bands;
-  i64 band_count, tokens;
-} Slab;
+  MTile* m_tiles;
+  i64 m_tile_count;
+  i64 m;  // The M tiles have so many rows together.
+} Pass;
 
+// These are the rows past the last offset.
 typedef struct {
-  const LinearArgs* product;
-  i64 first_token;
-} Ungrouped;
+  const LinearArgs* linear;
+  i64 first_m;
+} Padding;
 
-static void stage_band(const void* context, i64 index) {
-  const Slab* slab = context;
-  const LinearArgs* p = &slab->arguments->product;
-  Band* band = &slab->bands[index];
-  for (i64 token = 0; token < band->tokens; token++) {
-    float* staged = (float*)element(&slab->arguments->staged, 0, band->staged_row + token, 0);
-    expand_row(staged, &p->x, 0, band->first_token + token, 0, p->k);
-    band->few = band->few && suits_gemv(staged, p->k);
+// This task packs the rows of one M tile.
+static void pack_task(const void* context, i64 index) {
+  const Pass* pass = context;
+  const LinearArgs* args = &pass->arguments->linear;
+  MTile* m_tile = &pass->m_tiles[index];
+  for (i64 row = 0; row < m_tile->m; row++) {
+    float* packed = (float*)element(&pass->arguments->packed, 0, m_tile->packed_row + row, 0);
+    pack_row(packed, &args->x, 0, m_tile->first_m + row, 0, args->k);
+    m_tile->use_gemv = m_tile->use_gemv && suits_gemv(packed, args->k);
   }
 }
 
-static void multiply_tile(const void* context, i64 index) {
-  const Slab* slab = context;
-  const LinearArgs* p = &slab->arguments->product;
-  const Strided* staged = &slab->arguments->staged;
-  const i64 row_tiles = ceil_div(p->n, TILE_ROWS), first_row = index % row_tiles * TILE_ROWS;
-  const Band* band = &slab->bands[index / row_tiles];
-  const Tile tile = {band->group, band->first_token, band->tokens, first_row, MIN(p->n - first_row, TILE_ROWS)};
-  compute_tile(p, tile, (const float*)element(staged, 0, band->staged_row, 0), staged->row / 4, band->few);
+// This task computes one tile. `index` counts [M tile, N tile].
+static void tile_task(const void* context, i64 index) {
+  const Pass* pass = context;
+  const LinearArgs* args = &pass->arguments->linear;
+  const Strided* packed = &pass->arguments->packed;
+  const i64 n_tiles = ceil_div(args->n, BLOCK_N);
+  const i64 first_n = index % n_tiles * BLOCK_N;
+  const MTile* m_tile = &pass->m_tiles[index / n_tiles];
+  const Tile tile = {
+      .batch = m_tile->group,
+      .first_m = m_tile->first_m,
+      .m = m_tile->m,
+      .first_n = first_n,
+      .n = MIN(args->n - first_n, BLOCK_N),
+  };
+  compute_tile(args, tile, (const float*)element(packed, 0, m_tile->packed_row, 0), packed->row / 4, m_tile->use_gemv);
 }
 
-// Leaves it empty.
-static void multiply_slab(Slab* slab, Threads threads) {
-  const LinearArgs* p = &slab->arguments->product;
-  const Threads stagers = {threads.parallel_for, staging_threads(slab->tokens * p->k, threads.count)};
-  run_tasks(stagers, stage_band, slab, slab->band_count);
-  run_tasks(threads, multiply_tile, slab, slab->band_count * ceil_div(p->n, TILE_ROWS));
-  slab->band_count = slab->tokens = 0;
+// Packs and computes the M tiles that the pass has collected, and leaves it empty.
+static void flush_pass(Pass* pass, Threads threads) {
+  const LinearArgs* args = &pass->arguments->linear;
+  const Threads packers = {threads.parallel_for, packing_threads(pass->m * args->k, threads.count)};
+  run_tasks(packers, pack_task, pass, pass->m_tile_count);
+  run_tasks(threads, tile_task, pass, pass->m_tile_count * ceil_div(args->n, BLOCK_N));
+  pass->m = 0;
+  pass->m_tile_count = 0;
 }
 
-static void add_group(Slab* slab, Threads threads, i64 group, i64 start, i64 size) {
-  const i64 room = slab->arguments->slab_tokens, bands = ceil_div(size, MIN(room, TILE_TOKENS));
-  for (i64 band = 0; band < bands; band++) {
-    // Dealt evenly, as each tile pays for decoding.
-    const i64 first = size * band / bands, tokens = size * (band + 1) / bands - first;
-    if (slab->band_count == SLAB_BANDS || slab->tokens + tokens > room) multiply_slab(slab, threads);
-    slab->bands[slab->band_count++] = (Band){group, start + first, tokens, slab->tokens, tokens <= GEMV_TOKENS};
-    slab->tokens += tokens;
+// Adds the M tiles of a group of `size` rows to the pass, which is flushed whenever the next one would not fit.
+static void add_group(Pass* pass, Threads threads, i64 group, i64 start, i64 size) {
+  const i64 capacity = pass->arguments->pack_m;
+  const i64 m_tiles = ceil_div(size, MIN(capacity, BLOCK_M));
+  for (i64 i = 0; i < m_tiles; i++) {
+    // The M tiles share the rows evenly, because a tile pays for decoding its weights however few rows it has.
+    const i64 first = size * i / m_tiles;
+    const i64 m = size * (i + 1) / m_tiles - first;
+    if (pass->m_tile_count == MAX_PASS_M_TILES || pass->m + m > capacity) flush_pass(pass, threads);
+    pass->m_tiles[pass->m_tile_count++] = (MTile){
+        .group = group,
+        .first_m = start + first,
+        .m = m,
+        .packed_row = pass->m,
+        .use_gemv = m <= GEMV_MAX_M,
+    };
+    pass->m += m;
   }
 }
 
-static void clear_token(const void* context, i64 index) {
-  const Ungrouped* rest = context;
-  const LinearArgs* p = rest->product;
-  for (i64 row = 0; row < p->n; row += LANES) {
-    u8* out = element(&p->out, 0, rest->first_token + index, row);
-    store_floats(out, p->out.column, p->out_kind, p->n - row, (Floats){0});
+// This task writes zeros to one row past the last offset.
+static void zero_task(const void* context, i64 index) {
+  const Padding* padding = context;
+  const LinearArgs* args = padding->linear;
+  for (i64 n = 0; n < args->n; n += LANES) {
+    u8* out = element(&args->out, 0, padding->first_m + index, n);
+    store_floats(out, args->out.column, args->out_kind, args->n - n, (Floats){0});
   }
 }
 
 void fp4kit_grouped(const Arguments* arguments, ParallelFor parallel_for, i64 thread_count) {
-  const LinearArgs* p = &arguments->product;
+  const LinearArgs* args = &arguments->linear;
   const Threads threads = {parallel_for, thread_count};
-  Band bands[SLAB_BANDS];
-  Slab slab = {arguments, bands, 0, 0};
+  MTile m_tiles[MAX_PASS_M_TILES];
+  Pass pass = {.arguments = arguments, .m_tiles = m_tiles, .m_tile_count = 0, .m = 0};
   i64 start = 0;
-  for (i64 group = 0; group < p->batches; group++) {
-    // The caller has checked the offsets, but another thread could have changed them since.
-    const i64 end = LOAD(int32_t, element(&arguments->offsets, 0, 0, group)), size = MIN(end, p->m) - start;
+  for (i64 group = 0; group < args->batches; group++) {
+    // The caller has checked the offsets. They are clamped anyway, since another thread could have changed them.
+    const i64 end = LOAD(int32_t, element(&arguments->offsets, 0, 0, group));
+    const i64 size = MIN(end, args->m) - start;
     if (size <= 0) continue;
-    if (size < arguments->panel_tokens) add_group(&slab, threads, group, start, size);
+    if (size < arguments->panel_min_m) add_group(&pass, threads, group, start, size);
     start += size;
   }
-  multiply_slab(&slab, threads);
-  run_tasks(threads, clear_token, &(Ungrouped){p, start}, p->m - start);
+  flush_pass(&pass, threads);
+  run_tasks(threads, zero_task, &(Padding){args, start}, args->m - start);
 }

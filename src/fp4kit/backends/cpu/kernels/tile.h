@@ -1,34 +1,45 @@
-// One tile of a product's result, from tokens that are staged as float32 in step order.
+// Computes one tile of the output from packed activations, with one of the micro-kernels in gemv.h and gemm.h.
+//
+//   for each projection
+//     for each chunk of BLOCK_K columns          the tile's part of x then stays in the cache
+//       for each few rows of weights             GEMV_NR or GEMM_NR of them
+//         fetch their chunks, and run the micro-kernel
+//     sum the lanes of each accumulator
+//   run the epilogue
 #pragma once
+#include "epilogue.h"
 #include "gemm.h"
 #include "gemv.h"
 
-// Every row meets one piece of the tokens before the next is read, so that it stays in the cache.
-APART void sum_tile(const Operand* w, Tile tile, i64 k, const float* x, i64 pitch, bool few, Floats* totals) {
-  const int group = few ? GEMV_ROWS : GEMM_ROWS;
-  _Static_assert(GEMM_ROWS >= GEMV_ROWS, "one array serves both");
-  Piece pieces[GEMM_ROWS];
-  memset(totals, 0, tile.tokens * TILE_ROWS * sizeof(Floats));
-  for (i64 done = 0; done < k; done += PIECE) {
-    const int columns = MIN(k - done, PIECE);
-    for (int row = 0; row < tile.rows; row += group) {
-      for (int r = 0; r < group; r++) {
-        fetch_piece(&pieces[r], w, tile.batch, tile.first_row + MIN(row + r, tile.rows - 1), done, columns);
+// Fills acc[BLOCK_M][BLOCK_N] with one projection's accumulators. Each is a vector whose lanes are yet to be summed.
+NOINLINE void accumulate_tile(const Operand* w, Tile tile, i64 k, const float* x, i64 pitch, bool use_gemv,
+                              Floats* acc) {
+  const int nr = use_gemv ? GEMV_NR : GEMM_NR;
+  _Static_assert(GEMM_NR >= GEMV_NR, "one array of chunks serves both micro-kernels");
+  Fp4Chunk chunks[GEMM_NR];
+  memset(acc, 0, tile.m * BLOCK_N * sizeof(Floats));
+  for (i64 first_k = 0; first_k < k; first_k += BLOCK_K) {
+    const int columns = MIN(k - first_k, BLOCK_K);
+    for (int n = 0; n < tile.n; n += nr) {
+      // Past the tile's end, the last row is repeated. Those results are never stored.
+      for (int r = 0; r < nr; r++) {
+        fetch_chunk(&chunks[r], w, tile.batch, tile.first_n + MIN(n + r, tile.n - 1), first_k, columns);
       }
-      (few ? gemv : gemm)(w, pieces, columns, x + done, tile.tokens, pitch, totals + row);
+      (use_gemv ? gemv : gemm)(w, chunks, columns, x + first_k, tile.m, pitch, acc + n);
     }
   }
 }
 
-// `x` is the tile's first staged token, and `few` chooses gemv.
-INLINE void compute_tile(const LinearArgs* p, Tile tile, const float* x, i64 pitch, bool few) {
-  Floats totals[TILE_TOKENS * TILE_ROWS], sums[2][TILE_TOKENS * TILE_ROWS / LANES];
-  for (int i = 0; i < projection_count(p); i++) {
-    sum_tile(&p->projections[i].weights, tile, p->k, x, pitch, few, totals);
-    for (int j = 0; j < tile.tokens * TILE_ROWS / LANES; j++) sums[i][j] = sum_each(totals + j * LANES);
+// `x` points to the tile's first row of packed activations, whose rows are `pitch` floats apart.
+INLINE void compute_tile(const LinearArgs* args, Tile tile, const float* x, i64 pitch, bool use_gemv) {
+  Floats acc[BLOCK_M * BLOCK_N];
+  Floats sums[2][BLOCK_M * BLOCK_N / LANES];
+  for (int i = 0; i < projection_count(args); i++) {
+    accumulate_tile(&args->projections[i].weights, tile, args->k, x, pitch, use_gemv, acc);
+    for (int j = 0; j < tile.m * BLOCK_N / LANES; j++) sums[i][j] = horizontal_sums(acc + j * LANES);
   }
-  finish_tile(p, tile, (const float* const[]){(float*)sums[0], (float*)sums[1]}, TILE_ROWS);
+  epilogue(args, tile, (const float* const[]){(float*)sums[0], (float*)sums[1]}, BLOCK_N);
 }
 
-// Waking the threads takes longer than staging a few tokens.
-INLINE i64 staging_threads(i64 elements, i64 thread_count) { return elements < 1 << 15 ? 1 : thread_count; }
+// Returns how many threads should pack so many elements. Waking the threads takes longer than packing a few rows.
+INLINE i64 packing_threads(i64 elements, i64 thread_count) { return elements < 1 << 15 ? 1 : thread_count; }
