@@ -43,7 +43,7 @@ EVERY_KERNEL = 2, 0, 35, 29, 1, PANEL_MIN_M, 7
 
 
 @pytest.fixture(autouse=True)
-def _small_panels(_cpu_code, monkeypatch):
+def _small_panels(cpu_setup, monkeypatch):
     """Makes panels small, so that every axis has several of them."""
     variant = dataclasses.replace(variants.chosen(), panel_min_m=PANEL_MIN_M)
     monkeypatch.setattr(variants, "chosen", lambda: variant)
