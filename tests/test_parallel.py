@@ -33,11 +33,13 @@ def run_ranks(script, *arguments):
     assert child.returncode == 0, child.stderr
 
 
+@pytest.mark.slow
 def test_gradients_and_hooks_are_those_of_one_process():
     pytest.importorskip("peft")
     run_ranks(rank_checks)
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_one_process(tmp_path):
     run_ranks(ranks, tmp_path)
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]

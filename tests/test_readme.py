@@ -62,6 +62,7 @@ def test_the_model_example_answers(smollm2, capsys):
     assert "Paris" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_commands_and_the_guide_answer(smollm2, capsys):
     # The guide repeats some of the README's commands, and its Python code loads the checkpoint that
     # they write. Each command therefore runs only once, and first.

@@ -70,6 +70,7 @@ def counts(monkeypatch):
     return counted
 
 
+@pytest.mark.slow(ci=1)
 @pytest.mark.parametrize("model", MODELS)
 def test_ten_times_the_growth_is_ten_times_the_work(model, counts, tmp_path):
     """Differences leave out the fixed costs, behind which a square could hide. The first run imports."""

@@ -168,6 +168,7 @@ def test_within_the_limits(case, outcomes):
     assert outcomes[case][1:] == (0, "")
 
 
+@pytest.mark.slow
 def test_sizes_that_no_tensor_has(tmp_path):
     """transformers would allocate and initialize each of these models before it names what is missing."""
     pytest.importorskip("transformers")

@@ -54,6 +54,7 @@ def write_large(folder, small):
     (folder / folders.INDEX).write_text(json.dumps({"weight_map": places}))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's account of a process")
 def test_peaks(tmp_path):
     small = folders.dense(tmp_path / "small", "qwen3_moe", num_experts=8, moe_intermediate_size=32)

@@ -33,6 +33,7 @@ assert "fp4kit" not in sys.modules
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("compressed_tensors"), reason="needs compressed-tensors")
 def test_transformers_reads_what_we_write(tmp_path):
     wanted = {}

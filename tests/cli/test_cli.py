@@ -231,6 +231,7 @@ cli.main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
 def test_an_interrupted_run_keeps_its_results(number, status, tmp_path):
     path = tmp_path / "results.json"

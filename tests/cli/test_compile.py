@@ -33,6 +33,7 @@ def kernels(monkeypatch, tmp_path):
     return chosen
 
 
+@pytest.mark.slow
 def test_nvidia_kernels_are_dumped_and_cached(kernels, tmp_path, monkeypatch):
     status, output = invoke("--arch", "sm_120", "--dump", tmp_path / "new" / "folder")
     assert (status, output) == (
@@ -46,12 +47,14 @@ def test_nvidia_kernels_are_dumped_and_cached(kernels, tmp_path, monkeypatch):
     assert compiler.image(kernels[0], GpuFacts.typical("sm_120")).startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 def test_amd_kernels_are_dumped(kernels, tmp_path):
     assert invoke("--arch", "gfx950", "--dump", tmp_path)[0] == 0
     (gemm,) = tmp_path.glob("triton-mfma_gemm-*.amdgcn")
     assert "v_mfma_scale" in gemm.read_text()
 
 
+@pytest.mark.slow
 def test_a_failure_is_named_and_the_others_go_on(kernels):
     kernels.append(compiler.Kernel.of("amax"))
     status, output = invoke("--arch", "sm_80")

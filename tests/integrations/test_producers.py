@@ -32,6 +32,7 @@ def test_logits_in_16_bits(name, dtype, device):
     assert (folders.logits(model, ids) - wanted).norm() < 4 * torch.finfo(dtype).eps * wanted.norm()
 
 
+@pytest.mark.slow(quick=18)
 @pytest.mark.parametrize("to", FORMATS)
 @pytest.mark.parametrize("name", LOADABLE)
 def test_converting_keeps_bytes_and_logits(name, to, tmp_path):

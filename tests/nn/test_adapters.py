@@ -77,6 +77,7 @@ def test_merging_into_fp4_raises():
         with_lora(load("ct_nvfp4", "cpu")).merge_and_unload()
 
 
+@pytest.mark.slow(ci=1)
 @pytest.mark.heavy
 @each("name", ["ct_mxfp4", "modelopt_nvfp4_moe"])
 def test_one_graph_serves_every_batch(device, name):

@@ -79,6 +79,7 @@ PLACES = [
 ]
 
 
+@pytest.mark.slow(quick=30)
 @each("before", [False, True])
 @each("model_type path", PLACES)
 @each("kind", [*FORWARD_HOOKS, *BACKWARD_HOOKS])

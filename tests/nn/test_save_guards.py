@@ -72,6 +72,7 @@ def test_the_parent_of_a_quantized_part_refuses(tmp_path):
     assert_refused(DefinedLater(model.block).save_pretrained, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_fresh_process_guards_the_parent_of_a_single_layer(tmp_path):
     code = (
         "import fp4kit, test_save_guards; model = test_save_guards.OnTheHub(); "
@@ -80,6 +81,7 @@ def test_a_fresh_process_guards_the_parent_of_a_single_layer(tmp_path):
     assert_refused_in_a_new_process(code, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_model_refuses_in_another_process(tmp_path):
     torch.save(fp4kit.quantize_model(transformer()), tmp_path / "model")
     code = "import torch; torch.load('model', weights_only=False).save_pretrained('saved')"
@@ -133,6 +135,7 @@ def test_peft_still_saves_an_adapter(make, target, tmp_path):
     assert_refused(model.get_base_model().save_pretrained, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_layer_that_was_made_by_hand_is_guarded_too(tmp_path):
     code = (
         "import fp4kit, test_save_guards; model = test_save_guards.OnTheHub(); "

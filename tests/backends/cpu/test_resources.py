@@ -45,6 +45,7 @@ def run(program, **environment):
     return [int(word) for word in child.stdout.split()]
 
 
+@pytest.mark.slow(ci=3)
 @each(
     "backend m n k",
     [
@@ -67,6 +68,7 @@ print(extra_kib(lambda: fp4kit.swiglu(x, w, w)))
     assert 1024 * kib < 64e6
 
 
+@pytest.mark.slow(ci=1)
 @each("m k", [(255, 2**17), (4096, 4096)])
 def test_a_grouped_gemm_needs_under_64_mb(m, k):
     program = f"""
@@ -78,6 +80,7 @@ print(extra_kib(lambda: fp4kit.grouped_linear(x, w, offsets)))
     assert 1024 * max(run(_EXTRA_KIB + program, FP4KIT_BACKEND="cpu")) < 64e6
 
 
+@pytest.mark.slow(ci=0)
 @each("backend", ["cpu", "reference"])
 def test_long_swizzled_rows_need_under_64_mb(backend):
     program = """
@@ -87,6 +90,7 @@ print(extra_kib(lambda: fp4kit.swiglu(x, w, w)))
     assert 1024 * max(run(_EXTRA_KIB + program, FP4KIT_BACKEND=backend)) < 64e6
 
 
+@pytest.mark.slow(ci=0)
 @each("backend", ["cpu", "reference"])
 def test_conversions_need_under_64_mb(backend):
     program = """
@@ -96,6 +100,7 @@ print(extra_kib(lambda: fp4kit.quantize(x)), extra_kib(lambda: fp4kit.dequantize
     assert 1024 * max(run(_EXTRA_KIB + program, FP4KIT_BACKEND=backend)) < 64e6
 
 
+@pytest.mark.slow
 def test_the_kernels_start_no_threads_of_their_own():
     program = """
 x, w = torch.ones(1, 4096), weights(1024, 4096)

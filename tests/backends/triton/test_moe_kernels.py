@@ -69,6 +69,7 @@ def crowded_routing(tile, device):
     return ids.to(device), random_floats(ids.shape, FP32, device)
 
 
+@pytest.mark.slow(quick=1, ci=4)
 @each_tile(tiles(partial(config.grouped_decoding_tiles, two_dots=False), *PORTABLE))
 def test_decoding_tiles(device, as_chip, force, architecture, tile):
     as_chip(architecture)
@@ -111,6 +112,7 @@ def native_operands(architecture, layout):
     }
 
 
+@pytest.mark.slow(quick=3)
 @each_tile(tiles(partial(config.grouped_native_tiles, gated=False), *NATIVE))
 @each("layout", ["plain", "swizzled"])
 def test_native_tiles(device, as_chip, force, architecture, tile, layout):
@@ -125,6 +127,7 @@ def test_native_tiles(device, as_chip, force, architecture, tile, layout):
     assert f"GROUPED=1, {flag}={layout == 'swizzled':d}" in launches
 
 
+@pytest.mark.slow(ci=3)
 @each_tile(tiles(partial(config.grouped_native_tiles, gated=True), *NATIVE))
 @each("layout", ["plain", "swizzled"])
 def test_gated_native_tiles(device, as_chip, monkeypatch, architecture, tile, layout):
@@ -165,6 +168,7 @@ def test_bad_offsets_make_every_output_nan(device, as_chip, architecture, format
     assert out.isnan().all()
 
 
+@pytest.mark.slow(quick=1)
 @each(
     "tokens top_k experts dtype", [(1, 1, 1, torch.int64), (90, 3, 7, torch.int32), (9, 2, 300, torch.int64)]
 )
@@ -177,6 +181,7 @@ def test_permute_is_a_stable_sort(device, as_chip, tokens, top_k, experts, dtype
     assert_sorted_by_expert(plan.run(problem), *problem)
 
 
+@pytest.mark.slow(quick=1)
 @each("n arrangement", [(516, "contiguous"), (7, "odd_row_stride"), (8, "transposed")])
 def test_unpermute(device, as_chip, n, arrangement):
     as_chip("gfx942")
@@ -190,6 +195,7 @@ def test_unpermute(device, as_chip, n, arrangement):
     assert out[3].isnan().all()
 
 
+@pytest.mark.slow(ci=3)
 @each(
     "architecture kernel",
     [

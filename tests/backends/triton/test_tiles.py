@@ -50,6 +50,7 @@ def check_linear(backend, x, weights, expected_tokens=None, **options):
     return " ".join(explanation.launches)
 
 
+@pytest.mark.slow(quick=6)
 @each_tile(tiles(partial(config.decoding_tiles, two_dots=False), *PORTABLE))
 @gated_or_split
 def test_decoding_tiles(device, as_chip, force, architecture, tile, gated, split_k):
@@ -61,6 +62,7 @@ def test_decoding_tiles(device, as_chip, force, architecture, tile, gated, split
     assert f"BLOCK_M={tile.block_m}, BLOCK_N={tile.block_n}" in check_linear("triton", x, weights)
 
 
+@pytest.mark.slow(quick=1, ci=6)
 @each_tile(tiles(config.panel_tiles, *PORTABLE))
 @each(
     "kind format gated layout",
@@ -88,6 +90,7 @@ def test_decoding_batched_fp4_activations_with_several_global_scales(device, as_
     check_linear("triton", x, [random_fp4(format, (2, 16, 64), device)])
 
 
+@pytest.mark.slow(quick=1)
 @each("dtype arrangement", [(FP16, "contiguous"), (FP32, "contiguous"), (BF16, "transposed")])
 def test_decoding_over_several_promotions(device, as_chip, format, dtype, arrangement):
     as_chip("gfx942")
@@ -96,6 +99,7 @@ def test_decoding_over_several_promotions(device, as_chip, format, dtype, arrang
     check_linear("triton", random_floats((2, 3, k), dtype, device), [w])
 
 
+@pytest.mark.slow(quick=4, ci=18)
 @each_tile(tiles(config.native_tiles, "sm_100", "sm_120"))
 @each("layout", ["plain", "cublas"])
 @gated_or_split
@@ -136,6 +140,7 @@ def test_one_negative_scale_is_found_and_its_outputs_computed_again(device, as_c
     check_linear("triton-fp4", x, weights)
 
 
+@pytest.mark.slow(quick=4)
 @each_tile(tiles(config.native_tiles, "gfx950"))
 @each("layout", ["plain", "aiter"])
 @gated_or_split
@@ -158,6 +163,7 @@ def test_mfma_quantizes_small_m_itself(device, as_chip, m, k):
     assert check_linear("triton-fp4", x, [w], quantized, activations="mxfp4").startswith("mfma_gemm")
 
 
+@pytest.mark.slow(quick=2)
 @each("layout", SCALE_LAYOUTS)
 def test_conversions(device, as_chip, format, layout):
     as_chip("gfx950")
