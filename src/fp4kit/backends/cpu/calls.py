@@ -56,7 +56,8 @@ class Call:
         for index, tensor in enumerate(tensors):
             if tensor is not None:
                 words[pointer_words[index]] = tensor.data_ptr() or abi.refuse_null(tensor)
-        for name in integers:
-            words[self._integer_words[name]] = integers[name]
+        if integers:
+            for name, value in integers.items():
+                words[self._integer_words[name]] = value
         threads = min(torch.get_num_threads(), self._max_threads)
         self._function(words.buffer_info()[0], self._parallel_for, threads)

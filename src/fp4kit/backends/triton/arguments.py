@@ -274,7 +274,7 @@ def geometry(args: abi.LinearArgs) -> Geometry:
 
 
 def operand_layout(x: abi.Operand) -> OperandLayout:
-    """A swizzle only reorders bytes within a band of whole rows, so the strides between bands stay plain."""
+    """A swizzle reorders bytes only within a tile of rows, so the stride between such tiles stays plain."""
     data = _plain(x.values)
     if x.code_layout == abi.Layout.AITER:
         data = _with(data, row=16, columns_16=256)

@@ -7,6 +7,7 @@
 //     sum the lanes of each accumulator
 //   run the epilogue
 #pragma once
+#include "decode.h"
 #include "epilogue.h"
 #include "gemm.h"
 #include "gemv.h"
