@@ -16,20 +16,22 @@ from fp4kit.backends.cuda.jit import compiler
 from fp4kit.bench.precompile import kernels_of
 from fp4kit.runtime.device import gpu_facts
 
-Comparison = list[tuple[float, float]]  # of one shape: each config's predicted and measured microseconds
+# For one shape, this lists the predicted and the measured microseconds of each config.
+Comparison = list[tuple[float, float]]
 
 
 def compile_all(explanations: Iterable[Explanation], device: torch.device) -> None:
-    """Side by side, into the disk cache where the timed calls find them."""
+    """Compiles the kernels in parallel, into the disk cache where the timed calls find them."""
     kernels = set().union(*map(kernels_of, explanations))
     with ThreadPoolExecutor() as pool:
         list(pool.map(partial(compiler.image, gpu=gpu_facts(device)), kernels))
 
 
 def graph_us(calls: Sequence[Callable[[], Any]], rough_us: float) -> float:
-    """The current stream must not be the default one."""
+    """Times one call within a CUDA graph. The current stream must not be the default one."""
     count = max(2, min(max(24, len(calls)), round(800 / rough_us)))
-    graph, pool = torch.cuda.CUDAGraph(), _pool_owner().pool()
+    graph = torch.cuda.CUDAGraph()
+    pool = _pool_owner().pool()
     calls[0]()
     graph.capture_begin(pool=pool)
     for call in itertools.islice(itertools.cycle(calls), count):
@@ -64,7 +66,8 @@ def fit(
         for comparison in compare():
             predicted, measured = np.array(comparison).T
             # Only the order within a shape matters, and mostly that of its quick configs.
-            weights, logs = (measured.min() / measured) ** 4, np.log(predicted / measured)
+            weights = (measured.min() / measured) ** 4
+            logs = np.log(predicted / measured)
             errors.append(weights * (logs - 0.7 * np.average(logs, weights=weights)))
         # A constant that the timings hardly tell apart from another stays near its old value.
         return np.concatenate([*errors, 0.1 * (values - start) / (start + 0.1)])
@@ -75,7 +78,8 @@ def fit(
 
 def losses(comparisons: Iterable[Comparison]) -> str:
     ratios = [min(comparison)[1] / min(us for _, us in comparison) for comparison in comparisons]
-    mean, worst = statistics.geometric_mean(ratios) - 1, max(ratios) - 1
+    mean = statistics.geometric_mean(ratios) - 1
+    worst = max(ratios) - 1
     return f"over {len(ratios)} shapes, the choice loses {mean:.1%} on average and {worst:.0%} at worst"
 
 

@@ -3,7 +3,7 @@
     python examples/smollm2_layers.py --save layers.safetensors
     python tools/fp8_accuracy.py layers.safetensors
 
-The last column counts the products that took that route, which only Hopper has.
+The last column counts the matmuls that took that route, which only Hopper has.
 """
 
 import itertools
@@ -20,17 +20,17 @@ from fp4kit.core.problems import Epilogue, Linear, Projection
 from fp4kit.reference.bounds import expect
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-# On Hopper, large enough that the cost model prefers FP8.
-TOKENS, ROWS = (4096, 4096) if DEVICE.type == "cuda" else (256, 256)
+# On Hopper, these sizes are large enough that the cost model prefers FP8.
+M, N = (4096, 4096) if DEVICE.type == "cuda" else (256, 256)
 DTYPES = torch.bfloat16, torch.float16
 
-Operands = tuple[torch.Tensor, torch.Tensor]  # tokens and weights
+Operands = tuple[torch.Tensor, torch.Tensor]  # activations and weights
 
 
 def gaussian() -> Iterator[Operands]:
     torch.manual_seed(0)
     for k in 256, 1024, 4096, 16384:
-        yield torch.randn(TOKENS, k, device=DEVICE), torch.randn(ROWS, k, device=DEVICE)
+        yield torch.randn(M, k, device=DEVICE), torch.randn(N, k, device=DEVICE)
 
 
 def recorded(file: Path) -> Iterator[Operands]:
@@ -41,7 +41,7 @@ def recorded(file: Path) -> Iterator[Operands]:
 
 
 def lopsided() -> Iterator[Operands]:
-    """A product of 1, then thousands of equal small ones, of every size round the last bit that is kept."""
+    """Yields dot products that start with 1, and add thousands of terms near the last bit that is kept."""
     sizes = itertools.product((1.0, 1.5), range(5, 11))
     rows = torch.tensor([mantissa * 2.0**-depth for mantissa, depth in sizes])[:, None].repeat(1, 4096)
     rows[:, :32] = 0  # beside the large value, a small one would be quantized away
@@ -56,8 +56,8 @@ def repeated(rows: torch.Tensor, count: int) -> FP4Tensor:
 
 def report(name: str, data: Iterable[Operands]) -> None:
     shares, in_fp8 = [], []
-    for tokens, weights in data:
-        x, w = repeated(tokens, TOKENS), repeated(weights, ROWS)
+    for activations, weights in data:
+        x, w = repeated(activations, M), repeated(weights, N)
         for dtype in DTYPES:
             expected = expect(Linear(x, Projection(w), epilogue=Epilogue(dtype)))
             shares.append(expected.worst_share(linear(x, w, out_dtype=dtype, allow_fp8=True)))

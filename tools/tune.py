@@ -20,7 +20,7 @@ import typer
 
 import fp4kit
 from fp4kit.backends.cuda.heuristics import costs, gemv_config
-from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Shape, TokenSource
+from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Shape, XSource
 from fp4kit.backends.cuda.heuristics.gemm_config import GemmConfig
 from fp4kit.backends.cuda.heuristics.gemv_config import GemvConfig
 from fp4kit.backends.cuda.jit import driver
@@ -35,38 +35,40 @@ LAYERS = (
     *((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (1024, 4096), (2112, 7168)),
     *((7168, 2048), (18944, 3584), (5120, 5120), (8192, 8192), (24576, 1536), (3072, 512), (5120, 25600)),
 )
-# Formats, token sources, token counts, and every how many of the layers.
+# Each sweep is a format, a source of x, the values of M, and the stride with which it samples the layers.
 SWEEPS = (
-    ("nvfp4", TokenSource.COPY_BFLOAT16, (1, 6, 9, 16, 27, 40, 64, 75, 100, 130, 200, 256, 777), 1),
-    ("nvfp4", TokenSource.COPY_BFLOAT16, (400, 2049, 4096), 3),
-    ("mxfp4", TokenSource.COPY_BFLOAT16, (1, 12, 50, 128, 160), 2),
-    ("mxfp4", TokenSource.COPY_FLOAT16, (1, 16, 64), 3),
-    ("mxfp4", TokenSource.QUANTIZE_MXFP4, (1, 8, 16, 32), 2),
-    ("mxfp4", TokenSource.EXPAND_FP4, (4, 256, 512, 4096), 3),
+    ("nvfp4", XSource.COPY_BFLOAT16, (1, 6, 9, 16, 27, 40, 64, 75, 100, 130, 200, 256, 777), 1),
+    ("nvfp4", XSource.COPY_BFLOAT16, (400, 2049, 4096), 3),
+    ("mxfp4", XSource.COPY_BFLOAT16, (1, 12, 50, 128, 160), 2),
+    ("mxfp4", XSource.COPY_FLOAT16, (1, 16, 64), 3),
+    ("mxfp4", XSource.QUANTIZE_MXFP4, (1, 8, 16, 32), 2),
+    ("mxfp4", XSource.EXPAND_FP4, (4, 256, 512, 4096), 3),
 )
-WORTH_TIMING = {GemvConfig: 1.7, GemmConfig: 1.22}  # times the best prediction
+# A config is timed if it is predicted to take at most so many times as long as the best one.
+WORTH_TIMING = {GemvConfig: 1.7, GemmConfig: 1.22}
 
 
 @app.command()
 def measure(timings: Path) -> None:
     """Time every promising config of each swept shape."""
     torch.cuda.set_stream(torch.cuda.Stream())
-    gpu, records = driver.capacity(torch.device("cuda", 0)), []
+    gpu = driver.capacity(torch.device("cuda", 0))
+    records = []
     for format, source, counts, stride in SWEEPS:
         for n, k in LAYERS[::stride]:
             w = fp4kit.quantize(torch.randn(n, k, dtype=torch.bfloat16, device="cuda"), format)
             copies = min(math.ceil(COLD_BYTES / (0.55 * n * k)), 48)
             weights = [fp4kit.FP4Tensor(w.codes.clone(), w.scales.clone(), format) for _ in range(copies)]
-            taken = [m for m in counts if gpu.is_hopper or m <= gemv_config.GEMV_MOST_TOKENS]
+            taken = [m for m in counts if gpu.is_hopper or m <= gemv_config.GEMV_MAX_M]
             records += [_measure_shape(gpu, source, m, weights) for m in taken]
             timings.write_text(json.dumps({"gpu": dataclasses.asdict(gpu), "shapes": records}))
 
 
-def _measure_shape(gpu: Capacity, source: TokenSource, m: int, weights: list[fp4kit.FP4Tensor]) -> Any:
-    dtype = torch.float16 if source is TokenSource.COPY_FLOAT16 else torch.bfloat16
+def _measure_shape(gpu: Capacity, source: XSource, m: int, weights: list[fp4kit.FP4Tensor]) -> Any:
+    dtype = torch.float16 if source is XSource.COPY_FLOAT16 else torch.bfloat16
     floats = torch.randn(m, weights[0].shape[1], dtype=dtype, device="cuda")
-    x = fp4kit.quantize(floats, "mxfp4") if source is TokenSource.EXPAND_FP4 else floats
-    activations = "mxfp4" if source is TokenSource.QUANTIZE_MXFP4 else None
+    x = fp4kit.quantize(floats, "mxfp4") if source is XSource.EXPAND_FP4 else floats
+    activations = "mxfp4" if source is XSource.QUANTIZE_MXFP4 else None
     # The FP8 tile has costs to fit too, and is a candidate only if it is allowed.
     explain = partial(fp4kit.explain, x, weights[0], activations=activations, allow_fp8=True)
     calls = [partial(fp4kit.linear, x, w, activations=activations, allow_fp8=True) for w in weights]
@@ -117,7 +119,7 @@ def _timed_configs(saved: Any) -> Iterator[Timed]:
     gpu = fitting.saved_capacity(saved["gpu"])
     for record in saved["shapes"]:
         fields, times = record["shape"], record["us"]
-        enums = {"source": TokenSource(fields["source"]), "decodings": (*map(Decoding, fields["decodings"]),)}
+        enums = {"source": XSource(fields["source"]), "decodings": (*map(Decoding, fields["decodings"]),)}
         shape = Shape(**fields | enums)
         timed = (each for each in costs.candidates(shape, gpu) if repr(each) in times)
         yield shape, gpu, {each: times[repr(each)] for each in timed}

@@ -32,7 +32,7 @@ from fp4kit.core.problems import Epilogue, Linear, Projection
 
 app = typer.Typer(help=__doc__, add_completion=False)
 
-# The format, experts, hidden size and inner size.
+# Each layer is a format, a number of experts, a hidden size and an inner size.
 LAYERS = (
     ("mxfp4", 32, 2880, 2880),
     ("mxfp4", 64, 1984, 1088),
@@ -41,32 +41,36 @@ LAYERS = (
     ("nvfp4", 8, 4096, 14336),
     ("nvfp4", 256, 2048, 512),
 )
-MEAN_TOKENS = (0.5, 1, 3, 6, 12, 20, 30, 44, 64, 100, 150, 256, 500)  # of a group
-PLANNERS = {Decoding.IN_ORDER: grouped.plan_linear, Decoding.PERMUTED: grouped.plan_on_permuted_tokens}
+MEAN_GROUP_SIZES = (0.5, 1, 3, 6, 12, 20, 30, 44, 64, 100, 150, 256, 500)
+PLANNERS = {Decoding.IN_ORDER: grouped.plan_linear, Decoding.INTERLEAVED: grouped.plan_on_interleaved_x}
 
 
 @app.command()
 def measure(timings: Path) -> None:
-    """Time each plausible tile with each decoding, on both products of each layer."""
+    """Time each plausible tile with each decoding, on both matmuls of each layer."""
     torch.cuda.set_stream(torch.cuda.Stream())
-    device, records = torch.device("cuda", 0), []
+    device = torch.device("cuda", 0)
+    records = []
     for (format, experts, hidden, inner), gated in itertools.product(LAYERS, (True, False)):
-        rows, k = (inner, hidden) if gated else (hidden, inner)
-        stacks = [Operands(device).quantized(format, experts, rows, k)]
+        n, k = (inner, hidden) if gated else (hidden, inner)
+        stacks = [Operands(device).quantized(format, experts, n, k)]
         stacks += [clone(stacks[0]) for _ in range(gated)]
-        # So many that the active experts leave L2, even if only a third are.
+        # With so many copies, weights leave L2 between calls even if only a third of the experts are read.
         count = math.ceil(3 * COLD_BYTES / (len(stacks) * stacks[0].codes.numel()))
         copies = [[*map(clone, stacks)] for _ in range(count)]
-        records += [_measure_shape(round(mean * experts), copies) for mean in MEAN_TOKENS]
+        records += [_measure_shape(round(mean * experts), copies) for mean in MEAN_GROUP_SIZES]
         timings.write_text(
             json.dumps({"gpu": dataclasses.asdict(driver.capacity(device)), "shapes": records})
         )
 
 
-def _measure_shape(tokens: int, copies: list[list[Any]]) -> Any:
-    (experts, rows, k), device, gated = copies[0][0].shape, copies[0][0].device, len(copies[0]) > 1
-    sizes = torch.randint(experts, (tokens,), device=device).bincount(minlength=experts)
-    x, offsets = torch.randn(tokens, k, dtype=torch.bfloat16, device=device), sizes.cumsum(0).int()
+def _measure_shape(m: int, copies: list[list[Any]]) -> Any:
+    experts, n, k = copies[0][0].shape
+    device = copies[0][0].device
+    gated = len(copies[0]) > 1
+    sizes = torch.randint(experts, (m,), device=device).bincount(minlength=experts)
+    x = torch.randn(m, k, dtype=torch.bfloat16, device=device)
+    offsets = sizes.cumsum(0).int()
     dtype = None if gated else torch.float32
     problems = [Linear(x, *map(Projection, own), epilogue=Epilogue(dtype), offsets=offsets) for own in copies]
 
@@ -74,17 +78,17 @@ def _measure_shape(tokens: int, copies: list[list[Any]]) -> Any:
         with mock.patch.multiple(grouped_config, choose=lambda *_: tile, choose_decoding=lambda *_: decoding):
             return PLANNERS[decoding](problems[0])
 
-    mean = tokens / experts
-    tiles = [tile for tile in grouped_config.TILES if min(mean / 2, 128) <= tile.tokens <= 4 * mean + 64]
+    mean = m / experts
+    tiles = [tile for tile in grouped_config.TILES if min(mean / 2, 128) <= tile.block_m <= 4 * mean + 64]
     choices = itertools.product((tile for tile in tiles if tile.is_accurate(k, not gated)), PLANNERS)
     plans = {repr(choice): plan(*choice) for choice in choices}
     fitting.compile_all([each.explanation for each in plans.values()], device)
-    rough_us = experts * rows * k * (1 + gated) * min(mean, max(1, mean / 50)) / 5e6
+    rough_us = experts * n * k * (1 + gated) * min(mean, max(1, mean / 50)) / 5e6
     times = {
         name: fitting.graph_us([partial(each.run, problem) for problem in problems], rough_us)
         for name, each in plans.items()
     }
-    return {"shape": (experts, tokens, rows, k, 1 + gated), "sizes": sizes.tolist(), "us": times}
+    return {"shape": (experts, m, n, k, 1 + gated), "sizes": sizes.tolist(), "us": times}
 
 
 @app.command()
@@ -108,9 +112,7 @@ def _compare(saved: Any, knowing_sizes: bool) -> Iterator[fitting.Comparison]:
     gpu = fitting.saved_capacity(saved["gpu"])
     for record in saved["shapes"]:
         shape, times = Shape(*record["shape"]), record["us"]
-        real = Counter(
-            Group(size, shape.rows * shape.projections, shape.k) for size in record["sizes"] if size
-        )
+        real = Counter(Group(size, shape.n * shape.projections, shape.k) for size in record["sizes"] if size)
         outcomes = [real] if knowing_sizes else grouped_config.likely_outcomes(shape)
         timed = (each for each in itertools.product(grouped_config.TILES, PLANNERS) if repr(each) in times)
         yield [(grouped_config.mean_us(outcomes, *each, gpu), times[repr(each)]) for each in timed]

@@ -93,7 +93,7 @@ def test_cuda_kernel(gpu, kernel):
         assert f"Used {parameters['REGISTERS']} registers" in compiled.report
     if kernel.name == "gemv":
         assert b"mma.sync" in compiled.ptx
-        operands = parameters["SOURCE"], parameters["FORMAT"]
+        operands = parameters["X_SOURCE"], parameters["FORMAT"]
         in_float16 = "COPY_FLOAT16" in operands or operands == ("EXPAND_FP4", "NVFP4")
         assert (b"cvt.rn.f16x2.e2m1x2" in compiled.ptx) == (in_float16 and gpu.capability >= 100)
     if kernel.name == "quantize":

@@ -95,5 +95,5 @@ def test_every_triton_kernel(device, as_chip, monkeypatch, architecture):
 def test_gemv_without_clusters(device, as_chip):
     as_chip("sm_80")
     x, w = random_floats((13, 8224), BF16, "cpu"), random_fp4("nvfp4", (20, 8224), "cpu")
-    assert "gemv_sum" in explain(x.to(device), w.to(device)).launches[-1]
+    assert "gemv_reduce" in explain(x.to(device), w.to(device)).launches[-1]
     assert_linear_contract(linear(x.to(device), w.to(device)).cpu(), x, w)

@@ -18,8 +18,10 @@ def gemm_tile(request):
     return request.param
 
 
-@pytest.fixture(params=[tile for tile in gemm_config.GEMM_TILES if tile.pairs and not tile.fp8], ids=str)
-def paired_tile(request):
+@pytest.fixture(
+    params=[tile for tile in gemm_config.GEMM_TILES if tile.may_multicast and not tile.fp8], ids=str
+)
+def multicast_tile(request):
     return request.param
 
 
@@ -27,66 +29,66 @@ class Force:
     def __init__(self, monkeypatch):
         self._monkeypatch = monkeypatch
 
-    def gemv(self, split=1, most_tokens=16, *, streams=False):
-        """It `streams` the tokens if it can. Products that it cannot take go to the first candidate."""
+    def gemv(self, split_k=1, block_m=16, *, streams=False):
+        """With `streams`, x is streamed if it can be. What gemv cannot take gets the first candidate."""
 
         def choose(shape, gpu):
-            groups = ceil_div(shape.tokens, most_tokens)
-            gemv = gemv_config.configure_gemv(shape, gpu, groups, split, streams and shape.streamable_tokens)
+            m_blocks = ceil_div(shape.m, block_m)
+            gemv = gemv_config.configure_gemv(shape, gpu, m_blocks, split_k, streams and shape.can_stream_x)
             return gemv or next(costs.candidates(shape, gpu))
 
         self._install(choose)
 
-    def gemm(self, tile, cluster=1, *, permuted=False, sharing=None, paired=False):
-        """`sharing` is how many blocks share the first two tiles, or about as many for each tile."""
+    def gemm(self, tile, split_k=1, *, interleaved=False, stream_k=None, multicast=False):
+        """`stream_k` is how many workers share the first two tiles, or about how many share each tile."""
 
         def choose(shape, gpu):
-            in_order = Decoding.IN_ORDER in shape.decodings and not permuted
-            decoding = Decoding.FOLDED if tile.fp8 else Decoding.IN_ORDER if in_order else Decoding.PERMUTED
+            in_order = Decoding.IN_ORDER in shape.decodings and not interleaved
+            decoding = (
+                Decoding.TO_FP8 if tile.fp8 else Decoding.IN_ORDER if in_order else Decoding.INTERLEAVED
+            )
             assert decoding in shape.decodings
-            tiling = Tiling.of(shape, tile, paired=paired and shape.plain_output)
-            if cluster > 1:
-                return gemm_config.in_clusters(tiling, decoding, cluster)
-            if sharing is None:
-                return gemm_config.whole_tiles(shape, gpu, tiling, decoding)
+            tiling = Tiling.of(shape, tile, multicast=multicast and shape.plain_output)
+            if split_k > 1:
+                return gemm_config.with_split_k(tiling, decoding, split_k)
+            if stream_k is None:
+                return gemm_config.data_parallel(shape, gpu, tiling, decoding)
             tiles = tiling.count
-            if tile.k_groups > 1:
-                return GemmConfig(tiling, decoding, tiles * sharing, tiles, tiles * sharing)
-            if shape.plain_output and tiles > sharing + 2:
-                return GemmConfig(tiling, decoding, sharing + 1, 2, sharing)
-            return GemmConfig(tiling, decoding, tiles + sharing, tiles, tiles + sharing)
+            if tile.k_slices > 1:
+                return GemmConfig(tiling, decoding, tiles * stream_k, tiles, tiles * stream_k)
+            if shape.plain_output and tiles > stream_k + 2:
+                return GemmConfig(tiling, decoding, stream_k + 1, 2, stream_k)
+            return GemmConfig(tiling, decoding, tiles + stream_k, tiles, tiles + stream_k)
 
         self._install(choose)
 
     def route(self, name):
-        """Each way in which sums reach an output."""
-        short, tall = (
-            gemm_config.GEMM_TILES[0],
-            next(tile for tile in gemm_config.GEMM_TILES if tile.lines == 128),
-        )
-        pairing = next(tile for tile in gemm_config.GEMM_TILES if tile.pairs)
+        """Forces one of the ways in which accumulators reach an output, and returns its kernel's name."""
+        sliced = gemm_config.GEMM_TILES[0]
+        unsliced = next(tile for tile in gemm_config.GEMM_TILES if tile.block_n == 128)
+        large = next(tile for tile in gemm_config.GEMM_TILES if tile.may_multicast)
         {
             "gemv": lambda: self.gemv(),
-            "gemv-split": lambda: self.gemv(split=2, most_tokens=4),
-            "gemv-stream": lambda: self.gemv(streams=True),
-            "gemm": lambda: self.gemm(tall),
-            "gemm-cluster": lambda: self.gemm(short, 2, permuted=True),
-            "gemm-sum": lambda: self.gemm(short, sharing=2),
-            "gemm-paired": lambda: self.gemm(pairing, paired=True),
+            "gemv-split-k": lambda: self.gemv(split_k=2, block_m=4),
+            "gemv-streamed-x": lambda: self.gemv(streams=True),
+            "gemm": lambda: self.gemm(unsliced),
+            "gemm-split-k": lambda: self.gemm(sliced, 2, interleaved=True),
+            "gemm-stream-k": lambda: self.gemm(sliced, stream_k=2),
+            "gemm-multicast": lambda: self.gemm(large, multicast=True),
         }[name]()
         return name[:4]
 
-    def grouped_tile(self, tile, *, permuted=False):
+    def grouped_tile(self, tile, *, interleaved=False):
         def choose_decoding(shape, *_):
-            in_order = Decoding.IN_ORDER in shape.decodings and not permuted
-            return Decoding.IN_ORDER if in_order else Decoding.PERMUTED
+            in_order = Decoding.IN_ORDER in shape.decodings and not interleaved
+            return Decoding.IN_ORDER if in_order else Decoding.INTERLEAVED
 
         self._replace(grouped_config, "choose_decoding", choose_decoding)
         self._replace(grouped_config, "choose", lambda *_: tile)
 
-    def slot_gemv(self, wanted, split=1):
+    def slot_gemv(self, wanted, split_k=1):
         def choose(shape, gpu):
-            return gemv_config.configure_gemv(shape, gpu, 1, split, False)
+            return gemv_config.configure_gemv(shape, gpu, 1, split_k, False)
 
         self._replace(grouped_config, "suits_slot_gemv", lambda *_: wanted)
         self._replace(grouped_config, "choose_for_slots", choose)
@@ -112,8 +114,16 @@ def force(monkeypatch):
 
 
 @pytest.fixture(
-    params=["gemv", "gemv-split", "gemv-stream", "gemm", "gemm-cluster", "gemm-sum", "gemm-paired"]
+    params=[
+        "gemv",
+        "gemv-split-k",
+        "gemv-streamed-x",
+        "gemm",
+        "gemm-split-k",
+        "gemm-stream-k",
+        "gemm-multicast",
+    ]
 )
 def route(request, force):
-    """Forces each in turn, and is its kernel's name. K must exceed 256."""
+    """Forces each route in turn, and gives its kernel's name. K must exceed 256."""
     return force.route(request.param)

@@ -54,27 +54,25 @@ def check(kernel, x, w, activations=None, out_dtype=BF16, on_gpu=None, saying=""
     assert_swiglu_contract(result.cpu(), tokens, w, w, None, bias)
 
 
-@each("schedule out_dtype", [({}, BF16), ({}, FP32), ({"cluster": 3}, BF16), ({"sharing": 2}, BF16)])
+@each("schedule out_dtype", [({}, BF16), ({}, FP32), ({"split_k": 3}, BF16), ({"stream_k": 2}, BF16)])
 def test_gemm_tiles(force, gemm_tile, format, schedule, out_dtype):
-    force.gemm(gemm_tile, **schedule, permuted=format == "mxfp4")
-    x = random_floats((2, gemm_tile.tokens + 3, 576), BF16, "cpu")
-    check("gemm", x, weights(format, (2, gemm_tile.lines + 2, 576)), out_dtype=out_dtype)
+    force.gemm(gemm_tile, **schedule, interleaved=format == "mxfp4")
+    x = random_floats((2, gemm_tile.block_m + 3, 576), BF16, "cpu")
+    check("gemm", x, weights(format, (2, gemm_tile.block_n + 2, 576)), out_dtype=out_dtype)
 
 
-@each("sharing", [None, 2])
-def test_paired_gemm_tiles(force, paired_tile, sharing):
-    force.gemm(paired_tile, sharing=sharing, paired=True)
-    x = random_floats((2, paired_tile.tokens + 3, 576), BF16, "cpu")
-    check("gemm", x, weights("nvfp4", (2, 2 * paired_tile.lines + 2, 576)), saying="clusters of 2")
+@each("stream_k", [None, 2])
+def test_multicast_gemm_tiles(force, multicast_tile, stream_k):
+    force.gemm(multicast_tile, stream_k=stream_k, multicast=True)
+    x = random_floats((2, multicast_tile.block_m + 3, 576), BF16, "cpu")
+    check("gemm", x, weights("nvfp4", (2, 2 * multicast_tile.block_n + 2, 576)), saying="clusters of 2")
 
 
 @each("m split", [(3, 1), (13, 2)])
 @each("n", [20, 4400])
-def test_streamed_tokens(force, format, m, split, n):
+def test_streamed_x(force, format, m, split, n):
     force.gemv(split, streams=True)
-    check(
-        "gemv", random_floats((m, 4384), FP16, "cpu"), weights(format, (n, 4384)), saying="STREAMS_TOKENS=1"
-    )
+    check("gemv", random_floats((m, 4384), FP16, "cpu"), weights(format, (n, 4384)), saying="STREAMS_X=1")
 
 
 @each("tile", [tile for tile in gemm_config.GEMM_TILES if tile.fp8])
@@ -82,13 +80,13 @@ def test_streamed_tokens(force, format, m, split, n):
 def test_fp8_tiles(force, tile, kind, activations):
     force.gemm(tile)
     floats, w = torch.randn(259, 608), quantize(torch.randn(130, 608), "mxfp4")
-    w.scales.view(torch.uint8)[129, 1] = 60  # for the repair
+    w.scales.view(torch.uint8)[129, 1] = 60  # This makes the row lossy.
     check("gemm", floats.to(kind) if activations else quantize(floats, kind), w, activations, allow_fp8=True)
 
 
 @each("tile", [tile for tile in gemm_config.GEMM_TILES if tile.fp8])
-def test_fp8_blocks_with_several_tiles(force, tile):
-    force.gemm(tile, paired=True)
+def test_fp8_ctas_with_several_tiles(force, tile):
+    force.gemm(tile, multicast=True)
     x, w = (quantize(torch.randn(rows, 256), "mxfp4") for rows in (259, 8600))
     check("gemm", x, w, allow_fp8=True)
 
@@ -98,7 +96,7 @@ def test_fp8_blocks_with_several_tiles(force, tile):
     [(FP16, None), ("nvfp4", None), ("mxfp4", None), (BF16, "nvfp4"), (BF16, "mxfp4"), (FP32, "mxfp4")],
 )
 @each("k", [288, 384])
-def test_token_sources(route, format, kind, activations, k):
+def test_x_sources(route, format, kind, activations, k):
     check(route, random_tokens(kind, (7, k), "cpu"), weights(format, (20, k)), activations)
 
 
@@ -133,8 +131,8 @@ def test_generic(format, kind, k):
 def test_grouped_tiles(force, tile, format, kind):
     force.grouped_tile(tile)
     force.multiprocessors(2)
-    x, w = random_tokens(kind, (tile.tokens + 9, 288), "cpu"), weights(format, (4, tile.lines + 2, 288))
-    offsets = offsets_of((3, 0, 1, tile.tokens + 5), "cpu")
+    x, w = random_tokens(kind, (tile.block_m + 9, 288), "cpu"), weights(format, (4, tile.block_n + 2, 288))
+    offsets = offsets_of((3, 0, 1, tile.block_m + 5), "cpu")
     result = grouped_linear(x.to("cuda"), w.to("cuda"), offsets.cuda(), out_dtype=FP32)
     assert_grouped_contract(result.cpu(), x, w, offsets)
 
@@ -161,7 +159,7 @@ def test_layers_with_an_empty_slot_and_a_bad_id(force, format, slots, m, k, inne
 
 
 @pytest.mark.usefixtures("force")
-def test_lists_of_products():
+def test_lists_of_matmuls():
     problem = random_list([(3, 10, 64), (131, 136, 320), (20, 2, 128)], "cuda")
     plan = plan_cache.linear_list.plan(problem)
     assert plan.explanation.kernel == "grouped_gemm"

@@ -2,7 +2,6 @@
 
 import ctypes
 import sys
-from importlib import resources
 
 import pytest
 
@@ -10,10 +9,10 @@ from fp4kit.backends.common import abi
 from fp4kit.backends.common.abi import FLOAT_KINDS, Kind, Layout
 from fp4kit.backends.cuda import catalog, convert
 from fp4kit.backends.cuda.heuristics import config, gemm_config, grouped_config
-from fp4kit.backends.cuda.heuristics.config import TokenSource
+from fp4kit.backends.cuda.heuristics.config import XSource
 from fp4kit.backends.cuda.jit import compiler
 from fp4kit.backends.cuda.jit.compiler import Kernel
-from fp4kit.backends.cuda.launch import folding, structs
+from fp4kit.backends.cuda.launch import fp8_launches, structs
 from fp4kit.backends.cuda.variants import LISTED, Variant
 from fp4kit.runtime.device import GpuFacts
 
@@ -23,9 +22,8 @@ H100, A100 = GpuFacts.typical("sm_90"), GpuFacts.typical("sm_80")
 
 
 def test_every_source_file_is_in_the_catalog():
-    files = (resources.files("fp4kit.backends.cuda") / "kernels").iterdir()
     listed = {f"{kernel.name}.cu" for kernel in catalog.kernels(H100)}
-    assert {file.name for file in files if file.name.endswith(".cu")} == listed
+    assert sorted(file.name for file in compiler._KERNELS.rglob("*.cu")) == sorted(listed)
 
 
 def test_a_rehearsal_of_an_older_chip_leaves_its_ptx_to_the_driver(tmp_path, monkeypatch):
@@ -53,7 +51,7 @@ def test_an_edited_header_misses_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FP4KIT_CACHE_DIR", str(tmp_path))
     compiler.image(Kernel.of("read_only"), H100)
     sources = compiler._sources()
-    monkeypatch.setitem(sources, b"common.cuh", sources[b"common.cuh"] + b"\n")
+    monkeypatch.setitem(sources, b"common/types.cuh", sources[b"common/types.cuh"] + b"\n")
     compiler.image(Kernel.of("read_only"), H100)
     assert len(list(tmp_path.iterdir())) == 2
 
@@ -64,31 +62,31 @@ def test_python_and_cuda_agree_on_the_structures(monkeypatch):
         for field, _ in structure._fields_:
             yield f"static_assert(__INTADDR__(&(({name}*)0)->{field}) == {getattr(structure, field).offset});"
 
-    variant = Variant(Kind.NVFP4, TokenSource.COPY_BFLOAT16)
+    variant = Variant(Kind.NVFP4, XSource.COPY_BFLOAT16)
     shared = {s: s.__name__ for s in (structs.Divisor, abi.Strided, abi.Operand, abi.Extent, abi.Projection)}
-    listed = LISTED.grouped_kernel(grouped_config.TILES[0], config.Decoding.PERMUTED, config.Output(0), 8)
+    listed = LISTED.grouped_kernel(grouped_config.TILES[0], config.Decoding.INTERLEAVED, config.Output(0), 8)
     checks = {
         variant.gemv_kernel(1, 2, False): {**shared, structs.GemvSchedule: "Schedule"},
         variant.gemm_kernel(gemm_config.GEMM_TILES[0], config.Decoding.IN_ORDER): {
             structs.GemmSchedule: "Schedule"
         },
         convert.quantize_kernel(Kind.FLOAT32, Kind.NVFP4): {structs.Quantization: "Quantization"},
-        # The dense kernels lack the last field of a product.
-        listed: {abi.Gating: "Gating", abi.LinearArgs: "LinearArgs", structs.groups_of(8): "Groups"},
-        Kernel.of("gather", id_bytes=4): {
+        # The dense kernels lack the last field of LinearArgs.
+        listed: {abi.Gating: "Gating", abi.LinearArgs: "LinearArgs", structs.grouped_args(8): "GroupedArgs"},
+        Kernel.of("moe_permute", id_bytes=4): {
             abi.Routing: "Routing",
             structs.Part: "Part",
-            structs.Permute: "Permute",
+            structs.PermuteArgs: "PermuteArgs",
         },
-        Kernel.of("combine", columns=1): {structs.Unpermute: "Unpermute"},
-        Kernel.of("repair"): {folding.Workspace: "FoldWorkspace", folding.Repair: "Repair"},
-        next(k for k in folding.kernels() if k.name == "fold"): {folding.Schedule: "Schedule"},
+        Kernel.of("moe_unpermute", columns=1): {structs.UnpermuteArgs: "UnpermuteArgs"},
+        Kernel.of("fp8_fallback"): {structs.Fp8Workspace: "Fp8Workspace", structs.Fp8Fallback: "Fp8Fallback"},
+        next(k for k in fp8_launches.kernels() if k.name == "fp8_prepare"): {structs.Fp8Schedule: "Schedule"},
     }
     sources = compiler._sources()
     for kernel, structures in checks.items():
         lines = [line for entry in structures.items() for line in assertions(*entry)]
         lines += [f"static_assert({member.name} == {member.value});" for member in (*Kind, *Layout)]
-        file = f"{kernel.name}.cu".encode()
+        file = compiler._file_of(kernel)
         monkeypatch.setitem(sources, file, sources[file] + "\n".join(lines).encode())
         # Hopper's gemv lacks the last field of its schedule.
         assert compiler.compile_kernel(kernel, A100 if kernel.name == "gemv" else H100).cubin

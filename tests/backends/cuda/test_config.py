@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fp4kit.backends.common.counting import ceil_div
 from fp4kit.backends.cuda.heuristics import costs, gemm_config
-from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Shape, TokenSource
+from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Shape, XSource
 from fp4kit.backends.cuda.heuristics.gemm_config import GemmConfig
 from fp4kit.backends.cuda.heuristics.gemv_config import GemvConfig
 from fp4kit.backends.cuda.launch import structs
@@ -31,7 +31,7 @@ shapes = st.builds(
     sizes(2**17),
     sizes(2**12).map(lambda n: 32 * n),
     st.integers(1, 2),
-    st.sampled_from(TokenSource),
+    st.sampled_from(XSource),
     st.just(tuple(Decoding)),
     st.sampled_from([None, 2304, 3200]),
     st.booleans(),
@@ -41,37 +41,37 @@ shapes = st.builds(
 
 
 def check_gemv(shape, gemv):
-    tiles = ceil_div(shape.rows * shape.projections, 16)
-    # Every cluster has `most_tiles` or one fewer, and none is idle.
-    assert 0 < tiles - (gemv.most_tiles - 1) * gemv.team_clusters <= gemv.team_clusters <= tiles
-    assert (
-        gemv.blocks
-        == shape.batches * ceil_div(shape.tokens, gemv.group_tokens) * gemv.team_clusters * gemv.split
-    )
-    assert gemv.split * gemv.steps * 256 >= shape.k
-    assert (gemv.token_tiles, gemv.depth) in ((1, 2), (1, 3), (2, 2))
+    tiles = ceil_div(shape.n * shape.projections, 16)
+    # Every cluster has `max_tiles` or one fewer, and none is idle.
+    assert 0 < tiles - (gemv.max_tiles - 1) * gemv.n_clusters <= gemv.n_clusters <= tiles
+    assert gemv.ctas == shape.batches * ceil_div(shape.m, gemv.block_m) * gemv.n_clusters * gemv.split_k
+    assert gemv.split_k * gemv.k_tiles * 256 >= shape.k
+    assert (gemv.m_tiles, gemv.stages) in ((1, 2), (1, 3), (2, 2))
     assert gemv.shared_bytes <= 227 * 1024
-    assert not gemv.streams_tokens or (shape.streamable_tokens and gemv.depth == 2)
+    assert not gemv.streams_x or (shape.can_stream_x and gemv.stages == 2)
 
 
 def check_gemm(shape, gemm):
-    tiles, steps = gemm.tiling.count, gemm.tiling.steps
-    assert gemm.tiling.token_tiles <= shape.tokens <= gemm.tiling.token_tiles * gemm.tile.tokens
-    whole = tiles - gemm.shared_tiles
-    # No block is idle, and none has more than two shared segments.
-    assert gemm.shared_tiles <= gemm.sharing_blocks <= min(gemm.blocks, gemm.shared_tiles * steps)
-    assert gemm.blocks <= max(gemm.sharing_blocks, whole)
-    if gemm.tiling.paired:
-        assert gemm.cluster == gemm.tile.k_groups == 1
+    tiles = gemm.tiling.count
+    k_tiles = gemm.tiling.k_tiles
+    assert gemm.tiling.m_tiles <= shape.m <= gemm.tiling.m_tiles * gemm.tile.block_m
+    whole = tiles - gemm.stream_k_tiles
+    # No worker is idle, and none has more than two stream-K work units.
+    assert gemm.stream_k_tiles <= gemm.stream_k_workers <= min(gemm.workers, gemm.stream_k_tiles * k_tiles)
+    assert gemm.workers <= max(gemm.stream_k_workers, whole)
+    if gemm.tiling.multicast:
+        assert gemm.split_k == gemm.tile.k_slices == 1
         assert shape.plain_output
-    assert gemm.tiling.row_tiles * gemm.tiling.height * gemm.tile.lines >= shape.rows * shape.projections
-    if gemm.cluster > 1:
-        assert (whole, gemm.blocks) == (0, tiles * gemm.cluster)
-    if gemm.tile.k_groups > 1 or not shape.plain_output:
-        assert (whole, gemm.blocks) in ((tiles, tiles), (0, gemm.sharing_blocks))
-    if gemm.tile.k_groups > 1:
-        assert gemm.sharing_blocks % tiles == 0
-    assert gemm.partial_bytes <= 16 * shape.batches * shape.tokens * (shape.k + shape.rows)
+    assert (
+        gemm.tiling.n_tiles * gemm.tiling.ctas_per_worker * gemm.tile.block_n >= shape.n * shape.projections
+    )
+    if gemm.split_k > 1:
+        assert (whole, gemm.workers) == (0, tiles * gemm.split_k)
+    if gemm.tile.k_slices > 1 or not shape.plain_output:
+        assert (whole, gemm.workers) in ((tiles, tiles), (0, gemm.stream_k_workers))
+    if gemm.tile.k_slices > 1:
+        assert gemm.stream_k_workers % tiles == 0
+    assert gemm.workspace_bytes <= 16 * shape.batches * shape.m * (shape.k + shape.n)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -96,12 +96,12 @@ def test_a_divisor_divides_exactly(divisor, near):
 @pytest.mark.parametrize("tile", gemm_config.GEMM_TILES, ids=str)
 def test_tiles_fit_an_sm_and_have_a_cost(tile):
     assert tile.shared_bytes <= 227 * 1024
-    assert 128 * (tile.warpgroups + 1) * tile.registers <= 65536
+    assert tile.threads * tile.registers <= 65536
     assert len(costs.WGMMA_US[str(tile)]) == len(tile.decodings) + 1
 
 
 @pytest.mark.parametrize("k", [576, 2880, 4096, 14336, 28672])
-@pytest.mark.parametrize("source", TokenSource)
+@pytest.mark.parametrize("source", XSource)
 def test_one_token_takes_the_gemv_and_many_the_gemm(k, source):
     assert isinstance(choose(1, 1, 4096, k, source=source), GemvConfig)
     assert isinstance(choose(1, 64, 4096, k, source=source), GemmConfig)
@@ -110,35 +110,35 @@ def test_one_token_takes_the_gemv_and_many_the_gemm(k, source):
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (8, 8192, 4096)]
 )
-def test_few_tokens_are_quantized_in_the_products_own_launch(m, n, k):
-    traits = {"source": TokenSource.QUANTIZE_MXFP4, "decodings": (Decoding.PERMUTED,)}
+def test_few_tokens_are_quantized_in_the_matmuls_own_launch(m, n, k):
+    traits = {"source": XSource.QUANTIZE_MXFP4, "decodings": (Decoding.INTERLEAVED,)}
     assert isinstance(choose(1, m, n, k, **traits), GemvConfig)
 
 
 def test_a_token_too_long_for_shared_memory_is_streamed_or_takes_the_gemm():
-    assert choose(1, 1, 4096, 2**18, streamable_tokens=True).streams_tokens
+    assert choose(1, 1, 4096, 2**18, can_stream_x=True).streams_x
     assert isinstance(choose(1, 1, 4096, 2**18), GemmConfig)
 
 
 def test_k_is_split_only_when_tiles_are_too_few():
-    assert choose(1, 64, 1024, 8192).shared_tiles > 0
-    assert choose(1, 4096, 8192, 8192).cluster == 1
+    assert choose(1, 64, 1024, 8192).stream_k_tiles > 0
+    assert choose(1, 4096, 8192, 8192).split_k == 1
 
 
 def test_fp8_is_chosen_where_it_is_allowed_and_pays():
-    assert choose(1, 4096, 4096, 4096, decodings=(Decoding.PERMUTED, Decoding.FOLDED)).tile.fp8
-    assert not choose(1, 4096, 4096, 4096, decodings=(Decoding.PERMUTED,)).tile.fp8
+    assert choose(1, 4096, 4096, 4096, decodings=(Decoding.INTERLEAVED, Decoding.TO_FP8)).tile.fp8
+    assert not choose(1, 4096, 4096, 4096, decodings=(Decoding.INTERLEAVED,)).tile.fp8
 
 
 @pytest.mark.parametrize(("float32_out", "longest"), [(True, 3072), (False, 16384)])
 @pytest.mark.parametrize("k", [2048, 4096, 14336, 28672, 2**18])
-def test_the_tensor_cores_never_accumulate_too_long_a_run(float32_out, longest, k):
+def test_the_tensor_cores_never_accumulate_too_long_without_promotion(float32_out, longest, k):
     chosen = choose(1, 4096, 8192, k, float32_out=float32_out)
-    assert chosen.tile.run_k == 3072 or k <= longest
+    assert chosen.tile.promote_k == 3072 or k <= longest
 
 
 def test_clusters_that_do_not_fit_are_never_chosen():
     gpu = dataclasses.replace(H100, resident_blocks=dict.fromkeys(range(2, 9), 0) | {1: 132})
-    assert choose(1, 64, 1024, 8192, gpu=gpu).cluster == 1
-    assert choose(1, 1, 1024, 8192, gpu=gpu).split == 1
-    assert not choose(1, 8192, 8192, 8192, gpu=gpu).tiling.paired
+    assert choose(1, 64, 1024, 8192, gpu=gpu).split_k == 1
+    assert choose(1, 1, 1024, 8192, gpu=gpu).split_k == 1
+    assert not choose(1, 8192, 8192, 8192, gpu=gpu).tiling.multicast

@@ -85,9 +85,9 @@ def launch(fake):
     return launch_of((maps, absent, plain), (mapped, absent, plain))
 
 
-def launch_of(arguments, slots, **options):
+def launch_of(arguments, pointers, **options):
     kernel, device = Kernel.of("read_only"), torch.device("cuda", 0)
-    return driver.Launch(kernel, device, arguments, slots, blocks=1, threads=32, **options)
+    return driver.Launch(kernel, device, arguments, pointers, blocks=1, threads=32, **options)
 
 
 def test_every_launch_gets_its_own_addresses(fake, launch):
@@ -119,9 +119,9 @@ def test_a_driver_without_memory_raises_torchs_error(fake, launch):
     assert fake.launches == [[tensors[0].data_ptr(), 0, tensors[2].data_ptr()]]
 
 
-def test_a_mirror_takes_the_tensor_of_its_slot(fake):
-    arguments = first, second, mirror = abi.Strided(), abi.Strided(), abi.Strided()
-    launch = launch_of(arguments, (first, second), mirrors=[(1, mirror)])
+def test_an_alias_takes_the_tensor_of_its_pointer(fake):
+    arguments = first, second, alias = abi.Strided(), abi.Strided(), abi.Strided()
+    launch = launch_of(arguments, (first, second), aliases=[(1, alias)])
     a, b = torch.empty(16), torch.empty(16)
     launch(a, b)
     assert fake.launches == [[a.data_ptr(), b.data_ptr(), b.data_ptr()]]
@@ -161,7 +161,9 @@ def test_the_fast_allocation_is_for_the_current_device_and_no_fill(
 @each("architecture overlaps", [("sm_80", False), ("sm_89", False), ("sm_90", True), ("sm_100", True)])
 def test_only_a_kernel_that_can_wait_overlaps_the_one_before(fake, monkeypatch, architecture, overlaps):
     monkeypatch.setattr(driver, "gpu_facts", lambda _: H100.rehearsing(architecture))
-    slots = [abi.Strided() for _ in range(3)]
-    launch = driver.Launch(Kernel.of("generic"), torch.device("cuda", 0), slots, slots, blocks=1, threads=32)
+    pointers = [abi.Strided() for _ in range(3)]
+    launch = driver.Launch(
+        Kernel.of("generic"), torch.device("cuda", 0), pointers, pointers, blocks=1, threads=32
+    )
     launch(None, None, None)
     assert fake.attribute_counts == [overlaps]

@@ -54,7 +54,9 @@ def check(x, gate, up, activations=None, arrangement="contiguous"):
         assert_swiglu_contract(out, exact_x, gate, up, None, bias)
 
 
-@each("schedule", [{}, {"cluster": 3}, {"sharing": 3}, {"paired": True}, {"paired": True, "sharing": 3}])
+@each(
+    "schedule", [{}, {"split_k": 3}, {"stream_k": 3}, {"multicast": True}, {"multicast": True, "stream_k": 3}]
+)
 @each("arrangement", ["contiguous", "transposed"])
 @each("k", [1024, 2912])
 def test_every_schedule(force, tile, schedule, arrangement, k):
@@ -64,16 +66,16 @@ def test_every_schedule(force, tile, schedule, arrangement, k):
 
 
 @pytest.mark.heavy
-@each("paired", [False, True])
-def test_each_of_a_blocks_tiles_gets_its_own_factors(force, tile, paired):
-    force.gemm(tile, paired=paired)
+@each("multicast", [False, True])
+def test_each_of_a_ctas_tiles_gets_its_own_row_scales(force, tile, multicast):
+    force.gemm(tile, multicast=multicast)
     check(quantized(2, 1100, 256), quantized(2, 2310, 256), quantized(2, 2310, 256))
 
 
-def test_every_width(force, tile):
+def test_every_wgmma_n(force, tile):
     force.gemm(tile)
-    for width in tile.widths:
-        check(quantize(gaussian(2 * width, 1024), "mxfp4"), quantized(130, 1024), quantized(130, 1024))
+    for wgmma_n in tile.wgmma_ns:
+        check(quantize(gaussian(2 * wgmma_n, 1024), "mxfp4"), quantized(130, 1024), quantized(130, 1024))
 
 
 @each("kind", [BF16, FP16, FP32, "scaled"])
@@ -94,7 +96,7 @@ def test_every_layout(force, tile, scale_layout, code_layout):
     check(x, gate, up)
 
 
-def test_operands_are_exact_at_every_depth(force, tile):
+def test_operands_are_exact_at_every_shift(force, tile):
     force.gemm(tile)
     q = random_fp4("mxfp4", (300, 512), "cuda", scale_bytes=range(100, 127))
     ones = torch.full((512, 16), 127, dtype=torch.uint8)
@@ -104,13 +106,13 @@ def test_operands_are_exact_at_every_depth(force, tile):
 
 
 @each("byte", [20, 200, 255])
-@each("schedule", [{}, {"sharing": 3}, {"paired": True}])
-def test_wide_rows_and_tokens_are_repaired(force, tile, byte, schedule):
+@each("schedule", [{}, {"stream_k": 3}, {"multicast": True}])
+def test_lossy_rows_and_tokens_are_recomputed(force, tile, byte, schedule):
     force.gemm(tile, **schedule)
     x, gate, up = quantize(gaussian(300, 1024), "mxfp4"), quantized(200, 1024), quantized(200, 1024)
     for q, row in (x, 299), (gate, 3), (up, 130):
         q.scales.view(torch.uint8)[row, row % 32] = byte
-        if byte == 20:  # only the deep block counts
+        if byte == 20:  # Only the block with the tiny scale is left nonzero.
             q.codes[row, : row % 32 * 16] = q.codes[row, row % 32 * 16 + 16 :] = 0
     check(x, gate, up)
 
@@ -118,7 +120,7 @@ def test_wide_rows_and_tokens_are_repaired(force, tile, byte, schedule):
 @pytest.mark.heavy
 @pytest.mark.usefixtures("force")
 @each("k", [4096, 14336])
-def test_large_products_take_it_only_if_allowed(k):
+def test_large_matmuls_take_it_only_if_allowed(k):
     x, w = (quantize(torch.randn(rows, k, device="cuda"), "mxfp4") for rows in (2048, 4096))
     assert uses_fp8(x, w, allow_fp8=True)
     assert not uses_fp8(x, w)

@@ -24,7 +24,7 @@ def weights():
 
 def may_take_fp8(monkeypatch, call):
     def choose(shape, _):
-        raise Planned(Decoding.FOLDED in shape.decodings)
+        raise Planned(Decoding.TO_FP8 in shape.decodings)
 
     simulator.pretend(monkeypatch, GpuFacts.typical("sm_90"))
     monkeypatch.setattr(costs, "choose", choose)

@@ -48,7 +48,7 @@ each_way = each("way", ["current", "stream"])
 @each_way
 @each("backend", [None, "triton"])
 @each("m", [1, 64, 600])
-def test_a_product_waits_for_torchs_work_and_is_waited_for(way, backend, m):
+def test_a_matmul_waits_for_torchs_work_and_is_waited_for(way, backend, m):
     w, new = random_fp4("nvfp4", (1024, 1024), "cuda"), random_floats((m, 1024), BF16, "cuda")
     x, copy = torch.zeros_like(new), torch.zeros(m, 1024, device="cuda")
     with fp4kit.use_backend(backend), share_of_the_gpu(way, 32):

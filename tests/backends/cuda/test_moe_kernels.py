@@ -1,4 +1,4 @@
-"""Every tile, width and route of the kernels for experts, forced in turn."""
+"""Forces each tile, wgmma N and route of the MoE kernels in turn."""
 
 import pytest
 import torch
@@ -64,11 +64,11 @@ def check_moe(kernel, x, stacks, ids, weights, **options):
     return explanation.launches
 
 
-def of_every_width(tile):
-    """Group sizes, so mixed that a block's successive tiles differ."""
+def of_every_wgmma_n(tile):
+    """Returns group sizes for every wgmma N, mixed so that a CTA's successive tiles differ."""
     return [
-        *(size for width in tile.widths for size in (width, 0, width - tile.widths.step + 1)),
-        tile.tokens + 1,
+        *(size for wgmma_n in tile.wgmma_ns for size in (wgmma_n, 0, wgmma_n - tile.wgmma_ns.step + 1)),
+        tile.block_m + 1,
     ]
 
 
@@ -80,48 +80,50 @@ def of_every_width(tile):
         ("nvfp4", FP16, "odd_row_stride", "ANY_OUTPUT"),
     ],
 )
-def test_every_width(tile, format, kind, out_dtype, arrangement, output):
+def test_every_wgmma_n(tile, format, kind, out_dtype, arrangement, output):
     if tile not in grouped_config.tiles_for(Output[output]):
         pytest.skip("dispatch never pairs them")
-    sizes = of_every_width(tile)
-    w = random_fp4(format, (len(sizes), tile.lines + 2, 576), "cuda", scale_bytes=IN_WINDOW[format])
+    sizes = of_every_wgmma_n(tile)
+    w = random_fp4(format, (len(sizes), tile.block_n + 2, 576), "cuda", scale_bytes=IN_WINDOW[format])
     w.global_scale = random_global_scale((len(sizes), 1), "cuda")
     check_grouped(
         random_tokens(kind, (sum(sizes) + 3, 576), "cuda"), w, sizes, out_dtype, arrangement, output
     )
 
 
-@each("permuted", [False, True])
-def test_every_part_of_a_last_step(force, tile, format, permuted):
-    force.grouped_tile(tile, permuted=permuted)
-    sizes = [3, tile.tokens + 2, 0, 20]
+@each("interleaved", [False, True])
+def test_every_part_of_a_last_k_tile(force, tile, format, interleaved):
+    force.grouped_tile(tile, interleaved=interleaved)
+    sizes = [3, tile.block_m + 2, 0, 20]
     for k in (*range(32, 257, 32), 320, 416, 448):
-        w = random_fp4(format, (4, tile.lines + 2, k), "cuda")
+        w = random_fp4(format, (4, tile.block_n + 2, k), "cuda")
         w.scales = arrange(w.scales.view(torch.uint8), "odd_row_stride")  # so that one kernel takes every K
-        check_grouped(random_floats((sum(sizes), k), BF16, "cuda"), w, sizes, saying=Decoding(permuted).name)
+        check_grouped(
+            random_floats((sum(sizes), k), BF16, "cuda"), w, sizes, saying=Decoding(interleaved).name
+        )
 
 
-@each("inner permutes", [(160, False), (192, True)])
-def test_every_gated_width(tile, format, inner, permutes):
-    sizes = of_every_width(tile)
+@each("inner interleaves", [(160, False), (192, True)])
+def test_every_gated_wgmma_n(tile, format, inner, interleaves):
+    sizes = of_every_wgmma_n(tile)
     ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     ids = ids[torch.randperm(len(ids)), None].to("cuda")
     stacks = random_experts(format, "cuda", len(sizes), k=320, inner=inner, n=24)
     x, weights = random_floats((len(ids), 320), BF16, "cuda"), random_floats(ids.shape, FP32, "cuda")
     launches = check_moe("grouped_gemm", x, stacks, ids, weights, gating="gpt-oss")
-    assert ["PERMUTED" in launch for launch in launches] == [False, permutes, permutes, False]
+    assert ["INTERLEAVED" in launch for launch in launches] == [False, interleaves, interleaves, False]
 
 
 @each("dtype", [BF16, FP16])
 @each("m arrangement", [(40, "contiguous"), (40, "odd_row_stride"), (40, "transposed"), (700, "padded_rows")])
-def test_layers_permute_their_tokens_on_the_way(force, format, dtype, m, arrangement):
+def test_layers_interleave_x_without_a_further_launch(force, format, dtype, m, arrangement):
     force.grouped_tile(grouped_config.TILES[0])
     x = arrange(random_floats((m, 128), dtype, "cuda"), arrangement)
     stacks = random_experts(format, "cuda", scale_bytes=IN_WINDOW[format])
     launches = check_moe("grouped_gemm", x, stacks, *random_routing((m,), "cuda"))
-    permutes = (format, dtype) != ("mxfp4", FP16)
-    assert launches[-4].startswith("gather")
-    assert ["PERMUTED" in launch for launch in launches[-3:-1]] == [permutes, permutes and m == 40]
+    interleaves = (format, dtype) != ("mxfp4", FP16)
+    assert launches[-4].startswith("moe_permute")
+    assert ["INTERLEAVED" in launch for launch in launches[-3:-1]] == [interleaves, interleaves and m == 40]
 
 
 @each("first second", [("nvfp4", "mxfp4"), ("mxfp4", "nvfp4")])
@@ -130,10 +132,11 @@ def test_float16_layers_with_any_mxfp4_keep_their_order(force, first, second):
     (gate, up, _), (_, _, down) = (
         random_experts(f, "cuda", scale_bytes=IN_WINDOW[f]) for f in (first, second)
     )
-    (gate if first == "mxfp4" else down).scales.view(torch.uint8)[:, ::5, 1] = 90  # for the repair
+    # These rows leave their window.
+    (gate if first == "mxfp4" else down).scales.view(torch.uint8)[:, ::5, 1] = 90
     x = random_floats((40, 128), FP16, "cuda")
     launches = check_moe("grouped_gemm", x, (gate, up, down), *random_routing((40,), "cuda"))
-    assert not any("PERMUTED" in launch for launch in launches)
+    assert not any("INTERLEAVED" in launch for launch in launches)
 
 
 @each("m", [40, 700])
@@ -160,22 +163,22 @@ def test_shuffled_weights(tile, scale_layout, code_layout):
 
 
 def test_a_group_of_several_bands(tile):
-    sizes = [5, 2 * 1024 + tile.tokens + 9, 40]
-    w = random_fp4("nvfp4", (3, tile.lines + 8, 64), "cuda")
+    sizes = [5, 2 * 1024 + tile.block_m + 9, 40]
+    w = random_fp4("nvfp4", (3, tile.block_n + 8, 64), "cuda")
     check_grouped(random_floats((sum(sizes), 64), BF16, "cuda"), w, sizes)
 
 
-@each("tile", [tile for tile in grouped_config.TILES if tile.run_k])
-def test_sums_restart_over_a_long_k(force, tile):
+@each("tile", [tile for tile in grouped_config.TILES if tile.promote_k])
+def test_accumulators_are_promoted_over_a_long_k(force, tile):
     force.grouped_tile(tile)
     w = random_fp4("nvfp4", (2, 40, 6400), "cuda")
     check_grouped(random_floats((300, 6400), BF16, "cuda"), w, [290, 10], FP32)
 
 
 @each("multiprocessors", [1, 3])
-def test_blocks_with_full_lists_of_tiles(force, multiprocessors):
+def test_ctas_with_full_lists_of_tiles(force, multiprocessors):
     force.multiprocessors(multiprocessors)
-    sizes = [1] * (2 * multiprocessors * grouped_config.MOST_ROUNDS)
+    sizes = [1] * (2 * multiprocessors * grouped_config.MAX_WAVES)
     check_grouped(
         random_floats((len(sizes), 32), BF16, "cuda"), random_fp4("nvfp4", (len(sizes), 8, 32), "cuda"), sizes
     )
@@ -194,9 +197,9 @@ def test_float16_rows_that_leave_their_window(force, slots):
 
 
 @each("dtype", [BF16, FP16])
-@each("m top_k split", [(1, 1, 1), (1, 3, 2), (5, 2, 1), (3, 4, 2)])
-def test_slot_gemv(force, format, dtype, m, top_k, split):
-    force.slot_gemv(True, split)
+@each("m top_k split_k", [(1, 1, 1), (1, 3, 2), (5, 2, 1), (3, 4, 2)])
+def test_slot_gemv(force, format, dtype, m, top_k, split_k):
+    force.slot_gemv(True, split_k)
     stacks = random_experts(format, "cuda", k=832, inner=544, n=200, scale_bytes=IN_WINDOW[format])
     ids, weights = random_routing((m,), "cuda", top_k=top_k)
     ids[1::2, 0] = -1
@@ -222,17 +225,17 @@ def test_slot_gemv_never_reads_past_scales_that_end_within_a_word():
     [(1, 1, 1), (85, 3, 7), (128, 2, 20000), (257, 1, 2), (2900, 3, 130), (5, 512, 31)],
 )
 @each("blocks k id_dtype", [(2, 24, torch.int64), (3, 21, torch.int32), (132, 5000, torch.int32)])
-def test_gathering_is_a_stable_sort(force, tokens, top_k, experts, blocks, k, id_dtype):
+def test_permute_is_a_stable_sort(force, tokens, top_k, experts, blocks, k, id_dtype):
     force.multiprocessors(blocks)
-    check_gathering("cuda", tokens, top_k, experts, k, id_dtype)
+    check_permute("cuda", tokens, top_k, experts, k, id_dtype)
 
 
 @each("top_k experts", [(513, 9), (2, 30000)])
-def test_triton_gathers_what_a_block_has_no_room_for(top_k, experts):
-    check_gathering("triton", 3, top_k, experts, 24)
+def test_triton_permutes_what_a_cta_has_no_room_for(top_k, experts):
+    check_permute("triton", 3, top_k, experts, 24)
 
 
-def check_gathering(backend, tokens, top_k, experts, k, id_dtype=torch.int64):
+def check_permute(backend, tokens, top_k, experts, k, id_dtype=torch.int64):
     x, ids = random_floats((tokens, k), BF16, "cuda"), torch.randint(-1, experts + 1, (tokens, top_k))
     problem = Permute(x, ids.to("cuda", id_dtype), experts)
     plan = routing.Router(None).plan(problem)
@@ -241,9 +244,9 @@ def check_gathering(backend, tokens, top_k, experts, k, id_dtype=torch.int64):
 
 
 @each("count", [3, 9, 35])
-def test_lists_of_products(tile, count):
+def test_lists_of_matmuls(tile, count):
     sizes = [
-        (1 + at * 37 % (2 * tile.tokens), 2 + at * 86 % 250, 64 * (1 + at * 3 % 7)) for at in range(count)
+        (1 + at * 37 % (2 * tile.block_m), 2 + at * 86 % 250, 64 * (1 + at * 3 % 7)) for at in range(count)
     ]
     problem = random_list(sizes, "cuda")
     plan = plan_cache.linear_list.plan(problem)

@@ -32,11 +32,11 @@ def _architecture(request, as_chip):
 
 @pytest.fixture
 def force(monkeypatch):
-    def install(split, groups=1, streams=False):
+    def install(split_k, m_blocks=1, streams=False):
         def choose(shape, gpu):
             # The smallest chips have no room to stream 16 tokens at once.
             fitting = (
-                gemv_config.configure_gemv(shape, gpu, n, split, streams) for n in (groups, groups + 1)
+                gemv_config.configure_gemv(shape, gpu, n, split_k, streams) for n in (m_blocks, m_blocks + 1)
             )
             return next(filter(None, fitting))
 
@@ -46,30 +46,31 @@ def force(monkeypatch):
 
 
 @each("kind streams", [(BF16, False), (BF16, True), (FP16, False), (FP16, True), ("fp4", False)])
-@each("m groups k split", [(1, 1, 288, 2), (7, 2, 1344, 3), (16, 1, 4096, 16), (13, 1, 576, 1)])
-def test_blocks_that_split_k(device, force, format, kind, streams, m, groups, k, split):
-    force(split, groups, streams)
+@each("m m_blocks k split_k", [(1, 1, 288, 2), (7, 2, 1344, 3), (16, 1, 4096, 16), (13, 1, 576, 1)])
+def test_ctas_that_split_k(device, force, format, kind, streams, m, m_blocks, k, split_k):
+    force(split_k, m_blocks, streams)
     x = random_tokens(format if kind == "fp4" else kind, (2, m, k), device)
     if kind == "fp4":
         x.global_scale = random_global_scale((2, m), device)
     gate, up = (random_fp4(format, (2, 42, k), device) for _ in range(2))
     bias = random_floats((2, 42), FP32, device)
     launches = explain(x, gate).launches
-    assert [launch.startswith(("gemv<", "gemv_sum")) for launch in launches] == [True] * (1 + (split > 1))
+    assert len(launches) == 1 + (split_k > 1)
+    assert all(launch.startswith(("gemv<", "gemv_reduce")) for launch in launches)
     with guarded_output((2, m, 42), FP32, device, "transposed") as out:
         assert_linear_contract(linear(x, gate, bias, out_dtype=FP32, out=out), x, gate, bias)
     assert_swiglu_contract(swiglu(x, gate, up, up_bias=bias), x, gate, up, None, bias)
 
 
-@each("split streams", [(1, False), (3, False), (1, True), (3, True)])
+@each("split_k streams", [(1, False), (3, False), (1, True), (3, True)])
 @each("binades", [10, 60])
-def test_mxfp4_scales_across_and_beyond_a_float16_window(device, force, split, streams, binades):
+def test_mxfp4_scales_across_and_beyond_a_float16_window(device, force, split_k, streams, binades):
     """Each token picks one weight, so that no large one hides a small one's error."""
-    force(split, streams=streams)
+    force(split_k, streams=streams)
     w = random_fp4("mxfp4", (64, 768), device, scale_bytes=range(120 - binades, 121 + binades))
     w.scales.view(torch.uint8)[:, :2] = 120
     x = torch.eye(768, dtype=FP16, device=device)[70::50]
-    assert f"STREAMS_TOKENS={streams:d}" in explain(x, w, out_dtype=FP32).launches[0]
+    assert f"STREAMS_X={streams:d}" in explain(x, w, out_dtype=FP32).launches[0]
     assert_equal(linear(x, w, out_dtype=FP32), (x.double() @ oracle.decode(w).T).float())
 
 
@@ -104,7 +105,7 @@ def test_ties_signed_zeros_and_blocks_that_are_not_finite(device, format, dtype)
 
 
 @each("dtype", FLOAT_DTYPES)
-def test_tokens_quantized_in_the_product(device, dtype):
+def test_x_quantized_in_the_matmul(device, dtype):
     x = (torch.randint(-60, 61, (9, 320)) / 8).to(dtype)
     x[1, 7] = torch.nan
     w, tokens = random_fp4("mxfp4", (32, 320), device), FP4Tensor(*oracle.quantize(x, "mxfp4"), "mxfp4")

@@ -46,26 +46,26 @@ def check_swiglu(x, gate, up, dtype):
 
 
 @each("format kind", [("nvfp4", BF16), ("nvfp4", FP16), ("mxfp4", FP16), ("mxfp4", BF16), ("mxfp4", "mxfp4")])
-def test_gemm_in_every_cluster(force, gemm_tile, format, kind):
-    x = random_tokens(kind, (2, 2 * gemm_tile.tokens - 5, 2880), "cuda")
-    gate, up = (weights(format, (2, gemm_tile.lines + 38, 2880)) for _ in range(2))
-    for cluster in range(1, config.MAX_CLUSTER + 1):
-        force.gemm(gemm_tile, cluster, permuted=cluster % 3 == 2)
-        assert f"TILE_TOKENS={gemm_tile.tokens}," in explain(x, gate).launches[-1]
+def test_gemm_with_every_split_k(force, gemm_tile, format, kind):
+    x = random_tokens(kind, (2, 2 * gemm_tile.block_m - 5, 2880), "cuda")
+    gate, up = (weights(format, (2, gemm_tile.block_n + 38, 2880)) for _ in range(2))
+    for split_k in range(1, config.MAX_CLUSTER + 1):
+        force.gemm(gemm_tile, split_k, interleaved=split_k % 3 == 2)
+        assert f"BLOCK_M={gemm_tile.block_m}," in explain(x, gate).launches[-1]
         for dtype in BF16, FP32:
             check_linear_layer(x, gate, dtype)
             check_swiglu(x, gate, up, dtype)
 
 
-@each("schedule", [{}, {"cluster": 3}, {"sharing": 2}])
-def test_gemm_at_every_width(force, gemm_tile, format, schedule):
+@each("schedule", [{}, {"split_k": 3}, {"stream_k": 2}])
+def test_gemm_at_every_wgmma_n(force, gemm_tile, format, schedule):
     force.gemm(gemm_tile, **schedule)
-    w = weights(format, (gemm_tile.lines + 38, 3456))
-    for tokens in {1, *gemm_tile.widths, *(width + 1 for width in gemm_tile.widths)}:
+    w = weights(format, (gemm_tile.block_n + 38, 3456))
+    for tokens in {1, *gemm_tile.wgmma_ns, *(wgmma_n + 1 for wgmma_n in gemm_tile.wgmma_ns)}:
         check_linear_layer(random_floats((tokens, 3456), BF16, "cuda"), w, BF16)
 
 
-def test_an_infinite_sum_stays_so_through_later_runs(force, gemm_tile):
+def test_an_infinite_sum_stays_so_through_later_promotions(force, gemm_tile):
     force.gemm(gemm_tile)
     x, w = (
         random_floats((2, 8192), BF16, "cuda"),
@@ -75,49 +75,50 @@ def test_an_infinite_sum_stays_so_through_later_runs(force, gemm_tile):
     assert_equal(linear(x, w), x[:, :1].expand(2, 64))
 
 
-@each("sharing", [2, 3, 11])
+@each("stream_k", [2, 3, 11])
 @each("tokens", ["few", "ragged"])
 @pytest.mark.usefixtures("poisoned_allocations")
-def test_gemm_blocks_share_tiles_through_the_summing_kernel(force, gemm_tile, tokens, sharing):
-    force.gemm(gemm_tile, sharing=sharing)
-    x = random_floats((2, 5 if tokens == "few" else 2 * gemm_tile.tokens - 5, 2880), BF16, "cuda")
-    gate, up = (weights("nvfp4", (2, gemm_tile.lines + 38, 2880)) for _ in range(2))
-    assert explain(x, gate).launches[-1].startswith("gemm_sum")
+def test_gemm_with_stream_k(force, gemm_tile, tokens, stream_k):
+    force.gemm(gemm_tile, stream_k=stream_k)
+    x = random_floats((2, 5 if tokens == "few" else 2 * gemm_tile.block_m - 5, 2880), BF16, "cuda")
+    gate, up = (weights("nvfp4", (2, gemm_tile.block_n + 38, 2880)) for _ in range(2))
+    assert explain(x, gate).launches[-1].startswith("gemm_reduce")
     for dtype in BF16, FP32:
         check_linear_layer(x, gate, dtype)
         check_swiglu(x, gate, up, dtype)
 
 
-@each("sharing", [None, 2, 5])
-@each("row_tiles", [1, 2, 3])  # an odd count leaves one block of the last pair without rows
+@each("stream_k", [None, 2, 5])
+@each("n_tiles", [1, 2, 3])  # An odd count leaves one CTA of the last pair without rows.
 @pytest.mark.usefixtures("poisoned_allocations")
-def test_paired_blocks_fetch_tokens_for_each_other(force, paired_tile, format, row_tiles, sharing):
-    force.gemm(paired_tile, sharing=sharing, paired=True, permuted=format == "mxfp4")
-    x = random_floats((2, 2 * paired_tile.tokens - 5, 2880), BF16, "cuda")
-    gate, up = (weights(format, (2, row_tiles * paired_tile.lines - 26, 2880)) for _ in range(2))
+def test_multicast_ctas_fetch_x_for_each_other(force, multicast_tile, format, n_tiles, stream_k):
+    force.gemm(multicast_tile, stream_k=stream_k, multicast=True, interleaved=format == "mxfp4")
+    x = random_floats((2, 2 * multicast_tile.block_m - 5, 2880), BF16, "cuda")
+    gate, up = (weights(format, (2, n_tiles * multicast_tile.block_n - 26, 2880)) for _ in range(2))
     assert any("clusters of 2" in launch for launch in explain(x, gate).launches)
     check_linear_layer(x, gate, BF16)
     check_swiglu(x, gate, up, BF16)
 
 
 @each("k", [32, 288, 1024])
-def test_paired_blocks_take_many_tiles(force, paired_tile, k):
-    force.gemm(paired_tile, paired=True)
-    x, w = random_floats((2, 1024 + paired_tile.tokens + 5, k), BF16, "cuda"), weights("nvfp4", (2, 4098, k))
+def test_multicast_ctas_take_many_tiles(force, multicast_tile, k):
+    force.gemm(multicast_tile, multicast=True)
+    x = random_floats((2, 1024 + multicast_tile.block_m + 5, k), BF16, "cuda")
+    w = weights("nvfp4", (2, 4098, k))
     check_linear_layer(x, w, BF16)
 
 
 @each("k", [32, 288, 1024])
 def test_gemm_takes_many_tiles(force, gemm_tile, k):
     force.gemm(gemm_tile)
-    x, w = random_floats((2, 1024 + gemm_tile.tokens + 5, k), BF16, "cuda"), weights("nvfp4", (2, 4098, k))
+    x, w = random_floats((2, 1024 + gemm_tile.block_m + 5, k), BF16, "cuda"), weights("nvfp4", (2, 4098, k))
     check_linear_layer(x, w, BF16)
 
 
-@each("permuted", [False, True])
-def test_gemm_reads_every_layout(force, gemm_tile, format, permuted):
-    force.gemm(gemm_tile, 2, permuted=permuted)
-    x = random_floats((gemm_tile.tokens - 3, 1152), BF16, "cuda")
+@each("interleaved", [False, True])
+def test_gemm_reads_every_layout(force, gemm_tile, format, interleaved):
+    force.gemm(gemm_tile, 2, interleaved=interleaved)
+    x = random_floats((gemm_tile.block_m - 3, 1152), BF16, "cuda")
     gate, up = (weights(format, (304, 1152), scale_layout="cublas") for _ in range(2))
     check_swiglu(x, gate, up, BF16)
     check_linear_layer(x, weights(format, (304, 1152), scale_layout="aiter", code_layout="aiter"), BF16)
@@ -126,12 +127,12 @@ def test_gemm_reads_every_layout(force, gemm_tile, format, permuted):
 @each("m", [1, 7, 8, 9, 16, 27])
 @each("n k", [(4, 32), (5, 128), (132, 288), (2200, 576), (4400, 2880), (40000, 256)])
 @each("kind", [BF16, "nvfp4", "mxfp4"])
-def test_gemv_deals_any_shape_to_its_warps(force, format, m, n, k, kind):
+def test_gemv_divides_any_shape_among_its_warps(force, format, m, n, k, kind):
     x, gate, up = random_tokens(kind, (m, k), "cuda"), weights(format, (n, k)), weights(format, (n, k))
     if isinstance(kind, str):
         x.global_scale = random_global_scale((m,), "cuda")
-    for split in 1, 2:
-        force.gemv(split)
+    for split_k in 1, 2:
+        force.gemv(split_k)
         assert explain(x, gate).kernel == "gemv"
         check_linear_layer(x, gate, FP32)
         check_swiglu(x, gate, up, BF16)
@@ -140,12 +141,12 @@ def test_gemv_deals_any_shape_to_its_warps(force, format, m, n, k, kind):
 @each("m", [1, 7, 8, 9, 16, 27])
 @each("n k", [(4, 32), (132, 2336), (2200, 576), (4400, 4128), (72, 25632), (40000, 256)])
 @each("dtype", [BF16, FP16])
-def test_gemv_streams_tokens_of_any_shape(force, format, m, n, k, dtype):
+def test_gemv_streams_x_of_any_shape(force, format, m, n, k, dtype):
     x = arrange(random_floats((m, k), dtype, "cuda"), "padded_rows")
     gate, up = weights(format, (n, k)), weights(format, (n, k))
-    for split in 1, 2:
-        force.gemv(split, streams=True)
-        assert "STREAMS_TOKENS=1" in explain(x, gate).launches[0]
+    for split_k in 1, 2:
+        force.gemv(split_k, streams=True)
+        assert "STREAMS_X=1" in explain(x, gate).launches[0]
         check_linear_layer(x, gate, FP32)
         check_swiglu(x, gate, up, BF16)
 
@@ -155,7 +156,7 @@ def test_gemv_streams_tokens_of_any_shape(force, format, m, n, k, dtype):
 def test_long_gemv_runs_take_a_deeper_ring(force, format, k):
     force.gemv()
     x, w = random_floats((3, k), BF16, "cuda"), weights(format, (26000, k))
-    assert "DEPTH=3" in explain(x, w).launches[0]
+    assert "STAGES=3, STAGE_BYTES" in explain(x, w).launches[0]
     check_linear_layer(x, w, FP32)
     check_swiglu(x, w[:13000], w[13000:], BF16)
 
@@ -198,7 +199,7 @@ def truncating_operands(m, k, dtype):
 @each("dtype", [BF16, FP16])
 def test_the_worst_data_for_gemms_truncating_accumulators(force, gemm_tile, dtype):
     force.gemm(gemm_tile)
-    x, w = truncating_operands(6, 65536 if gemm_tile.run_k else gemm_config.ACCURATE_RUN_K, dtype)
+    x, w = truncating_operands(6, 65536 if gemm_tile.promote_k else gemm_config.ACCURATE_K, dtype)
     assert_linear_contract(linear(x, w, out_dtype=FP32), x, w)
 
 

@@ -20,7 +20,7 @@ def _obstacle(gpu: GpuFacts) -> str | None:
         return f"there are no CUDA kernels for {gpu.architecture}"
     if importlib.util.find_spec("cuda") is None or importlib.util.find_spec("cuda.bindings") is None:
         missing = "fp4kit's CUDA kernels need cuda-bindings: pip install cuda-bindings"
-        if gpu.is_hopper:  # they are all that is fast there
+        if gpu.is_hopper:  # No other back end is fast there.
             raise ImportError(missing)
         return missing
     return None

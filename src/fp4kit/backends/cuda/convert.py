@@ -21,15 +21,19 @@ from .launch import structs
 
 _THREADS = 256
 _AMAX_THREADS = 1024
-_MAX_PARTIAL_MAXIMA = 128  # mirrored in kernels/global_scale.cuh
-# From here on, threads that take several rows each still fill the GPU, and a partial group wastes little.
-_LARGE_ELEMENTS, _LARGE_ROWS = 1 << 23, 16
+_MAX_PARTIAL_MAXIMA = 128  # kernels/quantize/global_scale.cuh repeats this.
+# In a tensor of at least this size, a thread takes several rows. The threads then still fill the GPU, and a
+# last, partial group of rows wastes little.
+_LARGE_ELEMENTS = 1 << 23
+_LARGE_ROWS = 16
 
 
 def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.Tensor]:
     q, dtype = problem.q, problem.dtype
     shape, device = q.shape, q.device
-    source, target, eights = matrices(q), abi.Operand(kind=abi.KINDS[dtype]), extent(shape, 8)
+    source = matrices(q)
+    target = abi.Operand(kind=abi.KINDS[dtype])
+    eights = extent(shape, 8)
     launch = Launch(
         Kernel.of("dequantize"),
         device,
@@ -46,16 +50,16 @@ def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.T
         return result
 
     explanation = Explanation("cuda", "dequantize", "one pass over any layout", (str(launch),))
-    return Plan(run, explanation, _trial(Kernel.of("dequantize"), device, plan_dequantization))
+    return Plan(run, explanation, _self_test(Kernel.of("dequantize"), device, plan_dequantization))
 
 
 def quantize_kernel(kind: abi.Kind, format: abi.Kind, large: bool = False) -> Kernel:
-    rows = _most_rows_per_thread(kind, format) if large else 1
+    rows = _max_rows_per_thread(kind, format) if large else 1
     return Kernel.of("quantize", kind=kind, format=format, rows=rows)
 
 
-def _most_rows_per_thread(kind: abi.Kind, format: abi.Kind) -> int:
-    """NVFP4's blocks are short, so a thread takes 128 bytes of them."""
+def _max_rows_per_thread(kind: abi.Kind, format: abi.Kind) -> int:
+    """NVFP4's blocks are short, so a thread takes as many as make 128 bytes of x."""
     return 1 if format is abi.Kind.MXFP4 else 2 if kind is abi.Kind.FLOAT32 else 4
 
 
@@ -68,12 +72,14 @@ def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
 def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization, FP4Tensor]:
     x, format, rule = problem.x, problem.format, problem.rule
     global_scale, scale_layout = problem.global_scale, problem.scale_layout
-    spec, device = FORMATS[format], x.device
+    spec = FORMATS[format]
+    device = x.device
     allocate = conversions.quantization_allocator(problem)
     q = allocate(global_scale)
-    real, padded = extent(x.shape, spec.block), extent(q.scales.shape, 1)
+    real = extent(x.shape, spec.block)
+    padded = extent(q.scales.shape, 1)
     kinds = abi.KINDS[x.dtype], abi.KINDS[format]
-    rows_per_thread = _most_rows_per_thread(*kinds) if large else 1
+    rows_per_thread = _max_rows_per_thread(*kinds) if large else 1
     amax = _amax_launch(x) if spec is NVFP4 and global_scale is None else None
     partial_count = _partial_count(x)
     new_partial_maxima = memory.allocator((partial_count,), torch.float32, device)
@@ -98,7 +104,8 @@ def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization,
     )
 
     def run(problem: Quantization) -> FP4Tensor:
-        q, partial_maxima = allocate(problem.global_scale), None
+        q = allocate(problem.global_scale)
+        partial_maxima = None
         if amax is not None:
             partial_maxima = new_partial_maxima()
             amax(problem.x, partial_maxima)
@@ -106,18 +113,21 @@ def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization,
         return q
 
     launches = tuple(str(step) for step in (amax, launch) if step)
-    self_test = _trial(quantize_kernel(*kinds, large), device, partial(_plan_quantization, large=large))
+    self_test = _self_test(quantize_kernel(*kinds, large), device, partial(_plan_quantization, large=large))
     return Plan(
         run, Explanation("cuda", "quantize", f"writes {scale_layout} scales directly", launches), self_test
     )
 
 
-def _trial(kernel: Kernel, device: torch.device, plan: Callable[[Any], Plan[Any, Any]]) -> SelfTest | None:
+def _self_test(
+    kernel: Kernel, device: torch.device, plan: Callable[[Any], Plan[Any, Any]]
+) -> SelfTest | None:
     return None if gpu_facts(device).is_hopper else SelfTest(kernel, conversions.SELF_TEST_SIZES, plan)
 
 
 def _amax_launch(x: torch.Tensor) -> Launch:
-    source, partial_maxima = matrices(x), abi.Strided()
+    source = matrices(x)
+    partial_maxima = abi.Strided()
     return Launch(
         Kernel.of("amax", kind=abi.KINDS[x.dtype]),
         x.device,

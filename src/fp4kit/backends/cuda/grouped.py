@@ -1,4 +1,4 @@
-"""Plans grouped products, and lists of products."""
+"""Plans grouped GEMMs, and lists of matmuls."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ from ...core.plans import Explanation
 from ...core.problems import Linear, LinearList
 from ...runtime.device import GpuFacts, gpu_facts
 from ..common import abi, linear_lists, linear_plans
-from ..common.interface import Declined, NeedsQuantizedTokens
+from ..common.interface import Declined
 from ..common.linear_plans import LinearPlan
 from . import variants
 from .heuristics import grouped_config
@@ -16,7 +16,8 @@ from .heuristics.config import Decoding, Output
 from .heuristics.grouped_costs import Group
 from .jit import driver
 from .launch import grouped_launches
-from .traits import output_of, shape_of, tensor_core_obstacle, variant_of
+from .launch.gemm_launches import Launches
+from .traits import output_of, require_fusable_activations, shape_of, tensor_core_obstacle, variant_of
 
 
 def require_hopper(device: torch.device) -> GpuFacts:
@@ -26,61 +27,67 @@ def require_hopper(device: torch.device) -> GpuFacts:
 
 
 def plan_linear(problem: Linear) -> LinearPlan:
-    gpu, obstacle, device = require_hopper(problem.device), tensor_core_obstacle(problem), problem.device
-    if problem.prologue.activations == "nvfp4" or (problem.prologue.activations and obstacle):
-        raise NeedsQuantizedTokens
-    p = linear_plans.describe(problem)
-    if obstacle is not None:
-        launch = grouped_launches.generic(p, problem.gated, device)
-        return linear_plans.plan(
-            problem, launch, Explanation("cuda", "grouped_generic", obstacle, (str(launch),)), None
-        )
-
-    return _plan_gemm(problem, p, gpu)
+    gpu = require_hopper(problem.device)
+    obstacle = tensor_core_obstacle(problem)
+    require_fusable_activations(problem, obstacle)
+    if obstacle is None:
+        return _plan_gemm(problem, gpu)
+    launch = grouped_launches.generic(linear_plans.describe(problem), problem.gated, problem.device)
+    explanation = Explanation("cuda", "grouped_generic", obstacle, (str(launch),))
+    return linear_plans.plan(problem, launch, explanation, None)
 
 
-def plan_on_permuted_tokens(problem: Linear, permutes_out: bool = False) -> LinearPlan:
-    """They are dense, and in the order of `Decoding.PERMUTED`. A gated product can leave its result so."""
+def plan_on_interleaved_x(problem: Linear, interleaves_out: bool = False) -> LinearPlan:
+    """Plans for an x that is dense and already K-interleaved (kernels/gemm/interleave_x.cuh).
+
+    With `interleaves_out`, a gated matmul leaves its output in that order too.
+    """
     if obstacle := tensor_core_obstacle(problem):
         raise Declined(obstacle)
-    gpu, p = require_hopper(problem.device), linear_plans.describe(problem)
-    return _plan_gemm(problem, p, gpu, come_permuted=True, permutes_out=permutes_out)
+    gpu = require_hopper(problem.device)
+    return _plan_gemm(problem, gpu, x_is_interleaved=True, interleaves_out=interleaves_out)
 
 
 def _plan_gemm(
-    problem: Linear, p: abi.LinearArgs, gpu: GpuFacts, come_permuted: bool = False, permutes_out: bool = False
+    problem: Linear, gpu: GpuFacts, x_is_interleaved: bool = False, interleaves_out: bool = False
 ) -> LinearPlan:
-    variant, device = variant_of(problem, p, gpu), problem.device
-    shape, output = shape_of(problem, p, variant), output_of(p, variant.gated)
-    assert not permutes_out or (variant.gated and output is Output.PLAIN_16_BITS and p.n % 64 == 0)
-    capacity, outcomes = driver.capacity(device), grouped_config.likely_outcomes(shape)
-    decoding = Decoding.PERMUTED if come_permuted else grouped_config.choose_decoding(shape, output, capacity)
+    p = linear_plans.describe(problem)
+    variant = variant_of(problem, p, gpu)
+    shape = shape_of(problem, p, variant)
+    output = output_of(p, variant.gated)
+    assert not interleaves_out or (variant.gated and output is Output.PLAIN_16_BITS and p.n % 64 == 0)
+
+    capacity = driver.capacity(problem.device)
+    if x_is_interleaved:
+        decoding = Decoding.INTERLEAVED
+    else:
+        decoding = grouped_config.choose_decoding(shape, output, capacity)
+    outcomes = grouped_config.likely_outcomes(shape)
     tile = grouped_config.choose(outcomes, decoding, output, shape.float32_out, capacity)
-    runner, steps = grouped_launches.gemm(
-        p, variant, tile, decoding, output, device, come_permuted, permutes_out
+
+    runner, launches = grouped_launches.gemm(
+        p, variant, tile, decoding, output, problem.device, x_is_interleaved, interleaves_out
     )
-    reason = (
-        f"at {linear_plans.sizes(p)}, these TMA and wgmma tiles are predicted to suit {p.batches} even groups"
-    )
-    return linear_plans.plan(
-        problem, runner, Explanation("cuda", "grouped_gemm", reason, tuple(map(str, steps))), None
-    )
+    sizes = linear_plans.sizes(p)
+    reason = f"at {sizes}, these TMA and wgmma tiles are predicted to suit {p.batches} even groups"
+    explanation = Explanation("cuda", "grouped_gemm", reason, tuple(map(str, launches)))
+    return linear_plans.plan(problem, runner, explanation, None)
 
 
 def plan_list(problem: LinearList) -> linear_lists.ListPlan:
     device = problem.device
-    gpu, ps = require_hopper(device), linear_lists.describe(problem)
-    for product, p in zip(problem, ps, strict=True):
-        if tensor_core_obstacle(product) or variant_of(product, p, gpu) != variants.LISTED:
+    gpu = require_hopper(device)
+    ps = linear_lists.describe(problem)
+    for entry, p in zip(problem, ps, strict=True):
+        if tensor_core_obstacle(entry) or variant_of(entry, p, gpu) != variants.LISTED:
             raise Declined("the weights must be aligned, with scales in the cuBLAS layout")
         if output_of(p) is not Output.PLAIN_16_BITS:
             raise Declined("the outputs must lie in aligned pairs")
 
-    def prepare(ps: list[abi.LinearArgs]) -> tuple[linear_plans.Runner, tuple[driver.Launch, ...]]:
+    def prepare(ps: list[abi.LinearArgs]) -> Launches:
         groups = Counter(Group(p.m, p.n, p.k) for p in ps)
-        tile = grouped_config.choose(
-            [groups], Decoding.PERMUTED, Output.PLAIN_16_BITS, False, driver.capacity(device)
-        )
+        capacity = driver.capacity(device)
+        tile = grouped_config.choose([groups], Decoding.INTERLEAVED, Output.PLAIN_16_BITS, False, capacity)
         return grouped_launches.listed(ps, tile, device)
 
     return linear_lists.plan(ps, prepare, "cuda", "grouped_gemm", None)

@@ -1,4 +1,4 @@
-"""What a product's operands allow: which kernels can take them, and in which variant."""
+"""Finds out what a matmul's operands allow: which kernels can take them, and in which variant."""
 
 import math
 
@@ -10,10 +10,11 @@ from ...core.tensor import FP4Tensor
 from ...runtime.device import GpuFacts
 from ..common import abi
 from ..common.abi import Kind, Layout
+from ..common.interface import NeedsQuantizedTokens
 from .heuristics import gemm_config
-from .heuristics.config import Decoding, Output, Shape, TokenSource
+from .heuristics.config import Decoding, Output, Shape, XSource
 from .launch import gemv_launches
-from .variants import GEMV_SCALE_WIDTHS, SCALE_WIDTHS, Variant
+from .variants import GEMV_SCALE_ALIGNMENTS, SCALE_ALIGNMENTS, Variant
 
 
 def output_of(p: abi.LinearArgs, gated: bool = False) -> Output:
@@ -26,13 +27,13 @@ def output_of(p: abi.LinearArgs, gated: bool = False) -> Output:
 
 def shape_of(problem: Linear, p: abi.LinearArgs, variant: Variant) -> Shape:
     float32_out = p.out_kind == Kind.FLOAT32
-    decodings = [Decoding.PERMUTED]
+    decodings = [Decoding.INTERLEAVED]
     if variant.source.copies and p.x.values.suits_tma(2, p.batches if problem.batch_axes else 1, p.m):
         decodings.append(Decoding.IN_ORDER)
-    mxfp4_tokens = variant.source is TokenSource.QUANTIZE_MXFP4 or p.x.kind == Kind.MXFP4
-    may_fold = problem.prologue.allow_fp8 and not float32_out and p.m >= gemm_config.FP8_FEWEST_TOKENS
-    if may_fold and mxfp4_tokens and variant.format is Kind.MXFP4:
-        decodings.append(Decoding.FOLDED)
+    x_is_mxfp4 = variant.source is XSource.QUANTIZE_MXFP4 or p.x.kind == Kind.MXFP4
+    may_use_fp8 = problem.prologue.allow_fp8 and not float32_out and p.m >= gemm_config.FP8_MIN_M
+    if may_use_fp8 and x_is_mxfp4 and variant.format is Kind.MXFP4:
+        decodings.append(Decoding.TO_FP8)
     return Shape(
         p.batches,
         p.m,
@@ -41,15 +42,24 @@ def shape_of(problem: Linear, p: abi.LinearArgs, variant: Variant) -> Shape:
         projections=1 + variant.gated,
         source=variant.source,
         decodings=tuple(decodings),
-        gemv_slot_bytes=variant.gemv_slot_bytes if scales_end_on_words(problem) else None,
-        streamable_tokens=variant.source.copies
-        and gemv_launches.can_stage_in_place(p.x, p.k, variant.source),
+        gemv_stage_bytes=variant.gemv_stage_bytes if scales_end_on_words(problem) else None,
+        can_stream_x=variant.source.copies and gemv_launches.x_is_aligned(p.x, p.k, variant.source),
         float32_out=float32_out,
         plain_output=output_of(p) is Output.PLAIN_16_BITS,
     )
 
 
+def require_fusable_activations(problem: Linear, obstacle: str | None) -> None:
+    """Only the tensor-core kernels quantize x themselves, and only to MXFP4.
+
+    NVFP4's global scale needs a pass over all of x first. `obstacle` is that of `tensor_core_obstacle`.
+    """
+    if problem.prologue.activations == "nvfp4" or (problem.prologue.activations and obstacle):
+        raise NeedsQuantizedTokens
+
+
 def tensor_core_obstacle(problem: Linear) -> str | None:
+    """Says why only the generic kernels can take a problem, or returns None."""
     x, w, up = problem.x, problem.w, problem.projections[-1].w
     if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.prologue.activations is None:
         return "float32 tokens keep float32 accuracy, which tensor cores lack"
@@ -68,24 +78,25 @@ def tensor_core_obstacle(problem: Linear) -> str | None:
 
 
 def scales_end_on_words(problem: Linear) -> bool:
-    """The few-token kernel copies scales in aligned words, and must not read past the last one."""
+    """gemv copies scales in whole aligned words, and must not read past the end of their tensor."""
     scales = (projection.w.scales for projection in problem.projections)
     return all((tensor.data_ptr() + abi.span(tensor)) % 4 == 0 for tensor in scales)
 
 
 def variant_of(problem: Linear, p: abi.LinearArgs, gpu: GpuFacts) -> Variant:
-    w, gated = p.projections[0].weights, problem.gated
+    w = p.projections[0].weights
+    gated = problem.gated
     if problem.prologue.activations is not None:
-        source = TokenSource.QUANTIZE_MXFP4
+        source = XSource.QUANTIZE_MXFP4
     elif isinstance(problem.x, FP4Tensor):
-        source = TokenSource.EXPAND_FP4
+        source = XSource.EXPAND_FP4
     elif problem.x.dtype == torch.bfloat16:
-        source = TokenSource.COPY_BFLOAT16
+        source = XSource.COPY_BFLOAT16
     else:
-        source = TokenSource.COPY_FLOAT16
+        source = XSource.COPY_FLOAT16
     scales = [projection.weights.scales for projection in p.projections[: 1 + gated]]
     offsets = (offset for s in scales for offset in (s.data, s.batch, s.row))
     alignment = math.gcd(p.k // FORMATS[problem.w.format].block, *offsets)
-    widths = (SCALE_WIDTHS if gpu.is_hopper else GEMV_SCALE_WIDTHS)[w.scale_layout]
-    width = next((width for width in widths if alignment % width == 0), 1)
-    return Variant(Kind(w.kind), source, gated, Layout(w.code_layout), Layout(w.scale_layout), width)
+    compiled = (SCALE_ALIGNMENTS if gpu.is_hopper else GEMV_SCALE_ALIGNMENTS)[w.scale_layout]
+    best = next((each for each in compiled if alignment % each == 0), 1)
+    return Variant(Kind(w.kind), source, gated, Layout(w.code_layout), Layout(w.scale_layout), best)

@@ -1,14 +1,15 @@
-"""What the choice of a product's kernel depends on: its shape, and the GPU's capacity."""
+"""What the choice of a matmul's kernel depends on: the matmul's shape, and the GPU's capacity."""
 
 from dataclasses import dataclass
 from enum import IntEnum
 
 MAX_CLUSTER = 8
-_PARTIAL_SUMS_SHARE = 8  # the most that they may take, over the bytes of 16-bit tokens and outputs
+# A workspace of partial sums may be this many times as large as x and the output together, in 16 bits.
+_MAX_WORKSPACE_RATIO = 8
 
 
-class TokenSource(IntEnum):
-    """How tokens become 16-bit operands; see kernels/tokens.cuh."""
+class XSource(IntEnum):
+    """How the activations become a 16-bit operand. Mirrors kernels/common/activations.cuh."""
 
     COPY_BFLOAT16 = 0
     COPY_FLOAT16 = 1
@@ -17,19 +18,22 @@ class TokenSource(IntEnum):
 
     @property
     def copies(self) -> bool:
-        return self in (TokenSource.COPY_BFLOAT16, TokenSource.COPY_FLOAT16)
+        return self in (XSource.COPY_BFLOAT16, XSource.COPY_FLOAT16)
 
 
 class Decoding(IntEnum):
-    """See kernels/gemm_decode.cuh. All but the first need a pass over the tokens beforehand."""
+    """How gemm decodes its weights. Mirrors kernels/gemm/weight_decoder.cuh.
+
+    IN_ORDER takes x as it is stored. The others need a pass over x first, which reorders it along K.
+    """
 
     IN_ORDER = 0
-    PERMUTED = 1
-    FOLDED = 2
+    INTERLEAVED = 1
+    TO_FP8 = 2
 
 
 class Output(IntEnum):
-    """See kernels/gemm_epilogue.cuh."""
+    """Which epilogue can store an output. Mirrors kernels/gemm/epilogue.cuh."""
 
     PLAIN_16_BITS = 0
     PLAIN_FLOAT32 = 1
@@ -38,42 +42,43 @@ class Output(IntEnum):
 
 @dataclass(frozen=True)
 class Shape:
-    """A product's sizes, and what its operands allow."""
+    """A matmul's sizes, and what its operands allow."""
 
     batches: int
-    tokens: int
-    rows: int
+    m: int
+    n: int  # A gated matmul has this many rows in each of its two projections.
     k: int
     projections: int = 1
-    source: TokenSource = TokenSource.COPY_BFLOAT16
-    decodings: tuple[Decoding, ...] = (Decoding.IN_ORDER, Decoding.PERMUTED)
-    gemv_slot_bytes: int | None = 2304  # of one step in a warp's ring; None if gemv cannot take the scales
-    streamable_tokens: bool = False  # see kernels/gemv_token_stream.cuh
+    source: XSource = XSource.COPY_BFLOAT16
+    decodings: tuple[Decoding, ...] = (Decoding.IN_ORDER, Decoding.INTERLEAVED)
+    gemv_stage_bytes: int | None = 2304  # None means that gemv cannot take the weights' scales.
+    can_stream_x: bool = False  # See kernels/gemv/x_streamed.cuh.
     float32_out: bool = False
-    plain_output: bool = True  # see kernels/gemm_schedule.cuh
+    plain_output: bool = True  # whether the output is `Output.PLAIN_16_BITS`
 
 
 @dataclass(frozen=True)
 class Capacity:
     multiprocessors: int
-    # By blocks to a cluster, at one block to an SM. A cluster must fit one group of SMs, so some stay idle.
+    # For each cluster size, this is how many CTAs run at once, with one on each SM. A cluster must fit into
+    # one GPC, so larger clusters leave some SMs idle.
     resident_blocks: dict[int, int]
     memory_bytes_per_us: float
-    shared_bytes: int = 227 * 1024  # the most for one block
+    shared_bytes: int = 227 * 1024  # the most that one CTA can have
 
     @property
     def is_hopper(self) -> bool:
-        """Only there do we use clusters, TMA and wgmma."""
+        """Hopper is the only chip on which we use clusters, TMA and wgmma."""
         return 2 in self.resident_blocks
 
-    def places(self, paired: bool) -> int:
-        """How many of gemm's blocks, or pairs of them, run at once."""
-        return self.resident_blocks[2] // 2 if paired else self.multiprocessors
+    def gemm_workers(self, multicast: bool) -> int:
+        """How many of gemm's CTAs run at once, or with multicast, how many pairs of them."""
+        return self.resident_blocks[2] // 2 if multicast else self.multiprocessors
 
-    def shared_budget(self, blocks_per_sm: int) -> int:
-        """The system takes one KiB of an SM's for each block."""
-        return ((self.shared_bytes // 1024 + 1) // blocks_per_sm - 1) * 1024
+    def shared_budget(self, ctas_per_sm: int) -> int:
+        """The most shared memory with which so many CTAs fit an SM. The system takes one KiB for each."""
+        return ((self.shared_bytes // 1024 + 1) // ctas_per_sm - 1) * 1024
 
 
-def is_modest(shape: Shape, partial_bytes: int) -> bool:
-    return partial_bytes <= _PARTIAL_SUMS_SHARE * 2 * shape.batches * shape.tokens * (shape.k + shape.rows)
+def workspace_is_modest(shape: Shape, workspace_bytes: int) -> bool:
+    return workspace_bytes <= _MAX_WORKSPACE_RATIO * 2 * shape.batches * shape.m * (shape.k + shape.n)

@@ -1,6 +1,6 @@
-"""Predicts how many microseconds each way to run a product takes, and chooses the quickest.
+"""Predicts how many microseconds each way to run a matmul takes, and chooses the quickest.
 
-The constants are a least-squares fit to timings on an H100 80GB HBM3, made by tools/tune.py, of its own
+tools/tune.py fits the constants by least squares to timings on an H100 80GB HBM3, both of Hopper's own
 kernels and of those built for Ampere. Other chips borrow them.
 """
 
@@ -8,40 +8,41 @@ from collections.abc import Iterator, Mapping
 
 from ...common.counting import ceil_div
 from . import gemm_config, gemv_config
-from .config import Capacity, Decoding, Shape, TokenSource
+from .config import Capacity, Decoding, Shape, XSource
 from .gemm_config import GemmConfig, GemmTile
 from .gemv_config import GemvConfig
 
-# Microseconds, for a count of what the name says.
+# Most of these are the microseconds for one of what the name says. A "factor" multiplies a time.
 CONSTANTS: Mapping[str, float] = {
     "gemv": 2.1,
     "gemv_late_start": 0.0852,
-    "gemv_split": 0.0943,
+    "gemv_split_k": 0.0943,
     "gemv_1000_copied_values": 0.033,
     "gemv_1000_converted_values": 0.0553,
-    "gemv_streaming": 0.107,
+    "gemv_streamed_x": 0.107,
     "gemv_1000_streamed_values": 0.0254,
     "gemv_warp_step": 0.589,
-    "gemv_warp_step_second_token_tile": 0.0579,
+    "gemv_warp_step_second_m_tile": 0.0579,
     "gemv_1000_outputs": 0.545,
-    "gemv_memory_us": 1.05,
+    "gemv_memory_factor": 1.05,
     "gemm": 2.12,
-    "gemm_memory_us": 1.08,
-    "gemm_busy_share": 0.306,
-    "gemm_paired": 0.0356,
-    "gemm_paired_busy_share": 0.298,
+    "gemm_memory_factor": 1.08,
+    "gemm_contention_factor": 0.306,
+    "gemm_multicast": 0.0356,
+    "gemm_multicast_contention_factor": 0.298,
     "gemm_10000_outputs": 0.7,
-    "staging": 0.721,
-    "staging_million_values": 1.04,
-    "folding": 3.26,
-    "folding_million_values": 0.306,
-    "cluster": 0.236,
-    "cluster_block": 0.0783,
-    "cluster_10000_sums": 1.75,
-    "summing": 1.59,
-    "summing_megabyte": 0.275,
+    "interleave_x": 0.721,
+    "interleave_x_million_values": 1.04,
+    "fp8_prepare": 3.26,
+    "fp8_prepare_million_values": 0.306,
+    "split_k": 0.236,
+    "split_k_cta": 0.0783,
+    "split_k_10000_accumulators": 1.75,
+    "reduce": 1.59,
+    "reduce_megabyte": 0.275,
 }
-# For 1000 wgmma instructions of one SM, by tile: with each decoding, and what each token fewer saves.
+# For each tile, these are the microseconds of 1000 wgmma instructions on one SM, at the largest wgmma N.
+# There is a time for each of the tile's decodings, and last the time that each token fewer saves.
 WGMMA_US: Mapping[str, tuple[float, ...]] = {
     "32x64": (24.7, 20.7, 0.0463),
     "64x64": (30.4, 27.5, 0.0956),
@@ -57,106 +58,117 @@ WGMMA_US: Mapping[str, tuple[float, ...]] = {
     "152x128-fp8": (44.7, 0.0859),
 }
 
-WEIGHT_BYTES = 0.55
-# A further launch costs host time, and may be one more kernel to compile, so it must gain this much.
+BYTES_PER_WEIGHT = 0.55
+# Each further launch costs host time, and may be one more kernel to compile, so it must gain this much.
 LAUNCH_HANDICAP = 1.03
-# Instead, for quantizing so few tokens apart, as the host then sets the pace unless a graph is used.
+# With so few tokens, the host sets the pace unless a CUDA graph is used. So for these ranges of M, quantizing
+# the activations in a launch of their own must gain more.
 _QUANTIZING_HANDICAPS = {range(1, 17): 1.4, range(17, 33): 1.1}
 
 
 def candidates(shape: Shape, gpu: Capacity) -> Iterator[GemvConfig | GemmConfig]:
-    """There is always one on Hopper."""
-    if shape.tokens <= gemv_config.GEMV_MOST_TOKENS:
+    """On Hopper, there is always at least one."""
+    if shape.m <= gemv_config.GEMV_MAX_M:
         yield from gemv_config.gemv_candidates(shape, gpu)
     if gpu.is_hopper:
         yield from gemm_config.gemm_candidates(shape, gpu)
 
 
 def choose(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
-    handicaps = _QUANTIZING_HANDICAPS if shape.source is TokenSource.QUANTIZE_MXFP4 else {}
-    handicap = next((each for tokens, each in handicaps.items() if shape.tokens in tokens), LAUNCH_HANDICAP)
+    handicaps = _QUANTIZING_HANDICAPS if shape.source is XSource.QUANTIZE_MXFP4 else {}
+    handicap = next((each for ms, each in handicaps.items() if shape.m in ms), LAUNCH_HANDICAP)
 
     def cost(candidate: GemvConfig | GemmConfig) -> float:
-        stages = isinstance(candidate, GemmConfig) and candidate.decoding is not Decoding.IN_ORDER
-        further = stages + (candidate.partial_bytes > 0)
-        return predicted_us(shape, candidate, gpu) * handicap**further
+        prepares_x = isinstance(candidate, GemmConfig) and candidate.decoding is not Decoding.IN_ORDER
+        further_launches = prepares_x + (candidate.workspace_bytes > 0)
+        return predicted_us(shape, candidate, gpu) * handicap**further_launches
 
     return min(candidates(shape, gpu), key=cost, default=None)
 
 
 def predicted_us(shape: Shape, candidate: GemvConfig | GemmConfig, gpu: Capacity) -> float:
     if isinstance(candidate, GemvConfig):
-        return _gemv_us(shape, candidate, gpu) + _summing_us(candidate.partial_bytes)
-    passing_us = first_pass_us(shape.batches * shape.tokens * shape.k, candidate.decoding)
-    return _gemm_us(shape, candidate, gpu) + passing_us + _sharing_us(shape, candidate)
+        return _gemv_us(shape, candidate, gpu) + _reduce_kernel_us(candidate.workspace_bytes)
+    preparing = prepare_x_us(shape.batches * shape.m * shape.k, candidate.decoding)
+    return _gemm_us(shape, candidate, gpu) + preparing + _gemm_reduction_us(candidate)
 
 
-def first_pass_us(token_values: int, decoding: Decoding) -> float:
+def prepare_x_us(values: int, decoding: Decoding) -> float:
+    """The time of the pass over x that a decoding needs before gemm."""
     if decoding is Decoding.IN_ORDER:
         return 0.0
-    name = "staging" if decoding is Decoding.PERMUTED else "folding"
-    return CONSTANTS[name] + token_values / 1e6 * CONSTANTS[f"{name}_million_values"]
+    kernel = "interleave_x" if decoding is Decoding.INTERLEAVED else "fp8_prepare"
+    return CONSTANTS[kernel] + values / 1e6 * CONSTANTS[f"{kernel}_million_values"]
 
 
-def _wgmma_us(tile: GemmTile, decoding: Decoding, width: int) -> float:
-    """For 1000 instructions."""
-    *rates, token_rate = WGMMA_US[str(tile)]
-    return rates[tile.decodings.index(decoding)] - token_rate * (tile.tokens - width)
+def smooth_max(first_us: float, second_us: float) -> float:
+    """The time of two things that overlap, though not perfectly."""
+    return float((first_us**8 + second_us**8) ** (1 / 8))
 
 
 def _gemv_us(shape: Shape, gemv: GemvConfig, gpu: Capacity) -> float:
-    c, waves = CONSTANTS, ceil_div(gemv.blocks, gpu.multiprocessors)
-    fills_sm = gemv.shared_bytes > gpu.shared_budget(2) or (gemv.streams_tokens and gemv.token_tiles > 1)
-    starts_late = fills_sm or not gemv.brief
-    starting = c["gemv"] + c["gemv_late_start"] * starts_late + c["gemv_split"] * (gemv.split > 1)
-    values = gemv.group_tokens * gemv.steps * gemv_config.GEMV_STEP_K / 1000
-    staging = values * c["gemv_1000_copied_values" if shape.source.copies else "gemv_1000_converted_values"]
-    if gemv.streams_tokens:
-        staging = c["gemv_streaming"] + values * c["gemv_1000_streamed_values"]
-    step = c["gemv_warp_step"] + c["gemv_warp_step_second_token_tile"] * (gemv.token_tiles - 1)
-    storing = 16 * gemv.most_tiles * gemv.group_tokens / 1000 * c["gemv_1000_outputs"]
-    streaming = slower(waves * gemv.warp_steps * step, c["gemv_memory_us"] * _memory_us(shape, gpu))
-    return starting + waves * (staging + storing) + streaming
+    c = CONSTANTS
+    waves = ceil_div(gemv.ctas, gpu.multiprocessors)
+    fills_sm = gemv.shared_bytes > gpu.shared_budget(2) or (gemv.streams_x and gemv.m_tiles > 1)
+    starts_late = fills_sm or not gemv.is_short
+    starting = c["gemv"] + c["gemv_late_start"] * starts_late + c["gemv_split_k"] * (gemv.split_k > 1)
+
+    values = gemv.block_m * gemv.k_tiles * gemv_config.GEMV_BLOCK_K / 1000
+    if gemv.streams_x:
+        loading_x = c["gemv_streamed_x"] + values * c["gemv_1000_streamed_values"]
+    elif shape.source.copies:
+        loading_x = values * c["gemv_1000_copied_values"]
+    else:
+        loading_x = values * c["gemv_1000_converted_values"]
+
+    step = c["gemv_warp_step"] + c["gemv_warp_step_second_m_tile"] * (gemv.m_tiles - 1)
+    mainloop = smooth_max(waves * gemv.warp_steps * step, c["gemv_memory_factor"] * _memory_us(shape, gpu))
+    epilogue = 16 * gemv.max_tiles * gemv.block_m / 1000 * c["gemv_1000_outputs"]
+    return starting + waves * (loading_x + epilogue) + mainloop
 
 
 def _gemm_us(shape: Shape, gemm: GemmConfig, gpu: Capacity) -> float:
-    c, tile = CONSTANTS, gemm.tile
-    tiles, steps, width = gemm.tiling.count, gemm.tiling.steps, gemm.tiling.width
-    places = gpu.places(gemm.tiling.paired)
-    whole_tiles = ceil_div(tiles - gemm.shared_tiles, places)  # of the busiest SM
-    busiest = whole_tiles * steps + gemm.shared_steps
-    busy = tiles * steps / (busiest * places)  # L2 and the power budget are shared
-
-    rate = _wgmma_us(tile, gemm.decoding, width)
-    wgmmas = busiest * tile.step_k // (32 if tile.fp8 else 16) * tile.lines / 64
-    busy_share = c["gemm_paired_busy_share" if gemm.tiling.paired else "gemm_busy_share"]
-    multiplying = wgmmas / 1000 * rate * (1 + busy_share * width / 128 * busy)
-
-    straddles = gemm.sharing_blocks % max(gemm.shared_tiles, 1) > 0
-    segments = whole_tiles + (gemm.shared_tiles > 0) + straddles
-    restarts = max(whole_tiles - 1, 0) * (gemm.blocks > places) * c["gemm"]
-    storing = width * tile.lines / 10000 * c["gemm_10000_outputs"]
-    streaming = slower(multiplying, c["gemm_memory_us"] * _memory_us(shape, gpu))
-    return c["gemm"] + c["gemm_paired"] * gemm.tiling.paired + restarts + streaming + segments * storing
-
-
-def _sharing_us(shape: Shape, gemm: GemmConfig) -> float:
+    """The time of the busiest worker."""
     c = CONSTANTS
-    if gemm.cluster > 1:
-        sent = gemm.tiling.octets * gemm.tile.warpgroups * 512 * (1 - 1 / gemm.cluster) / 10000
-        return c["cluster"] + gemm.cluster * c["cluster_block"] + sent * c["cluster_10000_sums"]
-    return _summing_us(gemm.partial_bytes)
+    tile, tiling = gemm.tile, gemm.tiling
+    wave = gpu.gemm_workers(tiling.multicast)
+    whole_tiles = ceil_div(tiling.count - gemm.stream_k_tiles, wave)
+    k_tiles = whole_tiles * tiling.k_tiles + gemm.worker_iterations
+
+    # The SMs share L2 and the power budget, so each is slower when more of them are busy.
+    utilization = tiling.count * tiling.k_tiles / (k_tiles * wave)
+    contention = c["gemm_multicast_contention_factor" if tiling.multicast else "gemm_contention_factor"]
+    wgmmas = k_tiles * tile.block_k // (32 if tile.fp8 else 16) * tile.block_n / 64
+    rate = _us_per_1000_wgmma(tile, gemm.decoding, tiling.wgmma_n)
+    multiplying = wgmmas / 1000 * rate * (1 + contention * tiling.wgmma_n / 128 * utilization)
+    mainloop = smooth_max(multiplying, c["gemm_memory_factor"] * _memory_us(shape, gpu))
+
+    straddles_two_tiles = gemm.stream_k_workers % max(gemm.stream_k_tiles, 1) > 0
+    work_units = whole_tiles + (gemm.stream_k_tiles > 0) + straddles_two_tiles
+    epilogue = tiling.wgmma_n * tile.block_n / 10000 * c["gemm_10000_outputs"]
+    # CTAs that are not persistent pay for starting up in every wave.
+    restarts = max(whole_tiles - 1, 0) * (gemm.workers > wave) * c["gemm"]
+    return c["gemm"] + c["gemm_multicast"] * tiling.multicast + restarts + mainloop + work_units * epilogue
 
 
-def _summing_us(partial_bytes: int) -> float:
+def _us_per_1000_wgmma(tile: GemmTile, decoding: Decoding, wgmma_n: int) -> float:
+    *rates, saving_per_token = WGMMA_US[str(tile)]
+    return rates[tile.decodings.index(decoding)] - saving_per_token * (tile.block_m - wgmma_n)
+
+
+def _gemm_reduction_us(gemm: GemmConfig) -> float:
+    if gemm.split_k == 1:
+        return _reduce_kernel_us(gemm.workspace_bytes)
     c = CONSTANTS
-    return c["summing"] + partial_bytes / 1e6 * c["summing_megabyte"] if partial_bytes else 0.0
+    sent = gemm.tiling.acc_fragments * gemm.tile.consumer_warpgroups * 512 * (1 - 1 / gemm.split_k) / 10000
+    return c["split_k"] + gemm.split_k * c["split_k_cta"] + sent * c["split_k_10000_accumulators"]
+
+
+def _reduce_kernel_us(workspace_bytes: int) -> float:
+    if not workspace_bytes:
+        return 0.0
+    return CONSTANTS["reduce"] + workspace_bytes / 1e6 * CONSTANTS["reduce_megabyte"]
 
 
 def _memory_us(shape: Shape, gpu: Capacity) -> float:
-    return shape.batches * shape.projections * shape.rows * shape.k * WEIGHT_BYTES / gpu.memory_bytes_per_us
-
-
-def slower(first_us: float, second_us: float) -> float:
-    """Of two things that overlap, but not perfectly."""
-    return float((first_us**8 + second_us**8) ** (1 / 8))
+    return shape.batches * shape.projections * shape.n * shape.k * BYTES_PER_WEIGHT / gpu.memory_bytes_per_us

@@ -1,222 +1,245 @@
-"""The ways to run a product on gemm: pure functions of its shape and the GPU's capacity."""
+"""Lists the ways to run a matmul on gemm. kernels/gemm/gemm.cu and scheduler.cuh explain the terms."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...common.counting import ceil_div
-from .config import MAX_CLUSTER, Capacity, Decoding, Shape, is_modest
+from .config import MAX_CLUSTER, Capacity, Decoding, Shape, workspace_is_modest
 
-# Tensor cores lose up to 1.25 * 2^-25 of the running sum for each column, so this many stay within the
-# numerical contract's 2^-13 on any data. Two tiles have no registers to sum in runs of it. They may
-# take more columns if the output has 16 bits, whose own share of the bound is larger (docs/numerics.md).
-ACCURATE_RUN_K = 3072
-_LONGEST_RUN_K = 16384
-FP8_FEWEST_TOKENS = 256
-_FEWEST_PAIRED_TOKENS = 128
+# Tensor cores lose up to 1.25 * 2^-25 of the running sum for each column, so this many columns stay within
+# the numerical contract's 2^-13 on any data. After so many, a tile promotes its accumulators.
+ACCURATE_K = 3072
+# A tile that has no registers for promotion may take this many columns if the output has 16 bits, because
+# the contract's bound is then larger (docs/numerics.md).
+_ACCURATE_K_FOR_16_BITS = 16384
+FP8_MIN_M = 256
+_MULTICAST_MIN_BLOCK_M = 128
 
 
 @dataclass(frozen=True)
 class GemmTile:
-    widths: range  # of wgmma, in tokens. The kernel has a main loop for each.
-    lines: int  # rows of weights, of both projections together
-    step_k: int
+    """The compile-time shape of a gemm kernel."""
+
+    # The weights are wgmma's operand A, so the tile's tokens are the wgmma N. The kernel has a main loop for
+    # each of these values, and the largest is BLOCK_M.
+    wgmma_ns: range
+    block_n: int  # the weight rows of both projections together
+    block_k: int
     stages: int
-    registers: int  # of each thread at launch. What is left of the SM's lets the next small kernel in.
-    run_k: int = ACCURATE_RUN_K  # 0 if it has no registers for a second set of sums
+    registers: int  # Each thread has so many at launch. What the SM has left lets the next small kernel in.
+    promote_k: int = ACCURATE_K  # This is 0 if there are no registers for a second set of accumulators.
     fp8: bool = False
 
     def __str__(self) -> str:
-        return f"{self.tokens}x{self.lines}" + "-fp8" * self.fp8
+        return f"{self.block_m}x{self.block_n}" + "-fp8" * self.fp8
 
     @property
-    def tokens(self) -> int:
-        return self.widths[-1]
+    def block_m(self) -> int:
+        return self.wgmma_ns[-1]
 
     @property
-    def k_groups(self) -> int:
-        return 2 if self.lines == 64 else 1
+    def k_slices(self) -> int:
+        """A tile of 64 rows would have only one consumer warpgroup, so it uses sliced-K to have two."""
+        return 2 if self.block_n == 64 else 1
 
     @property
-    def warpgroups(self) -> int:
-        """Those that multiply."""
-        return self.lines // 64 * self.k_groups
+    def consumer_warpgroups(self) -> int:
+        return self.block_n // 64 * self.k_slices
 
     @property
-    def pairs(self) -> bool:
-        """Whether its tokens are enough to be worth fetching once for two blocks."""
-        return self.k_groups == 1 and self.tokens >= _FEWEST_PAIRED_TOKENS
+    def threads(self) -> int:
+        return 128 * (self.consumer_warpgroups + 1)
+
+    @property
+    def may_multicast(self) -> bool:
+        """Whether the tile has enough tokens that fetching them once for two CTAs can pay."""
+        return self.k_slices == 1 and self.block_m >= _MULTICAST_MIN_BLOCK_M
 
     @property
     def decodings(self) -> tuple[Decoding, ...]:
-        return (Decoding.FOLDED,) if self.fp8 else (Decoding.IN_ORDER, Decoding.PERMUTED)
+        return (Decoding.TO_FP8,) if self.fp8 else (Decoding.IN_ORDER, Decoding.INTERLEAVED)
 
     def is_accurate(self, columns: int, float32_out: bool) -> bool:
-        """Whether one block may take so many."""
-        return self.run_k > 0 or columns <= (ACCURATE_RUN_K if float32_out else _LONGEST_RUN_K)
+        """Whether one CTA can accumulate over so many columns of K within the numerical contract."""
+        return self.promote_k > 0 or columns <= (ACCURATE_K if float32_out else _ACCURATE_K_FOR_16_BITS)
 
     @property
     def shared_bytes(self) -> int:
-        """The layout of kernels/gemm_tile.cuh, which asserts it."""
-        stage = self.step_k * ((8 if self.fp8 else 16) * self.tokens + 5 * self.lines) // 8
-        factors = 16 * self.warpgroups * (self.tokens + 16) if self.fp8 else 0
-        return self.stages * (stage + 32) + 8 + 3 * self.lines + factors
+        """The size of the layout in kernels/gemm/layout.cuh, which asserts it."""
+        x_bytes = self.block_m * self.block_k * (1 if self.fp8 else 2)
+        weight_bytes = self.block_n * self.block_k * 5 // 8  # 4 bits of code and 1 bit of multiplier for each
+        barrier_bytes = 32 * self.stages + 8
+        row_base_bytes = 3 * self.block_n
+        epilogue_bytes = 16 * self.consumer_warpgroups * (self.block_m + 16) if self.fp8 else 0
+        return self.stages * (x_bytes + weight_bytes) + barrier_bytes + row_base_bytes + epilogue_bytes
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A product cut into tiles, to which its tokens are dealt evenly."""
+    """A matmul cut into tiles. Its tokens are spread evenly over the tiles along M."""
 
     tile: GemmTile
-    token_tiles: int
-    row_tiles: int
-    count: int  # in all batches
-    steps: int  # of one tile
-    most_tokens: int
-    paired: bool = False  # two blocks then count as one, and so do their tiles
+    m_tiles: int
+    n_tiles: int
+    count: int  # the tiles of all batch entries
+    k_tiles: int
+    tile_m: int  # the tokens of the fullest tile
+    multicast: bool = False  # If so, a worker is a pair of CTAs, and a tile has the rows of both.
 
     @classmethod
     def of(
-        cls, shape: Shape, tile: GemmTile, token_tiles: int | None = None, paired: bool = False
+        cls, shape: Shape, tile: GemmTile, m_tiles: int | None = None, multicast: bool = False
     ) -> "Tiling":
-        token_tiles = token_tiles or ceil_div(shape.tokens, tile.tokens)
-        row_tiles = ceil_div(shape.rows * shape.projections, tile.lines * (1 + paired))
-        count, steps = shape.batches * token_tiles * row_tiles, ceil_div(shape.k, tile.step_k)
-        return cls(tile, token_tiles, row_tiles, count, steps, ceil_div(shape.tokens, token_tiles), paired)
+        m_tiles = m_tiles or ceil_div(shape.m, tile.block_m)
+        n_tiles = ceil_div(shape.n * shape.projections, tile.block_n * (1 + multicast))
+        return cls(
+            tile,
+            m_tiles,
+            n_tiles,
+            count=shape.batches * m_tiles * n_tiles,
+            k_tiles=ceil_div(shape.k, tile.block_k),
+            tile_m=ceil_div(shape.m, m_tiles),
+            multicast=multicast,
+        )
 
     @property
-    def height(self) -> int:
-        return 1 + self.paired
+    def ctas_per_worker(self) -> int:
+        return 1 + self.multicast
 
     @property
-    def width(self) -> int:
-        """The tokens that its wgmma instructions take."""
-        return next(width for width in self.tile.widths if width >= self.most_tokens)
+    def wgmma_n(self) -> int:
+        return next(wgmma_n for wgmma_n in self.tile.wgmma_ns if wgmma_n >= self.tile_m)
 
     @property
-    def octets(self) -> int:
-        """How many of a thread's are in use; see kernels/gemm_reduction.cuh."""
-        return ceil_div(min(self.most_tokens, self.tile.tokens // self.tile.k_groups), 8)
+    def acc_fragments(self) -> int:
+        """How many of a thread's fragments of accumulators can hold real tokens."""
+        return ceil_div(min(self.tile_m, self.tile.block_m // self.tile.k_slices), 8)
 
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """The terms are those of kernels/gemm_schedule.cuh."""
+    """One way to run a matmul on gemm."""
 
     tiling: Tiling
     decoding: Decoding
-    blocks: int
-    shared_tiles: int = 0
-    sharing_blocks: int = 0
-    cluster: int = 1
+    workers: int
+    # Split-K is scheduled as stream-K in which each tile has exactly the `split_k` CTAs of one cluster.
+    stream_k_tiles: int = 0
+    stream_k_workers: int = 0
+    split_k: int = 1
 
     @property
     def tile(self) -> GemmTile:
         return self.tiling.tile
 
     @property
-    def leaves_partial_sums(self) -> bool:
-        return self.shared_tiles > 0 and self.cluster == 1
+    def workspace_bytes(self) -> int:
+        """The size of the workspace of kernels/gemm/stream_k.cuh, or 0 if no second kernel runs."""
+        if self.stream_k_tiles == 0 or self.split_k > 1:
+            return 0
+        ctas = (self.stream_k_workers + self.stream_k_tiles - 1) * self.tiling.ctas_per_worker
+        return ctas * self.tiling.acc_fragments * self.tile.consumer_warpgroups * 128 * 16
 
     @property
-    def partial_bytes(self) -> int:
-        places = self.sharing_blocks + self.shared_tiles - 1 if self.leaves_partial_sums else 0
-        return places * self.tiling.height * self.tiling.octets * self.tile.warpgroups * 128 * 16
-
-    @property
-    def shared_steps(self) -> int:
-        """The most that one block takes."""
-        return ceil_div(self.shared_tiles * self.tiling.steps, max(self.sharing_blocks, 1))
+    def worker_iterations(self) -> int:
+        """The most k-tiles that one worker takes of the stream-K tiles."""
+        return ceil_div(self.stream_k_tiles * self.tiling.k_tiles, max(self.stream_k_workers, 1))
 
     @property
     def longest_k(self) -> int:
-        """The most columns that one block takes of one tile."""
-        steps = self.tiling.steps if self.tiling.count > self.shared_tiles else self.shared_steps
-        return steps * self.tile.step_k
+        """The most columns that one worker takes of one tile."""
+        has_whole_tiles = self.tiling.count > self.stream_k_tiles
+        return (self.tiling.k_tiles if has_whole_tiles else self.worker_iterations) * self.tile.block_k
 
 
-# For an H100. To add a tile, add it here and fit the costs again (docs/tuning.md).
+# These are chosen for an H100. To add a tile, add it here and fit the costs again (docs/tuning.md).
 GEMM_TILES = (
-    GemmTile(range(8, 33, 8), lines=64, step_k=256, stages=8, registers=128),
-    GemmTile(range(40, 65, 8), lines=64, step_k=128, stages=8, registers=128),
-    GemmTile(range(80, 129, 24), lines=64, step_k=128, stages=6, registers=168),
-    GemmTile(range(32, 65, 16), lines=128, step_k=256, stages=4, registers=128),
-    GemmTile(range(80, 129, 24), lines=128, step_k=128, stages=5, registers=168),
-    GemmTile(range(136, 161, 24), lines=128, step_k=128, stages=4, registers=168),
-    GemmTile(range(192, 193), lines=128, step_k=128, stages=3, registers=168),
-    GemmTile(range(256, 257), lines=128, step_k=128, stages=3, registers=168, run_k=0),
-    GemmTile(range(16, 33, 16), lines=192, step_k=256, stages=4, registers=128),
-    GemmTile(range(48, 65, 16), lines=192, step_k=256, stages=3, registers=128),
-    GemmTile(range(104, 129, 24), lines=192, step_k=128, stages=4, registers=128, run_k=0),
-    GemmTile(range(128, 153, 24), lines=128, step_k=256, stages=3, registers=168, run_k=512, fp8=True),
+    GemmTile(range(8, 33, 8), block_n=64, block_k=256, stages=8, registers=128),
+    GemmTile(range(40, 65, 8), block_n=64, block_k=128, stages=8, registers=128),
+    GemmTile(range(80, 129, 24), block_n=64, block_k=128, stages=6, registers=168),
+    GemmTile(range(32, 65, 16), block_n=128, block_k=256, stages=4, registers=128),
+    GemmTile(range(80, 129, 24), block_n=128, block_k=128, stages=5, registers=168),
+    GemmTile(range(136, 161, 24), block_n=128, block_k=128, stages=4, registers=168),
+    GemmTile(range(192, 193), block_n=128, block_k=128, stages=3, registers=168),
+    GemmTile(range(256, 257), block_n=128, block_k=128, stages=3, registers=168, promote_k=0),
+    GemmTile(range(16, 33, 16), block_n=192, block_k=256, stages=4, registers=128),
+    GemmTile(range(48, 65, 16), block_n=192, block_k=256, stages=3, registers=128),
+    GemmTile(range(104, 129, 24), block_n=192, block_k=128, stages=4, registers=128, promote_k=0),
+    GemmTile(range(128, 153, 24), block_n=128, block_k=256, stages=3, registers=168, promote_k=512, fp8=True),
 )
 
 
 def gemm_candidates(shape: Shape, gpu: Capacity) -> Iterator[GemmConfig]:
     for tile in GEMM_TILES:
         decodings = [decoding for decoding in tile.decodings if decoding in shape.decodings]
-        # Leaving out the hopeless ones keeps planning quick.
-        if (
-            decodings
-            and tile.widths[0] <= 1.5 * shape.tokens + 24
-            and tile.tokens >= min(shape.tokens / 8, 128)
-        ):
-            for tiling, decoding in itertools.product(_tilings(shape, gpu, tile), decodings):
-                yield from (
-                    each for each in _schedules(shape, gpu, tiling, decoding) if _is_sound(shape, each)
-                )
+        # Tiles that are far too large or too small for M never win, and skipping them keeps planning quick.
+        too_large = tile.wgmma_ns[0] > 1.5 * shape.m + 24
+        too_small = tile.block_m < min(shape.m / 8, 128)
+        if not decodings or too_large or too_small:
+            continue
+        for tiling, decoding in itertools.product(_tilings(shape, gpu, tile), decodings):
+            yield from (each for each in _schedules(shape, gpu, tiling, decoding) if _is_sound(shape, each))
 
 
-def whole_tiles(shape: Shape, gpu: Capacity, tiling: Tiling, decoding: Decoding) -> GemmConfig:
-    blocks = min(tiling.count, gpu.places(tiling.paired)) if _persists(shape, tiling.tile) else tiling.count
-    return GemmConfig(tiling, decoding, blocks)
+def data_parallel(shape: Shape, gpu: Capacity, tiling: Tiling, decoding: Decoding) -> GemmConfig:
+    if _can_persist(shape, tiling.tile):
+        return GemmConfig(tiling, decoding, workers=min(tiling.count, gpu.gemm_workers(tiling.multicast)))
+    return GemmConfig(tiling, decoding, workers=tiling.count)
 
 
-def in_clusters(tiling: Tiling, decoding: Decoding, cluster: int) -> GemmConfig:
-    return GemmConfig(tiling, decoding, tiling.count * cluster, tiling.count, tiling.count * cluster, cluster)
+def with_split_k(tiling: Tiling, decoding: Decoding, split_k: int) -> GemmConfig:
+    ctas = tiling.count * split_k
+    return GemmConfig(
+        tiling, decoding, workers=ctas, stream_k_tiles=tiling.count, stream_k_workers=ctas, split_k=split_k
+    )
 
 
-def _persists(shape: Shape, tile: GemmTile) -> bool:
-    """Whether a block can take several tiles."""
-    return shape.plain_output and tile.k_groups == 1
+def _can_persist(shape: Shape, tile: GemmTile) -> bool:
+    """Whether a CTA can take several tiles. The other epilogues overwrite the ring, so they end the CTA."""
+    return shape.plain_output and tile.k_slices == 1
 
 
 def _tilings(shape: Shape, gpu: Capacity, tile: GemmTile) -> Iterator[Tiling]:
-    """The fewest tiles, and as many narrower ones as fill their last wave."""
-    may_pair = tile.pairs and _persists(shape, tile) and gpu.places(paired=True) > 0
-    for paired in (False, True) if may_pair else (False,):
-        fewest = Tiling.of(shape, tile, paired=paired)
+    """Yields the tiling with the fewest tiles, and one with as many smaller tiles as fill its last wave."""
+    may_multicast = tile.may_multicast and _can_persist(shape, tile) and gpu.gemm_workers(multicast=True) > 0
+    for multicast in (False, True) if may_multicast else (False,):
+        fewest = Tiling.of(shape, tile, multicast=multicast)
         yield fewest
-        places = ceil_div(fewest.count, gpu.places(paired)) * gpu.places(paired)
-        most = min(places // (shape.batches * fewest.row_tiles), ceil_div(shape.tokens, tile.widths[0]))
-        if (
-            most > fewest.token_tiles
-            and (narrower := Tiling.of(shape, tile, most, paired)).width < fewest.width
-        ):
-            yield narrower
+        wave = gpu.gemm_workers(multicast)
+        room = ceil_div(fewest.count, wave) * wave
+        m_tiles = min(room // (shape.batches * fewest.n_tiles), ceil_div(shape.m, tile.wgmma_ns[0]))
+        if m_tiles > fewest.m_tiles:
+            smaller = Tiling.of(shape, tile, m_tiles, multicast)
+            if smaller.wgmma_n < fewest.wgmma_n:
+                yield smaller
 
 
 def _schedules(shape: Shape, gpu: Capacity, tiling: Tiling, decoding: Decoding) -> Iterator[GemmConfig]:
-    tile, tiles, steps, places = tiling.tile, tiling.count, tiling.steps, gpu.places(tiling.paired)
-    yield whole_tiles(shape, gpu, tiling, decoding)
-    for cluster in range(2, min(MAX_CLUSTER, steps) + 1):
-        if tiles * cluster <= gpu.resident_blocks[cluster] and not tiling.paired:
-            yield in_clusters(tiling, decoding, cluster)
+    yield data_parallel(shape, gpu, tiling, decoding)
 
-    # The tiles of a last, partial wave: each to the same number of blocks, or to all blocks as they come.
-    shared = tiles % places
-    if shared and (tiles == shared or _persists(shape, tile)):
-        choices = {shared * min(places // shared, steps)}
-        if tile.k_groups == 1:
-            choices.add(min(places, shared * steps))
-        for sharing in sorted(choices - {shared}):
-            yield GemmConfig(tiling, decoding, sharing if tiles == shared else places, shared, sharing)
+    for split_k in range(2, min(MAX_CLUSTER, tiling.k_tiles) + 1):
+        if tiling.count * split_k <= gpu.resident_blocks[split_k] and not tiling.multicast:
+            yield with_split_k(tiling, decoding, split_k)
+
+    # Stream-K takes the tiles of a last, partial wave. Either each tile gets the same number of workers, or
+    # all workers share them. The second way gives a worker parts of two tiles, which sliced-K cannot do.
+    wave = gpu.gemm_workers(tiling.multicast)
+    tiles = tiling.count % wave
+    is_only_wave = tiles == tiling.count
+    if tiles and (is_only_wave or _can_persist(shape, tiling.tile)):
+        choices = {tiles * min(wave // tiles, tiling.k_tiles)}
+        if tiling.tile.k_slices == 1:
+            choices.add(min(wave, tiles * tiling.k_tiles))
+        for sharing in sorted(choices - {tiles}):
+            workers = sharing if is_only_wave else wave
+            yield GemmConfig(tiling, decoding, workers, stream_k_tiles=tiles, stream_k_workers=sharing)
 
 
 def _is_sound(shape: Shape, config: GemmConfig) -> bool:
-    """Whether it is accurate enough, modest with memory, and within the kernel's 31-bit arithmetic."""
+    """Whether a config is accurate enough, modest with memory, and within the kernel's 31-bit arithmetic."""
     return (
         config.tile.is_accurate(config.longest_k, shape.float32_out)
-        and is_modest(shape, config.partial_bytes)
-        and config.shared_tiles * config.tiling.steps * (config.blocks + 1) < 2**31
+        and workspace_is_modest(shape, config.workspace_bytes)
+        and config.stream_k_tiles * config.tiling.k_tiles * (config.workers + 1) < 2**31
     )

@@ -1,4 +1,8 @@
-"""How to run groups of tokens: pure functions of their shape and the GPU's capacity."""
+"""Chooses how to run a grouped GEMM or an MoE layer.
+
+Only the device knows the groups' sizes. So the choices here assume that tokens pick their experts at random.
+In a `Shape`, `batches` counts the groups, and `m` counts the tokens of all of them.
+"""
 
 import math
 from collections import Counter
@@ -12,41 +16,46 @@ from .gemm_config import GemmTile
 from .gemv_config import GemvConfig
 from .grouped_costs import Group, predicted_us
 
-# Each width is a multiple of the first.
+# grouped_gemm needs each wgmma N of a tile to be a multiple of its first.
 TILES = (
-    GemmTile(range(8, 33, 8), lines=128, step_k=256, stages=6, registers=128),
-    GemmTile(range(8, 33, 8), lines=192, step_k=256, stages=4, registers=128),
-    GemmTile(range(16, 65, 16), lines=128, step_k=256, stages=4, registers=136),
-    GemmTile(range(32, 129, 32), lines=128, step_k=128, stages=5, registers=168),
-    GemmTile(range(32, 129, 32), lines=192, step_k=128, stages=4, registers=128, run_k=0),
-    GemmTile(range(32, 257, 32), lines=128, step_k=128, stages=3, registers=168, run_k=0),
+    GemmTile(range(8, 33, 8), block_n=128, block_k=256, stages=6, registers=128),
+    GemmTile(range(8, 33, 8), block_n=192, block_k=256, stages=4, registers=128),
+    GemmTile(range(16, 65, 16), block_n=128, block_k=256, stages=4, registers=136),
+    GemmTile(range(32, 129, 32), block_n=128, block_k=128, stages=5, registers=168),
+    GemmTile(range(32, 129, 32), block_n=192, block_k=128, stages=4, registers=128, promote_k=0),
+    GemmTile(range(32, 257, 32), block_n=128, block_k=128, stages=3, registers=168, promote_k=0),
 )
-MOST_ROUNDS = 128  # tiles of one block
-TILE_LIST_BYTES = 16 + 16 * MOST_ROUNDS + 64  # see kernels/grouped_schedule.cuh
+MAX_WAVES = 128  # A CTA's list has room for so many tiles.
+TILE_LIST_BYTES = 16 + 16 * MAX_WAVES + 64  # See kernels/moe/grouped_scheduler.cuh.
 
-# The first two are where the times crossed on an H100.
-_MOST_SLOT_WORK = 1.5  # of the busiest SM, over an even share of the chosen experts
-_MOST_PERMUTED_OUTPUTS = 200  # tokens of a mean group
+# These two are where the times of the two alternatives crossed on an H100.
+# slot_gemv's busiest SM may read this many times an even share of the chosen experts.
+_MAX_SLOT_IMBALANCE = 1.5
+# Gate and up interleave their output while the mean group has at most this many tokens.
+_MAX_M_FOR_INTERLEAVED_OUT = 200
+
 _SAMPLED_GROUPS = 32
 _DEVIATIONS = -0.9, -0.4, 0.0, 0.4, 0.9
 
-Outcomes = Sequence[Mapping[Group, float]]  # equally likely counts of groups
+# Each outcome is one way in which the routing could turn out: how many groups there are of each size. The
+# outcomes are equally likely.
+Outcomes = Sequence[Mapping[Group, float]]
 
 
 def likely_groups(shape: Shape) -> Mapping[Group, float]:
-    """How many there are of each size, if tokens choose among the `batches` at random."""
-    mean = shape.tokens / shape.batches
-    occupied = _chosen_experts(shape.batches, shape.tokens, 1)
-    spread = NormalDist(shape.tokens / occupied, math.sqrt(mean * (1 - 1 / shape.batches)) + 1e-9)
+    """Returns how many groups of each size to expect, from quantiles of a normal approximation."""
+    mean = shape.m / shape.batches
+    occupied = _chosen_experts(shape.batches, shape.m, 1)
+    spread = NormalDist(shape.m / occupied, math.sqrt(mean * (1 - 1 / shape.batches)) + 1e-9)
     sizes = (max(1, round(spread.inv_cdf((i + 0.5) / _SAMPLED_GROUPS))) for i in range(_SAMPLED_GROUPS))
     return {
-        Group(size, shape.rows * shape.projections, shape.k): count * occupied / _SAMPLED_GROUPS
+        Group(size, shape.n * shape.projections, shape.k): count * occupied / _SAMPLED_GROUPS
         for size, count in Counter(sizes).items()
     }
 
 
 def likely_outcomes(shape: Shape) -> Outcomes:
-    """`likely_groups` with fewer and more experts chosen. One expert can cost a whole round of tiles."""
+    """Varies `likely_groups` by how many experts are chosen, since one more can cost a whole wave."""
     groups = likely_groups(shape)
     occupied = sum(groups.values())
     spread = math.sqrt(max(1 / occupied - 1 / shape.batches, 0))
@@ -59,8 +68,8 @@ def mean_us(outcomes: Outcomes, tile: GemmTile, decoding: Decoding, gpu: Capacit
 
 
 def tiles_for(output: Output) -> list[GemmTile]:
-    """Each width has its own epilogue. With the general one, the widest tile takes minutes to compile."""
-    return [tile for tile in TILES if output is not Output.ANY_OUTPUT or tile.tokens <= 128]
+    """Each wgmma N has its own epilogue. With the general one, the largest tile compiles for minutes."""
+    return [tile for tile in TILES if output is not Output.ANY_OUTPUT or tile.block_m <= 128]
 
 
 def choose(
@@ -72,44 +81,49 @@ def choose(
 
 
 def choose_decoding(shape: Shape, output: Output, gpu: Capacity) -> Decoding:
-    """For tokens that come in order."""
+    """Decides whether a launch that interleaves x pays for itself by the quicker decoding."""
     if Decoding.IN_ORDER not in shape.decodings:
-        return Decoding.PERMUTED
+        return Decoding.INTERLEAVED
     outcomes = likely_outcomes(shape)
 
-    def us(decoding: Decoding) -> float:
-        return mean_us(outcomes, choose(outcomes, decoding, output, shape.float32_out, gpu), decoding, gpu)
+    def total_us(decoding: Decoding) -> float:
+        tile = choose(outcomes, decoding, output, shape.float32_out, gpu)
+        return mean_us(outcomes, tile, decoding, gpu) + costs.prepare_x_us(shape.m * shape.k, decoding)
 
-    staged_us = us(Decoding.PERMUTED) + costs.first_pass_us(shape.tokens * shape.k, Decoding.PERMUTED)
-    return (
-        Decoding.PERMUTED if staged_us * costs.LAUNCH_HANDICAP < us(Decoding.IN_ORDER) else Decoding.IN_ORDER
-    )
-
-
-def gains_by_permuted_outputs(slots: int, experts: int) -> bool:
-    """They are stored less densely, and the widest tiles hardly wait for their decoding."""
-    return slots <= _MOST_PERMUTED_OUTPUTS * experts
+    pays = total_us(Decoding.INTERLEAVED) * costs.LAUNCH_HANDICAP < total_us(Decoding.IN_ORDER)
+    return Decoding.INTERLEAVED if pays else Decoding.IN_ORDER
 
 
-def blocks(most_tiles: int, gpu: Capacity) -> int:
-    waves = ceil_div(most_tiles, MOST_ROUNDS * gpu.multiprocessors)
-    return min(most_tiles, waves * gpu.multiprocessors)
+def gains_by_interleaved_out(slots: int, experts: int) -> bool:
+    """Whether gate and up should store the hidden values K-interleaved, for down's quicker decoding.
+
+    Such stores are more scattered, and down's largest tiles hardly wait for their decoding.
+    """
+    return slots <= _MAX_M_FOR_INTERLEAVED_OUT * experts
+
+
+def grid_size(max_tiles: int, gpu: Capacity) -> int:
+    """One CTA for each SM, or a multiple of that if their lists of tiles could otherwise overflow."""
+    ctas_per_sm = ceil_div(max_tiles, MAX_WAVES * gpu.multiprocessors)
+    return min(max_tiles, ctas_per_sm * gpu.multiprocessors)
 
 
 def suits_slot_gemv(tokens: int, top_k: int, experts: int, gpu: Capacity) -> bool:
     slots = tokens * top_k
     if slots > gpu.multiprocessors:
         return False
+    # Both of these count the experts that one SM reads.
     even_share = _chosen_experts(experts, tokens, top_k) / gpu.multiprocessors
-    return tokens == 1 or 1 / (gpu.multiprocessors // slots) <= _MOST_SLOT_WORK * even_share
+    busiest_share = 1 / (gpu.multiprocessors // slots)
+    return tokens == 1 or busiest_share <= _MAX_SLOT_IMBALANCE * even_share
 
 
 def choose_for_slots(shape: Shape, gpu: Capacity) -> GemvConfig | None:
-    """Each slot is a batch entry of one token."""
+    """Chooses slot_gemv's config. In `shape`, each slot is a batch entry of one token."""
     candidates = gemv_config.gemv_candidates(shape, gpu)
     return min(candidates, key=lambda each: costs.predicted_us(shape, each, gpu), default=None)
 
 
 def _chosen_experts(experts: int, tokens: int, top_k: int) -> float:
-    """How many are expected to get a token."""
+    """The expected number of experts that get at least one token."""
     return experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)

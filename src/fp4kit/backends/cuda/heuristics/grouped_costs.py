@@ -1,6 +1,6 @@
 """Predicts how many microseconds grouped_gemm takes.
 
-The constants are a least-squares fit to timings on an H100 80GB HBM3, made by tools/tune_experts.py.
+tools/tune_experts.py fits the constants by least squares to timings on an H100 80GB HBM3.
 """
 
 from collections.abc import Mapping
@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from ...common.counting import ceil_div
 from .config import Capacity, Decoding
-from .costs import WEIGHT_BYTES, slower
+from .costs import BYTES_PER_WEIGHT, smooth_max
 from .gemm_config import GemmTile
 
-# Microseconds, for a count of what the name says.
+# These are the microseconds for one of what the name says, except that the factor multiplies a time.
 CONSTANTS: Mapping[str, float] = {
     "launch": 4.89,
-    "memory_us": 1.16,
+    "memory_factor": 1.16,
     "tile": 0.18,
     "10000_outputs": 1.01,
     "1000_wgmma_in_order": 3.5,
     "1000_wgmma_token": 0.198,
     "1000_wgmma_token_at_least": 0.282,
 }
-# For 1000 wgmma instructions of one SM, by tile, before the terms above.
+# For each tile, these are the microseconds of 1000 wgmma instructions on one SM, before the terms above.
 WGMMA_US: Mapping[str, float] = {
     "32x128": 18.2,
     "32x192": 16.4,
@@ -33,35 +33,39 @@ WGMMA_US: Mapping[str, float] = {
 
 
 class Group(NamedTuple):
-    tokens: int
-    lines: int  # rows of weights, of both projections together
+    m: int
+    n: int  # the weight rows of both projections together
     k: int
 
 
 def predicted_us(groups: Mapping[Group, float], tile: GemmTile, decoding: Decoding, gpu: Capacity) -> float:
-    """`groups` counts those of each size."""
+    """`groups` says how many groups there are of each size."""
     tiles = busy_us = weight_bytes = 0.0
+    step = tile.wgmma_ns.step
     for group, count in groups.items():
-        token_tiles, row_tiles = ceil_div(group.tokens, tile.tokens), ceil_div(group.lines, tile.lines)
-        fewest, fuller = divmod(ceil_div(group.tokens, tile.widths.step), token_tiles)
-        for units, alike in (fewest + 1, fuller), (fewest, token_tiles - fuller):
-            busy_us += count * alike * row_tiles * _tile_us(tile, decoding, units * tile.widths.step, group.k)
-        tiles += count * token_tiles * row_tiles
-        weight_bytes += count * group.lines * group.k * WEIGHT_BYTES
-    reading_us = CONSTANTS["memory_us"] * weight_bytes / gpu.memory_bytes_per_us
+        m_tiles = ceil_div(group.m, tile.block_m)
+        n_tiles = ceil_div(group.n, tile.block_n)
+        # The kernel spreads a group's tokens evenly over its tiles, in steps of the wgmma N.
+        min_steps, fuller_tiles = divmod(ceil_div(group.m, step), m_tiles)
+        for steps, such_tiles in (min_steps + 1, fuller_tiles), (min_steps, m_tiles - fuller_tiles):
+            busy_us += count * such_tiles * n_tiles * _tile_us(tile, decoding, steps * step, group.k)
+        tiles += count * m_tiles * n_tiles
+        weight_bytes += count * group.n * group.k * BYTES_PER_WEIGHT
+    reading_us = CONSTANTS["memory_factor"] * weight_bytes / gpu.memory_bytes_per_us
 
-    def round_us(blocks: int) -> float:
-        return slower(busy_us, blocks * reading_us) / tiles if blocks else 0.0
+    def wave_us(ctas: int) -> float:
+        """The time of a wave of average tiles, whose CTAs share the memory's bandwidth."""
+        return smooth_max(busy_us, ctas * reading_us) / tiles if ctas else 0.0
 
-    rounds, rest = divmod(round(tiles), gpu.multiprocessors)
-    return CONSTANTS["launch"] + rounds * round_us(gpu.multiprocessors) + round_us(rest)
+    full_waves, last_wave = divmod(round(tiles), gpu.multiprocessors)
+    return CONSTANTS["launch"] + full_waves * wave_us(gpu.multiprocessors) + wave_us(last_wave)
 
 
-def _tile_us(tile: GemmTile, decoding: Decoding, width: int, k: int) -> float:
+def _tile_us(tile: GemmTile, decoding: Decoding, wgmma_n: int, k: int) -> float:
     c = CONSTANTS
     in_order = c["1000_wgmma_in_order"] * (decoding is Decoding.IN_ORDER)
-    issuing = WGMMA_US[str(tile)] + in_order + c["1000_wgmma_token"] * width
-    rate = slower(issuing, c["1000_wgmma_token_at_least"] * width)
-    return (
-        c["tile"] + k / 16 * tile.lines / 64 * rate / 1000 + width * tile.lines / 10000 * c["10000_outputs"]
-    )
+    issuing = WGMMA_US[str(tile)] + in_order + c["1000_wgmma_token"] * wgmma_n
+    rate = smooth_max(issuing, c["1000_wgmma_token_at_least"] * wgmma_n)
+    mainloop = k / 16 * tile.block_n / 64 * rate / 1000
+    epilogue = wgmma_n * tile.block_n / 10000 * c["10000_outputs"]
+    return c["tile"] + mainloop + epilogue

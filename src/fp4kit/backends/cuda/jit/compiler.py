@@ -3,11 +3,13 @@
 import functools
 from dataclasses import dataclass
 from enum import Enum
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from ....runtime import cache
 from ....runtime.device import GpuFacts
+
+_KERNELS = Path(__file__).parent.with_name("kernels")
 
 # The driver can assemble PTX for any later chip, unless it uses one architecture's own instructions. From
 # sm_100 on our kernels do, as they convert E2M1 in hardware.
@@ -16,7 +18,7 @@ _NEWEST_PORTABLE_PTX = 90
 
 @dataclass(frozen=True)
 class Kernel:
-    """The function `fp4kit_<name>` of `kernels/<name>.cu`, with values for the parameters that it lists."""
+    """The function `fp4kit_<name>` of `kernels/*/<name>.cu`, with values for the parameters that it lists."""
 
     name: str
     parameters: tuple[tuple[str, str], ...] = ()
@@ -35,12 +37,12 @@ class Kernel:
 @dataclass(frozen=True)
 class Compiled:
     ptx: bytes
-    cubin: bytes  # empty if the driver must assemble the PTX
-    report: str  # the assembler's: registers, spills and warnings
+    cubin: bytes  # This is empty if the driver must assemble the PTX.
+    report: str  # what the assembler printed about registers and spills, and any warnings
 
 
 def image(kernel: Kernel, gpu: GpuFacts, compiled: Compiled | None = None) -> bytes:
-    """What the driver loads: from the disk cache, or else compiled now, unless it is given."""
+    """Returns what the driver loads, from the disk cache. A miss stores `compiled`, or else compiles now."""
     from cuda.bindings import nvrtc
 
     def build() -> bytes:
@@ -57,7 +59,8 @@ def image(kernel: Kernel, gpu: GpuFacts, compiled: Compiled | None = None) -> by
 def compile_kernel(kernel: Kernel, gpu: GpuFacts) -> Compiled:
     from cuda.bindings import nvrtc
 
-    file_name, sources = f"{kernel.name}.cu".encode(), _sources()
+    sources = _sources()
+    file_name = _file_of(kernel)
     options = [option.encode() for option in _options(kernel, gpu)]
     (program,) = _succeeded(
         nvrtc.nvrtcCreateProgram(sources[file_name], file_name, len(sources), [*sources.values()], [*sources])
@@ -80,7 +83,8 @@ def instruction_set(gpu: GpuFacts) -> int:
     That is the chip's own, and in a rehearsal that of the older of the two chips. If NVRTC does not know it,
     it is an earlier one, whose PTX the driver assembles for the chip.
     """
-    wanted, known = min(gpu.capability, int(gpu.real_architecture.removeprefix("sm_"))), _known_capabilities()
+    wanted = min(gpu.capability, int(gpu.real_architecture.removeprefix("sm_")))
+    known = _known_capabilities()
     if wanted in known:
         return wanted
     earlier = [capability for capability in known if 80 <= capability <= min(wanted, _NEWEST_PORTABLE_PTX)]
@@ -105,7 +109,7 @@ def _require_driver(nvrtc_version: tuple[int, ...], gpu: GpuFacts) -> None:
 
     try:
         status, number = driver.cuDriverGetVersion()
-    except RuntimeError:  # there is no driver, so the kernel is only being compiled into the cache
+    except RuntimeError:  # There is no driver, so the kernel is only being compiled into the cache.
         return
     driver_version = number // 1000, number % 1000 // 10
     if not status and driver_version < nvrtc_version:
@@ -136,10 +140,14 @@ def _options(kernel: Kernel, gpu: GpuFacts) -> list[str]:
 
 @functools.cache
 def _sources() -> dict[bytes, bytes]:
-    files = sorted(
-        (resources.files(__package__.rpartition(".")[0]) / "kernels").iterdir(), key=lambda file: file.name
-    )
-    return {file.name.encode(): file.read_bytes() for file in files if file.name.endswith((".cu", ".cuh"))}
+    """Returns every source file by its path below `kernels/`, which is also how an #include names it."""
+    files = sorted(file for file in _KERNELS.glob("*/*") if file.suffix in (".cu", ".cuh"))
+    return {file.relative_to(_KERNELS).as_posix().encode(): file.read_bytes() for file in files}
+
+
+def _file_of(kernel: Kernel) -> bytes:
+    (path,) = (path for path in _sources() if path.endswith(f"/{kernel.name}.cu".encode()))
+    return path
 
 
 def _read(program: Any, get_size: Any, get_content: Any) -> bytes:

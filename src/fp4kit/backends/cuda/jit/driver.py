@@ -16,52 +16,63 @@ from ..heuristics.config import MAX_CLUSTER, Capacity
 from . import compiler
 from .compiler import Kernel
 
-# An SM must be idle to change its share of shared memory, so these take what their neighbours need.
-_BESIDE_PRODUCTS = (
-    *("gemv", "gemv_sum", "gemm_sum", "stage_tokens"),
-    *("slot_gemv", "gather", "combine", "stage_listed_tokens"),
+# An SM must be idle to change how it divides its memory between L1 and shared memory. These kernels run next
+# to matmuls that need the largest carveout, so they ask for it too, or they could not overlap those.
+_WITH_MAX_CARVEOUT = (
+    *("gemv", "gemv_reduce", "gemm_reduce", "interleave_x"),
+    *("slot_gemv", "moe_permute", "moe_unpermute", "interleave_listed_x"),
 )
-_TENSOR_MAP_BYTES = 128  # and the alignment that cuda.h gives one
+_TENSOR_MAP_BYTES = 128  # This is also the alignment that cuda.h gives a descriptor.
 
 
-class Slot(Protocol):
+class Pointer(Protocol):
     """A place in a kernel's arguments that takes a tensor's address."""
 
     data: int
 
 
 class Launch:
-    """A kernel with its grid and arguments, ready but for the addresses. Compiles when first called."""
+    """A kernel with its grid and arguments, which lack only the addresses. It compiles on first call."""
 
     def __init__(
         self,
         kernel: Kernel,
         device: torch.device,
         arguments: Sequence[Any],
-        slots: Sequence[Slot],
+        pointers: Sequence[Pointer],
         *,
         blocks: int,
         threads: int,
         shared_bytes: int = 0,
         cluster: int = 1,
-        layers: int = 1,
-        mirrors: Sequence[tuple[int, Slot]] = (),
+        blocks_y: int = 1,
+        aliases: Sequence[tuple[int, Pointer]] = (),
         function: str | None = None,
         then: "Launch | None" = None,
     ) -> None:
-        """`function` is another one of the kernel's file. `then` follows, and shares this one's arguments.
+        """`pointers` are the places in `arguments` that take the tensors of a call, in their order.
 
-        The grid is `blocks` by `layers`. `mirrors` are further slots, each with the index of the one whose
-        tensor it takes too.
+        `aliases` are further such places, each with the index of the tensor that it takes too. The grid is
+        `blocks` by `blocks_y`. `function` names an entry point of the kernel's file other than its main one.
+        `then` is launched right after this, and its addresses must lie in the same argument structures.
         """
-        self._name, self._then = function or kernel.name, then
-        self._kernel, self._gpu, self._device_index = kernel, gpu_facts(device), device.index
-        self._arguments, self._slots, self._mirrors = arguments, slots, mirrors
-        self._blocks, self._layers, self._cluster = blocks, layers, cluster
-        self._threads, self._shared_bytes = threads, shared_bytes
-        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        self._parameters = ctypes.addressof(self._pointers)
-        self._lock = threading.Lock()  # threads share the arguments' memory
+        self._kernel = kernel
+        self._name = function or kernel.name
+        self._then = then
+        self._gpu = gpu_facts(device)
+        self._device_index = device.index
+        self._pointers = pointers
+        self._aliases = aliases
+        self._blocks = blocks
+        self._blocks_y = blocks_y
+        self._cluster = cluster
+        self._threads = threads
+        self._shared_bytes = shared_bytes
+        # The driver gets only addresses, so these two attributes keep the memory behind them alive.
+        self._arguments = arguments
+        self._addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        self._parameters = ctypes.addressof(self._addresses)
+        self._lock = threading.Lock()  # All threads write their addresses into the same arguments.
         self._function: Any = None
         self._connection: tuple[Any, Any] | None = None
         self._stream: int | None = None
@@ -69,10 +80,10 @@ class Launch:
     def __str__(self) -> str:
         clusters = f" in clusters of {self._cluster}" if self._cluster > 1 else ""
         name = self._kernel if self._name == self._kernel.name else self._name
-        return f"{name}, {self._blocks * self._layers} blocks of {self._threads} threads{clusters}"
+        return f"{name}, {self._blocks * self._blocks_y} blocks of {self._threads} threads{clusters}"
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
-        """One tensor for each slot; `None` for those that were absent when the arguments were made."""
+        """Takes a tensor for each pointer, and None for those that were absent when the plan was made."""
         if self._connection is None:
             self._connection = _driver(), _context(self._device_index)
         cuda, primary = self._connection
@@ -81,9 +92,9 @@ class Launch:
             with self._lock:
                 if self._function is None:
                     self._prepare(tensors)
-                for at, slot in self._used_slots:
+                for at, pointer in self._used_pointers:
                     tensor: Any = tensors[at]
-                    slot.data = tensor.data_ptr() or refuse_null(tensor)
+                    pointer.data = tensor.data_ptr() or refuse_null(tensor)
                 stream = current_raw_stream(self._device_index)
                 if stream != self._stream:
                     self._move_to(stream)
@@ -98,12 +109,11 @@ class Launch:
 
     def resident_clusters(self) -> int:
         """How many of its clusters the current stream's SMs can hold at once."""
-        cuda, switching = _driver(), _enter_device(self._device_index)
+        cuda = _driver()
+        switching = _enter_device(self._device_index)
         try:
-            function, config = (
-                _load(self._kernel, self._name, self._device_index, self._gpu),
-                self._make_config(),
-            )
+            function = _load(self._kernel, self._name, self._device_index, self._gpu)
+            config = self._make_config()
             config.hStream = current_raw_stream(self._device_index)
             status, count = cuda.cuOccupancyMaxActiveClusters(function, config)
             # A green context may take only small clusters, or none.
@@ -114,8 +124,8 @@ class Launch:
                 cuda.cuCtxPopCurrent()
 
     def _prepare(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        slots = (*self._mirrors, *zip(range(len(tensors)), self._slots, strict=True))
-        self._used_slots = [(at, slot) for at, slot in slots if tensors[at] is not None]
+        pointers = (*self._aliases, *zip(range(len(tensors)), self._pointers, strict=True))
+        self._used_pointers = [(at, pointer) for at, pointer in pointers if tensors[at] is not None]
         self._config = self._make_config()
         if self._then is not None:
             self._then._prepare(())
@@ -128,20 +138,19 @@ class Launch:
 
     def _make_config(self) -> Any:
         cuda = _driver()
-        overlap, cluster = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
-        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
+        pdl = cuda.CUlaunchAttribute()
+        pdl.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        pdl.value.programmaticStreamSerializationAllowed = 1
+        cluster = cuda.CUlaunchAttribute()
         cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = (
-            self._cluster,
-            1,
-            1,
-        )
-        # A kernel that cannot wait for the one before must not overlap it.
+        cluster.value.clusterDim.x = self._cluster
+        cluster.value.clusterDim.y = 1
+        cluster.value.clusterDim.z = 1
+        # A kernel that is built without `pdl_wait` must not overlap the one before it.
         waits = compiler.instruction_set(self._gpu) >= 90
-        attributes = [overlap] * waits + [cluster] * (self._cluster > 1)
+        attributes = [pdl] * waits + [cluster] * (self._cluster > 1)
         config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = self._blocks, self._layers, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = self._blocks, self._blocks_y, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
         config.sharedMemBytes = self._shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
@@ -149,7 +158,7 @@ class Launch:
 
 
 class TensorMap:
-    """A slot that writes a three-dimensional TMA descriptor into `maps[index]`, from `storage`.
+    """A pointer that is a three-dimensional TMA descriptor. It lies in `maps[index]`, which `storage` makes.
 
     Sizes and boxes are in elements, innermost first; the two strides and the swizzle are in bytes.
     """
@@ -173,7 +182,7 @@ class TensorMap:
 
     @staticmethod
     def storage(count: int) -> ctypes.Array[Any]:
-        """Aligned, as the driver edits descriptors where they lie."""
+        """Allocates room for descriptors. It is aligned, because the driver edits them where they lie."""
         memory = ctypes.create_string_buffer(_TENSOR_MAP_BYTES * (count + 1))
         padding = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
         return (ctypes.c_char * _TENSOR_MAP_BYTES * count).from_buffer(memory, padding)
@@ -226,7 +235,8 @@ def _ask_capacity(device: torch.device, gpu: GpuFacts, share: Share | None) -> C
         if cluster == 1:
             return gpu.multiprocessors
         # Any small kernel will do, once its shared memory leaves room for only one block on an SM.
-        kernel, size = Kernel.of("read_only"), gpu.shared_bytes - 1024
+        kernel = Kernel.of("read_only")
+        size = gpu.shared_bytes - 1024
         launch = Launch(
             kernel, device, (), (), blocks=cluster, threads=256, shared_bytes=size, cluster=cluster
         )
@@ -238,7 +248,7 @@ def _ask_capacity(device: torch.device, gpu: GpuFacts, share: Share | None) -> C
         key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_succeeded(cuda.cuDeviceGetAttribute(key, handle))[0])
 
-    transfers_per_us = 2 * attribute("MEMORY_CLOCK_RATE") / 1000  # the clock is in kHz
+    transfers_per_us = 2 * attribute("MEMORY_CLOCK_RATE") / 1000  # The clock is in kHz.
     return Capacity(
         gpu.multiprocessors,
         {cluster: resident(cluster) for cluster in range(1, (MAX_CLUSTER if gpu.is_hopper else 1) + 1)},
@@ -276,17 +286,18 @@ def _enter_device(device_index: int) -> bool:
 
 @functools.cache
 def _load(kernel: Kernel, name: str, device_index: int, gpu: GpuFacts) -> Any:
-    """As a library, whose kernels belong to no context, and run in that of the stream that they are given."""
+    """Loads the image as a library, whose kernels belong to no context and run in that of their stream."""
     cuda = _driver()
     (library,) = _succeeded(cuda.cuLibraryLoadData(compiler.image(kernel, gpu), [], [], 0, [], [], 0))
     (handle,) = _succeeded(cuda.cuLibraryGetKernel(library, f"fp4kit_{name}".encode()))
-    attributes, device = cuda.CUfunction_attribute, cuda.CUdevice(device_index)
+    attributes = cuda.CUfunction_attribute
+    device = cuda.CUdevice(device_index)
     (static_bytes,) = _succeeded(
         cuda.cuKernelGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle, device)
     )
     limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _succeeded(cuda.cuKernelSetAttribute(limit, gpu.shared_bytes - static_bytes, handle, device))
-    if name in _BESIDE_PRODUCTS:
+    if name in _WITH_MAX_CARVEOUT:
         carveout = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
         _succeeded(cuda.cuKernelSetAttribute(carveout, 100, handle, device))
     return cuda.CUfunction(int(handle))

@@ -1,223 +1,210 @@
-"""Sets up kernels/gemm.cu, with the launches before and after it that its config needs."""
+"""Sets up kernels/gemm/gemm.cu, with the launches before and after it that its config needs."""
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from ....runtime import memory
 from ...common import abi
-from ...common.abi import Layout
 from ...common.counting import ceil_div
 from ...common.linear_plans import Runner
-from ..heuristics.config import Decoding, Shape, TokenSource
-from ..heuristics.gemm_config import GemmConfig, GemmTile
+from ..heuristics.config import Decoding, Shape, XSource
+from ..heuristics.gemm_config import GemmConfig
 from ..jit.compiler import Kernel
-from ..jit.driver import Launch, Slot, TensorMap
+from ..jit.driver import Launch, Pointer, TensorMap
 from ..variants import Variant
-from . import folding
+from . import fp8_launches
 from .structs import Divisor, GemmSchedule
+from .tensor_maps import code_map, x_map
 
-X, W, UP = 0, 3, 7  # where their values are among a runner's tensors; scales and global scales follow
-_Part = tuple[Slot, int]  # and its offset
-# From a product, its staged tokens if any and their columns, to a runner that takes those tokens last.
-Prepare = Callable[[abi.LinearArgs, abi.Strided | None, int], tuple[Runner, tuple[Launch, ...]]]
+# A runner, and the launches that it makes, for `explain`.
+Launches = tuple[Runner, tuple[Launch, ...]]
+# A pointer into a workspace, and its offset there.
+_Part = tuple[Pointer, int]
 
-STAGING_THREADS = 256
-_BAND_TOKENS = 1024  # so many stay in L2 while all rows pass
-_SUMMING_BLOCKS = 528
+# These are the places of x, w and up's w among a runner's tensors. Each has its values there, then its
+# scales, and then its global scale.
+X, W, UP = 0, 3, 7
+_GLOBAL_SCALES = X + 2, W + 2, UP + 2
+
+INTERLEAVE_THREADS = 256
+_BAND_TOKENS = 1024  # So many tokens stay in L2 while all N passes.
+_MAX_REDUCE_CTAS = 528
 
 
 def gemm(
     p: abi.LinearArgs, shape: Shape, variant: Variant, config: GemmConfig, device: torch.device
-) -> tuple[Runner, tuple[Launch, ...]]:
-    plan = {Decoding.IN_ORDER: _in_order, Decoding.PERMUTED: _permuted, Decoding.FOLDED: _folded}
-    return plan[config.decoding](_Gemm(shape, variant, config, device), p)
+) -> Launches:
+    matmul = _Gemm(shape, variant, config, device)
+    if config.decoding is Decoding.IN_ORDER:
+        return matmul.launches(p, None, p.k)
+    if config.decoding is Decoding.INTERLEAVED:
+        return after_interleaving_x(p, shape.batches, variant.source, device, matmul.launches)
+    return _in_fp8(matmul, p)
 
 
 class _Gemm:
-    """The product itself, on tokens that are ready for TMA."""
+    """The matmul itself, on activations that are ready for TMA."""
 
     def __init__(self, shape: Shape, variant: Variant, config: GemmConfig, device: torch.device) -> None:
-        self.shape, self.variant, self.config, self.device = shape, variant, config, device
-        self.schedule = self._schedule()
+        self.variant = variant
+        self.config = config
+        self.device = device
+        self.schedule = _schedule(shape, config)
 
-    def prepare(
-        self, p: abi.LinearArgs, staged: abi.Strided | None, columns: int, parts: Sequence[_Part] = ()
-    ) -> tuple[Runner, tuple[Launch, ...]]:
-        """The runner takes `p`'s tensors, then that of the `staged` tokens, if any, in which `parts` lie."""
-        config, device, maps = self.config, self.device, TensorMap.storage(3)
-        kernel = self.variant.gemm_kernel(config.tile, config.decoding)
-        source, sizes = p.x.values if staged is None else staged, (columns, p.m, p.batches)
-        tokens = token_map(maps, 0, source, sizes, self.schedule.most_tokens)
-        slots: list[Slot] = [*p.pointers]
-        mirrors = [
-            (at, code_map(maps, 1 + i, p, i, self.variant, config.tile)) for i, at in enumerate((W, UP))
+    def launches(
+        self, p: abi.LinearArgs, prepared_x: abi.Strided | None, columns: int, parts: Sequence[_Part] = ()
+    ) -> Launches:
+        """The runner takes the tensors of `p.pointers`.
+
+        If an earlier launch prepares x, it then takes the workspace that starts with `prepared_x`, whose rows
+        have `columns` values. `parts` are further pointers into that workspace.
+        """
+        config, tile = self.config, self.config.tile
+        kernel = self.variant.gemm_kernel(tile, config.decoding)
+        maps = TensorMap.storage(3)
+        x_source = p.x.values if prepared_x is None else prepared_x
+        x = x_map(maps, 0, x_source, (columns, p.m, p.batches), config.tiling.tile_m)
+        pointers: list[Pointer] = [*p.pointers]
+        aliases: list[tuple[int, Pointer]] = [
+            (W, code_map(maps, 1, p, 0, self.variant, tile)),
+            (UP, code_map(maps, 2, p, 1, self.variant, tile)),
         ]
-        if staged is None:
-            mirrors.append((X, tokens))
+        if prepared_x is None:
+            aliases.append((X, x))
         else:
-            slots.append(_Workspace(tokens, parts) if parts else tokens)
-        summing = self._summing(kernel, p) if config.leaves_partial_sums else None
-        if summing is not None:
-            slots.append(self.schedule.partial_sums)
+            aliases += [(len(pointers), _Offset(*part)) for part in parts]
+            pointers.append(x)
+
+        reduce = self._reduce_launch(kernel, p) if config.workspace_bytes else None
+        if reduce is not None:
+            pointers.append(self.schedule.partials)
         launch = Launch(
             kernel,
-            device,
+            self.device,
             (maps, p, self.schedule),
-            slots,
-            mirrors=mirrors,
-            blocks=config.blocks * config.tiling.height,
-            threads=128 * (config.tile.warpgroups + 1),
-            shared_bytes=config.tile.shared_bytes,
-            cluster=config.cluster * config.tiling.height,
-            then=summing,
+            pointers,
+            aliases=aliases,
+            blocks=config.workers * config.tiling.ctas_per_worker,
+            threads=tile.threads,
+            shared_bytes=tile.shared_bytes,
+            cluster=config.split_k * config.tiling.ctas_per_worker,
+            then=reduce,
         )
-        if summing is None:
+        if reduce is None:
             return launch, (launch,)
-        new_sums = memory.allocator((config.partial_bytes,), torch.uint8, device)
-        return lambda *tensors: launch(*tensors, new_sums()), (launch, summing)
+        new_partials = memory.allocator((config.workspace_bytes,), torch.uint8, self.device)
+        return lambda *tensors: launch(*tensors, new_partials()), (launch, reduce)
 
-    def _schedule(self) -> GemmSchedule:
-        shape, config, tiling = self.shape, self.config, self.config.tiling
-        token_tiles, row_tiles = tiling.token_tiles, tiling.row_tiles
-        width = min(_BAND_TOKENS // tiling.width, token_tiles)
-        return GemmSchedule(
-            steps=Divisor.of(tiling.steps),
-            batch_tiles=Divisor.of(token_tiles * row_tiles),
-            band_tiles=Divisor.of(width * row_tiles),
-            band_width=Divisor.of(width),
-            last_band_width=Divisor.of(token_tiles % width or width),
-            sharing_blocks=Divisor.of(config.sharing_blocks or 1),
-            shared_steps=Divisor.of(config.shared_tiles * tiling.steps or 1),
-            tiles=tiling.count,
-            full_bands=token_tiles // width,
-            shared_tiles=config.shared_tiles,
-            most_tokens=tiling.most_tokens,
-            shorter_tiles=-shape.tokens % token_tiles,
-            cluster=Divisor.of(config.cluster),
-            plain_output=shape.plain_output,
-            in_pairs=tiling.paired,
-        )
-
-    def _summing(self, kernel: Kernel, p: abi.LinearArgs) -> Launch:
+    def _reduce_launch(self, kernel: Kernel, p: abi.LinearArgs) -> Launch:
         tiling = self.config.tiling
-        octets, warpgroups = tiling.octets, self.config.shared_tiles * tiling.height * tiling.tile.warpgroups
-        octets_per_block = ceil_div(octets, max(1, _SUMMING_BLOCKS // warpgroups))
-        arguments = p, self.schedule, ctypes.c_int(octets_per_block)
-        blocks = warpgroups * ceil_div(octets, octets_per_block)
-        return Launch(kernel, self.device, arguments, (), blocks=blocks, threads=128, function="gemm_sum")
+        warpgroups = self.config.stream_k_tiles * tiling.ctas_per_worker * tiling.tile.consumer_warpgroups
+        fragments_per_cta = ceil_div(tiling.acc_fragments, max(1, _MAX_REDUCE_CTAS // warpgroups))
+        arguments = p, self.schedule, ctypes.c_int(fragments_per_cta)
+        blocks = warpgroups * ceil_div(tiling.acc_fragments, fragments_per_cta)
+        return Launch(kernel, self.device, arguments, (), blocks=blocks, threads=128, function="gemm_reduce")
 
 
-def _in_order(gemm: _Gemm, p: abi.LinearArgs) -> tuple[Runner, tuple[Launch, ...]]:
-    return gemm.prepare(p, None, p.k)
+class _Offset:
+    """A pointer that lies `offset` bytes into the tensor that it is given."""
 
-
-def _permuted(gemm: _Gemm, p: abi.LinearArgs) -> tuple[Runner, tuple[Launch, ...]]:
-    return staging_first(p, gemm.shape.batches, gemm.variant.source, gemm.device, gemm.prepare)
-
-
-def _folded(gemm: _Gemm, p: abi.LinearArgs) -> tuple[Runner, tuple[Launch, ...]]:
-    gated, device = gemm.variant.gated, gemm.device
-    layout = folding.workspace(p, gated)
-    fold, repair = folding.fold(p, gated, device), folding.repair(p, gated, device)
-    new_workspace = memory.allocator((layout.size,), torch.uint8, device)
-
-    # To the product, the rows' factors are their global scales.
-    folded = abi.LinearArgs.from_buffer_copy(p)
-    folded.x.global_scale = abi.Strided(0, 4 * p.m, 4, 4)
-    parts: list[_Part] = [(folded.x.global_scale, layout.token_factors)]
-    for index, projection in enumerate(folded.projections[: 1 + gated]):
-        projection.weights.global_scale = abi.Strided(0, 4 * p.n, 4, 4)
-        gemm.schedule.references[index] = abi.Strided(0, p.n, 1, 1)
-        parts.append((projection.weights.global_scale, layout.row_factors[index]))
-        parts.append((gemm.schedule.references[index], layout.references[index]))
-    multiply, launches = gemm.prepare(folded, layout.memory, folding.folded_k(p.k), parts)
-    replaced = X + 2, W + 2, UP + 2
-
-    def run(*tensors: torch.Tensor | None) -> None:
-        workspace = new_workspace()
-        fold(*tensors, workspace)
-        multiply(*[None if at in replaced else tensor for at, tensor in enumerate(tensors)], workspace)
-        repair(*tensors, workspace)
-
-    return run, (fold, *launches, repair)
-
-
-class _Workspace:
-    """A slot for a tensor that starts with the tokens, and whose later parts have slots of their own."""
-
-    def __init__(self, tokens: Slot, parts: Sequence[_Part]) -> None:
-        self._parts = ((tokens, 0), *parts)
+    def __init__(self, pointer: Pointer, offset: int) -> None:
+        self._pointer = pointer
+        self._offset = offset
 
     @property
     def data(self) -> int:
-        return self._parts[0][0].data
+        return self._pointer.data - self._offset
 
     @data.setter
     def data(self, address: int) -> None:
-        for slot, offset in self._parts:
-            slot.data = address + offset
+        self._pointer.data = address + self._offset
 
 
-def staging_first(
-    p: abi.LinearArgs, batches: int, source: TokenSource, device: torch.device, prepare: Prepare
-) -> tuple[Runner, tuple[Launch, ...]]:
-    columns = staged_columns(p.k)
-    x, staged = abi.Operand.from_buffer_copy(p.x), abi.Strided(0, 2 * columns * p.m, 2 * columns, 2)
-    extent = abi.Extent(batches, p.m, columns // 8)
-    new_tokens = memory.allocator((batches, p.m, columns), torch.int16, device)
-    staging = Launch(
-        Kernel.of("stage_tokens", source=source),
-        device,
-        (x, staged, extent, ctypes.c_int(p.k)),
-        (*x.pointers, staged),
-        blocks=ceil_div(extent.size, STAGING_THREADS),
-        threads=STAGING_THREADS,
+def _schedule(shape: Shape, config: GemmConfig) -> GemmSchedule:
+    tiling = config.tiling
+    band_m_tiles = min(_BAND_TOKENS // tiling.wgmma_n, tiling.m_tiles)
+    # A divisor that the kernel will not use is 1, as it cannot be 0.
+    return GemmSchedule(
+        k_tiles=Divisor.of(tiling.k_tiles),
+        batch_tiles=Divisor.of(tiling.m_tiles * tiling.n_tiles),
+        band_tiles=Divisor.of(band_m_tiles * tiling.n_tiles),
+        band_m_tiles=Divisor.of(band_m_tiles),
+        last_band_m_tiles=Divisor.of(tiling.m_tiles % band_m_tiles or band_m_tiles),
+        stream_k_workers=Divisor.of(config.stream_k_workers or 1),
+        stream_k_iterations=Divisor.of(config.stream_k_tiles * tiling.k_tiles or 1),
+        tiles=tiling.count,
+        full_bands=tiling.m_tiles // band_m_tiles,
+        stream_k_tiles=config.stream_k_tiles,
+        tile_m=tiling.tile_m,
+        shorter_tiles=-shape.m % tiling.m_tiles,
+        split_k=Divisor.of(config.split_k),
+        plain_output=shape.plain_output,
+        multicast=tiling.multicast,
     )
-    multiply, launches = prepare(p, staged, columns)
+
+
+def _in_fp8(matmul: _Gemm, p: abi.LinearArgs) -> Launches:
+    gated, device = matmul.variant.gated, matmul.device
+    layout = fp8_launches.workspace(p, gated)
+    prepare = fp8_launches.prepare(p, gated, device)
+    fallback = fp8_launches.fallback(p, gated, device)
+    new_workspace = memory.allocator((layout.size,), torch.uint8, device)
+
+    # gemm reads the row scales that fp8_prepare has computed in place of the operands' global scales.
+    in_fp8 = abi.LinearArgs.from_buffer_copy(p)
+    in_fp8.x.global_scale = abi.Strided(0, 4 * p.m, 4, 4)
+    parts: list[_Part] = [(in_fp8.x.global_scale, layout.token_scales)]
+    for index, projection in enumerate(in_fp8.projections[: 1 + gated]):
+        projection.weights.global_scale = abi.Strided(0, 4 * p.n, 4, 4)
+        matmul.schedule.max_scales[index] = abi.Strided(0, p.n, 1, 1)
+        parts.append((projection.weights.global_scale, layout.row_scales[index]))
+        parts.append((matmul.schedule.max_scales[index], layout.max_scales[index]))
+    multiply, launches = matmul.launches(in_fp8, layout.memory, fp8_launches.padded_k(p.k), parts)
 
     def run(*tensors: torch.Tensor | None) -> None:
-        tokens = new_tokens()
-        staging(*tensors[X:W], tokens)
-        multiply(*tensors, tokens)
+        workspace = new_workspace()
+        prepare(*tensors, workspace)
+        multiply(*[None if at in _GLOBAL_SCALES else tensor for at, tensor in enumerate(tensors)], workspace)
+        fallback(*tensors, workspace)
 
-    return run, (staging, *launches)
+    return run, (prepare, *launches, fallback)
 
 
-def staged_columns(k: int) -> int:
+def after_interleaving_x(
+    p: abi.LinearArgs,
+    batches: int,
+    source: XSource,
+    device: torch.device,
+    matmul: Callable[[abi.LinearArgs, abi.Strided, int], Launches],
+) -> Launches:
+    """Puts a launch of interleave_x before a matmul.
+
+    `matmul` gets `p`, the strides of the interleaved x, and its columns. Its runner takes that tensor last.
+    """
+    columns = interleaved_columns(p.k)
+    x = abi.Operand.from_buffer_copy(p.x)
+    interleaved = abi.Strided(0, 2 * columns * p.m, 2 * columns, 2)
+    extent = abi.Extent(batches, p.m, columns // 8)
+    new_x = memory.allocator((batches, p.m, columns), torch.int16, device)
+    interleave = Launch(
+        Kernel.of("interleave_x", x_source=source),
+        device,
+        (x, interleaved, extent, ctypes.c_int(p.k)),
+        (*x.pointers, interleaved),
+        blocks=ceil_div(extent.size, INTERLEAVE_THREADS),
+        threads=INTERLEAVE_THREADS,
+    )
+    multiply, launches = matmul(p, interleaved, columns)
+
+    def run(*tensors: torch.Tensor | None) -> None:
+        interleaved_x = new_x()
+        interleave(*tensors[X:W], interleaved_x)
+        multiply(*tensors, interleaved_x)
+
+    return run, (interleave, *launches)
+
+
+def interleaved_columns(k: int) -> int:
     return 64 * ceil_div(k, 64)
-
-
-def token_map(
-    maps: ctypes.Array[Any], index: int, tokens: abi.Strided, sizes: tuple[int, int, int], box_tokens: int
-) -> TensorMap:
-    """`sizes` are the columns, tokens and batches."""
-    return TensorMap(
-        maps,
-        index,
-        element_size=tokens.column,
-        sizes=sizes,
-        strides=(tokens.row, tokens.batch),
-        box=(128 // tokens.column, box_tokens),
-        swizzle=128,
-    )
-
-
-def code_map(
-    maps: ctypes.Array[Any], index: int, p: abi.LinearArgs, projection: int, variant: Variant, tile: GemmTile
-) -> TensorMap:
-    values, pitch = p.projections[projection].weights.values, tile.step_k // 2
-    aiter = variant.code_layout is Layout.AITER
-    # Aiter interleaves 16 rows, so they are one row to TMA, in elements wide enough for a box to span it.
-    merged, element_size = (16, 8) if aiter else (1, 1)
-    return TensorMap(
-        maps,
-        index,
-        element_size=element_size,
-        sizes=(merged * p.k // 2 // element_size, p.n // merged, p.batches),
-        strides=(merged * values.row, values.batch),
-        box=(merged * pitch // element_size, tile.lines // (1 + variant.gated) // merged),
-        swizzle=0 if aiter else pitch,
-    )

@@ -1,4 +1,4 @@
-"""Sets up kernels/grouped_gemm.cu and grouped_generic.cu."""
+"""Sets up kernels/moe/grouped_gemm.cu and grouped_generic.cu."""
 
 import ctypes
 import itertools
@@ -11,26 +11,29 @@ from ....runtime import memory
 from ...common import abi, linear_lists
 from ...common.counting import ceil_div, most_token_tiles
 from ...common.interface import Declined
-from ...common.linear_plans import Runner
 from ..heuristics import grouped_config
 from ..heuristics.config import Decoding, Output
 from ..heuristics.gemm_config import GemmTile
 from ..jit import driver
 from ..jit.compiler import Kernel
-from ..jit.driver import Launch, Slot, TensorMap
+from ..jit.driver import Launch, Pointer, TensorMap
 from ..variants import LISTED, Variant
-from . import structs
-from .gemm_launches import STAGING_THREADS, UP, W, X, code_map, staged_columns, staging_first, token_map
-from .gemv_launches import GENERIC_TILE
+from . import generic_launches, structs
+from .gemm_launches import INTERLEAVE_THREADS, UP, Launches, W, X, after_interleaving_x, interleaved_columns
+from .tensor_maps import code_map, x_map
 
 _CACHE_LINE = 128
 
 
 def generic(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
-    offsets, blocks = abi.Strided(), _most_tiles(p, GENERIC_TILE, GENERIC_TILE // (1 + gated))
-    arguments = p, offsets, ctypes.c_int(gated)
+    offsets = abi.Strided()
     return Launch(
-        Kernel.of("grouped_generic"), device, arguments, (*p.pointers, offsets), blocks=blocks, threads=256
+        Kernel.of("grouped_generic"),
+        device,
+        (p, offsets, ctypes.c_int(gated)),
+        (*p.pointers, offsets),
+        blocks=_max_tiles(p, generic_launches.TILE, generic_launches.TILE // (1 + gated)),
+        threads=generic_launches.THREADS,
     )
 
 
@@ -41,109 +44,121 @@ def gemm(
     decoding: Decoding,
     output: Output,
     device: torch.device,
-    come_permuted: bool,
-    permutes_out: bool,
-) -> tuple[Runner, tuple[Launch, ...]]:
-    """Unless the tokens `come_permuted`, a first launch stages those that the decoding needs so."""
+    x_is_interleaved: bool,
+    interleaves_out: bool,
+) -> Launches:
+    """If the decoding needs x interleaved and it is not yet, a first launch interleaves it."""
 
-    def prepare(
-        p: abi.LinearArgs, staged: abi.Strided | None, columns: int
-    ) -> tuple[Runner, tuple[Launch, ...]]:
-        widths, projections = len(tile.widths), 1 + variant.gated
-        groups: Any = structs.groups_of(1)((p,), count=p.batches)
-        # Steps share the cache lines of rows that do not start on one.
-        straddles = p.projections[0].weights.values.row % _CACHE_LINE > 0
-        groups.reads_weights_again = straddles or p.m > p.batches * tile.tokens * 3 // 4
-        groups.permutes_out = permutes_out
-        maps = TensorMap.storage(widths + projections)
-        slots: list[Slot] = [*groups.products[0].pointers, groups.device_offsets]
-        mirrors: list[tuple[int, Slot]] = [
-            (at, code_map(maps, widths + i, p, i, variant, tile))
+    def matmul(p: abi.LinearArgs, interleaved_x: abi.Strided | None, columns: int) -> Launches:
+        # Weights are read again if a group has several tiles along M. If their rows do not start on cache
+        # lines, consecutive k-tiles also share a line.
+        shares_lines = p.projections[0].weights.values.row % _CACHE_LINE > 0
+        has_large_groups = p.m > p.batches * tile.block_m * 3 // 4
+        args: Any = structs.grouped_args(1)(
+            problems=(p,),
+            groups=p.batches,
+            reads_weights_again=shares_lines or has_large_groups,
+            interleaves_out=interleaves_out,
+        )
+        x_maps = len(tile.wgmma_ns)
+        projections = 1 + variant.gated
+        maps = TensorMap.storage(x_maps + projections)
+        pointers: list[Pointer] = [*args.problems[0].pointers, args.device_offsets]
+        aliases: list[tuple[int, Pointer]] = [
+            (at, code_map(maps, x_maps + i, p, i, variant, tile))
             for i, at in enumerate((W, UP)[:projections])
         ]
-        if staged is None:
-            mirrors += _token_maps(maps, X, p.x.values, columns, p.m, tile)
+        if interleaved_x is None:
+            aliases += _x_aliases(maps, X, p.x.values, columns, p.m, tile)
         else:
-            mirrors += _token_maps(maps, len(slots), staged, columns, p.m, tile)
-            slots.append(groups.staged)
-        most_tiles = _most_tiles(p, tile.tokens, tile.lines // projections)
+            aliases += _x_aliases(maps, len(pointers), interleaved_x, columns, p.m, tile)
+            pointers.append(args.interleaved_x)
+        max_tiles = _max_tiles(p, tile.block_m, tile.block_n // projections)
         kernel = variant.grouped_kernel(tile, decoding, output)
-        launch = _product(kernel, tile, most_tiles, device, (maps, groups), slots, mirrors)
+        launch = _grouped_launch(kernel, tile, max_tiles, device, (maps, args), pointers, aliases)
         return launch, (launch,)
 
-    if come_permuted or decoding is Decoding.IN_ORDER:
-        return prepare(p, None, p.k)
-    return staging_first(p, 1, variant.source, device, prepare)
+    if x_is_interleaved or decoding is Decoding.IN_ORDER:
+        return matmul(p, None, p.k)
+    return after_interleaving_x(p, 1, variant.source, device, matmul)
 
 
-def listed(
-    ps: Sequence[abi.LinearArgs], tile: GemmTile, device: torch.device
-) -> tuple[Runner, tuple[Launch, ...]]:
-    capacity = linear_lists.capacity(len(ps))
+def listed(ps: Sequence[abi.LinearArgs], tile: GemmTile, device: torch.device) -> Launches:
+    """Runs unrelated matmuls in two launches, which share their arguments: one expands x, one multiplies."""
+    max_problems = linear_lists.capacity(len(ps))
     offsets = tuple(itertools.accumulate(p.m for p in ps))
-    columns, widths = staged_columns(max(p.k for p in ps)), len(tile.widths)
-    staged = abi.Strided(0, 0, 2 * columns, 2)
-    groups: Any = structs.groups_of(capacity)(tuple(ps), staged, listed_offsets=offsets, count=len(ps))
-    groups.reads_weights_again = any(p.m > tile.tokens for p in ps)
+    columns = interleaved_columns(max(p.k for p in ps))
+    interleaved_x = abi.Strided(0, 0, 2 * columns, 2)
+    args: Any = structs.grouped_args(max_problems)(
+        problems=tuple(ps),
+        interleaved_x=interleaved_x,
+        listed_offsets=offsets,
+        groups=len(ps),
+        reads_weights_again=any(p.m > tile.block_m for p in ps),
+    )
 
-    maps, mirrors = TensorMap.storage(widths + capacity), []
-    slots: list[Slot] = []
-    for index, p in enumerate(groups.products[: len(ps)]):
+    x_maps = len(tile.wgmma_ns)
+    maps = TensorMap.storage(x_maps + max_problems)
+    pointers: list[Pointer] = []
+    aliases: list[tuple[int, Pointer]] = []
+    for index, p in enumerate(args.problems[: len(ps)]):
         w = p.projections[0].weights
-        mirrors.append((len(slots) + 2, code_map(maps, widths + index, p, 0, LISTED, tile)))
-        slots += [p.x.values, p.x.scales, w.values, w.scales, p.out]
-    mirrors += _token_maps(maps, len(slots), staged, columns, offsets[-1], tile)
+        pointers += [p.x.values, p.x.scales]
+        aliases.append((len(pointers), code_map(maps, x_maps + index, p, 0, LISTED, tile)))
+        pointers += [w.values, w.scales, p.out]
+    aliases += _x_aliases(maps, len(pointers), interleaved_x, columns, offsets[-1], tile)
+    pointers.append(args.interleaved_x)
 
-    kernel = LISTED.grouped_kernel(tile, Decoding.PERMUTED, Output.PLAIN_16_BITS, capacity)
-    tiles = sum(ceil_div(p.m, tile.tokens) * ceil_div(p.n, tile.lines) for p in ps)
-    multiply = _product(kernel, tile, tiles, device, (maps, groups), (), ())
-    staging = Launch(
+    kernel = LISTED.grouped_kernel(tile, Decoding.INTERLEAVED, Output.PLAIN_16_BITS, max_problems)
+    tiles = sum(ceil_div(p.m, tile.block_m) * ceil_div(p.n, tile.block_n) for p in ps)
+    multiply = _grouped_launch(kernel, tile, tiles, device, (maps, args), (), ())
+    interleave = Launch(
         kernel,
         device,
-        (groups,),
-        (*slots, groups.staged),
-        mirrors=mirrors,
-        blocks=ceil_div(max(p.m for p in ps) * columns // 8, STAGING_THREADS),
-        layers=len(ps),
-        threads=STAGING_THREADS,
-        function="stage_listed_tokens",
+        (args,),
+        pointers,
+        aliases=aliases,
+        blocks=ceil_div(max(p.m for p in ps) * columns // 8, INTERLEAVE_THREADS),
+        blocks_y=len(ps),
+        threads=INTERLEAVE_THREADS,
+        function="interleave_listed_x",
         then=multiply,
     )
-    new_tokens = memory.allocator((offsets[-1], columns), torch.int16, device)
-    return lambda *tensors: staging(*tensors, new_tokens()), (staging, multiply)
+    new_x = memory.allocator((offsets[-1], columns), torch.int16, device)
+    return lambda *tensors: interleave(*tensors, new_x()), (interleave, multiply)
 
 
-def _most_tiles(p: abi.LinearArgs, tile_tokens: int, tile_rows: int) -> int:
-    tiles = most_token_tiles(p.m, p.batches, tile_tokens) * ceil_div(p.n, tile_rows)
+def _max_tiles(p: abi.LinearArgs, block_m: int, output_n: int) -> int:
+    """The most tiles that any offsets can give."""
+    tiles = most_token_tiles(p.m, p.batches, block_m) * ceil_div(p.n, output_n)
     if tiles >= 2**31:
         raise Declined(f"{tiles} tiles are too many for one launch")
     return tiles
 
 
-def _token_maps(
-    maps: ctypes.Array[Any], slot: int, tokens: abi.Strided, columns: int, rows: int, tile: GemmTile
+def _x_aliases(
+    maps: ctypes.Array[Any], at: int, x: abi.Strided, columns: int, m: int, tile: GemmTile
 ) -> list[tuple[int, TensorMap]]:
-    return [
-        (slot, token_map(maps, i, tokens, (columns, rows, 1), width)) for i, width in enumerate(tile.widths)
-    ]
+    """One descriptor for each wgmma N, all of which take the launch's tensor number `at`."""
+    return [(at, x_map(maps, i, x, (columns, m, 1), wgmma_n)) for i, wgmma_n in enumerate(tile.wgmma_ns)]
 
 
-def _product(
+def _grouped_launch(
     kernel: Kernel,
     tile: GemmTile,
-    most_tiles: int,
+    max_tiles: int,
     device: torch.device,
     arguments: Sequence[Any],
-    slots: Sequence[Slot],
-    mirrors: Sequence[tuple[int, Slot]],
+    pointers: Sequence[Pointer],
+    aliases: Sequence[tuple[int, Pointer]],
 ) -> Launch:
     return Launch(
         kernel,
         device,
         arguments,
-        slots,
-        mirrors=mirrors,
-        blocks=grouped_config.blocks(most_tiles, driver.capacity(device)),
-        threads=128 * (tile.warpgroups + 1),
+        pointers,
+        aliases=aliases,
+        blocks=grouped_config.grid_size(max_tiles, driver.capacity(device)),
+        threads=tile.threads,
         shared_bytes=tile.shared_bytes + grouped_config.TILE_LIST_BYTES,
     )

@@ -1,4 +1,4 @@
-"""The argument structures that only the CUDA kernels have, as kernels/*.cuh declare them."""
+"""The argument structures that only the CUDA kernels have. Their declarations there explain the fields."""
 
 import ctypes
 import functools
@@ -11,64 +11,90 @@ class Divisor(ctypes.Structure):
 
     @classmethod
     def of(cls, value: int) -> "Divisor":
-        """Exact for dividends below 2^31."""
+        """Finds the multiplier and shift that divide every number below 2^31 by `value` exactly."""
         shift = 31 + (value - 1).bit_length()
         return cls(value, -(-(1 << shift) // value), shift)
 
 
 class GemvSchedule(ctypes.Structure):
     _fields_ = (
-        *fields(Divisor, "team_clusters token_groups steps warp_steps cluster_rows"),
-        *fields(ctypes.c_int, "group_tokens fewest_tiles fuller_clusters split tokens_in_place brief"),
-        ("partial_sums", Strided),
+        *fields(Divisor, "n_clusters m_blocks k_tiles warp_steps cluster_rows"),
+        *fields(ctypes.c_int, "block_m min_tiles fuller_clusters split_k x_is_aligned is_short"),
+        ("partials", Strided),
     )
 
 
 class GemmSchedule(ctypes.Structure):
     _fields_ = (
-        ("partial_sums", Strided),
-        ("references", Strided * 2),
-        *fields(
-            Divisor, "steps batch_tiles band_tiles band_width last_band_width sharing_blocks shared_steps"
-        ),
-        *fields(ctypes.c_int, "tiles full_bands shared_tiles most_tokens shorter_tiles"),
-        ("cluster", Divisor),
-        *fields(ctypes.c_int, "plain_output in_pairs"),
+        ("partials", Strided),
+        ("max_scales", Strided * 2),
+        *fields(Divisor, "k_tiles batch_tiles band_tiles band_m_tiles last_band_m_tiles"),
+        *fields(Divisor, "stream_k_workers stream_k_iterations"),
+        *fields(ctypes.c_int, "tiles full_bands stream_k_tiles tile_m shorter_tiles"),
+        ("split_k", Divisor),
+        *fields(ctypes.c_int, "plain_output multicast"),
     )
 
 
 @functools.cache
-def groups_of(capacity: int) -> type[ctypes.Structure]:
-    class Groups(ctypes.Structure):
+def grouped_args(max_problems: int) -> type[ctypes.Structure]:
+    class GroupedArgs(ctypes.Structure):
         _fields_ = (
-            ("products", LinearArgs * capacity),
-            *fields(Strided, "staged device_offsets"),
-            ("listed_offsets", ctypes.c_int * capacity),
-            *fields(ctypes.c_int, "count reads_weights_again permutes_out"),
+            ("problems", LinearArgs * max_problems),
+            *fields(Strided, "interleaved_x device_offsets"),
+            ("listed_offsets", ctypes.c_int * max_problems),
+            *fields(ctypes.c_int, "groups reads_weights_again interleaves_out"),
         )
 
-    return Groups
+    return GroupedArgs
+
+
+class Fp8Workspace(ctypes.Structure):
+    _fields_ = (
+        ("memory", Strided),
+        ("token_scales", ctypes.c_int64),
+        *fields(ctypes.c_int64 * 2, "row_scales max_scales"),
+        ("lossy_tokens", ctypes.c_int64),
+        ("lossy_rows", ctypes.c_int64 * 2),
+        ("flags_end", ctypes.c_int64),
+    )
+
+    @property
+    def size(self) -> int:
+        return int(self.flags_end + -self.flags_end % 16)
+
+
+class Fp8Schedule(ctypes.Structure):
+    _fields_ = (
+        ("row_groups", ctypes.c_int),
+        *fields(ctypes.c_int * 2, "scan_ends scale_alignments"),
+        ("passes", ctypes.c_int),
+    )
+
+
+class Fp8Fallback(ctypes.Structure):
+    _fields_ = (("tiles", ctypes.c_uint32), ("gated", ctypes.c_int))
 
 
 class Part(ctypes.Structure):
     _fields_ = (*fields(Strided, "source target"), ("units", Divisor), ("copy", ctypes.c_int))
 
 
-class Permute(ctypes.Structure):
+class PermuteArgs(ctypes.Structure):
     _fields_ = (
-        ("slots", Routing),
+        ("routing", Routing),
         ("parts", Part * 3),
         *fields(Strided, "offsets positions"),
-        *fields(ctypes.c_int, "block_tokens chunk_tokens"),
+        *fields(ctypes.c_int, "cta_tokens chunk_tokens"),
     )
 
 
-class Unpermute(ctypes.Structure):
+class UnpermuteArgs(ctypes.Structure):
     _fields_ = (
-        ("slots", Routing),
+        ("routing", Routing),
         *fields(Strided, "values weights positions out"),
         *fields(ctypes.c_int, "weight_kind out_kind columns"),
-        ("token_blocks", Divisor),
+        ("ctas_per_token", Divisor),
     )
 
 

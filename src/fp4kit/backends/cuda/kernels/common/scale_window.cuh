@@ -1,0 +1,105 @@
+// Applies MXFP4's scales, which span more binades than a 16-bit multiplier (decode.cuh) can.
+//
+// One multiplication covers only a range of scale bytes, which we call the "window". Real weights stay inside it. For a
+// scale outside it, the multiplier is that of the window's top, and a second factor, the "excess", follows.
+//
+// In bfloat16, the window is bytes 0 to 133, which is every scale up to 64. Above it, the excess is exact.
+//
+// In float16, each weight row has a window of its own, 22 bytes wide and centred on the row's first scales. Outside it,
+// the excess turns every nonzero weight into an infinity on purpose. All the row's accumulators then stop being finite.
+// The epilogue notices that, and `recompute_output` computes those outputs again without tensor cores.
+#pragma once
+#include "common/linear_args.cuh"
+
+__device__ constexpr bool has_row_windows(Kind format, Kind kind) { return format == MXFP4 && kind == FLOAT16; }
+
+// A window's "base" is its lowest scale byte, and a byte's "offset" is its distance above the base.
+template <Kind TYPE>
+constexpr u32 MAX_WINDOW_OFFSET = TYPE == BFLOAT16 ? 133 : 21;
+
+// Returns the multiplier of a scale inside the window.
+//
+// At offset 0, the code 0.5 becomes a subnormal 7 binades below the normals. A lower window would cost accuracy,
+// because tensor cores align a product as if its factors were normal, and truncate the other products there.
+template <Kind TYPE>
+DEVICE u32 window_multiplier(u32 offset) {
+  if constexpr (converts_in_hardware(TYPE)) return offset < 6 ? 0x10u << offset : (offset - 5) << 10;
+  return TYPE == BFLOAT16 ? (offset + 121) << 7 : (offset + 9) << 10;
+}
+
+// Returns a pair for any scale byte: its multiplier in the low half, and its excess in the high half.
+template <Kind TYPE>
+DEVICE u32 multiplier_and_excess(u32 byte, u32 base) {
+  constexpr u32 TOP = MAX_WINDOW_OFFSET<TYPE>;
+  const u32 offset = byte - base;  // a byte below the base wraps round, and so counts as outside
+  const u32 multiplier = window_multiplier<TYPE>(min(offset, TOP));
+  const u32 excess = TYPE == BFLOAT16 ? (max(offset, TOP) - 6) << 7
+                     : offset > TOP   ? 0x7800u /* 2^15 */
+                                      : 0x3C00u /* 1 */;
+  return multiplier | (byte == 0xFF ? 0x7FFFu /* NaN */ : excess) << 16;
+}
+
+// Returns the same pair in one instruction for a scale inside the window, whose excess is 1.
+template <Kind TYPE>
+DEVICE u32 multiplier_and_one(u32 offset) {
+  return window_multiplier<TYPE>(offset) + (TYPE == BFLOAT16 ? 0x3F800000u : 0x3C000000u);
+}
+
+// In float16 the excess applies twice, so that even the smallest nonzero weight overflows.
+template <Kind TYPE>
+DEVICE u32 apply_excess(u32 pair, u32 multiplier_and_excess) {
+  pair = multiply_by_half<TYPE>(pair, multiplier_and_excess, 1);
+  return TYPE == BFLOAT16 ? pair : multiply_by_half<TYPE>(pair, multiplier_and_excess, 1);
+}
+
+// Returns the base of a row's float16 window, from its first two scales. Rows past N get the last row's.
+DEVICE u32 row_window_base(const LinearArgs& p, int projection, u32 batch, u32 row) {
+  const Matrix scales(p.projections[projection].weights.scales, batch);
+  const auto place = scale_row_place(SCALE_LAYOUT, min(row, p.n - 1));
+  const int centre = max(*scales.at(place, 0), *scales.at(place, p.k > 32 ? scale_column(SCALE_LAYOUT, 1) : 0));
+  constexpr int TOP = MAX_WINDOW_OFFSET<FLOAT16>;
+  // Blocks of zeros have the byte 0, which says nothing about the rest of the row. A typical byte stands in for it.
+  constexpr int TYPICAL = 120;
+  return min(max((centre == 0 ? TYPICAL : centre) - TOP / 2, 0), 254 - TOP);
+}
+
+// A row's accumulators are too small by this factor, because its multipliers were relative to its window.
+DEVICE float row_window_scale(u32 base) { return __uint_as_float((base + 20) << 23); }
+
+DEVICE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7F800000u); }
+
+// Computes one output again in scalar code, after its accumulators were found not to be finite. The activations are
+// row `x_row` of x, and the result goes to row `token` of the output. These differ only in slot_gemv.
+DEVICE void recompute_output(const LinearArgs& p, bool gated, int batch, int x_row, int token, int row) {
+  // 1. Look for a scale outside the window. With none, the activations are to blame, and the stored output is right.
+  bool outside = false;
+#pragma unroll 1
+  for (int projection = 0; projection <= gated; projection++) {
+    const u32 base = row_window_base(p, projection, batch, row);
+#pragma unroll 4
+    for (int block = 0; block < p.k / 32; block++) {
+      outside |=
+          *scale_address(p.projections[projection].weights, batch, row, block) - base > MAX_WINDOW_OFFSET<FLOAT16>;
+    }
+  }
+  if (!outside) return;
+
+  // 2. Take the dot product with each projection.
+  float result;
+#pragma unroll 1
+  for (int projection = 0; projection <= gated; projection++) {
+    double total = 0;
+#pragma unroll 1
+    for (int k = 0; k < p.k; k += 8) {
+      float x[8], w[8];
+      float sum = 0.f;
+      load_values(p.x, FLOAT16, batch, x_row, k, x);
+      load_values(p.projections[projection].weights, MXFP4, batch, row, k, w);
+      UNROLL for (int i = 0; i < 8; i++) sum = fmaf(x[i], w[i], sum);
+      total += sum;
+    }
+    const float value = apply_scales_and_bias(total, load_scale_and_bias(p, projection, batch, row), 1.f);
+    result = projection == 0 ? value : swiglu(p, result, value);
+  }
+  store_output(p, batch, token, row, result);
+}

@@ -1,0 +1,175 @@
+// gemm's epilogue: applies the global scales, the bias and SwiGLU, and stores the outputs straight from registers.
+#pragma once
+#include "common/scale_window.cuh"
+#include "fp8/epilogue_scales.cuh"
+#include "gemm/interleave_x.cuh"
+#include "gemm/layout.cuh"
+
+// In wgmma's layout, a thread's accumulators come in "fragments" of four. Fragment j of lane (g, t) is a float4:
+//
+//                 token 8j + 2t    token 8j + 2t + 1
+//     half 0           .x                 .y              (row g of the warp's operand A)
+//     half 1           .z                 .w              (row g + 8)
+//
+// This is the most fragments that a thread finishes. With sliced-K, each slice finishes half of the tokens.
+constexpr int ACC_FRAGMENTS = BLOCK_M / 8 / K_SLICES;
+
+template <int COUNT>
+DEVICE float4 acc_fragment(const float (&acc)[COUNT], int j) {
+  return {acc[4 * j], acc[4 * j + 1], acc[4 * j + 2], acc[4 * j + 3]};
+}
+
+// Mirrors config.Output. An output is "plain" if a thread can store its two adjacent values with one aligned store, and
+// all tokens have the same global scale. ANY_OUTPUT takes any strides, and a global scale for each token.
+enum Output : int { PLAIN_16_BITS, PLAIN_FLOAT32, ANY_OUTPUT };
+
+// One consumer thread's epilogue. For each tile, a kernel calls `locate` and `start_loads` before the main loop. After
+// it, the kernel calls either `store_tile`, or `finish_loads` and then a `store_*` function for each fragment.
+class Epilogue {
+ public:
+  // With `interleaves_out`, a gated matmul stores its plain outputs in the order of interleave_x.cuh.
+  DEVICE Epilogue(const LinearArgs& p, bool interleaves_out = false) : p(p), interleaves_out(interleaves_out) {}
+
+  // Finds the outputs of consumer thread `thread`. It loads nothing, so it may run before `pdl_wait`.
+  DEVICE void locate(const Tile& tile, u32 thread) {
+    batch = tile.batch;
+    row = tile.first_row + consumer_smem_row(thread, 0);
+    const int token_in_tile = thread / SLICE_THREADS * 8 * ACC_FRAGMENTS + thread % 4 * 2;
+    first_token = tile.first_token + token_in_tile;
+    tokens_left = row < p.n ? int(tile.tokens) - token_in_tile : 0;
+    UNROLL for (int half = 0; half < 2; half++) loaders[half].locate(p, projection_of(half), batch, row_of(half));
+  }
+
+  // Returns a value that depends on all the work of `locate`, for `pdl_wait_after`.
+  DEVICE u64 dependency() const { return loaders[0].dependency() ^ loaders[1].dependency() ^ first_token; }
+
+  DEVICE void start_loads(bool with_row_scales = true) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      loaders[half].start_loads(p, projection_of(half), with_row_scales);
+      if constexpr (WINDOWS) window_bases[half] = row_window_base(p, projection_of(half), batch, row_of(half));
+    }
+    if constexpr (KIND != FLOAT8) x_global_scale = load_global_scale(p.x, batch, 0);
+  }
+
+  template <Output FORM = PLAIN_16_BITS>
+  DEVICE void finish_loads() {
+    UNROLL for (int half = 0; half < 2; half++) rows[half] = loaders[half].get(p, projection_of(half));
+    const int out_column = interleaves_out ? interleaved_position(row) : row;
+    first_output = p.out.at(batch, first_token) + (FORM == PLAIN_FLOAT32 ? 4 : 2) * i64(out_column);
+  }
+
+  // Returns the global scales of fragment j's two tokens. In FP8, each token has its own (fp8/convert.cuh).
+  DEVICE float2 token_scales(int j) const {
+    if (KIND != FLOAT8) return {x_global_scale, x_global_scale};
+    const float* const scales = reinterpret_cast<const float*>(p.x.global_scale.at(batch, 0)) + first_token + 8 * j;
+    return {8 * j < tokens_left ? scales[0] : 0.f, 8 * j + 1 < tokens_left ? scales[1] : 0.f};
+  }
+
+  // Stores all of the thread's accumulators. In FP8, the tile's `Fp8EpilogueScales` must have been started.
+  template <Output FORM = PLAIN_16_BITS, int COUNT>
+  DEVICE void store_tile(const float (&acc)[COUNT]) {
+    // 1. Collect the rows' scales and biases.
+    finish_loads<FORM>();
+    const Fp8EpilogueScales fp8;
+    if constexpr (KIND == FLOAT8) {
+      fp8.wait();
+      UNROLL for (int half = 0; half < 2; half++) rows[half].global_scale = fp8.row_scale(half);
+    }
+
+    // 2. Read all the tokens' scales before the first store, because the compiler cannot move a load above a store.
+    float2 scales[COUNT / 4];
+    UNROLL for (int j = 0; j < COUNT / 4; j++) scales[j] = KIND == FLOAT8 ? fp8.token_scales(j) : token_scales(j);
+
+    // 3. Store the fragments. Without the branch, the assembler would overlap so many of them that it spills.
+    UNROLL for (int j = 0; j < COUNT / 4; j++) {
+      if (j % 8 == 0 && 8 * j >= tokens_left) break;
+      if constexpr (FORM == ANY_OUTPUT) {
+        store_any(j, acc_fragment(acc, j));
+      } else {
+        store_plain<FORM>(j, acc_fragment(acc, j), scales[j]);
+      }
+    }
+  }
+
+  // Stores fragment j to a plain output, with one store for each of its two tokens.
+  template <Output FORM = PLAIN_16_BITS>
+  DEVICE void store_plain(u32 j, const float4& fragment, const float2& scales) const {
+    static_assert(!(GATED && FORM == PLAIN_FLOAT32));
+    UNROLL for (int e = 0; e < 2; e++) {
+      const float2 values = outputs(fragment, e, e ? scales.y : scales.x);
+      const u32 pair = round_to_pair(p.out_kind, values.x, values.y);
+      u8* const address = first_output + u64(8 * j + e) * u32(p.out.row);
+      if (int(8 * j + e) < tokens_left) {
+        if constexpr (FORM == PLAIN_FLOAT32) {
+          *reinterpret_cast<float2*>(address) = values;
+        } else if constexpr (GATED) {
+          *reinterpret_cast<u16*>(address) = pair;
+        } else {
+          *reinterpret_cast<u32*>(address) = pair;
+        }
+      }
+    }
+  }
+
+  // Stores fragment j to any output, one value at a time.
+  DEVICE void store_any(int j, const float4& fragment) const {
+    UNROLL for (int e = 0; e < 2; e++) {
+      if (8 * j + e >= tokens_left) break;
+      const int token = first_token + 8 * j + e;
+      const float2 values = outputs(fragment, e, load_global_scale(p.x, batch, token));
+      UNROLL for (int i = 0; i < OUTPUTS_PER_TOKEN; i++) {
+        if (row + i < p.n) store_output(p, batch, token, row + i, i ? values.y : values.x);
+      }
+    }
+  }
+
+  // A row with a scale outside its window (common/scale_window.cuh) makes the accumulators of every token infinite or
+  // NaN. So one token of one fragment is enough to look at.
+  DEVICE bool may_have_left_window(const float4& fragment) const {
+    return WINDOWS && tokens_left > 0 && !is_finite(fragment.x + fragment.z);
+  }
+
+  // Replaces the stored outputs of fragments `first` to `end`, in those rows that did leave their window.
+  DEVICE void recompute(int first, int end) const {
+#pragma unroll 1
+    for (int i = first * 2 * OUTPUTS_PER_TOKEN; i < end * 2 * OUTPUTS_PER_TOKEN; i++) {
+      const int token = i / OUTPUTS_PER_TOKEN / 2 * 8 + i / OUTPUTS_PER_TOKEN % 2;
+      const int output_row = row + i % OUTPUTS_PER_TOKEN;
+      if (token < tokens_left && output_row < p.n) {
+        recompute_output(p, GATED, batch, first_token + token, first_token + token, output_row);
+      }
+    }
+  }
+
+ private:
+  // A thread's two halves are two adjacent outputs, or the gate and the up value of one.
+  static constexpr int OUTPUTS_PER_TOKEN = GATED ? 1 : 2;
+  static constexpr bool WINDOWS = has_row_windows(FORMAT, KIND);
+
+  const LinearArgs& p;
+  const bool interleaves_out;
+  int batch, first_token, row;  // the position of this thread's first accumulator
+  int tokens_left;              // the tile's tokens from `first_token` on, or 0 if `row` is past N
+  u8* first_output;
+  ScaleAndBiasLoader loaders[2];
+  ScaleAndBias rows[2];
+  u32 window_bases[2];
+  float x_global_scale;
+
+  static DEVICE int projection_of(int half) { return GATED ? half : 0; }
+  DEVICE int row_of(int half) const { return GATED ? row : row + half; }
+
+  DEVICE float scale_and_add_bias(float acc, int half, float token_scale) const {
+    // FP8 needs no care about the range: where its scales are extreme, fp8/fp8_fallback.cu replaces the output.
+    if (KIND == FLOAT8) return fmaf(acc * rows[half].global_scale, token_scale, rows[half].bias);
+    if constexpr (WINDOWS) acc *= row_window_scale(window_bases[half]);
+    return apply_scales_and_bias(acc, rows[half], token_scale * residual_scale(FORMAT, KIND));
+  }
+
+  // Returns the outputs for the fragment's first (e = 0) or second (e = 1) token.
+  DEVICE float2 outputs(const float4& fragment, int e, float token_scale) const {
+    const float first = scale_and_add_bias(e ? fragment.y : fragment.x, 0, token_scale);
+    const float second = scale_and_add_bias(e ? fragment.w : fragment.z, 1, token_scale);
+    return GATED ? float2{swiglu(p, first, second), 0.f} : float2{first, second};
+  }
+};

@@ -1,0 +1,173 @@
+// Turns a stage's codes into wgmma's operand A, one chunk at a time. The decoded weights never leave the registers.
+//
+// For each instruction, wgmma wants four registers from lane (g, t). In 16 bits they are columns 2t and 2t + 1 of rows
+// g and g + 8, and then columns 2t + 8 and 2t + 9 of the same rows. There are three decoders. Each has a `load`, which
+// reads shared memory, and a `decode`, which only computes, so that the main loop can issue wgmma between the two.
+#pragma once
+#include "common/scale_window.cuh"
+#include "fp8/convert.cuh"
+#include "gemm/pipeline.cuh"
+
+// Mirrors config.Decoding.
+enum Decoding : int { IN_ORDER, INTERLEAVED, TO_FP8 };
+
+// A lane's part of operand A for one chunk, as [instruction][2 * (0 or 1 for the columns) + half].
+using WeightFragments = u32[4][4];
+
+// Without this, the compiler could sink decoding instructions in between a chunk's wgmma instructions.
+DEVICE void pin(WeightFragments& fragments) {
+  UNROLL for (int i = 0; i < 16; i++) pin(fragments[i / 4][i % 4]);
+}
+
+// Where a lane finds its two rows in any stage. `column` is the first one that the lane reads within a chunk.
+struct LaneOffsets {
+  u32 codes[2];  // for each half
+  u32 multipliers;
+
+  DEVICE LaneOffsets(u32 column) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      const int smem_row = consumer_smem_row(threadIdx.x, half);
+      codes[half] = materialize((code_row_offset(smem_row) ^ code_k32_bits(column / 32)) + column % 32 / 2);
+    }
+    const u32 byte_in_word = FORMAT == NVFP4 ? column % 32 / 8 : 0;
+    multipliers = materialize(multiplier_offset(consumer_smem_row(threadIdx.x, 0), column / 32) + byte_in_word);
+  }
+
+  DEVICE u32 codes_at(const Stage& stage, int half, int k32) const {
+    // A lane's two rows are a constant distance apart, except that the swizzle may swap neighbouring units of 32
+    // columns in one of them. Where it can, half 1 is addressed from half 0's register, so that the two share their
+    // XORs.
+    const u32 distance = code_row_offset(consumer_smem_row(0, 1));
+    const u32 swap = CODE_LAYOUT == PLAIN ? distance % CODE_ROW_BYTES : 0;
+    const bool from_first_half = half == 1 && (DECODING == IN_ORDER || swap == 0);
+    const u32 bits = code_k32_bits(k32);
+    const u32 offset = from_first_half ? (codes[0] ^ (bits ^ swap)) + (distance - swap) : codes[half] ^ bits;
+    return stage.address() + CODES_OFFSET + offset;
+  }
+
+  DEVICE u32 multipliers_at(const Stage& stage, int half, int k32) const {
+    return stage.address() + MULTIPLIERS_OFFSET + multipliers + multiplier_offset(consumer_smem_row(0, half), k32);
+  }
+};
+
+// Applies MXFP4's second multiplication (common/scale_window.cuh). Real weights never need it, so it runs only for
+// stages that the scale producer has flagged.
+class Excess {
+ public:
+  DEVICE void load(const Stage& stage, int chunk) {
+    if (FORMAT == MXFP4 && chunk == 0) flag = load_shared_4(stage.excess_flag());
+  }
+
+  // `multiplier_of(instruction, half)` returns the word whose high half is the excess.
+  template <typename MultiplierOf>
+  DEVICE void apply(WeightFragments& fragments, MultiplierOf multiplier_of) const {
+    if (FORMAT == MXFP4 && __builtin_expect(flag, 0)) {
+      UNROLL for (int i = 0; i < 16; i++) {
+        u32& fragment = fragments[i / 4][i % 4];
+        fragment = apply_excess<KIND>(fragment, multiplier_of(i / 4, i % 2));
+        // Without the pin, the compiler would be free to move the multiplication out of this rare branch.
+        pin(fragment);
+      }
+    }
+  }
+
+ private:
+  u32 flag;
+};
+
+template <Decoding>
+struct WeightDecoder;
+
+// This decoder takes x as it is stored. The two adjacent columns that wgmma wants in one register are the two codes of
+// one byte, so lane t picks byte t of every word. It takes 20 instructions for each wgmma.
+template <>
+struct WeightDecoder<IN_ORDER> {
+  const LaneOffsets offsets{0};
+  const u32 selector = materialize(in_order_selector<KIND>(threadIdx.x % 4));
+  uint4 codes[2][2];     // [half][32 columns]
+  uint2 multipliers[2];  // [half]
+  Excess excess;
+
+  DEVICE void load(const Stage& stage, int chunk) {
+    excess.load(stage, chunk);
+    UNROLL for (int half = 0; half < 2; half++) {
+      UNROLL for (int i = 0; i < 2; i++) codes[half][i] = load_shared_16(offsets.codes_at(stage, half, 2 * chunk + i));
+      multipliers[half] = load_shared_8(offsets.multipliers_at(stage, half, 2 * chunk));
+    }
+  }
+
+  DEVICE void decode(WeightFragments& fragments) const {
+    const auto multiplier_of = [&](int instruction, int half) {
+      return instruction < 2 ? multipliers[half].x : multipliers[half].y;
+    };
+    UNROLL for (int half = 0; half < 2; half++) {
+      UNROLL for (int i = 0; i < 4; i++) {
+        const uint4& words = codes[half][i / 2];
+        const uint2 raw = raw_pairs_in_order<KIND>(word(words, i % 2 * 2), word(words, i % 2 * 2 + 1), selector);
+        const int block_in_word = FORMAT == NVFP4 ? i % 2 : 0;
+        fragments[i][half] = multiply_by_half<KIND>(raw.x, multiplier_of(i, half), block_in_word);
+        fragments[i][2 + half] = multiply_by_half<KIND>(raw.y, multiplier_of(i, half), block_in_word);
+      }
+    }
+    excess.apply(fragments, multiplier_of);
+  }
+};
+
+// This decoder needs x reordered along K (interleave_x.cuh). Lane t then takes 16 consecutive columns, which share one
+// multiplier, and uses every code that it loads. It takes 15 instructions for each wgmma.
+template <>
+struct WeightDecoder<INTERLEAVED> {
+  const LaneOffsets offsets{threadIdx.x % 4 * 16};
+  uint2 codes[2];      // [half]
+  u32 multipliers[2];  // [half]
+  Excess excess;
+
+  DEVICE void load(const Stage& stage, int chunk) {
+    excess.load(stage, chunk);
+    UNROLL for (int half = 0; half < 2; half++) {
+      codes[half] = load_shared_8(offsets.codes_at(stage, half, 2 * chunk));
+      const u32 address = offsets.multipliers_at(stage, half, 2 * chunk);
+      multipliers[half] = FORMAT == NVFP4 ? load_shared_2(address) : load_shared_4(address);
+    }
+  }
+
+  DEVICE void decode(WeightFragments& fragments) const {
+    UNROLL for (int half = 0; half < 2; half++) {
+      UNROLL for (int w = 0; w < 2; w++) {
+        u32 raw[4];
+        raw_pairs_interleaved<KIND>(w ? codes[half].y : codes[half].x, raw);
+        UNROLL for (int i = 0; i < 4; i++) {
+          fragments[i][2 * w + half] = multiply_by_half<KIND>(raw[i], multipliers[half], 0);
+        }
+      }
+    }
+    excess.apply(fragments, [&](int, int half) { return multipliers[half]; });
+  }
+};
+
+// This decoder needs x as fp8/fp8_prepare.cu leaves it. Lane t takes one whole MXFP4 block, and looks its codes up in
+// the block's table of E5M2 bytes. It takes 18 instructions for each wgmma, which has twice the columns.
+template <>
+struct WeightDecoder<TO_FP8> {
+  const LaneOffsets offsets{threadIdx.x % 4 * 32};
+  uint4 codes[2];  // [half]
+  u32 shifts[2];   // [half]
+
+  DEVICE void load(const Stage& stage, int chunk) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      codes[half] = load_shared_16(offsets.codes_at(stage, half, 4 * chunk));
+      shifts[half] = load_shared_4(offsets.multipliers_at(stage, half, 4 * chunk));
+    }
+  }
+
+  DEVICE void decode(WeightFragments& fragments) const {
+    UNROLL for (int half = 0; half < 2; half++) {
+      const uint2 table = fp8_table(shifts[half]);
+      UNROLL for (int w = 0; w < 4; w++) {
+        const uint2 bytes = fp8_from_codes(word(codes[half], w), table);
+        fragments[w][half] = bytes.x;
+        fragments[w][2 + half] = bytes.y;
+      }
+    }
+  }
+};

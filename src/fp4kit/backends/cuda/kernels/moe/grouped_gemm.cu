@@ -1,0 +1,175 @@
+// grouped_gemm: a GEMM in which each group of tokens has its own weights, such as one matmul of an MoE layer.
+//
+// The warps' roles, the ring and the main loop are gemm's, so read gemm/gemm.cu first: it has the drawing. With few
+// tokens in each group, this kernel is bound by reading and decoding the weights. It differs from gemm in three ways:
+//   - The CTAs schedule themselves, because only the device knows the groups' sizes (grouped_scheduler.cuh). They take
+//     whole tiles, so there is no stream-K, split-K, sliced-K or multicast.
+//   - Each tile chooses its own wgmma N, and TMA fetches only that many tokens. So groups of all sizes share a launch.
+//   - A last k-tile multiplies only the chunks that K has.
+//
+// The groups come in one of two forms. With MAX_PROBLEMS = 1, they are ranges of the rows of one x, between offsets on
+// the device, and group g uses batch entry g of the weights. With more, they are a "list" of unrelated matmuls of any
+// sizes. A first kernel, interleave_listed_x, then expands all their FP4 activations into one matrix.
+//
+// Parameters: those of gemm/gemm.cu, and these.
+//   OUTPUT        Which epilogue is compiled (gemm/epilogue.cuh).
+//   MAX_PROBLEMS  The most matmuls that the arguments have room for.
+//   MAX_WAVES     The most tiles that one CTA can take.
+#define MOE 1
+#include "gemm/epilogue.cuh"
+#include "gemm/interleave_x.cuh"
+#include "gemm/mainloop.cuh"
+#include "gemm/producer_scales.cuh"
+#include "gemm/producer_tma.cuh"
+#include "moe/grouped_scheduler.cuh"
+
+// A box's height is part of its descriptor, so x has a descriptor for each wgmma N.
+struct GroupedTensorMaps {
+  TensorMap x[WGMMA_N_COUNT];
+  TensorMap codes[MAX_PROBLEMS][PROJECTIONS];
+};
+
+// One thread runs this.
+DEVICE void run_tma_producer(const GroupedTensorMaps& maps, const GroupedArgs& args, const TileList& tiles,
+                             Stage stage) {
+  const u64 policy = args.reads_weights_again ? evict_normal_policy() : evict_first_policy();
+  Stage oldest = stage;
+  int credits = MAX_STAGES_IN_FLIGHT;
+  for (u32 wave = 0; wave < tiles.size; wave++) {
+    // 1. Choose the tile's descriptors. A listed problem has its own for its codes, and a range of rows in the one x.
+    const Tile tile = tiles[wave];
+    const u32 n_steps = ceil_div(tile.tokens, WGMMA_N_STEP);
+    const u32 problem = IS_LIST ? tile.batch : 0;
+    const u32 first_token = tile.first_token + (IS_LIST ? GroupRows(args.offsets(), problem).first : 0);
+    const int k_tiles = args.k_tiles(tile);
+    const int total_chunks = args.chunks(tile);
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < k_tiles; k_tile++) {
+      // 2. Stay within MAX_STAGES_IN_FLIGHT as gemm does, and wait for the consumers to release the stage.
+      const int chunks = min(CHUNKS, total_chunks - k_tile * CHUNKS);
+      if (credits > 0) {
+        credits--;
+      } else if (STAGES > MAX_STAGES_IN_FLIGHT) {
+        oldest.wait_until_full();
+        oldest.advance();
+      }
+      stage.wait_until_empty();
+
+      // 3. Load the codes, and those chunks of x that K has.
+      stage.full().arrive_expect_tx(BLOCK_N * CODE_ROW_BYTES + chunks * 128 * WGMMA_N_STEP * n_steps);
+      load_code_boxes(maps.codes[problem], stage, k_tile, tile.first_row, tile.batch - problem, policy);
+      UNROLL for (int i = 0; i < CHUNKS; i++) {
+        if (i == chunks) break;
+        const u32 to = stage.address() + i * X_CHUNK_BYTES;
+        maps.x[n_steps - 1].load(to, stage.full(), k_tile * BLOCK_K + CHUNK_K * i, first_token, 0);
+      }
+      stage.advance();
+    }
+  }
+}
+
+DEVICE void run_scale_producer(const GroupedArgs& args, const TileList& tiles, Stage stage, int scale_warp) {
+  stage.advance(scale_warp);
+  int next_k_tile = scale_warp;
+  for (u32 wave = 0; wave < tiles.size; wave++) {
+    const Tile tile = tiles[wave];
+    const ScaleProducer producer(args.problem(tile.batch), scale_warp);
+    producer.fill_unit(nullptr, tile, 0, args.k_tiles(tile), next_k_tile, stage);
+  }
+}
+
+// Works like `dispatch_wgmma_n`, but with one jump in place of a chain of branches. The kernels of an MoE layer take
+// turns, so each starts with a cold instruction cache, and every jump to new code waits for memory.
+template <typename Action>
+DEVICE void switch_wgmma_n(u32 tokens, Action action) {
+  static_assert(WGMMA_N_COUNT <= 8);
+#define CASE(STEPS) \
+  case STEPS:       \
+    if constexpr (STEPS <= WGMMA_N_COUNT) return action(WgmmaN<STEPS * WGMMA_N_STEP>());
+  switch ((tokens + WGMMA_N_STEP - 1) / WGMMA_N_STEP) {
+    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8)
+    default: __builtin_unreachable();
+  }
+#undef CASE
+}
+
+DEVICE void start_epilogue(Epilogue& epilogue, const Tile& tile) {
+  epilogue.locate(tile, threadIdx.x);
+  epilogue.start_loads();
+}
+
+DEVICE void run_consumer(const GroupedArgs& args, const TileList& tiles, Stage stage) {
+  WeightDecoder<DECODING> decoder;
+  bool overflowed = false;
+  for (u32 wave = 0; wave < tiles.size; wave++) {
+    // 1. Read the tile. The assembler would serialize wgmma if it could not prove that the branches on it are uniform.
+    Tile tile = tiles[wave];
+    tile.batch = warp_uniform(tile.batch);
+    tile.tokens = warp_uniform(tile.tokens);
+
+    // 2. Start the epilogue's loads. The general epilogue has no registers to hold them through the main loop.
+    Epilogue epilogue(args.problem(tile.batch), GATED && DECODING == INTERLEAVED && args.interleaves_out);
+    if (OUTPUT != ANY_OUTPUT) start_epilogue(epilogue, tile);
+
+    switch_wgmma_n(tile.tokens, [&](auto wgmma_n) {
+      // 3. Run the main loop.
+      typename decltype(wgmma_n)::Accumulators acc = {};
+      chunked_mainloop(decoder, args.chunks(tile), stage, acc);
+
+      // 4. Store the outputs. The producers are already filling stages for the next tile.
+      if (OUTPUT == ANY_OUTPUT) start_epilogue(epilogue, tile);
+      epilogue.store_tile<OUTPUT>(acc);
+      overflowed |= epilogue.may_have_left_window(acc_fragment(acc, 0));
+    });
+  }
+
+  // 5. In the rare case of an overflow, replace the outputs of rows that left their window (common/scale_window.cuh).
+  for (u32 wave = 0; overflowed && wave < tiles.size; wave++) {
+    Epilogue epilogue(args.problem(tiles[wave].batch));
+    epilogue.locate(tiles[wave], threadIdx.x);
+    epilogue.recompute(0, ACC_FRAGMENTS);
+  }
+}
+
+extern "C" __global__ void __maxnreg__(REGISTERS)
+    fp4kit_grouped_gemm(const __grid_constant__ GroupedTensorMaps maps, const __grid_constant__ GroupedArgs args) {
+  // 1. Initialize the barriers and prefetch the descriptors, while the previous kernel still runs.
+  pdl_launch_dependents();
+  const Stage first_stage = {warp_uniform(shared_address(shared))};
+  const int warp = warp_uniform(threadIdx.x / 32);
+  const int producer_warp = warp - CONSUMER_THREADS / 32;
+  init_barriers(first_stage, warp);
+  const u32 used_maps = WGMMA_N_COUNT + (IS_LIST ? args.groups : 1) * PROJECTIONS;
+  if (threadIdx.x < used_maps) reinterpret_cast<const TensorMap*>(&maps)[threadIdx.x].prefetch_descriptor();
+
+  // 2. List this CTA's tiles. That synchronizes the CTA, and so also makes the barriers safe to use. The previous
+  // kernel may be writing the device's offsets, but a list has its offsets in the arguments, so it can wait afterwards.
+  if (!IS_LIST) pdl_wait();
+  const TileList tiles(args);
+  if (IS_LIST) pdl_wait();
+
+  // 3. Split into roles.
+  if (producer_warp < 0) {
+    grow_registers_to<CONSUMER_REGISTERS>();
+    run_consumer(args, tiles, first_stage);
+  } else {
+    shrink_registers_to<PRODUCER_REGISTERS>();
+    if (producer_warp < SCALE_WARPS) {
+      run_scale_producer(args, tiles, first_stage, producer_warp);
+    } else if (elect_one()) {
+      run_tma_producer(maps, args, tiles, first_stage);
+    }
+  }
+}
+
+#if MAX_PROBLEMS > 1
+// Expands the activations of problem `blockIdx.y` into its rows of `interleaved_x`. The grid is as wide as the largest
+// problem needs.
+extern "C" __global__ void __launch_bounds__(256) fp4kit_interleave_listed_x(const __grid_constant__ GroupedArgs args) {
+  const LinearArgs& p = args.problems[blockIdx.y];
+  const Extent extent = {1, p.m, args.interleaved_x.row / 16};
+  if (i64(blockIdx.x) * blockDim.x >= extent.size()) return;
+  u8* const out = args.interleaved_x.at(0, GroupRows(args.offsets(), blockIdx.y).first);
+  interleave_x<EXPAND_FP4>(p.x, out, extent, p.k);
+}
+#endif
