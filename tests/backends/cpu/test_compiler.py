@@ -1,5 +1,6 @@
 """Building the CPU kernels, and doing without them."""
 
+import ctypes
 import shlex
 import shutil
 import subprocess
@@ -11,7 +12,8 @@ import torch
 from operands import BF16, assert_linear_contract, assert_same_bytes, each, random_floats, random_fp4
 
 from fp4kit import dequantize, explain, linear, quantize, reference, use_backend
-from fp4kit.backends.cpu import compiler, variants
+from fp4kit.backends.common import abi
+from fp4kit.backends.cpu import compiler, structs, variants
 from fp4kit.dispatch import plan_cache, selftest
 
 pytestmark = pytest.mark.skipif("config.getoption('--simulate')", reason="the CPU stands in for a GPU")
@@ -174,3 +176,31 @@ def test_the_sources_compile_without_warnings(name, tmp_path):
     for variant in variants.available():
         checks = ["-std=gnu11", "-fsyntax-only", "-Wall", "-Werror", *variant.flags]
         subprocess.run([name, *checks, *tmp_path.glob("*.c")], check=True)
+
+
+def test_python_and_c_agree_on_the_structures(tmp_path):
+    shared = abi.Strided, abi.Operand, abi.Projection, abi.Gating, abi.LinearArgs
+    names_by_file = {
+        "linear.c": {structs.Linear: "Arguments"} | {structure: structure.__name__ for structure in shared},
+        "grouped.c": {structs.Grouped: "Arguments"},
+        "panels.c": {structs.Pack: "PackArguments", structs.Epilogue: "EpilogueArguments"},
+        "quantize.c": {structs.Quantization: "Arguments", abi.Extent: "Extent"},
+        "dequantize.c": {structs.Dequantization: "Arguments"},
+        "moe_permute.c": {
+            abi.Routing: "Routing",
+            structs.CopiedRows: "CopiedRows",
+            structs.Permute: "PermuteArguments",
+            structs.Unpermute: "UnpermuteArguments",
+        },
+    }
+    compiler.write_sources(tmp_path)
+    for file, names in names_by_file.items():
+        claims = [f"sizeof({name}) == {ctypes.sizeof(structure)}" for structure, name in names.items()]
+        claims += [
+            f"__builtin_offsetof({name}, {field}) == {getattr(structure, field).offset}"
+            for structure, name in names.items()
+            for field, _ in structure._fields_
+        ]
+        with (tmp_path / file).open("a") as source:
+            source.writelines(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
+        subprocess.run([*compiler._compiler(), "-std=gnu11", "-fsyntax-only", tmp_path / file], check=True)
