@@ -11,7 +11,7 @@ from .. import reference
 from ..core.problems import Linear, LinearList, MoE
 from ..reference import bounds
 from ..reference.bounds import ALL, Dequantize, Index
-from ..reference.verify import WrongResult, judge, moved
+from ..reference.verify import WrongResult, moved, verify_result
 from .workloads import Workload
 
 # Baselines round weights and partial results to bf16, so they get this limit, which catches a wrong set-up.
@@ -36,7 +36,7 @@ def verify(
     expected = moved(problem, reference_device)
     if outs:
         result = outs if isinstance(problem, LinearList) else outs[0]
-    share = judge(expected, result, checked_parts, dequantize)
+    share = verify_result(expected, result, checked_parts, dequantize)
     if isinstance(expected, MoE):  # Its bound is wide, since it adds up every hidden value's worst case.
         require_close(result, bounds.expect(expected, dequantize=dequantize).value)
     return share

@@ -18,7 +18,7 @@ from ..backends.common.interface import (
     Declined,
     NeedsCopy,
     NeedsOwnResult,
-    NeedsQuantizedTokens,
+    NeedsQuantizedX,
     Planner,
 )
 from ..core.checks import check_name
@@ -165,7 +165,7 @@ class Router:
             return adapters.quantizing_as_one_matrix(problem, again)
         try:
             plan = backend.planners[type(problem)](problem)
-        except NeedsQuantizedTokens as need:
+        except NeedsQuantizedX as need:
             return adapters.quantizing_first(problem, need.scale_layout, self.plan, again)
         except NeedsCopy:
             return adapters.copying_first(problem, again)

@@ -87,7 +87,7 @@ def _failure(problem: Any, self_test: SelfTest) -> str | None:
             # Each test has a new seed. Otherwise an unwritten output could hold the last test's result.
             on_host = selftest_inputs.like(problem, self_test.sizes, seed=len(_passes) + len(_failures))
             small = verify.moved(on_host, problem.device)
-            verify.judge(on_host, self_test.plan(small).run(small), finite=False)
+            verify.verify_result(on_host, self_test.plan(small).run(small), finite=False)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

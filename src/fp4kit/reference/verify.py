@@ -28,7 +28,7 @@ class WrongResult(Exception):
     pass
 
 
-def judge(
+def verify_result(
     problem: Any,
     result: Any,
     parts: Parts = lambda m, n: [(ALL, ALL)],
@@ -42,7 +42,8 @@ def judge(
     """
     if isinstance(problem, LinearList):
         return max(
-            judge(*pair, parts, dequantize, finite) or 0.0 for pair in zip(problem, result, strict=True)
+            verify_result(*pair, parts, dequantize, finite) or 0.0
+            for pair in zip(problem, result, strict=True)
         )
     if isinstance(problem, Quantization):
         _require_same_tokens(result, reference.quantize(**problem._asdict()))

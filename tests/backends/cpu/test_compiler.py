@@ -193,11 +193,16 @@ def test_python_and_c_agree_on_the_structures(tmp_path):
             structs.Unpermute: "UnpermuteArguments",
         },
     }
+
+    def in_c(structure, field):
+        """Python spells out the epilogue's tile, since each call sets its fields."""
+        return f"tile.{field}" if structure is structs.Epilogue and field not in ("linear", "acc") else field
+
     compiler.write_sources(tmp_path)
     for file, names in names_by_file.items():
         claims = [f"sizeof({name}) == {ctypes.sizeof(structure)}" for structure, name in names.items()]
         claims += [
-            f"__builtin_offsetof({name}, {field}) == {getattr(structure, field).offset}"
+            f"__builtin_offsetof({name}, {in_c(structure, field)}) == {getattr(structure, field).offset}"
             for structure, name in names.items()
             for field, _ in structure._fields_
         ]

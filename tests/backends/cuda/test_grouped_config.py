@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4kit.backends.common.counting import ceil_div, most_token_tiles
+from fp4kit.backends.common.counting import ceil_div, max_m_tiles
 from fp4kit.backends.cuda.heuristics import grouped_config
 from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Output, Shape
 from fp4kit.backends.cuda.heuristics.gemm_config import ACCURATE_K
@@ -29,7 +29,7 @@ def test_tiles_fit_shared_memory(tile):
 def test_no_offsets_overfill_a_ctas_list(sizes, spare_tokens, n_tiles):
     tokens = sum(sizes) + spare_tokens or 1
     for tile in grouped_config.TILES:
-        most = n_tiles * most_token_tiles(tokens, len(sizes), tile.block_m)
+        most = n_tiles * max_m_tiles(tokens, len(sizes), tile.block_m)
         tiles = n_tiles * sum(ceil_div(size, tile.block_m) for size in sizes)
         assert tiles <= most <= grouped_config.grid_size(most, H100) * grouped_config.MAX_WAVES
 

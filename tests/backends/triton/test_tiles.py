@@ -72,7 +72,7 @@ def test_panels(device, as_chip, force, monkeypatch, architecture, tile, kind, f
     as_chip(architecture)
     force(tile, 1, tile.block_n)
     monkeypatch.setattr(config, "PANEL_MIN_M", 1)
-    batch, k = ((2,), 96) if layout == "aiter" else ((), config.PROMOTION_K + 32 if gated else 288)
+    batch, k = ((2,), 96) if layout == "aiter" else ((), config.PROMOTE_K + 32 if gated else 288)
     shape = *batch, tile.block_n // (1 + gated) + 16, k
     stored = {"scale_layout": layout, "code_layout": "aiter" if layout == "aiter" else "plain"}
     weights = [
@@ -94,7 +94,7 @@ def test_decoding_batched_fp4_activations_with_several_global_scales(device, as_
 @each("dtype arrangement", [(FP16, "contiguous"), (FP32, "contiguous"), (BF16, "transposed")])
 def test_decoding_over_several_promotions(device, as_chip, format, dtype, arrangement):
     as_chip("gfx942")
-    k = config.PROMOTION_K + 96
+    k = config.PROMOTE_K + 96
     w = arrange_fp4(random_fp4(format, (2, 9, k), device), arrangement, arrangement)
     check_linear("triton", random_floats((2, 3, k), dtype, device), [w])
 

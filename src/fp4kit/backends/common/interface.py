@@ -49,7 +49,7 @@ class NeedsOwnResult(Exception):
     """The back end could take the problem without its `out`."""
 
 
-class NeedsQuantizedTokens(Exception):
+class NeedsQuantizedX(Exception):
     """The back end could take the problem if x were quantized first, with its scales in this layout."""
 
     def __init__(self, scale_layout: str = "plain") -> None:

@@ -12,7 +12,7 @@ from ...core.plans import Explanation, Plan, SelfTest, Sizes
 from ...core.problems import Linear
 from ...runtime import memory
 from ..common import abi, linear_plans
-from ..common.interface import NeedsQuantizedTokens
+from ..common.interface import NeedsQuantizedX
 from ..common.linear_plans import LinearPlan
 from . import panels, structs, variants
 from .calls import Call
@@ -30,7 +30,7 @@ class _PackingBuffer(NamedTuple):
 
 def plan_linear(problem: Linear) -> LinearPlan:
     if problem.prologue.activations is not None:
-        raise NeedsQuantizedTokens
+        raise NeedsQuantizedX
     if problem.grouped:
         return _plan_grouped(problem, variants.chosen().panel_min_m)
     return _plan_dense(problem, in_panels=problem.m >= variants.chosen().panel_min_m)

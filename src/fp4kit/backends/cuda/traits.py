@@ -10,7 +10,7 @@ from ...core.tensor import FP4Tensor
 from ...runtime.device import GpuFacts
 from ..common import abi
 from ..common.abi import Kind, Layout
-from ..common.interface import NeedsQuantizedTokens
+from ..common.interface import NeedsQuantizedX
 from .heuristics import gemm_config
 from .heuristics.config import Decoding, Output, Shape, XSource
 from .launch import gemv_launches
@@ -55,7 +55,7 @@ def require_fusable_activations(problem: Linear, obstacle: str | None) -> None:
     NVFP4's global scale needs a pass over all of x first. `obstacle` is that of `tensor_core_obstacle`.
     """
     if problem.prologue.activations == "nvfp4" or (problem.prologue.activations and obstacle):
-        raise NeedsQuantizedTokens
+        raise NeedsQuantizedX
 
 
 def tensor_core_obstacle(problem: Linear) -> str | None:

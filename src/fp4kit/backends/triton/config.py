@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...runtime.device import SM_100_FAMILY, SM_120_FAMILY, GpuFacts
-from ..common.counting import ceil_div, most_token_tiles
+from ..common.counting import ceil_div, max_m_tiles
 
 # The tensor cores' accumulators are promoted after so many columns (see kernels/decoding_gemm.py). It suits
 # Ampere, which loses up to 1.25 * 2^-24 of the running sum for each column, twice as much as Hopper.
-PROMOTION_K = 1536
+PROMOTE_K = 1536
 # From this M on, decoding each weight only once should repay writing it out. That is an estimate, for every
 # chip. A panel then takes at most eight times the bytes of the activations.
 PANEL_MIN_M = 512
@@ -71,7 +71,7 @@ class Config(NamedTuple):
 
     def programs(self, shape: Shape) -> int:
         """The size of the grid. In a grouped GEMM, the rows past the last offset count as one more group."""
-        m_tiles = most_token_tiles(shape.m, shape.groups + 1, self.tile.block_m)
+        m_tiles = max_m_tiles(shape.m, shape.groups + 1, self.tile.block_m)
         return shape.batches * m_tiles * self._n_tiles(shape) * self.split_k
 
     def busy_programs(self, shape: Shape) -> int:

@@ -14,7 +14,7 @@ from ..common.interface import NeedsOwnResult
 from . import arguments
 from .arguments import Schedule
 from .compiler import Kernel, constants
-from .config import PROMOTION_K, Config, Shape
+from .config import PROMOTE_K, Config, Shape
 from .launch import Launch
 
 _REDUCE_BLOCK_M = 4
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
     def self_test_sizes(self, whole_steps: bool = False) -> Sizes:
         """Returns sizes that reach past one tile and one promotion, and by default end within a step."""
         tile = self.config.tile
-        return Sizes(tile.block_m + 3, tile.block_n + 16, PROMOTION_K + (256 if whole_steps else 192))
+        return Sizes(tile.block_m + 3, tile.block_n + 16, PROMOTE_K + (256 if whole_steps else 192))
 
 
 class GemmLaunches:

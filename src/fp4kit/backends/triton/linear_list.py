@@ -23,13 +23,13 @@ from ..common.linear_plans import Runner
 from . import arguments, config, gemm, signs
 from .arguments import EntryAddresses, EntrySizes, Stride
 from .compiler import Kernel, constants
-from .config import PROMOTION_K
+from .config import PROMOTE_K
 from .launch import Launch
 
 _DEQUANTIZE_BLOCK_M = 16
 _DEQUANTIZE_BLOCK_K = 256
 _ENTRY_TENSORS = len(EntryAddresses._fields) - 1  # The workspace is not among an entry's own tensors.
-_SELF_TEST_SIZES = Sizes(131, 144, PROMOTION_K + 192)
+_SELF_TEST_SIZES = Sizes(131, 144, PROMOTE_K + 192)
 
 
 class _Pass(NamedTuple):
@@ -89,7 +89,7 @@ def _passes(gpu: GpuFacts, native: bool, capacity: int) -> tuple[_Pass, _Pass]:
         block_m=tile.block_m,
         block_n=tile.block_n,
         block_k=tile.block_k,
-        promotion_k=PROMOTION_K,
+        promotion_k=PROMOTE_K,
     )
     return dequantize, matmul
 

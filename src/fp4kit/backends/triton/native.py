@@ -13,7 +13,7 @@ from ...runtime.device import GpuFacts, gpu_facts
 from ..common import abi, linear_plans
 from ..common.abi import FP4_KINDS, Kind, Layout
 from ..common.counting import ceil_div
-from ..common.interface import Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedTokens
+from ..common.interface import Declined, NeedsCopy, NeedsOwnResult, NeedsQuantizedX
 from ..common.linear_plans import LinearPlan
 from . import arguments, config, gemm, signs, tma
 from .compiler import Kernel, constants
@@ -49,7 +49,7 @@ def _choose_for_blackwell(problem: Linear, gpu: GpuFacts) -> Choice:
     gated, grouped = problem.gated, problem.grouped
     if problem.prologue.activations is not None:
         swizzled = problem.w.scale_layout == "cublas" and not grouped
-        raise NeedsQuantizedTokens("cublas" if swizzled else "plain")
+        raise NeedsQuantizedX("cublas" if swizzled else "plain")
     args = linear_plans.describe(problem)
     weights = gemm.weights(problem, args)
     shape = gemm.shape(problem, args)
@@ -94,7 +94,7 @@ def _choose_for_amd(problem: Linear, gpu: GpuFacts) -> Choice:
     tiles = _tiles(gpu, problem.gated, problem.grouped)
     if isinstance(x, torch.Tensor):
         if x.dtype != torch.bfloat16 or problem.m > FUSED_QUANTIZE_MAX_M:
-            raise NeedsQuantizedTokens
+            raise NeedsQuantizedX
         tiles = tuple(tile for tile in tiles if tile.block_m <= FUSED_QUANTIZE_MAX_M)
     args = linear_plans.describe(problem)
     weights = gemm.weights(problem, args)

@@ -13,7 +13,7 @@ from ...runtime import memory
 from ...runtime.device import GpuFacts, gpu_facts
 from ..common import abi, linear_plans
 from ..common.abi import FLOAT_KINDS, FP4_KINDS, Kind
-from ..common.interface import Declined, NeedsCopy, NeedsQuantizedTokens
+from ..common.interface import Declined, NeedsCopy, NeedsQuantizedX
 from ..common.linear_plans import LinearPlan
 from . import arguments, config, convert, gemm, panels
 from .compiler import Kernel, constants
@@ -24,7 +24,7 @@ from .launch import Launch
 
 def plan_linear(problem: Linear) -> LinearPlan:
     if problem.prologue.activations is not None:
-        raise NeedsQuantizedTokens
+        raise NeedsQuantizedX
     args = linear_plans.describe(problem)
     weights = gemm.weights(problem, args)
     if len({(w.code_layout, w.scale_layout, w.values.column, w.scales.column) for w in weights}) > 1:
@@ -83,7 +83,7 @@ def _kernel(format: Kind, kind: Kind, gated: bool, grouped: bool, tile: Tile) ->
         block_n=tile.block_n,
         block_k=tile.block_k,
         # Float32 activations keep their accuracy over a long K only if each step is summed on its own.
-        promotion_k=tile.block_k if kind is Kind.FLOAT32 else config.PROMOTION_K,
+        promotion_k=tile.block_k if kind is Kind.FLOAT32 else config.PROMOTE_K,
     )
     unused = gemm.unused_pointers(grouped)
     return Kernel(

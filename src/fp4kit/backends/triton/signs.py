@@ -3,7 +3,7 @@
 from ...core.problems import Linear
 from ..common import abi
 from ..common.abi import Layout
-from ..common.counting import ceil_div, most_token_tiles
+from ..common.counting import ceil_div, max_m_tiles
 from . import arguments
 from .compiler import Kernel, constants
 from .launch import Launch
@@ -16,7 +16,7 @@ _GROUPED_SCAN_N = 128  # Experts are many and their rows are short, so a program
 def repair_launch(problem: Linear, args: abi.LinearArgs) -> Launch:
     """The launch takes the GEMM's addresses, and the address of its offsets, which is 0 unless grouped."""
     if problem.grouped:
-        x_programs = most_token_tiles(args.m, args.batches + 1, BLOCK)
+        x_programs = max_m_tiles(args.m, args.batches + 1, BLOCK)
         w_programs = min(args.batches, args.m) * ceil_div(args.n, _GROUPED_SCAN_N)
         programs = x_programs + w_programs
     else:

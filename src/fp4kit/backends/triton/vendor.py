@@ -9,7 +9,7 @@ from ...core.problems import Linear, Projection
 from ...core.tensor import FP4Tensor
 from ...runtime.device import SM_100_FAMILY, gpu_facts
 from ..common import linear_plans
-from ..common.interface import Declined, NeedsOwnResult, NeedsQuantizedTokens
+from ..common.interface import Declined, NeedsOwnResult, NeedsQuantizedX
 from ..common.linear_plans import LinearPlan
 from . import arguments, signs
 
@@ -33,7 +33,7 @@ def plan_linear(problem: Linear) -> LinearPlan:
         raise Declined("N must be a multiple of 16")
     _require_operand("weights", problem.w)
     if problem.prologue.activations is not None:
-        raise NeedsQuantizedTokens("cublas")
+        raise NeedsQuantizedX("cublas")
     assert isinstance(problem.x, FP4Tensor)
     _require_operand("activations", problem.x)
     _require_epilogue(problem, problem.x)

@@ -9,7 +9,7 @@ import torch
 
 from ....runtime import memory
 from ...common import abi, linear_lists
-from ...common.counting import ceil_div, most_token_tiles
+from ...common.counting import ceil_div, max_m_tiles
 from ...common.interface import Declined
 from ..heuristics import grouped_config
 from ..heuristics.config import Decoding, Output
@@ -130,7 +130,7 @@ def listed(ps: Sequence[abi.LinearArgs], tile: GemmTile, device: torch.device) -
 
 def _max_tiles(p: abi.LinearArgs, block_m: int, output_n: int) -> int:
     """The most tiles that any offsets can give."""
-    tiles = most_token_tiles(p.m, p.batches, block_m) * ceil_div(p.n, output_n)
+    tiles = max_m_tiles(p.m, p.batches, block_m) * ceil_div(p.n, output_n)
     if tiles >= 2**31:
         raise Declined(f"{tiles} tiles are too many for one launch")
     return tiles

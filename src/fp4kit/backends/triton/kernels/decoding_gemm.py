@@ -8,7 +8,7 @@ floats of KIND. FP4 activations are dequantized by an earlier launch.
 Pipeline. Triton's software pipeline fetches the codes and the activations. It does not take loads of single
 bytes, so the scales, which may have any layout and alignment, are loaded one step ahead by hand.
 
-Accuracy. Tensor cores truncate as they accumulate. So every PROMOTION_K columns, their accumulators are
+Accuracy. Tensor cores truncate as they accumulate. So every PROMOTE_K columns, their accumulators are
 "promoted": an ordinary float32 addition, which rounds, moves them to a second set, and they start from zero.
 
 Bounds. The kernel is bound by the instructions that decode the weights.
@@ -64,7 +64,7 @@ def decoding_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PROMOTION_K: tl.constexpr,
+    PROMOTE_K: tl.constexpr,
 ) -> None:
     """Gate and up must have the same strides along K."""
     # A GROUPED kernel is always compiled as GATED, and looks for `up` at run time. That halves the variants.
@@ -84,7 +84,7 @@ def decoding_gemm(
 
     # Main loop.
     acc = decoding_mainloop(
-        gemm, tile, projections, FORMAT, KIND, GATED, ALIGNED_CODES, BLOCK_M, BLOCK_N, BLOCK_K, PROMOTION_K
+        gemm, tile, projections, FORMAT, KIND, GATED, ALIGNED_CODES, BLOCK_M, BLOCK_N, BLOCK_K, PROMOTE_K
     )
 
     # Epilogue.
@@ -107,7 +107,7 @@ def decoding_mainloop(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PROMOTION_K: tl.constexpr,
+    PROMOTE_K: tl.constexpr,
 ) -> tl.tensor:
     """Returns the tile's accumulators, as [BLOCK_M, BLOCK_N]."""
     # Weights are decoded to the activations' dtype, except that float16 cannot hold MXFP4's range.
@@ -138,10 +138,10 @@ def decoding_mainloop(
     scales = load_scale_step(scale_ptrs, gate.layout.scales, tile.first_step, tile.end_k, FORMAT, BLOCK_K)
     scales = decode_scales(scales, FORMAT).to(float_type(W_KIND))
 
-    # Go through K, and promote the tensor cores' accumulators every PROMOTION_K columns.
+    # Go through K, and promote the tensor cores' accumulators every PROMOTE_K columns.
     promoted = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for step in range(tile.first_step, tile.end_step, PROMOTION_K // BLOCK_K):
-        end_step = tl.minimum(step + PROMOTION_K // BLOCK_K, tile.end_step)
+    for step in range(tile.first_step, tile.end_step, PROMOTE_K // BLOCK_K):
+        end_step = tl.minimum(step + PROMOTE_K // BLOCK_K, tile.end_step)
         acc, scales = _accumulate_steps(ptrs, scales, step, end_step, FORMAT, ALIGNED_CODES)
         promoted += acc
     return promoted.T

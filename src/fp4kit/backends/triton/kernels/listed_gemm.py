@@ -109,15 +109,13 @@ def listed_decoding_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PROMOTION_K: tl.constexpr,
+    PROMOTE_K: tl.constexpr,
 ) -> None:
     """Runs the main loop of decoding_gemm.py on the activations that `dequantize_list` has written."""
     ptrs, sizes = _find_entry(all_ptrs, all_sizes, CAPACITY)
     gemm = _entry_gemm(ptrs, sizes, _dequantized_x(ptrs, sizes))
     tile = _find_tile(sizes, BLOCK_M, BLOCK_N, BLOCK_K)
-    acc = decoding_mainloop(
-        gemm, tile, 1, NVFP4, BFLOAT16, False, True, BLOCK_M, BLOCK_N, BLOCK_K, PROMOTION_K
-    )
+    acc = decoding_mainloop(gemm, tile, 1, NVFP4, BFLOAT16, False, True, BLOCK_M, BLOCK_N, BLOCK_K, PROMOTE_K)
     epilogue(gemm, tile.first_m, tile.first_n, acc, acc, False, False, True)
 
 

@@ -68,12 +68,12 @@ def panel_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PROMOTION_K: tl.constexpr,
+    PROMOTE_K: tl.constexpr,
     DECODE_BLOCK_K: tl.constexpr,
 ) -> None:
     """BLOCK_N counts rows of the panel, so it covers both projections. Outputs must be aligned.
 
-    decoding_gemm.py explains PROMOTION_K. It is 0 for tiles that lack the registers for a second set of
+    decoding_gemm.py explains PROMOTE_K. It is 0 for tiles that lack the registers for a second set of
     accumulators. Those are given only a limited K, and no float32 output.
     """
     # Find the tile, and point to step 0 of both operands.
@@ -88,16 +88,16 @@ def panel_gemm(
     x_ptrs = float_pointers(gemm.x, offs_m, tl.arange(0, BLOCK_K), KIND)
 
     # Main loop.
-    if PROMOTION_K == 0:
+    if PROMOTE_K == 0:
         acc = _accumulate_steps(x_ptrs, w_ptrs, 0, steps, geometry.k)
     else:
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for step in range(0, steps, PROMOTION_K // BLOCK_K):
-            end_step = tl.minimum(step + PROMOTION_K // BLOCK_K, steps)
+        for step in range(0, steps, PROMOTE_K // BLOCK_K):
+            end_step = tl.minimum(step + PROMOTE_K // BLOCK_K, steps)
             acc += _accumulate_steps(x_ptrs, w_ptrs, step, end_step, geometry.k)
 
     # Epilogue, in four subtiles along N.
-    MAY_BE_FLOAT32: tl.constexpr = PROMOTION_K != 0
+    MAY_BE_FLOAT32: tl.constexpr = PROMOTE_K != 0
     gate_acc, up_acc = split_gate_and_up(acc, GATED)
     quarters = split_in_quarters(gate_acc)
     up_quarters = split_in_quarters(up_acc)
