@@ -35,7 +35,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cpu",
         action="append",
-        choices=(*VARIANTS, "reference", *tiers.BRIDGED),
+        choices=(*(each.name for each in variants.available()), "reference", *tiers.BRIDGED),
         help="run the CPU's cases only on these set-ups, of which the first counts as the best",
     )
     parser.addoption("--fuzz", type=int, metavar="N", help="run N random calls on each device")

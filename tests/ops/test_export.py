@@ -22,6 +22,7 @@ from operands import (
 )
 from torch.utils import _pytree as pytree
 
+import fp4kit
 from fp4kit import FP4Tensor, dequantize, linear, quantize
 
 pytestmark = pytest.mark.once_on_cpu
@@ -142,3 +143,18 @@ def test_a_new_process(format, tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, program, result], check=True)
     assert_linear_contract(torch.load(result), x, w)
+
+
+def test_an_exported_program_keeps_its_dtype_under_autocast():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = torch.nn.Linear(64, 64)
+
+        def forward(self, x, w):
+            return fp4kit.linear(self.first(x), w).float()
+
+    x, w = torch.randn(3, 64), fp4kit.quantize(torch.randn(8, 64))
+    program = torch.export.export(Layer(), (x, w)).module()
+    with torch.autocast("cpu"):
+        assert program(x, w).dtype == torch.float32

@@ -179,6 +179,9 @@ def moe(
             global scale comes from all tokens, so fill any padding with zeros.
         out_dtype, out: as in `linear`.
     """
+    prologue, epilogue = _options(activations, False, out_dtype)
+    if not (gating == "swiglu" and swiglu_alpha is None and swiglu_limit is None):
+        epilogue = Epilogue(out_dtype, validation.gating_of(gating, swiglu_alpha, swiglu_limit))
     problem = MoE(
         x,
         Projection(gate, gate_bias),
@@ -186,8 +189,8 @@ def moe(
         Projection(down, down_bias),
         topk_ids,
         topk_weights,
-        Prologue(activations),
-        Epilogue(out_dtype, validation.gating_of(gating, swiglu_alpha, swiglu_limit)),
+        prologue,
+        epilogue,
         out,
     )
     return _run(problem, plan_cache.moe, library.moe)

@@ -58,13 +58,19 @@ def _has_tangent(value: object) -> bool:
 
 def linear(problem: Linear) -> torch.Tensor:
     validation.check_linear(problem)
-    result: torch.Tensor = torch.ops.fp4kit._linear(*LINEAR.flatten(problem))
-    return result if problem.out is None else problem.out.copy_(result)
+    return _call(torch.ops.fp4kit._linear, LINEAR, problem)
 
 
 def moe(problem: MoE) -> torch.Tensor:
     validation.check_moe(problem)
-    result: torch.Tensor = torch.ops.fp4kit._moe(*MOE.flatten(problem))
+    return _call(torch.ops.fp4kit._moe, MOE, problem)
+
+
+def _call(operator: Any, schema: Schema[Any], problem: Linear | MoE) -> torch.Tensor:
+    arguments = schema.named(schema.flatten(problem))
+    # A graph records the result's dtype, so that must not follow x if autocast later changes the dtype of x.
+    arguments["epilogue_out_dtype"] = problem.result_dtype
+    result: torch.Tensor = operator(*arguments.values())
     return result if problem.out is None else problem.out.copy_(result)
 
 

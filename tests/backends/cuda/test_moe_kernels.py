@@ -122,7 +122,7 @@ def test_layers_interleave_x_without_a_further_launch(force, format, dtype, m, a
     stacks = random_experts(format, "cuda", scale_bytes=IN_WINDOW[format])
     launches = check_moe("grouped_gemm", x, stacks, *random_routing((m,), "cuda"))
     interleaves = (format, dtype) != ("mxfp4", FP16)
-    assert launches[-4].startswith("moe_permute")
+    assert launches[-4].startswith("permute: moe_permute")
     assert ["INTERLEAVED" in launch for launch in launches[-3:-1]] == [interleaves, interleaves and m == 40]
 
 

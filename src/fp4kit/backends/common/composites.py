@@ -3,7 +3,16 @@
 import torch
 
 from ...core.plans import Explanation, Plan
-from ...core.problems import Epilogue, Linear, LinearList, MoE, Permute, Unpermute, float_dtype
+from ...core.problems import (
+    DEFAULT_PROLOGUE,
+    Epilogue,
+    Linear,
+    LinearList,
+    MoE,
+    Permute,
+    Unpermute,
+    float_dtype,
+)
 from ...core.tensor import FP4Tensor
 from . import conversions, permute_plans
 from .interface import Planner
@@ -25,10 +34,10 @@ def moe(problem: MoE, planner: Planner) -> Plan[MoE, torch.Tensor]:
         return p.x._plain() if swizzled and isinstance(p.x, FP4Tensor) else p.x
 
     def gate_up_step(p: MoE, tokens: torch.Tensor | FP4Tensor, offsets: torch.Tensor) -> Linear:
-        return Linear(tokens, p.gate, p.up, epilogue=to_hidden, offsets=offsets)
+        return Linear(tokens, p.gate, p.up, DEFAULT_PROLOGUE, to_hidden, offsets)
 
     def down_step(p: MoE, hidden: torch.Tensor, offsets: torch.Tensor) -> Linear:
-        return Linear(hidden, p.down, prologue=p.prologue, epilogue=to_float32, offsets=offsets)
+        return Linear(hidden, p.down, None, p.prologue, to_float32, offsets)
 
     def unpermute_step(p: MoE, values: torch.Tensor, positions: torch.Tensor) -> Unpermute:
         return Unpermute(values, p.ids, p.weights, positions, experts, result_dtype, p.out)

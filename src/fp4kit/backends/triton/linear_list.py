@@ -89,7 +89,7 @@ def _passes(gpu: GpuFacts, native: bool, capacity: int) -> tuple[_Pass, _Pass]:
         block_m=tile.block_m,
         block_n=tile.block_n,
         block_k=tile.block_k,
-        promotion_k=PROMOTE_K,
+        promote_k=PROMOTE_K,
     )
     return dequantize, matmul
 

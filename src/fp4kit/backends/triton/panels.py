@@ -66,7 +66,7 @@ def gemm_kernel(kind: Kind, gated: bool, tile: Tile) -> Kernel:
         block_m=tile.block_m,
         block_n=tile.block_n,
         block_k=tile.block_k,
-        promotion_k=0 if tile.max_unpromoted_k else PROMOTE_K,
+        promote_k=0 if tile.max_unpromoted_k else PROMOTE_K,
         decode_block_k=_DECODE_BLOCK_K,
     )
     return Kernel("panel_gemm", "panel_gemm", values, tile.warps, tile.stages, tile.registers)

@@ -83,7 +83,7 @@ def _kernel(format: Kind, kind: Kind, gated: bool, grouped: bool, tile: Tile) ->
         block_n=tile.block_n,
         block_k=tile.block_k,
         # Float32 activations keep their accuracy over a long K only if each step is summed on its own.
-        promotion_k=tile.block_k if kind is Kind.FLOAT32 else config.PROMOTE_K,
+        promote_k=tile.block_k if kind is Kind.FLOAT32 else config.PROMOTE_K,
     )
     unused = gemm.unused_pointers(grouped)
     return Kernel(

@@ -84,7 +84,7 @@ def _schedule(p: abi.LinearArgs, variant: Variant, config: GemvConfig, aligned_x
         m_blocks=Divisor.of(ceil_div(p.m, config.block_m)),
         k_tiles=Divisor.of(config.k_tiles),
         warp_steps=Divisor.of(config.warp_steps),
-        cluster_rows=Divisor.of(config.max_tiles * output_n),
+        cluster_outputs=Divisor.of(config.max_tiles * output_n),
         block_m=config.block_m,
         min_tiles=min_tiles,
         fuller_clusters=fuller_clusters,

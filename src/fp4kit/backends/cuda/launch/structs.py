@@ -18,7 +18,7 @@ class Divisor(ctypes.Structure):
 
 class GemvSchedule(ctypes.Structure):
     _fields_ = (
-        *fields(Divisor, "n_clusters m_blocks k_tiles warp_steps cluster_rows"),
+        *fields(Divisor, "n_clusters m_blocks k_tiles warp_steps cluster_outputs"),
         *fields(ctypes.c_int, "block_m min_tiles fuller_clusters split_k x_is_aligned is_short"),
         ("partials", Strided),
     )

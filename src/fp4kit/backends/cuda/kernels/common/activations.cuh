@@ -1,5 +1,5 @@
-// Converts activations of any kind to the 16-bit values that tensor cores multiply, exactly. Each eight values come out
-// in the order of `decode_pairs`, so that they meet the right weights.
+// Converts activations to the 16-bit values that tensor cores multiply. That is exact, unless the caller has asked to
+// quantize them. Each eight values come out in the order of `decode_pairs`, so that they meet the right weights.
 #pragma once
 #include "common/operand.cuh"
 #include "quantize/encode.cuh"
@@ -27,7 +27,7 @@ DEVICE void expand_codes(const u32 (&codes)[WORDS], float first_scale, float sec
     decode_pairs<TYPE>(codes[w], pairs);
     UNROLL for (u32& pair : pairs) {
       if constexpr (TYPE == BFLOAT16) pair = multiply_pairs<TYPE>(pair, 0x7E807E80u /* 2^126 */);
-      pair = multiply_by_half<TYPE>(pair, scales, w / 2);
+      pair = multiply_broadcast<TYPE>(pair, scales, w / 2);
     }
     out[w] = {pairs[0], pairs[1], pairs[2], pairs[3]};
   }

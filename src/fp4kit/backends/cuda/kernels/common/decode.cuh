@@ -13,7 +13,7 @@
 // the rest, which is `residual_scale`.
 //
 // Blackwell converts two codes to a float16 pair in one instruction. Those pairs hold the true values, in order, so
-// their multipliers are the scales themselves. It has no such instruction for bfloat16.
+// NVFP4's multipliers are then the scales themselves. Blackwell has no such instruction for bfloat16.
 #pragma once
 #include "common/pairs.cuh"
 
@@ -41,8 +41,9 @@ DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
 DEVICE u32 byte_selector(int index) { return 0x4440u + index; }
 
 // Decodes eight codes to four raw pairs in 11 instructions. Pair i holds elements i and i + 4, an order that we call
-// "interleaved". This is the cheapest decoding. It suits kernels that can interleave the activations to match, because
-// a dot product ignores the order of K.
+// "interleaved". This is the cheapest decoding. It suits kernels that can reorder the activations to match, because a
+// dot product ignores the order of K. gemv needs only this order within each 8 columns. gemm also moves the pairs about
+// within each 64 columns (gemm/interleave_x.cuh).
 template <Kind TYPE>
 DEVICE void raw_pairs_interleaved(u32 codes, u32 (&pairs)[4]) {
   // One selection moves the signs away from the magnitudes for two pairs at once. The two then lie one shift apart.

@@ -96,7 +96,8 @@ DEVICE float apply_scales_and_bias(float acc, ScaleAndBias row, float x_scale) {
   return fmaf(acc * first, together ? 1.f : x_scale, row.bias);
 }
 
-// Returns gate * sigmoid(alpha * gate) * up. The MoE kernels first clamp both inputs, and add a shift to `up`.
+// Returns gate * sigmoid(alpha * gate) * up. The MoE kernels first replace `gate` by min(gate, limit), and `up` by
+// clamp(up, -limit, limit) + shift. The dense kernels have alpha = 1.
 DEVICE float swiglu(const LinearArgs& p, float gate, float up) {
 #if MOE
   const auto [alpha, limit, shift] = p.gating;

@@ -20,6 +20,13 @@ struct Operand {
   int vectorized;  // whether rows of `values` are contiguous and start on 16 bytes (floats) or 4 bytes (codes)
 };
 
+// Besides the row-major layout, PLAIN, there are two vendors' swizzles. Each cuts a padded matrix into tiles, stores
+// the tiles row-major, and reorders the index within a tile, written here from its slowest part to its fastest:
+//
+//   CUBLAS scales  NVIDIA's cuBLAS and CUTLASS  128 rows x 4 scales  [row % 32][row / 32][scale]
+//   AITER scales   AMD's aiter library           32 rows x 8 scales  [scale % 4][row % 16][scale / 4][row / 16]
+//   AITER codes    AMD's aiter library           16 rows x 16 bytes  [row][byte]
+//
 // In every layout, an entry's offset is a function of its row plus a function of its column. A swizzled layout mixes
 // the rows of a group of 16, 32 or 128, and each group starts where its first row would start in the plain layout.
 template <typename Index>

@@ -16,12 +16,12 @@ DEVICE u32 multiply_pairs(u32 a, u32 b) {
   return product;
 }
 
-// Multiplies both values of `pair` by the low (0) or high (1) half of `b`. The assembler turns the broadcast into an
-// operand modifier, so this is one instruction.
+// Multiplies both values of `pair` by the first (0) or second (1) value of `b`. The assembler turns the broadcast into
+// an operand modifier, so this is one instruction.
 template <Kind TYPE>
-DEVICE u32 multiply_by_half(u32 pair, u32 b, int half) {
+DEVICE u32 multiply_broadcast(u32 pair, u32 b, int which) {
   u32 broadcast;
-  if (half == 0) {
+  if (which == 0) {
     asm("{ .reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {lo, lo}; }" : "=r"(broadcast) : "r"(b));
   } else {
     asm("{ .reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {hi, hi}; }" : "=r"(broadcast) : "r"(b));

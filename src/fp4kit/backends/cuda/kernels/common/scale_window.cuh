@@ -1,11 +1,13 @@
 // Applies MXFP4's scales, which span more binades than a 16-bit multiplier (decode.cuh) can.
 //
-// One multiplication covers only a range of scale bytes, which we call the "window". Real weights stay inside it. For a
-// scale outside it, the multiplier is that of the window's top, and a second factor, the "excess", follows.
+// One multiplication covers only a range of scales, which we call the "window". For a scale outside it, the multiplier
+// is that of the window's top, and a second factor, the "excess", follows. The nonzero blocks of real weights stay
+// inside the window. A block of zeros may lie outside it, which costs the second multiplication but changes nothing.
 //
-// In bfloat16, the window is bytes 0 to 133, which is every scale up to 64. Above it, the excess is exact.
+// In bfloat16, the window holds the E8M0 exponents 0 to 133, which is every scale up to 64. Above it, the excess is
+// exact.
 //
-// In float16, each weight row has a window of its own, 22 bytes wide and centred on the row's first scales. Outside it,
+// In float16, each weight row has its own window of 22 exponents, centred on the row's first scales. Outside it,
 // the excess turns every nonzero weight into an infinity on purpose. All the row's accumulators then stop being finite.
 // The epilogue notices that, and `recompute_output` computes those outputs again without tensor cores.
 #pragma once
@@ -17,7 +19,14 @@ __device__ constexpr bool has_row_windows(Kind format, Kind kind) { return forma
 template <Kind TYPE>
 constexpr u32 MAX_WINDOW_OFFSET = TYPE == BFLOAT16 ? 133 : 21;
 
-// Returns the multiplier of a scale inside the window.
+// Returns the bits of the multiplier of a scale inside the window. A decoded weight is raw pair * multiplier:
+//
+//                       raw pair        multiplier         decoded weight          what the epilogue applies
+//   bfloat16            code * 2^-126   2^(offset - 6)     code * 2^(byte - 132)   2^5, the `residual_scale`
+//   float16             code * 2^-14    2^(offset - 6)     code * 2^(offset - 20)  2^(base - 107), `row_window_scale`
+//   float16, Blackwell  code            2^(offset - 20)    the same                the same
+//
+// The constants below are those exponents plus the type's bias. Blackwell's six smallest multipliers are subnormal.
 //
 // At offset 0, the code 0.5 becomes a subnormal 7 binades below the normals. A lower window would cost accuracy,
 // because tensor cores align a product as if its factors were normal, and truncate the other products there.
@@ -48,8 +57,8 @@ DEVICE u32 multiplier_and_one(u32 offset) {
 // In float16 the excess applies twice, so that even the smallest nonzero weight overflows.
 template <Kind TYPE>
 DEVICE u32 apply_excess(u32 pair, u32 multiplier_and_excess) {
-  pair = multiply_by_half<TYPE>(pair, multiplier_and_excess, 1);
-  return TYPE == BFLOAT16 ? pair : multiply_by_half<TYPE>(pair, multiplier_and_excess, 1);
+  pair = multiply_broadcast<TYPE>(pair, multiplier_and_excess, 1);
+  return TYPE == BFLOAT16 ? pair : multiply_broadcast<TYPE>(pair, multiplier_and_excess, 1);
 }
 
 // Returns the base of a row's float16 window, from its first two scales. Rows past N get the last row's.
@@ -70,6 +79,9 @@ DEVICE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7F8
 
 // Computes one output again in scalar code, after its accumulators were found not to be finite. The activations are
 // row `x_row` of x, and the result goes to row `token` of the output. These differ only in slot_gemv.
+//
+// Both x and the output must be in their natural order along K and N. So moe.py never K-interleaves them in a layer
+// that has windows in float16, and other plans keep the original x in `p`.
 DEVICE void recompute_output(const LinearArgs& p, bool gated, int batch, int x_row, int token, int row) {
   // 1. Look for a scale outside the window. With none, the activations are to blame, and the stored output is right.
   bool outside = false;

@@ -2,10 +2,13 @@
 //
 // Every matmul here is out[M, N] = x[M, K] w[N, K]^T, and the kernels use these words for its parts:
 //   token   One row of the activations x, so an index along M.
-//   row     One row of the weights w, so an index along N. It becomes a column of the output.
+//   row     One row of the weights w, so an index along N. It becomes a column of the output. Only the general tensor
+//           views of operand.cuh, `Strided` and `Extent`, use "row" and "column" for the axes of any tensor.
 //   column  An index along K.
 //   code    One 4-bit E2M1 number. Two codes share a byte, and the first is in the low half.
 //   block   The 16 (NVFP4) or 32 (MXFP4) consecutive codes that share a scale. A thread block is always a "CTA".
+//   global scale  A float32 factor on top of the block scales. Its strides make it one for the whole tensor, or one for
+//           each row or token.
 //   pair    Two bfloat16 or float16 values in one register. The first is in the low half.
 //   lane (g, t)  Lane 4 * g + t of a warp, as in the PTX manual's fragment layouts. Four lanes with one g are a quad.
 //

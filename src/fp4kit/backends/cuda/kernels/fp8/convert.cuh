@@ -1,11 +1,12 @@
-// Converts MXFP4 to the operands of FP8 tensor cores, exactly. Both x and the weights are converted in this way.
+// Converts MXFP4 to the operands of FP8 tensor cores. Both x and the weights are converted in this way. It is exact
+// unless a row's scales span more than MAX_FP8_SHIFT binades, and fp8_fallback.cu computes such rows' outputs again.
 //
 // Each block's scale is folded into its codes, relative to the largest scale of the row:
 //
 //   max scale  The row's largest scale byte.
 //   shift      How far a block's own scale byte lies below the max scale.
 //   FP8 value  code * 2^(13 - shift), which is a normal E5M2 number for every shift up to MAX_FP8_SHIFT.
-//   row scale  2^(max scale - 127) times the row's global scale.
+//   row scale  2^(max scale - 127) times the row's global scale. Here, a token counts as a row of x.
 //
 // An output is then its accumulator times FP8_ACC_SCALE, the token's row scale and the weight row's row scale.
 #pragma once

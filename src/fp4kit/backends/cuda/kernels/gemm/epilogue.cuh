@@ -20,11 +20,14 @@ DEVICE float4 acc_fragment(const float (&acc)[COUNT], int j) {
 }
 
 // Mirrors config.Output. An output is "plain" if a thread can store its two adjacent values with one aligned store, and
-// all tokens have the same global scale. ANY_OUTPUT takes any strides, and a global scale for each token.
+// x as the caller gave it has one global scale. (FP8 adds a scale for each token, which plain stores do apply.) This
+// has nothing to do with the layout PLAIN. ANY_OUTPUT takes any strides, and a global scale for each token. gemm has no
+// PLAIN_FLOAT32, so to it only a 16-bit output is plain.
 enum Output : int { PLAIN_16_BITS, PLAIN_FLOAT32, ANY_OUTPUT };
 
-// One consumer thread's epilogue. For each tile, a kernel calls `locate` and `start_loads` before the main loop. After
-// it, the kernel calls either `store_tile`, or `finish_loads` and then a `store_*` function for each fragment.
+// One consumer thread's epilogue. For each tile, a kernel calls `locate` and `start_loads`: before the main loop where
+// the registers allow it, and otherwise after. It then calls either `store_tile`, or `finish_loads` and then a
+// `store_*` function for each fragment.
 class Epilogue {
  public:
   // With `interleaves_out`, a gated matmul stores its plain outputs in the order of interleave_x.cuh.

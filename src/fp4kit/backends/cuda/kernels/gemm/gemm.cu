@@ -35,6 +35,13 @@
 // scheduler.cuh gives a CTA whole tiles, or parts of their K. Partial accumulators are then added in a fixed order:
 // within the CTA (sliced_k.cuh), within a cluster (split_k.cuh), or by a second kernel (stream_k.cuh).
 //
+// MXFP4's scales span more than one 16-bit multiplication can apply (common/scale_window.cuh). In float16, each weight
+// row therefore has a "window" of scales, which starts at its "row base". A scale outside the window deliberately
+// overflows the row's accumulators. The epilogue sees that, and scalar code computes those outputs again.
+//
+// With KIND = FLOAT8, this is the second of three kernels: fp8/fp8_prepare.cu converts x and scans the weights' scales
+// before it, and fp8/fp8_fallback.cu afterwards replaces the rare outputs that FP8 cannot represent.
+//
 // Up to about 128 tokens the kernel is bound by instruction issue, and from there by the tensor cores and the power
 // limit. Decoding competes with wgmma for issue cycles and registers, so every instruction of the main loop counts.
 //
@@ -87,14 +94,21 @@ DEVICE void run_consumer(const LinearArgs& p, const Schedule& schedule, Stage st
   wait_for_barrier_init(schedule);
   pdl_wait();
 
-  // A CTA that splits nothing also takes split-K's way out if its output is not plain, as a cluster of one.
+  // The schedule decides where accumulators go. Only a plain output (epilogue.cuh) can be stored from the main loop.
+  //
+  //   shared tiles  output     accumulators go
+  //   none          plain      straight to the output
+  //   none          not plain  through split_k.cuh, as a cluster of one
+  //   all, split-K  any        through split_k.cuh
+  //   stream-K      any        to stream_k.cuh's workspace. Whole tiles may follow only if the output is plain.
   Epilogue epilogue(p);
   const bool through_cluster = schedule.stream_k_tiles == 0 ? !schedule.plain_output : schedule.split_k.value > 1;
   bool overflowed = false;
 
   // Sends a work unit's accumulators on to their next place. Only those of a whole tile go straight to the output.
   const auto finish_unit = [&](const auto& acc) {
-    if (LATE_EPILOGUE) start_epilogue(epilogue, schedule, work, through_cluster);
+    // In FP8, split-K loads the rows' scales itself, while a whole tile finds them in shared memory.
+    if (LATE_EPILOGUE) start_epilogue(epilogue, schedule, work, /*with_row_scales=*/through_cluster);
     if (through_cluster) {
       split_k_send(acc, schedule);
     } else if (!work.is_whole_tile()) {

@@ -21,7 +21,8 @@ constexpr int OUTPUT_N = BLOCK_N / PROJECTIONS;
 // A k-tile consists of chunks, each with 128 bytes of every token. One TMA box fetches one chunk of x.
 constexpr int CHUNK_K = KIND == FLOAT8 ? 128 : 64;
 constexpr int CHUNKS = BLOCK_K / CHUNK_K;
-static_assert(CHUNKS % 2 == 0, "a stage is released during the next one's first chunk, and multicast halves its boxes");
+static_assert(CHUNKS >= 2, "a stage is released during the next one's first chunk, which must not also be its last");
+static_assert(CHUNKS % 2 == 0, "with multicast, the two CTAs of a pair load alternate chunks");
 
 // Offsets within a stage. The chunks of x come first.
 constexpr int X_CHUNK_BYTES = BLOCK_M * 128;

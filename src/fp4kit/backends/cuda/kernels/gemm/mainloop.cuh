@@ -24,12 +24,14 @@ DEVICE void issue_chunk(const Stage& stage, int chunk, const WeightFragments& we
   wgmma_commit();
 }
 
-// Stores the fragments under a condition that is never true. Without it, grouped_gemm spills or serializes its wgmma.
+// Works round the assembler's register allocation. Without it, grouped_gemm spills or serializes its wgmma.
 //
-// wgmma reads its registers after it is issued. So to the assembler, the first wait of a k-tile uses the fragments of
-// the k-tile before. The first k-tile has none before it, and the assembler then holds those registers from the
-// kernel's start. In a loop over tiles, it holds a set for every wgmma N. This use shows it that they are set, to
-// zeros, just before the main loop.
+// wgmma reads its registers after it is issued, so the assembler keeps the previous k-tile's fragments alive until the
+// next k-tile's first wait. The first k-tile has no previous one. The assembler then finds no place where those
+// registers are written, and reserves them from the kernel's start, one set for every wgmma N.
+//
+// This store never runs, because `stage.base` is aligned and so never 1. But it reads the fragments, which `mainloop`
+// sets to zeros before its loop, and so their live range starts there.
 DEVICE void pretend_to_use(const WeightFragments& fragments, const Stage& stage) {
   if (__builtin_expect(stage.base == 1, 0)) {
     UNROLL for (int i = 0; i < 16; i++) store_shared_4(stage.base, fragments[i / 4][i % 4]);
@@ -112,7 +114,9 @@ DEVICE void promoting_mainloop(WeightDecoder<DECODING>& decoder, int k_tiles, St
     // The tile has no registers for a second set. gemm_config.py chooses it only where K is short enough.
     mainloop(decoder, k_tiles, stage, acc, true);
   } else if constexpr (CONSUMER_REGISTERS < BLOCK_M + 96 && KIND != FLOAT8) {
-    // The tile has registers for half a set, so the totals are bfloat16 pairs.
+    // Two sets take BLOCK_M registers, and the rest of the loop takes about 96. This tile has registers for only half a
+    // second set, so the totals are bfloat16 pairs. COUNT is never 0, but it delays the assertion until this branch is
+    // instantiated.
     static_assert(COUNT == 0 || K_SLICES == 1, "this branch needs at least one k-tile, and a slice may have none");
     u32 totals[COUNT / 2] = {};
     while (true) {

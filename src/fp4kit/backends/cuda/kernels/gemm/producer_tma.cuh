@@ -11,7 +11,8 @@ struct TensorMaps {
   TensorMap x, codes[2];
 };
 
-// L2 answers even hits late while it has many misses to serve, so a CTA must not ask for much at once.
+// While L2 has many misses outstanding, its hits get slower too, so a CTA must not ask for much at once. Both limits
+// were tuned on an H100.
 constexpr int PREFETCHED_K_TILES = 512 / BLOCK_K;
 constexpr int MAX_STAGES_IN_FLIGHT = 4;
 
@@ -35,13 +36,13 @@ DEVICE void tma_producer_loop(const TensorMaps& maps, const Schedule& schedule, 
   const u32 stage_bytes = BLOCK_N * CODE_ROW_BYTES + CHUNKS * 128 * schedule.tile_m;
   const u32 rank = schedule.rank_in_pair();
   Stage oldest = stage;  // the first stage whose loads may not have landed
-  int credits = MAX_STAGES_IN_FLIGHT;
+  int unchecked_stages = MAX_STAGES_IN_FLIGHT;  // So many stages are filled before the limit first applies.
   while (true) {
 #pragma unroll 1
     for (int k_tile = work.first_k_tile; k_tile < work.first_k_tile + work.k_tiles; k_tile++) {
       // 1. Stay within MAX_STAGES_IN_FLIGHT. A ring that is no deeper than that is a limit by itself.
-      if (credits > 0) {
-        credits--;
+      if (unchecked_stages > 0) {
+        unchecked_stages--;
       } else if (STAGES > MAX_STAGES_IN_FLIGHT) {
         oldest.wait_until_full();
         oldest.advance();

@@ -2,8 +2,9 @@
 // `WorkUnit`.
 //
 // The first `stream_k_tiles` tiles are shared by stream-K. Their k-tiles, counted through all of them, are
-// "iterations", and each CTA takes an equal range of those. That keeps every SM busy when the tiles are few, or would
-// leave the last wave partly empty. The other tiles are data-parallel: persistent CTAs take them whole, in turn.
+// "iterations", and each of the first `stream_k_workers` CTAs takes an equal range of those. That keeps every SM busy
+// when the tiles are few, or would leave the last wave partly empty. The other tiles are data-parallel: persistent CTAs
+// take them whole, in turn.
 //
 //   tiles   |       0       |       1       |       2       |       3       |       4       |
 //   CTAs    |    0    |    1     |    2     |       0       |       1       |       2       |
@@ -17,7 +18,10 @@
 #include "common/operand.cuh"
 #include "gemm/pipeline.cuh"
 
-// Mirrors structs.GemmSchedule.
+// Mirrors structs.GemmSchedule. The kernel relies on these guarantees, which heuristics/gemm_config.py gives:
+//   - There are no fewer stream-K workers than shared tiles, so a worker's iterations touch at most two tiles.
+//   - With sliced-K, a worker has only one work unit.
+//   - If the output is not plain, either all tiles are shared, or none is and each CTA takes only one.
 struct Schedule {
   Strided partials;       // the workspace of stream_k.cuh
   Strided max_scales[2];  // for FP8, each weight row's largest scale byte (fp8/convert.cuh)
@@ -30,8 +34,8 @@ struct Schedule {
   Divisor band_m_tiles;       // along M in a full band
   Divisor last_band_m_tiles;  // along M in the band after the full ones
 
-  Divisor stream_k_workers;
-  Divisor stream_k_iterations;
+  Divisor stream_k_workers;     // the workers that take part in the shared tiles
+  Divisor stream_k_iterations;  // stream_k_tiles * k_tiles
   u32 tiles;
   u32 full_bands;
   u32 stream_k_tiles;
@@ -43,7 +47,7 @@ struct Schedule {
   u32 shorter_tiles;
 
   Divisor split_k;
-  int plain_output;  // whether the output is PLAIN_16_BITS (epilogue.cuh). If not, a CTA has at most one whole tile.
+  int plain_output;  // whether the output is PLAIN_16_BITS (epilogue.cuh).
   u32 multicast;     // 0 or 1
 
   DEVICE u32 multicasts() const { return MAY_MULTICAST ? multicast : 0; }

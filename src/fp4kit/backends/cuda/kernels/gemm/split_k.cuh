@@ -1,14 +1,17 @@
 // Split-K within a cluster: the CTAs that share a tile add up their accumulators through distributed shared memory.
 //
-// This is quicker than stream_k.cuh, but a cluster must fit into one GPC, and it can only split a tile evenly.
+// This is quicker than stream_k.cuh, but a cluster must fit into one GPC, and every tile needs equally many CTAs.
 //
 // The reduction is a reduce-scatter. Each CTA owns a range of the fragments. It sends every fragment to its owner's
 // "inbox", and then adds up and stores those that it owns, in the order of the senders' ranks. A thread exchanges data
 // only with the same thread of the other CTAs. For fragment j, the quotient of j * split_k by ACC_FRAGMENTS is the
-// owner's rank, and the remainder is the first of its split_k entries in the inbox.
+// owner's rank, and the remainder is the first of its split_k entries in the inbox. With 4 fragments and split_k = 2,
+// rank 0 owns fragments 0 and 1, and rank 1 owns 2 and 3. Each has its first at entries 0 and 1, and its second at 2
+// and 3.
 //
-// A CTA with an output that is not plain comes here too, as a cluster of one. It then stores in a rolled loop, because
-// `store_any` would be too long if it were unrolled for a whole tile.
+// A CTA with an output that is not plain comes here too, as a cluster of one. It then stores in a rolled loop. gemm
+// holds the code for both kinds of output, and a second unrolled epilogue for each wgmma N would make it much longer.
+// grouped_gemm is compiled for one kind, so it can unroll `store_any`.
 #pragma once
 #include "gemm/scheduler.cuh"
 #include "gemm/sliced_k.cuh"

@@ -34,9 +34,10 @@ struct LaneOffsets {
   }
 
   DEVICE u32 codes_at(const Stage& stage, int half, int k32) const {
-    // A lane's two rows are a constant distance apart, except that the swizzle may swap neighbouring units of 32
-    // columns in one of them. Where it can, half 1 is addressed from half 0's register, so that the two share their
-    // XORs.
+    // Half 1 is addressed from half 0's register where it can be, so that the two share their XORs. The two rows are
+    // `distance` bytes apart, but the swizzle may also flip bit 4 of the offset in one of them, which is `swap`. With
+    // rows of 128 bytes, for example, unit 0 of rows 0 and 1 lies at offsets 0 and 128 + 16. Then half 1 of unit u is
+    // half 0 of unit u ^ 1, plus 128. That saves an XOR only for IN_ORDER, whose lanes read both those units anyway.
     const u32 distance = code_row_offset(consumer_smem_row(0, 1));
     const u32 swap = CODE_LAYOUT == PLAIN ? distance % CODE_ROW_BYTES : 0;
     const bool from_first_half = half == 1 && (DECODING == IN_ORDER || swap == 0);
@@ -50,8 +51,8 @@ struct LaneOffsets {
   }
 };
 
-// Applies MXFP4's second multiplication (common/scale_window.cuh). Real weights never need it, so it runs only for
-// stages that the scale producer has flagged.
+// Applies MXFP4's second multiplication (common/scale_window.cuh). Nonzero blocks of real weights never need it, so it
+// runs only for stages that the scale producer has flagged.
 class Excess {
  public:
   DEVICE void load(const Stage& stage, int chunk) {
@@ -105,8 +106,8 @@ struct WeightDecoder<IN_ORDER> {
         const uint4& words = codes[half][i / 2];
         const uint2 raw = raw_pairs_in_order<KIND>(word(words, i % 2 * 2), word(words, i % 2 * 2 + 1), selector);
         const int block_in_word = FORMAT == NVFP4 ? i % 2 : 0;
-        fragments[i][half] = multiply_by_half<KIND>(raw.x, multiplier_of(i, half), block_in_word);
-        fragments[i][2 + half] = multiply_by_half<KIND>(raw.y, multiplier_of(i, half), block_in_word);
+        fragments[i][half] = multiply_broadcast<KIND>(raw.x, multiplier_of(i, half), block_in_word);
+        fragments[i][2 + half] = multiply_broadcast<KIND>(raw.y, multiplier_of(i, half), block_in_word);
       }
     }
     excess.apply(fragments, multiplier_of);
@@ -137,7 +138,7 @@ struct WeightDecoder<INTERLEAVED> {
         u32 raw[4];
         raw_pairs_interleaved<KIND>(w ? codes[half].y : codes[half].x, raw);
         UNROLL for (int i = 0; i < 4; i++) {
-          fragments[i][2 * w + half] = multiply_by_half<KIND>(raw[i], multipliers[half], 0);
+          fragments[i][2 * w + half] = multiply_broadcast<KIND>(raw[i], multipliers[half], 0);
         }
       }
     }

@@ -40,11 +40,11 @@ class Epilogue {
         schedule(schedule),
         cta(cta),
         memory(memory),
-        vector_stride(max(THREADS / schedule.cluster_rows, 1u)),
+        vector_stride(max(THREADS / schedule.cluster_outputs, 1u)),
         rows(min(cta.tiles * OUTPUT_N, p.n - cta.first_tile * OUTPUT_N)),
-        first_vector(threadIdx.x / schedule.cluster_rows) {
+        first_vector(threadIdx.x / schedule.cluster_outputs) {
     // A thread that has nothing to do starts past the last row.
-    row = first_vector < min(vector_stride, cta.token_vectors()) ? threadIdx.x % schedule.cluster_rows : rows;
+    row = first_vector < min(vector_stride, cta.token_vectors()) ? threadIdx.x % schedule.cluster_outputs : rows;
     if (row < rows) locate_row();
 #if USES_CLUSTERS
     if (schedule.split_k > 1) {

@@ -10,10 +10,11 @@
 //   tile    The 16 weight rows of one mma. In a gated matmul they are 8 rows of each projection.
 //   k-tile  BLOCK_K = 256 columns.
 //   step    One k-tile of one tile, which is a warp's unit of work. Lane (g, t) takes columns 64 t to 64 t + 63 of
-//           rows g and g + 8. The cheapest decoding interleaves those columns, so x is interleaved in the same way.
+//           rows g and g + 8. The cheapest decoding interleaves each 8 of those columns, so x is interleaved likewise.
+//   m-tile  The 8 tokens of one mma.
 //
 // There is about one CTA on each SM, and it owns a range of tiles. All its warps have the same role. Each streams its
-// own steps through its own cp.async ring, so that no warp waits for another until the end:
+// own steps through its own cp.async ring, so that no warp waits for another inside the main loop:
 //
 //   weights --cp.async--> warp's ring --> registers --decode--> mma --> warp's partials --> add up --> out
 //   x --------cp.async--> x buffer -----> registers -------------^                      ^
@@ -27,6 +28,10 @@
 //   - Resident (x_resident.cuh). The CTA first puts all its columns of x in shared memory, and converts them there.
 //   - Streamed (x_streamed.cuh). Each warp fetches only the k-tile that it is about to use. That needs no room for a
 //     whole K, and hides the fetching behind that of the weights.
+//
+// With MXFP4 in float16 (WINDOWS), each weight row has a window of scales that one multiplication can apply. A scale
+// outside it deliberately overflows the row's accumulators, and the epilogue computes those outputs again
+// (common/scale_window.cuh).
 //
 // Several CTAs may split K. On Hopper they are a cluster of two (epilogue.cuh), and elsewhere a second kernel adds them
 // up (split_k.cuh). If its memory and registers allow, a CTA takes only half an SM, so that the next kernel is already

@@ -35,6 +35,7 @@ struct Warp {
         const uint4* const segment = x_buffer + (token * cta.k_tiles + work.k_tile) * K_TILE_VECTORS;
         UNROLL for (int w = 0; w < 2; w++) x[i][w] = segment + resident_index(token, lane % 4, w);
       }
+      // This equals segment[resident_index(token, t, w)] for any word w, with only the two pointers.
       const auto x_values = [&](int m_tile, int w) { return x[m_tile][(w + w / 4) % 2][w / 2 * 8]; };
       const u32 window_bases[2] = {window_base(work.tile, 0), window_base(work.tile, 1)};
 

@@ -57,7 +57,7 @@ DEVICE void multiply_step(const LaneWeights& weights, const u32 (&window_bases)[
   if constexpr (FORMAT == NVFP4) {
     decode_and_multiply(weights, x_values, acc, [&](u32 pair, int half, int k16) {
       const u32 multipliers = nvfp4_multipliers<KIND>(weights.scales[half] >> k16 / 2 * 16);
-      return multiply_by_half<KIND>(pair, multipliers, k16 % 2);
+      return multiply_broadcast<KIND>(pair, multipliers, k16 % 2);
     });
   } else {
     const auto offset = [&](int half, int block) { return window_offset(weights, window_bases, half, block); };
@@ -65,12 +65,12 @@ DEVICE void multiply_step(const LaneWeights& weights, const u32 (&window_bases)[
     if (__builtin_expect(__all_sync(ALL_LANES, max_offset <= MAX_WINDOW_OFFSET<KIND>), 1)) {
       // All the warp's scales lie inside their windows, so one multiplication applies each.
       decode_and_multiply(weights, x_values, acc, [&](u32 pair, int half, int k16) {
-        return multiply_by_half<KIND>(pair, window_multiplier<KIND>(offset(half, k16 / 2)), 0);
+        return multiply_broadcast<KIND>(pair, window_multiplier<KIND>(offset(half, k16 / 2)), 0);
       });
     } else {
       decode_and_multiply(weights, x_values, acc, [&](u32 pair, int half, int k16) {
         const u32 factors = multiplier_and_excess<KIND>(mxfp4_scale_byte(weights, half, k16 / 2), window_bases[half]);
-        return apply_excess<KIND>(multiply_by_half<KIND>(pair, factors, 0), factors);
+        return apply_excess<KIND>(multiply_broadcast<KIND>(pair, factors, 0), factors);
       });
     }
   }

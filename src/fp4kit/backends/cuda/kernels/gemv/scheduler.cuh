@@ -1,7 +1,8 @@
 // Divides gemv's work among clusters, CTAs and warps.
 //
-// The grid is [batch entry][block of tokens][range of tiles][part of K]. The CTAs that differ only in their part of K
-// are a cluster. A CTA's steps go to its warps in one of two ways, drawn here for 3 tiles, 4 k-tiles and 4 warps:
+// The grid is [batch entry][range of tokens][range of tiles][part of K]. The CTAs that differ only in their part of K
+// are called a cluster, though only Hopper launches them as one. A CTA's steps go to its warps in one of two ways,
+// drawn here for 3 tiles, 4 k-tiles and 4 warps:
 //
 //     Resident x: equal ranges, tile by tile        Streamed x: every WARPSth k-tile, of all tiles
 //                  k-tile -->                                    k-tile -->
@@ -22,10 +23,10 @@ constexpr int K_TILE_VECTORS = BLOCK_K / 8;  // the uint4 that one k-tile of one
 // Mirrors structs.GemvSchedule.
 struct Schedule {
   Divisor n_clusters;    // the clusters along N
-  Divisor m_blocks;      // the blocks of tokens along M
+  Divisor m_blocks;      // the ranges of tokens along M, each of `block_m`
   Divisor k_tiles;       // in one CTA's part of K
   Divisor warp_steps;    // in one warp's range, with resident x
-  Divisor cluster_rows;  // the output columns of a cluster that has the most tiles
+  Divisor cluster_outputs;  // the output columns of a cluster that has the most tiles
   u32 block_m;
   u32 min_tiles;        // Every cluster has at least this many tiles,
   u32 fuller_clusters;  // and this many along N have one more.

@@ -47,7 +47,7 @@ class WeightIterator {
     code_byte = BLOCK_K / 2 * k_tile + lane % 8 * 16;
     // Each lane copies the scales that it will use itself.
     scale_row = first_row + lane / 4;
-    scale_byte = (4 * k_tile + lane % 4) * LANE_SCALES;
+    scale_index = (4 * k_tile + lane % 4) * LANE_SCALES;
     UNROLL for (int i = 0; i <= GATED; i++) {
       codes[i] = Matrix(p.projections[i].weights.values, cta.batch);
       codes[i].data = materialize(codes[i].data);
@@ -68,7 +68,7 @@ class WeightIterator {
       visit_codes(i, codes[GATED ? i / 2 : 0].at(row, code_offset));
     }
     UNROLL for (int piece = 0; piece < PIECES; piece++) {
-      const u32 block = min(scale_byte + piece * PIECE_BYTES, k / block_size(FORMAT) - PIECE_BYTES);
+      const u32 block = min(scale_index + piece * PIECE_BYTES, k / block_size(FORMAT) - PIECE_BYTES);
       UNROLL for (int half = 0; half < 2; half++) {
         const auto row = scale_row_place(SCALE_LAYOUT, min(scale_row + 8 * half % OUTPUT_N, last_row));
         visit_scales(half * PIECES + piece, scales[GATED ? half : 0].at(row, scale_column(SCALE_LAYOUT, block)));
@@ -95,7 +95,7 @@ class WeightIterator {
   const u32 inner_steps;  // The inner loop runs over the tiles with streamed x, and over the k-tiles with resident x.
   u32 inner_steps_left;
   u32 code_row, code_byte;
-  u32 scale_row, scale_byte;
+  u32 scale_row, scale_index;
   Matrix codes[1 + GATED], scales[1 + GATED];
 
   // Takes one step of the inner loop. At that loop's end, it rewinds and takes one step of the outer loop.
@@ -115,7 +115,7 @@ class WeightIterator {
     code_row += OUTPUT_N * tiles;
     scale_row += OUTPUT_N * tiles;
     code_byte += BLOCK_K / 2 * k_tiles;
-    scale_byte += 4 * LANE_SCALES * k_tiles;
+    scale_index += 4 * LANE_SCALES * k_tiles;
   }
 };
 
@@ -149,6 +149,8 @@ class Ring {
 
   // Reads this lane's codes, and joins its pieces of scales into one word for each half.
   DEVICE LaneWeights read() const {
+    // Each piece has a nibble with its offset in its aligned word. In aligned rows, both halves have the same offset,
+    // and the factor 0x11 writes it to both their nibbles.
     const u32 byte_offsets = STORES_BYTE_OFFSETS ? load_shared_4(scale_words + stage + STAGE_SCALE_BYTES)
                                                  : threadIdx.x * LANE_SCALES % 4 * 0x11;
     LaneWeights lane;

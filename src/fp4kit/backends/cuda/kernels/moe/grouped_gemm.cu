@@ -1,11 +1,12 @@
 // grouped_gemm: a GEMM in which each group of tokens has its own weights, such as one matmul of an MoE layer.
 //
 // The warps' roles, the ring and the main loop are gemm's, so read gemm/gemm.cu first: it has the drawing. With few
-// tokens in each group, this kernel is bound by reading and decoding the weights. It differs from gemm in three ways:
+// tokens in each group, this kernel is bound by reading and decoding the weights. It differs from gemm in these ways:
 //   - The CTAs schedule themselves, because only the device knows the groups' sizes (grouped_scheduler.cuh). They take
 //     whole tiles, so there is no stream-K, split-K, sliced-K or multicast.
 //   - Each tile chooses its own wgmma N, and TMA fetches only that many tokens. So groups of all sizes share a launch.
 //   - A last k-tile multiplies only the chunks that K has.
+//   - SwiGLU has an alpha, a limit and a shift (common/linear_args.cuh), and there is no FP8.
 //
 // The groups come in one of two forms. With MAX_PROBLEMS = 1, they are ranges of the rows of one x, between offsets on
 // the device, and group g uses batch entry g of the weights. With more, they are a "list" of unrelated matmuls of any
@@ -23,6 +24,8 @@
 #include "gemm/producer_tma.cuh"
 #include "moe/grouped_scheduler.cuh"
 
+static_assert(KIND != FLOAT8);
+
 // A box's height is part of its descriptor, so x has a descriptor for each wgmma N.
 struct GroupedTensorMaps {
   TensorMap x[WGMMA_N_COUNT];
@@ -34,21 +37,21 @@ DEVICE void run_tma_producer(const GroupedTensorMaps& maps, const GroupedArgs& a
                              Stage stage) {
   const u64 policy = args.reads_weights_again ? evict_normal_policy() : evict_first_policy();
   Stage oldest = stage;
-  int credits = MAX_STAGES_IN_FLIGHT;
+  int unchecked_stages = MAX_STAGES_IN_FLIGHT;
   for (u32 wave = 0; wave < tiles.size; wave++) {
     // 1. Choose the tile's descriptors. A listed problem has its own for its codes, and a range of rows in the one x.
     const Tile tile = tiles[wave];
     const u32 n_steps = ceil_div(tile.tokens, WGMMA_N_STEP);
     const u32 problem = IS_LIST ? tile.batch : 0;
-    const u32 first_token = tile.first_token + (IS_LIST ? GroupRows(args.offsets(), problem).first : 0);
+    const u32 first_token = tile.first_token + (IS_LIST ? GroupTokens(args.offsets(), problem).first : 0);
     const int k_tiles = args.k_tiles(tile);
     const int total_chunks = args.chunks(tile);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; k_tile++) {
       // 2. Stay within MAX_STAGES_IN_FLIGHT as gemm does, and wait for the consumers to release the stage.
       const int chunks = min(CHUNKS, total_chunks - k_tile * CHUNKS);
-      if (credits > 0) {
-        credits--;
+      if (unchecked_stages > 0) {
+        unchecked_stages--;
       } else if (STAGES > MAX_STAGES_IN_FLIGHT) {
         oldest.wait_until_full();
         oldest.advance();
@@ -142,8 +145,9 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   const u32 used_maps = WGMMA_N_COUNT + (IS_LIST ? args.groups : 1) * PROJECTIONS;
   if (threadIdx.x < used_maps) reinterpret_cast<const TensorMap*>(&maps)[threadIdx.x].prefetch_descriptor();
 
-  // 2. List this CTA's tiles. That synchronizes the CTA, and so also makes the barriers safe to use. The previous
-  // kernel may be writing the device's offsets, but a list has its offsets in the arguments, so it can wait afterwards.
+  // 2. Find this CTA's tiles. That synchronizes the CTA, and so also makes the barriers safe to use. The previous
+  // kernel may still be writing offsets on the device, so the CTA must wait for it first. With a list of problems, the
+  // offsets are kernel arguments, so the tiles can be found before the wait.
   if (!IS_LIST) pdl_wait();
   const TileList tiles(args);
   if (IS_LIST) pdl_wait();
@@ -169,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(256) fp4kit_interleave_listed_x(con
   const LinearArgs& p = args.problems[blockIdx.y];
   const Extent extent = {1, p.m, args.interleaved_x.row / 16};
   if (i64(blockIdx.x) * blockDim.x >= extent.size()) return;
-  u8* const out = args.interleaved_x.at(0, GroupRows(args.offsets(), blockIdx.y).first);
+  u8* const out = args.interleaved_x.at(0, GroupTokens(args.offsets(), blockIdx.y).first);
   interleave_x<EXPAND_FP4>(p.x, out, extent, p.k);
 }
 #endif

@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   bool valid = true;
   u32 m_tile = blockIdx.x / n_tiles;  // counted from the current group's first
   for (u32 group = 0; group < p.batches; group++) {
-    const GroupRows rows(offsets, group);
+    const GroupTokens rows(offsets, group);
     const u32 m_tiles = (rows.count() + TILE - 1) / TILE;
     valid &= rows.is_valid(p.m);
     if (m_tile < m_tiles) tile = {int(group), int(rows.first + m_tile * TILE), int(rows.end), tile.first_row};

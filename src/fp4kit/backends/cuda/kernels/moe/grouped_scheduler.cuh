@@ -2,7 +2,8 @@
 // shared memory. So no launch has to prepare a schedule, and no atomic counter hands out tiles.
 //
 // Tiles are numbered group by group, and go to the CTAs in waves. Every other wave runs backwards, which evens out the
-// CTAs' work when the groups come largest first:
+// CTAs' work in a list of problems, which the host sorts by the size of their tiles. An MoE layer's groups come in the
+// order of their experts.
 //
 //     CTA      0   1   2   3
 //     wave 0   0   1   2   3
@@ -33,8 +34,8 @@ struct GroupedArgs {
     return IS_LIST ? listed_offsets : reinterpret_cast<const u32*>(device_offsets.data);
   }
 
-  // A tile's `batch` is its group. A listed problem has batch strides of 0, so using its group as a batch index is
-  // harmless.
+  // A tile's `batch` is its group. In both forms, x and out have a batch stride of 0, and in a list the weights do too.
+  // So the group can serve as the batch index of every tensor.
   DEVICE const LinearArgs& problem(u32 group) const { return problems[IS_LIST ? group : 0]; }
   DEVICE int k_tiles(const Tile& tile) const { return ceil_div(problem(tile.batch).k, BLOCK_K); }
   DEVICE u32 chunks(const Tile& tile) const { return ceil_div(problem(tile.batch).k, CHUNK_K); }
@@ -46,7 +47,7 @@ struct GroupTiles {
   u32 first_token, tokens;
   u32 m_tiles, n_tiles;
 
-  DEVICE GroupTiles(const LinearArgs& p, u32 group, GroupRows rows)
+  DEVICE GroupTiles(const LinearArgs& p, u32 group, GroupTokens rows)
       : group(group),
         first_token(IS_LIST ? 0 : rows.first),
         tokens(rows.count()),
@@ -91,7 +92,7 @@ class TileList {
     for (u32 start = 0; start < args.groups; start += THREADS) {
       // 1. Each thread takes one group and counts its tiles. Spare threads read the last group, and count none.
       const u32 group = min(start + threadIdx.x, args.groups - 1);
-      const GroupRows rows(args.offsets(), group);
+      const GroupTokens rows(args.offsets(), group);
       const GroupTiles tiles(args.problem(group), group, rows);
       const u32 count = start + threadIdx.x == group ? tiles.count() : 0;
 
