@@ -166,9 +166,10 @@ def test_output_over_the_bias(device, m, dtype):
 
 
 @few_and_many_tokens
-def test_output_over_the_weights(device, m):
+@each("first_row", [0, 512])
+def test_output_over_the_weights(device, first_row, m):
     x, w = random_floats((m, 256), BF16, device), random_fp4("nvfp4", (1024, 256), device)
-    buffer = torch.cat((w.codes, w.codes))
-    out = buffer.view(-1).view(BF16)[: m * 1024].view(m, 1024)
+    buffer = torch.cat((w.codes, w.codes, w.codes))
+    out = buffer[first_row:].view(-1).view(BF16)[: m * 1024].view(m, 1024)
     aliased = FP4Tensor(buffer[:1024], w.scales, "nvfp4", w.global_scale)
     assert_linear_contract(linear(x, aliased, out=out), x, w)
