@@ -170,3 +170,12 @@ def test_convert_keeps_unshared_scales_and_names_them(tmp_path):
     result = folders.succeed("convert", tmp_path / "fp4", tmp_path / "again", "--to", "modelopt")
     assert "self_attn.k_proj + q_proj + v_proj and 1 more" in result.stderr
     assert folders.contents(tmp_path / "again") == folders.contents(tmp_path / "fp4")
+
+
+def test_the_index_lists_every_tensor_and_their_total_size(tmp_path):
+
+    fp4kit.save_model(folders.load(DATA / "ct_nvfp4"), tmp_path, shard_bytes=40_000)
+    index, stored = json.loads((tmp_path / folders.INDEX).read_text()), folders.tensors(tmp_path)
+    assert len(set(index["weight_map"].values())) > 1
+    assert index["weight_map"].keys() == stored.keys()
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in stored.values())

@@ -47,9 +47,9 @@ def test_rows_of_any_size(dtype, out_dtype):
 
 
 @each("dtype out_dtype", [(FP16, BF16), (FP16, FP32), (BF16, BF16)])
-@each("distance", [-40, -11, 12, 40])
+@each("distance", [-40, -11, 11, 12, 40])
 @pytest.mark.usefixtures("route")
-def test_one_block_beyond_the_window(dtype, out_dtype, distance):
+def test_one_block_at_or_beyond_the_edge_of_the_window(dtype, out_dtype, distance):
     codes, scales = weights(range(110, 135))
     for row in range(0, ROWS, 7):
         block = 2 + row % (K // 32 - 2)
