@@ -85,6 +85,14 @@ def test_gated_mlps_call_swiglu(device, format, make):
     assert_right(original, model, gemms=2)
 
 
+def test_the_halves_of_one_projection_keep_their_own_global_scales(device):
+    model = quantized(original := OneProjection(), device)
+    state = model.state_dict()
+    state["both.global_scale"] = state["both.global_scale"] * torch.linspace(0.5, 2, 192, device=device)
+    model.load_state_dict(state)
+    assert_right(original, model, gemms=2)
+
+
 @each(
     "formula",
     [
