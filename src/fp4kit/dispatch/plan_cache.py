@@ -28,6 +28,9 @@ from .guards import OPTION_TYPES, ORDINARY_TYPES
 _MAX_ENTRIES = 32768
 _MAX_GUARDS = 8  # Trying more guards for one key would take longer than building the signature.
 
+_OPTIONS = tuple(OPTION_TYPES)
+_PARTS = Linear, Projection, Prologue, Epilogue  # A Linear is a part of a LinearList.
+
 
 class _NeedsOperator(Exception):
     """A tensor means something that a kernel, which sees only memory, would miss."""
@@ -108,11 +111,11 @@ def _signature(values: Iterable[Any], eager: bool) -> Hashable:
         elif isinstance(value, FP4Tensor):
             tensors = _signature((value.codes, value.scales, value.global_scale), eager)
             parts.append((tensors, value.format, value.scale_layout, value.code_layout))
-        elif isinstance(value, tuple(OPTION_TYPES)):
+        elif isinstance(value, _OPTIONS):
             parts.append(value)
         elif isinstance(value, torch.Tensor):  # It is a subclass, in an eager call.
             raise _NeedsOperator
-        elif isinstance(value, Linear | Projection | Prologue | Epilogue):
+        elif isinstance(value, _PARTS):
             parts.append(_signature(value, eager))
         else:
             parts.append(object())  # A new object matches no plan.
