@@ -75,7 +75,9 @@ def _measure_shape(m: int, copies: list[list[Any]]) -> Any:
     problems = [Linear(x, *map(Projection, own), epilogue=Epilogue(dtype), offsets=offsets) for own in copies]
 
     def plan(tile: GemmTile, decoding: Decoding) -> Plan[Linear, torch.Tensor]:
-        with mock.patch.multiple(grouped_config, choose=lambda *_: tile, choose_decoding=lambda *_: decoding):
+        with mock.patch.multiple(
+            grouped_config, choose_tile=lambda *_: tile, choose_decoding=lambda *_: decoding
+        ):
             return PLANNERS[decoding](problems[0])
 
     mean = m / experts

@@ -2,8 +2,8 @@
 
 import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -48,13 +48,26 @@ def _require_nvrtc() -> None:
 
 
 def build_all(kernels: Sequence[Kernel], gpu: GpuFacts) -> Iterator[Build]:
-    """Compiles in several processes. Threads would not help, since Triton's compiler holds the GIL."""
+    """Compiles in several processes. Threads help less, since much of Triton's compiler holds the GIL."""
     workers = min(os.cpu_count() or 1, _MOST_WORKERS, len(kernels))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
         yield from pool.map(partial(build, gpu=gpu), kernels)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def fill_caches(kernels: Iterable[Kernel], gpu: GpuFacts) -> None:
+    """Compiles what the caches lack. It uses threads, as a server's worker may not start processes.
+
+    Errors are dropped, because each comes again from the first call that needs the kernel.
+    """
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for kernel in kernels:
+            if isinstance(kernel, nvrtc.Kernel):
+                pool.submit(nvrtc.image, kernel, gpu)
+            else:
+                pool.submit(triton_compiler.compile_kernel, kernel, gpu.real_architecture)
 
 
 def build(kernel: Kernel, gpu: GpuFacts) -> Build:

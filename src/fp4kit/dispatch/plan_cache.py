@@ -25,7 +25,7 @@ from . import guards, routing
 from .guards import OPTION_TYPES, ORDINARY_TYPES
 
 # A server meets a new signature with every new token count, so the cache must not grow for ever.
-_MAX_ENTRIES = 32768
+_MAX_ENTRIES = 1024
 _MAX_GUARDS = 8  # Trying more guards for one key would take longer than building the signature.
 
 _OPTIONS = tuple(OPTION_TYPES)

@@ -12,7 +12,7 @@ import torch
 
 from .. import reference
 from ..backends import cpu, cuda, triton
-from ..backends.common import composites
+from ..backends.common import composites, dry_run
 from ..backends.common.interface import (
     Backend,
     Declined,
@@ -106,7 +106,7 @@ class Router:
 
     def __init__(self, cached_plan: Planner) -> None:
         self._cached_plan = cached_plan
-        self._postponed = False
+        self._postponed = dry_run.is_active()  # A dry run skips the self-tests, so its plans are not kept.
 
     def plan(self, problem: Any) -> Plan[Any, Any]:
         device, passed_over = problem.device, []
@@ -128,7 +128,7 @@ class Router:
             return Plan(plan.run, replace(plan.explanation, reason=reasons), provisional=self._postponed)
         if forced.get() == "reference":
             return self._on_reference(problem, "it is forced")
-        if self._postponed and isinstance(problem, Linear) and problem.offsets is not None:
+        if self._postponed and isinstance(problem, Linear) and problem.grouped and not dry_run.is_active():
             raise RuntimeError(
                 "fp4kit's kernel for these groups is untested, and a graph can capture neither its test nor "
                 "the reference. Make the same call once before capturing it."
@@ -171,7 +171,7 @@ class Router:
             return adapters.copying_first(problem, again)
         except NeedsOwnResult:
             return adapters.copying_to_out(problem, again)
-        if plan.self_test is not None:
+        if plan.self_test is not None and not dry_run.is_active():
             selftest.require_pass(problem, plan.explanation, plan.self_test)
         if is_linear and problem.out is not None:
             return adapters.guarding_out(problem, plan, self._cached_plan)

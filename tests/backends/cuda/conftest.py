@@ -84,6 +84,7 @@ class Force:
             return Decoding.IN_ORDER if in_order else Decoding.INTERLEAVED
 
         self._replace(grouped_config, "choose_decoding", choose_decoding)
+        self._replace(grouped_config, "choose_tile", lambda *_: tile)
         self._replace(grouped_config, "choose", lambda *_: tile)
 
     def slot_gemv(self, wanted, split_k=1):

@@ -80,8 +80,8 @@ def test_every_candidate_can_be_launched(shape, multiprocessors):
     resident = {cluster: blocks * multiprocessors // 132 for cluster, blocks in H100.resident_blocks.items()}
     gpu = Capacity(multiprocessors, resident, 3e6)
     candidates = list(costs.candidates(shape, gpu))
-    assert costs.choose(shape, gpu) in candidates
-    for candidate in candidates:
+    assert costs.choose(shape.bucketed(), gpu) in costs.candidates(shape.bucketed(), gpu)
+    for candidate in costs.choose(shape, gpu), *candidates:
         (check_gemv if isinstance(candidate, GemvConfig) else check_gemm)(shape, candidate)
 
 

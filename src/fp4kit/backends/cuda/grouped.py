@@ -53,7 +53,7 @@ def _plan_gemm(
 ) -> LinearPlan:
     p = linear_plans.describe(problem)
     variant = variant_of(problem, p, gpu)
-    shape = shape_of(problem, p, variant)
+    shape = shape_of(problem, p, variant).bucketed()
     output = output_of(p, variant.gated)
     assert not interleaves_out or (variant.gated and output is Output.PLAIN_16_BITS and p.n % 64 == 0)
 
@@ -62,8 +62,7 @@ def _plan_gemm(
         decoding = Decoding.INTERLEAVED
     else:
         decoding = grouped_config.choose_decoding(shape, output, capacity)
-    outcomes = grouped_config.likely_outcomes(shape)
-    tile = grouped_config.choose(outcomes, decoding, output, shape.float32_out, capacity)
+    tile = grouped_config.choose_tile(shape, decoding, output, capacity)
 
     runner, launches = grouped_launches.gemm(
         p, variant, tile, decoding, output, problem.device, x_is_interleaved, interleaves_out

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...runtime.device import SM_100_FAMILY, SM_120_FAMILY, GpuFacts
-from ..common.counting import ceil_div, max_m_tiles
+from ..common.counting import ceil_div, m_bucket, max_m_tiles
 
 # The tensor cores' accumulators are promoted after so many columns (see kernels/decoding_gemm.py). It suits
 # Ampere, which loses up to 1.25 * 2^-24 of the running sum for each column, twice as much as Hopper.
@@ -218,6 +218,7 @@ def _native_tiles(gpu: GpuFacts) -> dict[tuple[int, int], Tile]:
 
 def choose(tiles: Iterable[Tile], shape: Shape, gpu: GpuFacts, max_split_k: int = _MAX_SPLIT_K) -> Config:
     """Returns the tile and the split-K that the cost model predicts to be quickest."""
+    shape = shape._replace(m=m_bucket(shape.m)[-1])
     max_split_k = 1 if shape.groups else max_split_k
     configs = (
         Config(tile, split_k)

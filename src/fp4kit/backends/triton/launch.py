@@ -8,6 +8,7 @@ import torch
 
 from ...runtime.contexts import may_lack_context
 from ...runtime.device import gpu_facts
+from ..common import dry_run
 from ..common.interface import Declined
 from .compiler import Kernel, compile_kernel, naming_the_cache
 
@@ -32,6 +33,8 @@ class Launch:
         return f"{self.kernel}, {self._programs} programs of {self.kernel.warps} warps"
 
     def __call__(self, *addresses: Any, descriptors: tuple[Any, ...] = ()) -> None:
+        if self._run is None and dry_run.skips(self.kernel):
+            return
         with torch.cuda.device(self._device):
             if self._run is None:
                 self._constants = tuple(self.kernel.constant_values.values())

@@ -13,6 +13,7 @@ from ...runtime import memory
 from ...runtime.device import GpuFacts, gpu_facts
 from ..common import abi, linear_plans
 from ..common.abi import FLOAT_KINDS, FP4_KINDS, Kind
+from ..common.counting import m_bucket
 from ..common.interface import Declined, NeedsCopy, NeedsQuantizedX
 from ..common.linear_plans import LinearPlan
 from . import arguments, config, convert, gemm, panels
@@ -38,7 +39,7 @@ def plan_linear(problem: Linear) -> LinearPlan:
     format = abi.KINDS[problem.w.format]
     kind = Kind.BFLOAT16 if x_is_fp4 else Kind(args.x.kind)
     aligned_codes = all(gemm.has_aligned_codes(w, args.k) for w in weights)
-    large_m = args.m >= config.PANEL_MIN_M and not problem.grouped
+    large_m = m_bucket(args.m)[-1] >= config.PANEL_MIN_M and not problem.grouped
     if large_m and aligned_codes and shape.aligned_out and _decodes_to(format, kind):
         chosen = config.choose_for_panels(shape, gpu)
         kernel = panels.gemm_kernel(kind, problem.gated, chosen.tile)

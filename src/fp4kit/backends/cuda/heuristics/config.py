@@ -1,11 +1,14 @@
 """What the choice of a matmul's kernel depends on: the matmul's shape, and the GPU's capacity."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+
+from ...common.counting import m_bucket
 
 MAX_CLUSTER = 8
 # A workspace of partial sums may be this many times as large as x and the output together, in 16 bits.
 _MAX_WORKSPACE_RATIO = 8
+REMEMBERED_CHOICES = 8192  # This is enough for every bucket of M of two dozen shapes of layer.
 
 
 class XSource(IntEnum):
@@ -56,13 +59,17 @@ class Shape:
     float32_out: bool = False
     plain_output: bool = True  # whether the output is `Output.PLAIN_16_BITS`
 
+    def bucketed(self) -> "Shape":
+        """The shape for which the heuristics choose."""
+        return replace(self, m=m_bucket(self.m)[-1])
+
 
 @dataclass(frozen=True)
 class Capacity:
     multiprocessors: int
     # For each cluster size, this is how many CTAs run at once, with one on each SM. A cluster must fit into
     # one GPC, so larger clusters leave some SMs idle.
-    resident_blocks: dict[int, int]
+    resident_blocks: dict[int, int] = field(hash=False)
     memory_bytes_per_us: float
     shared_bytes: int = 227 * 1024  # the most that one CTA can have
 
@@ -81,4 +88,5 @@ class Capacity:
 
 
 def workspace_is_modest(shape: Shape, workspace_bytes: int) -> bool:
-    return workspace_bytes <= _MAX_WORKSPACE_RATIO * 2 * shape.batches * shape.m * (shape.k + shape.n)
+    least_m = m_bucket(shape.m)[0]
+    return workspace_bytes <= _MAX_WORKSPACE_RATIO * 2 * shape.batches * least_m * (shape.k + shape.n)

@@ -4,11 +4,13 @@ tools/tune.py fits the constants by least squares to timings on an H100 80GB HBM
 kernels and of those built for Ampere. Other chips borrow them.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from ...common.counting import ceil_div
 from . import gemm_config, gemv_config
-from .config import Capacity, Decoding, Shape, XSource
+from .config import REMEMBERED_CHOICES, Capacity, Decoding, Shape, XSource
 from .gemm_config import GemmConfig, GemmTile
 from .gemv_config import GemvConfig
 
@@ -75,6 +77,15 @@ def candidates(shape: Shape, gpu: Capacity) -> Iterator[GemvConfig | GemmConfig]
 
 
 def choose(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
+    config = _choose_for_bucket(shape.bucketed(), gpu)
+    if not isinstance(config, GemmConfig):  # Each M that gemv takes is a bucket of its own.
+        return config
+    tile_m = ceil_div(shape.m, config.tiling.m_tiles)
+    return replace(config, tiling=replace(config.tiling, tile_m=tile_m))
+
+
+@functools.lru_cache(REMEMBERED_CHOICES)
+def _choose_for_bucket(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
     handicaps = _QUANTIZING_HANDICAPS if shape.source is XSource.QUANTIZE_MXFP4 else {}
     handicap = next((each for ms, each in handicaps.items() if shape.m in ms), LAUNCH_HANDICAP)
 

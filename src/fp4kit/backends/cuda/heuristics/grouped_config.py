@@ -4,14 +4,15 @@ Only the device knows the groups' sizes. So the choices here assume that tokens 
 In a `Shape`, `batches` counts the groups, and `m` counts the tokens of all of them.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean
 
-from ...common.counting import ceil_div
+from ...common.counting import ceil_div, m_bucket
 from . import costs, gemv_config
-from .config import Capacity, Decoding, Output, Shape
+from .config import REMEMBERED_CHOICES, Capacity, Decoding, Output, Shape
 from .gemm_config import GemmTile
 from .gemv_config import GemvConfig
 from .grouped_costs import Group, predicted_us
@@ -80,6 +81,12 @@ def choose(
     return min(tiles, key=lambda tile: mean_us(outcomes, tile, decoding, gpu))
 
 
+@functools.lru_cache(REMEMBERED_CHOICES)
+def choose_tile(shape: Shape, decoding: Decoding, output: Output, gpu: Capacity) -> GemmTile:
+    return choose(likely_outcomes(shape), decoding, output, shape.float32_out, gpu)
+
+
+@functools.lru_cache(REMEMBERED_CHOICES)
 def choose_decoding(shape: Shape, output: Output, gpu: Capacity) -> Decoding:
     """Decides whether a launch that interleaves x pays for itself by the quicker decoding."""
     if Decoding.IN_ORDER not in shape.decodings:
@@ -87,7 +94,7 @@ def choose_decoding(shape: Shape, output: Output, gpu: Capacity) -> Decoding:
     outcomes = likely_outcomes(shape)
 
     def total_us(decoding: Decoding) -> float:
-        tile = choose(outcomes, decoding, output, shape.float32_out, gpu)
+        tile = choose_tile(shape, decoding, output, gpu)
         return mean_us(outcomes, tile, decoding, gpu) + costs.prepare_x_us(shape.m * shape.k, decoding)
 
     pays = total_us(Decoding.INTERLEAVED) * costs.LAUNCH_HANDICAP < total_us(Decoding.IN_ORDER)
@@ -99,7 +106,7 @@ def gains_by_interleaved_out(slots: int, experts: int) -> bool:
 
     Such stores are more scattered, and down's largest tiles hardly wait for their decoding.
     """
-    return slots <= _MAX_M_FOR_INTERLEAVED_OUT * experts
+    return m_bucket(slots)[-1] <= _MAX_M_FOR_INTERLEAVED_OUT * experts
 
 
 def grid_size(max_tiles: int, gpu: Capacity) -> int:

@@ -11,6 +11,7 @@ import torch
 from ....core.torch_internals import current_raw_stream
 from ....runtime.contexts import Share
 from ....runtime.device import GpuFacts, gpu_facts, share_of
+from ...common import dry_run
 from ...common.abi import refuse_null
 from ..heuristics.config import MAX_CLUSTER, Capacity
 from . import compiler
@@ -85,6 +86,8 @@ class Launch:
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         """Takes a tensor for each pointer, and None for those that were absent when the plan was made."""
         if self._connection is None:
+            if dry_run.skips(self._kernel):
+                return
             self._connection = _driver(), _context(self._device_index)
         cuda, primary = self._connection
         switching = cuda.cuCtxGetCurrent()[1] != primary and _enter_device(self._device_index)

@@ -1,0 +1,46 @@
+"""Readies a layer for every number of tokens up to a limit, so that no later call waits for a compiler."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+
+from ..backends import aot
+from ..backends.common import dry_run
+from ..backends.common.counting import m_bucket
+from ..runtime.device import gpu_facts, is_gpu
+from . import routing
+
+# Up to this many slots, the choice between the routes of `moe` depends on their exact number.
+_EXACT_SLOTS = 256
+# The CPU has one library for few tokens and one for many, and this many reach the second.
+_MANY_TOKENS_ON_A_CPU = 256
+
+
+def warm_up(call: Callable[[int], object], max_tokens: int, device: torch.device, top_k: int = 1) -> None:
+    """Compiles, loads and self-tests the kernels that `call(tokens)` needs, and has the heuristics choose.
+
+    `top_k` is how many rows each token has in the call's grouped GEMMs, if it has any.
+    """
+    if not (is_gpu(device) and routing.usable(device)):
+        call(1)
+        call(min(max_tokens, _MANY_TOKENS_ON_A_CPU))
+        return
+    counts = token_counts(max_tokens, top_k)
+    with dry_run.collecting() as kernels:
+        for tokens in counts:
+            call(tokens)
+    aot.fill_caches(cast(set[aot.Kernel], kernels), gpu_facts(device))
+    for tokens in counts:
+        call(tokens)
+
+
+def token_counts(max_tokens: int, top_k: int = 1) -> list[int]:
+    """One count for each bucket of rows. The largest comes first, so that the others reuse its memory."""
+    return [
+        tokens
+        for tokens in range(max_tokens, 0, -1)
+        if tokens == max_tokens
+        or tokens * top_k <= _EXACT_SLOTS
+        or (tokens + 1) * top_k not in m_bucket(tokens * top_k)
+    ]
