@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import dialects
+from .dialects.interface import Dialect
 from .errors import CheckpointError, check_limit
 from .files import limits
 from .files.folder import CONFIG, has, read_json
@@ -76,7 +77,18 @@ def check_layout_in_headers(shards: Shards) -> None:
     _check_layout(shards.files[0], shards.metadata)
 
 
-def _check_layout(file: Path, settings: Json) -> None:
+def check_supported(
+    file: Path | str, dialect: Dialect, quantization: Json, evidence: str | None = None
+) -> None:
+    """Refuses a quantization config whose weights would need more than decoding."""
+    if (obstacle := dialect.obstacle(quantization)) is not None:
+        raise CheckpointError(f"{file}: {obstacle}" + f" (it needs {evidence})" * (evidence is not None))
+    # torchao's metadata gives the layout of each tensor, and the reader follows that.
+    if dialect is not dialects.torchao.DIALECT:
+        _check_layout(file, quantization)
+
+
+def _check_layout(file: Path | str, settings: Json) -> None:
     for name, value in (item for node in objects(settings) for item in node.items()):
         # A name with a dot is the key of a layer or a tensor, as in torchao's metadata.
         is_setting = "." not in name and isinstance(value, str | int | list)
@@ -100,11 +112,7 @@ def _declare(declared: Declared, file: Path, quantization: object, evidence: str
         return
     if not isinstance(method, str) or (dialect := dialects.BY_METHOD.get(method)) is None:
         raise CheckpointError(f"{file}: quant_method {method!r} is not implemented")
-    if (obstacle := dialect.obstacle(quantization)) is not None:
-        raise CheckpointError(f"{file}: {obstacle}" + f" (it needs {evidence})" * (evidence is not None))
-    # torchao's metadata gives the layout of each tensor, and the reader follows that.
-    if dialect is not dialects.torchao.DIALECT:
-        _check_layout(file, quantization)
+    check_supported(file, dialect, quantization, evidence)
     declared.kv_cache = declared.kv_cache or dialect.kv_cache(quantization)
     declared.producer = declared.producer or dialect.name
     declared.mxfp4_activations |= dialect.declares_mxfp4_activations(quantization)

@@ -119,7 +119,7 @@ class _Reader:
         shards = self.stored.shards
         scales = self._scales(rows, columns)
         global_scale = self._global_scale()
-        if nans := int(_is_nan(scales, self.format).sum()):
+        if nans := int(is_nan(scales, self.format).sum()):
             raise shards.fault(stored.scales, f"holds NaN, in {nans} of its scales")
         if global_scale is not None and not 0 < global_scale < math.inf:
             found = float(one_float(shards, stored.global_scale, *self.index))
@@ -160,5 +160,5 @@ class _Reader:
         return float(number.reciprocal() if self.stored.divides else number)
 
 
-def _is_nan(scale_bytes: torch.Tensor, format: Format) -> torch.Tensor:
+def is_nan(scale_bytes: torch.Tensor, format: Format) -> torch.Tensor:
     return scale_bytes & 0x7F == E4M3_NAN_BYTE if format is NVFP4 else scale_bytes == E8M0_NAN_BYTE

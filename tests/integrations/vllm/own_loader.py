@@ -1,6 +1,6 @@
 """Loads checkpoints with the real vLLM, on a CPU, and compares what it would multiply by with a dense twin.
 
-usage: python vllm_loader.py FP4_FOLDER DENSE_FOLDER [FP4_FOLDER DENSE_FOLDER ...]
+usage: python own_loader.py FP4_FOLDER DENSE_FOLDER [FP4_FOLDER DENSE_FOLDER ...]
 
 It runs in vLLM's own environment and imports nothing of fp4kit. vLLM parses the config, builds the model and
 loads the weights. Only its choice of GPU kernels is replaced. Each pair prints one line of JSON.

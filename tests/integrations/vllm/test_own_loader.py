@@ -1,20 +1,19 @@
-"""The real vLLM loads what we write, and holds the values that we meant. `./run vllm-test` sets it up."""
+"""The real vLLM, without the plugin, loads what we write, and holds the values that we meant."""
 
 import copy
 import json
-import os
 import subprocess
 from pathlib import Path
 
 import folders
 import pytest
+import servers
 import tiny
 import torch
 
 import fp4kit
 
-PYTHON = os.environ.get("FP4KIT_VLLM_PYTHON")
-pytestmark = pytest.mark.skipif(not PYTHON, reason="needs vLLM's environment; run `./run vllm-test`")
+pytestmark = servers.NEEDS_VLLM
 
 # The model type, and the options of `quantize_model`.
 CASES = {
@@ -84,7 +83,7 @@ def loaded(tmp_path_factory):
     folders.succeed("convert", source, root / "kv quark", "--to", "quark")
     pairs += [root / "kv quark", root / "llama mxfp4/twin"]
 
-    command = [PYTHON, Path(__file__).with_name("vllm_loader.py"), *pairs]
+    command = [servers.PYTHON, Path(__file__).with_name("own_loader.py"), *pairs]
     result = subprocess.run(command, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0, result.stderr
     reports = (json.loads(line) for line in result.stdout.splitlines() if line.startswith('{"folder"'))

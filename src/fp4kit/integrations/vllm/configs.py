@@ -1,0 +1,197 @@
+"""vLLM's own quantization configs, each extended to give its FP4 layers to fp4kit.
+
+vLLM's class parses the config and matches layers with its patterns, and keeps every layer that is not FP4.
+Models test these classes and their names, so each of ours is a subclass, and keeps the name.
+"""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization import modelopt, mxfp4
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+from vllm.model_executor.layers.quantization.quark import quark
+from vllm.model_executor.layers.quantization.quark.utils import should_ignore_layer
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.models.utils import WeightsMapper
+
+from ...checkpoints import configs, dialects
+from ...checkpoints.errors import CheckpointError
+from ...checkpoints.experts import STACKED_MODELS
+from ...checkpoints.files.json_io import Json, objects
+from ...core.checks import check_name
+from ...core.formats import FORMATS, MXFP4, NVFP4, Format
+from .experts import FP4KitMoEMethod
+from .linear import FP4KitLinearMethod
+from .scheme import Scheme, TensorNames
+from .stacked_experts import StackedExperts
+
+_SOURCE = "the checkpoint's quantization_config"
+
+
+class _FP4Layers(QuantizationConfig):
+    """What our configs share. Each says how its producer names tensors, and which layers are FP4."""
+
+    tensor_names = TensorNames("weight", "weight_scale_2", "input_scale")
+    stacked_experts: StackedExperts | None = None
+
+    def fp4_format(self, layer: torch.nn.Module, prefix: str) -> Format | None:
+        raise NotImplementedError
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        multiplies = isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts)
+        if not multiplies or (format := self.fp4_format(layer, prefix)) is None:
+            return super().get_quant_method(layer, prefix)
+        scheme = Scheme(prefix, format, self.tensor_names, _activations(prefix))
+        if isinstance(layer, RoutedExperts):
+            return FP4KitMoEMethod(layer.moe_config, scheme, self.stacked_experts)
+        return FP4KitLinearMethod(scheme)
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, **options: Any) -> None:
+        super().maybe_update_config(model_name, hf_config=hf_config, **options)
+        model_type = getattr(hf_config, "model_type", None)
+        if model_type in STACKED_MODELS and not isinstance(self, GptOss):
+            self.stacked_experts = StackedExperts(model_name, interleaved=STACKED_MODELS[model_type])
+
+    def get_cache_scale_mapper(self) -> WeightsMapper:
+        """vLLM passes the name of every tensor through this mapper, so it can also hide tensors."""
+        patterns = () if self.stacked_experts is None else self.stacked_experts.patterns
+        return WeightsMapper(orig_to_new_regex=dict.fromkeys(patterns)) | super().get_cache_scale_mapper()
+
+
+class CompressedTensors(_FP4Layers, compressed_tensors.CompressedTensorsConfig):
+    tensor_names = TensorNames("weight_packed", "weight_global_scale", "input_global_scale", divides=True)
+
+    def fp4_format(self, layer: torch.nn.Module, prefix: str) -> Format | None:
+        names = [prefix]
+        if isinstance(layer, RoutedExperts):
+            projections = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+            names = [f"{prefix}.0.{projection}" for projection in projections if projection]
+            # The producer saw each projection as a Linear, and its targets may name that class.
+            layer = torch.nn.Linear(1, 1, device="meta")
+        formats = {self._format_of(self.get_scheme_dict(layer, name)) for name in names}
+        if len(formats) > 1:
+            raise CheckpointError(f"{prefix}: vLLM needs gate, up and down in one format, but they differ")
+        return formats.pop()
+
+    @staticmethod
+    def _format_of(scheme: Json | None) -> Format | None:
+        weights = (scheme or {}).get("weights")
+        return None if weights is None or weights.num_bits != 4 else _format_with_block(weights.group_size)
+
+
+class ModelOpt(_FP4Layers, modelopt.ModelOptNvFp4Config):
+    format = NVFP4
+
+    def fp4_format(self, layer: torch.nn.Module, prefix: str) -> Format | None:
+        # Old checkpoints do not list their dense vision towers, so vLLM knows these names by heart.
+        is_tower = re.search("vision_tower|vision_model|vit_large_projector", prefix)
+        return None if is_tower or self.is_layer_excluded(prefix) else self.format
+
+
+class MixedModelOpt(_FP4Layers, modelopt.ModelOptMixedPrecisionConfig):
+    def fp4_format(self, layer: torch.nn.Module, prefix: str) -> Format | None:
+        return None if self.is_layer_excluded(prefix) else _format_named(self._resolve_quant_algo(prefix))
+
+
+class Quark(_FP4Layers, quark.QuarkConfig):
+    tensor_names = TensorNames("weight", "weight_scale_2", "input_scale_2")
+
+    def fp4_format(self, layer: torch.nn.Module, prefix: str) -> Format | None:
+        is_excluded = should_ignore_layer(
+            prefix,
+            ignore=self.quant_config.get("exclude") or (),
+            fused_mapping=self.packed_modules_mapping,
+            check_children=isinstance(layer, RoutedExperts),
+        )
+        if is_excluded:
+            return None
+        # NVFP4 has two entries, of which the first describes the codes.
+        weights = next(objects(self._find_matched_config(prefix, layer).get("weight")), {})
+        return _format_with_block(weights.get("group_size")) if weights.get("dtype") == "fp4" else None
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        # vLLM 0.26 would give a linear layer's method to an embedding that the config excludes.
+        return None if type(layer) is VocabParallelEmbedding else super().get_quant_method(layer, prefix)
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, **options: Any) -> None:
+        super().maybe_update_config(model_name, hf_config, **options)
+        # vLLM 0.26 would round DeepSeek's dense attention layers to MXFP4, for AMD's kernels.
+        self.dynamic_mxfp4_quant = False
+
+
+class GptOss(_FP4Layers, mxfp4.GptOssMxfp4Config):
+    def fp4_format(self, layer: torch.nn.Module, prefix: str) -> Format | None:
+        return MXFP4 if isinstance(layer, RoutedExperts) else None
+
+
+_BY_METHOD = {"compressed-tensors": CompressedTensors, "quark": Quark, "mxfp4": GptOss}
+
+
+def of(config: Json) -> QuantizationConfig:
+    """Returns the config for a checkpoint's `quantization_config`, or says why we cannot serve it."""
+    # vLLM renames gpt-oss's method before it comes here.
+    method = (config.get("quant_method") or dialects.UNNAMED_METHOD).removeprefix("gpt_oss_")
+    is_modelopt = method in dialects.modelopt.DIALECT.methods
+    if not is_modelopt and method not in _BY_METHOD:
+        raise CheckpointError(
+            f"{_SOURCE}: fp4kit serves ModelOpt, compressed-tensors, Quark and gpt-oss checkpoints, but "
+            f"quant_method is {method!r}" + ". `fp4kit convert` rewrites it." * (method in dialects.BY_METHOD)
+        )
+    configs.check_supported(_SOURCE, dialects.BY_METHOD[method], config)
+    if method != "mxfp4" and not any(map(_declares_fp4, objects(config))):
+        raise CheckpointError(f"{_SOURCE} declares no FP4 weights, so serve it without --quantization fp4kit")
+    return _of_modelopt(config) if is_modelopt else _BY_METHOD[method].from_config(config)
+
+
+def _of_modelopt(config: Json) -> QuantizationConfig:
+    config = copy.deepcopy(config)
+    settings = config.get("quantization", config)  # hf_quant_config.json has them one level down.
+    if (format := _format_named(settings.get("quant_algo"))) is None:
+        return MixedModelOpt.from_config(config)
+    # vLLM refuses the names of MXFP4, and the rest of the config means the same in both formats.
+    settings["quant_algo"] = "NVFP4"
+    parsed = ModelOpt.from_config(config)
+    parsed.format = format
+    return parsed
+
+
+def _declares_fp4(setting: Json) -> bool:
+    algorithm = setting.get("quant_algo")
+    return setting.get("num_bits") == 4 or setting.get("dtype") == "fp4" or bool(_format_named(algorithm))
+
+
+def _format_named(algorithm: str | None) -> Format | None:
+    """The format of the weights in one of ModelOpt's algorithms, such as W4A16_NVFP4."""
+    return next((format for name, format in FORMATS.items() if name in str(algorithm).lower()), None)
+
+
+def _format_with_block(block: int | None) -> Format:
+    for format in FORMATS.values():
+        if format.block == block:
+            return format
+    raise CheckpointError(f"{_SOURCE}: FP4 with a group_size of {block} is neither NVFP4 nor MXFP4")
+
+
+def _activations(prefix: str) -> str | None:
+    """The option is part of vLLM's config, since that is what keys vLLM's cache of compiled graphs."""
+    additional = get_current_vllm_config().additional_config
+    options = additional.get("fp4kit", {}) if isinstance(additional, dict) else {}
+    if not isinstance(options, dict) or options.keys() - {"activations"}:
+        raise ValueError(f'additional_config["fp4kit"] takes only the key "activations", got {options!r}')
+    if (activations := options.get("activations")) is not None:
+        check_name("activations", activations, FORMATS)
+    # Latent attention reads this layer's weights by multiplying them with the identity matrix.
+    return None if prefix.endswith("kv_b_proj") else activations

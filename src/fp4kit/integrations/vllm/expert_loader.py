@@ -1,0 +1,133 @@
+"""Creates the parameters of FP4 experts, and fills them with this rank's share of each expert.
+
+The names and shapes are those that vLLM's models expect: "w13" holds gate and then up, and "w2" holds down.
+vLLM's loader for them would cut inside a block, and treats scales by the name of the method's class.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...backends.common.counting import ceil_div
+from .scheme import SCALES, Scheme
+
+BIAS = "bias"
+# vLLM's names for the three projections.
+GATE, UP, DOWN = "w1", "w3", "w2"
+# Shares are multiples of this, as the tensor-core kernels need. vLLM cuts gpt-oss's experts likewise.
+_SHARE_UNIT = 32
+
+
+def inner_share(moe: Any) -> int:
+    """How much of the inner size each rank holds. Zeros fill what the last ranks lack."""
+    return _SHARE_UNIT * ceil_div(moe.intermediate_size, _SHARE_UNIT * moe.tp_size)
+
+
+class ExpertLoader:
+    def __init__(self, layer: Any, scheme: Scheme, interleaved: bool) -> None:
+        """With `interleaved`, the rows of gate and up alternate, as they do in gpt-oss's files."""
+        self._layer = layer
+        self._moe = moe = layer.moe_config
+        self._scheme = scheme
+        self._interleaved = interleaved
+        share = inner_share(moe)
+        self.inner = range(moe.intermediate_size)[moe.tp_rank * share :][:share]
+
+    def create_parameters(self, experts: int, dtype: torch.dtype) -> None:
+        scheme, hidden, share = self._scheme, self._moe.hidden_dim, inner_share(self._moe)
+        for stack, n, k, projections in ("w13", 2 * share, hidden, (2,)), ("w2", hidden, share, ()):
+            tensors = {
+                name: torch.zeros(experts, n, k // scheme.columns_per_byte(name), dtype=torch.uint8)
+                for name in (scheme.names.codes, SCALES)
+            }
+            for name in scheme.scalars:
+                tensors[name] = torch.full((experts, *projections), torch.nan, dtype=torch.float32)
+            if self._moe.has_bias:
+                tensors[BIAS] = torch.zeros(experts, n, dtype=dtype)
+            for name, data in tensors.items():
+                parameter: Any = torch.nn.Parameter(data, requires_grad=False)
+                parameter.weight_loader = partial(self._load, name)
+                parameter.weight_loader.supports_moe_loading = True
+                self._layer.register_parameter(f"{stack}_{name}", parameter)
+        for role in GATE, UP, DOWN:
+            self._unpadded(self.tensor(role, SCALES), role, SCALES).fill_(scheme.nan_byte)
+
+    def tensor(self, role: str, name: str) -> Any:
+        """A view of one projection's part of a parameter, for all experts. It is None if there is none."""
+        parameter = getattr(self._layer, f"{'w2' if role == DOWN else 'w13'}_{name}", None)
+        return None if parameter is None else self._part(parameter.data, role, name)
+
+    def local_expert(self, expert: int) -> int | None:
+        local = self._layer.expert_map_manager.map_global_to_local(expert)
+        return None if local < 0 else int(local)
+
+    def store(self, role: str, name: str, local_expert: int, share: torch.Tensor) -> None:
+        self._store(self.tensor(role, name), role, name, local_expert, share)
+
+    def _load(
+        self,
+        name: str,
+        param: torch.Tensor,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str | None,
+        expert_id: int | None,
+        return_success: bool = False,
+    ) -> bool:
+        """This has the arguments of vLLM's own loader. It returns whether this rank holds the expert."""
+        if expert_id is None:
+            self._load_stack(name, param.data, loaded_weight, weight_name)
+            return True
+        if shard_id not in (GATE, UP, DOWN):
+            raise self._scheme.fault(f"vLLM's model loads {weight_name} as {shard_id!r}, which is unknown")
+        if (local_expert := self.local_expert(expert_id)) is None:
+            return False
+        n, k = self._moe.intermediate_size, self._moe.hidden_dim
+        n, k = (k, n) if shard_id == DOWN else (n, k)
+        tensor = loaded_weight if name == BIAS else self._scheme.received(name, loaded_weight, k)
+        if name not in self._scheme.scalars:
+            if tensor.shape[: 1 if name == BIAS else -1] != (n,):
+                raise self._scheme.fault(f"{weight_name} must have {n} rows, got {list(tensor.shape)}")
+            tensor = self._cut(tensor, shard_id, name, self.inner)
+        self._store(self._part(param.data, shard_id, name), shard_id, name, local_expert, tensor)
+        return True
+
+    def _load_stack(self, name: str, data: torch.Tensor, stack: torch.Tensor, weight_name: str) -> None:
+        """vLLM's gpt-oss hands over all experts at once, and has cut them for this rank already."""
+        if weight_name.endswith(f"w2_{name}"):
+            k, target = len(self.inner), self._unpadded(data, DOWN, name)
+        else:
+            k, target = self._moe.hidden_dim, data[:, : 2 * len(self.inner)]
+        stack = stack if name == BIAS else self._scheme.received(name, stack, k)
+        if stack.shape != target.shape:
+            raise self._scheme.fault(f"{weight_name} must be {list(target.shape)}, got {list(stack.shape)}")
+        target.copy_(stack)
+
+    def _store(self, part: torch.Tensor, role: str, name: str, expert: int, share: torch.Tensor) -> None:
+        # The ranks' results are added up, so only one of them may add down's bias.
+        if not (role == DOWN and name == BIAS and self._moe.tp_rank > 0):
+            target = self._unpadded(part, role, name)[expert]
+            target.copy_(share.view(torch.uint8) if name == SCALES else share)
+
+    def _part(self, data: torch.Tensor, role: str, name: str) -> torch.Tensor:
+        if role == DOWN:
+            return data
+        index = int(role == UP)
+        if name in self._scheme.scalars:
+            return data[:, index]
+        return data[:, index::2] if self._interleaved else data.chunk(2, 1)[index]
+
+    def _unpadded(self, part: torch.Tensor, role: str, name: str) -> torch.Tensor:
+        if name in self._scheme.scalars:
+            return part
+        return self._cut(part, role, name, range(len(self.inner)))
+
+    def _cut(self, tensor: torch.Tensor, role: str, name: str, inner: range) -> torch.Tensor:
+        """Takes a range of the inner size, from the tensor of one expert or of all."""
+        if name == BIAS:
+            return tensor if role == DOWN else tensor[..., inner.start : inner.stop]
+        if role != DOWN:
+            return tensor[..., inner.start : inner.stop, :]
+        columns = self._scheme.columns_per_byte(name)
+        return tensor[..., inner.start // columns : inner.stop // columns]

@@ -1,0 +1,130 @@
+"""vLLM's method for FP4 experts. vLLM routes the tokens, runs any shared experts, and adds up the ranks."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+
+from ...core.formats import NVFP4
+from ...core.tensor import FP4Tensor
+from ...nn.experts import FP4Experts
+from ...ops.functional import moe
+from . import start_up
+from .expert_loader import BIAS, DOWN, GATE, UP, ExpertLoader, inner_share
+from .scheme import SCALES, Scheme
+from .stacked_experts import StackedExperts
+
+_ROLES = GATE, UP, DOWN
+
+
+class FP4KitMoEMethod(FusedMoEMethodBase):
+    def __init__(self, config: Any, scheme: Scheme, stacked: StackedExperts | None) -> None:
+        super().__init__(config)
+        self._scheme = scheme
+        self._stacked = stacked
+        self._gating = _gating(config, scheme)
+        # With data or context parallelism, vLLM gathers the tokens of all ranks for the experts.
+        self._max_tokens = start_up.max_tokens() * config.dp_size * config.pcp_size
+        if stacked is not None:
+            stacked.claim(scheme.prefix)
+
+    def maybe_roundup_sizes(self, hidden_size: int, *_: Any, **__: Any) -> tuple[int, int]:
+        return hidden_size, inner_share(self.moe)
+
+    def create_weights(self, layer: Any, num_experts: int, params_dtype: torch.dtype, **_: Any) -> None:
+        if layer.expert_map_manager.num_fused_shared_experts:
+            raise self._scheme.fault("shared experts that vLLM fuses with the routed ones are not supported")
+        if layer.apply_router_weight_on_input and self.moe.experts_per_token != 1:
+            raise self._scheme.fault("routing weights can apply to the input only with a top k of 1")
+        # In vLLM, this activation also means that the rows of gate and up alternate.
+        interleaved = self.moe.activation.value == "swigluoai" and self._stacked is None
+        self._loader = ExpertLoader(layer, self._scheme, interleaved)
+        self._loader.create_parameters(num_experts, params_dtype)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        scheme, loader = self._scheme, self._loader
+        if self._stacked is not None and not scheme.is_dummy:
+            self._stacked.load(loader, scheme, self.moe.intermediate_size, self.moe.hidden_dim)
+        for role in _ROLES:
+            scheme.check_loaded(loader.tensor(role, SCALES), loader.tensor(role, scheme.names.global_scale))
+            scheme.repair_activation_scales(loader.tensor(role, scheme.names.activation_scale))
+
+        # vLLM gives padding the id -1, which indexes the extra entry, and so stays an empty slot.
+        local_ids = layer.expert_map_manager.expert_map
+        if local_ids is not None:
+            local_ids = torch.nn.functional.pad(local_ids.to(layer.w2_weight_scale.device), (0, 1), value=-1)
+        layer.register_buffer("fp4_local_ids", local_ids, persistent=False)
+        self._warm_up(layer)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's modular kernels need one."""
+
+    def maybe_make_prepare_finalize(self, *_: Any, **__: Any) -> None:
+        """Keeps vLLM 0.26 from wrapping this method in a modular kernel."""
+
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        return torch.int32
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        *_: Any,
+        **__: Any,
+    ) -> torch.Tensor:
+        if layer.apply_router_weight_on_input:
+            x = (x * topk_weights).to(x.dtype)
+            topk_weights = torch.ones_like(topk_weights)
+        if layer.fp4_local_ids is not None:
+            topk_ids = layer.fp4_local_ids[topk_ids]
+        return self._moe(x, topk_ids, topk_weights)
+
+    def _moe(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The tensors are looked up for each call, since vLLM may offload or replace them."""
+        scheme, loader = self._scheme, self._loader
+        gate, up, down = map(self._weights, _ROLES)
+        options: dict[str, Any] = self._gating | {"activations": scheme.activations}
+        if self.moe.has_bias:
+            biases = (loader.tensor(role, BIAS) for role in _ROLES)
+            options |= zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True)
+        if scheme.activations != NVFP4.name:
+            return moe(x, gate, up, down, ids, weights, **options)
+        calibrated = tuple(loader.tensor(role, scheme.names.activation_scale) for role in _ROLES)
+        return FP4Experts(gate, up, down, activation_scales=calibrated, **options)(x, ids, weights)
+
+    def _weights(self, role: str) -> FP4Tensor:
+        scheme, tensor = self._scheme, self._loader.tensor
+        global_scale = tensor(role, scheme.names.global_scale)[:, None] if scheme.has_global_scale else None
+        codes, scales = tensor(role, scheme.names.codes), tensor(role, SCALES)
+        return FP4Tensor._unchecked(codes, scales, scheme.format.name, global_scale)
+
+    def _warm_up(self, layer: Any) -> None:
+        config, gate = self.moe, self._weights(GATE)
+        top_k = config.experts_per_token
+        slots = torch.arange(self._max_tokens * top_k, dtype=torch.int32, device=gate.device)
+        ids = (slots % len(gate)).view(-1, top_k)
+        weights = torch.ones_like(ids, dtype=torch.float32)
+
+        def call(x: torch.Tensor) -> None:
+            self._moe(x, ids[: len(x)], weights[: len(x)])
+
+        layout = gate.shape, gate.codes.stride(), config.has_bias
+        kind = self._scheme.format, self._scheme.activations, layout, *self._gating.items()
+        largest_x = self._max_tokens, config.hidden_dim
+        start_up.warm_up(kind, call, largest_x, layer.params_dtype, gate.device, top_k)
+
+
+def _gating(config: Any, scheme: Scheme) -> dict[str, Any]:
+    """The options of `moe` that give what vLLM's `apply_moe_activation` computes."""
+    activation, limit = config.activation.value, config.swiglu_limit
+    if activation == "silu":
+        return {"swiglu_limit": limit}
+    if activation == "swigluoai":
+        return {"gating": "gpt-oss", "swiglu_alpha": config.swiglu_alpha, "swiglu_limit": limit}
+    if activation == "swigluoai_uninterleave" and limit is not None and config.swiglu_beta in (None, 0, 1):
+        gating = "gpt-oss" if config.swiglu_beta else "swiglu"
+        return {"gating": gating, "swiglu_alpha": config.swiglu_alpha or 1.0, "swiglu_limit": limit}
+    raise scheme.fault(f"its experts' activation is {activation!r}, and only SwiGLU and gpt-oss's are fused")

@@ -1,0 +1,118 @@
+"""Starts one vLLM engine for each job, and saves the log-probabilities that it gives, or its error.
+
+usage: python engines.py JOBS.json
+
+It runs in vLLM's environment. Importing vLLM takes longer than a tiny model's whole run, so each rank of each
+job is a fork of this process. CUDA does not survive a fork, so on a GPU each is a new process.
+"""
+
+import gc
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import vllm.v1.engine.llm_engine
+import vllm.v1.worker.gpu_worker
+from vllm import LLM, SamplingParams
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+
+NEW_TOKENS = 3
+TIMEOUT_SECONDS = 240
+FORKING = threading.Lock()  # A child must not inherit the pipes that another thread is setting up.
+
+
+def log_probabilities(job):
+    """For each prompt: its tokens with the new ones, and a distribution for each token but the first."""
+    options = {"quantization": "fp4kit", "skip_tokenizer_init": True, "max_logprobs": -1, "seed": 0}
+    options |= {"max_model_len": 64, "max_num_batched_tokens": 64, "max_num_seqs": 4}
+    options |= {"kv_cache_memory_bytes": 16 << 20, "gpu_memory_utilization": 0.02}
+    llm = LLM(job["model"], **options | job["options"])
+    vocabulary = llm.model_config.get_vocab_size()
+    wanted = {"logprobs": vocabulary, "prompt_logprobs": vocabulary}
+    sampling = SamplingParams(
+        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, **wanted
+    )
+    results = llm.generate([{"prompt_token_ids": ids} for ids in job["prompts"]], sampling, use_tqdm=False)
+    steps = [[*each.prompt_logprobs[1:], *each.outputs[0].logprobs] for each in results]
+    return {
+        "tokens": [[*each.prompt_token_ids, *each.outputs[0].token_ids] for each in results],
+        "logprobs": [[[step[token].logprob for token in range(vocabulary)] for step in own] for own in steps],
+        **llm.apply_model(describe)[0],
+    }
+
+
+def describe(model):
+    methods = {name: getattr(layer, "quant_method", None) for name, layer in model.named_modules()}
+    tensors = *model.parameters(), *model.buffers()
+    stored = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors if tensor.itemsize == 1}
+    return {
+        "methods": {name: type(method).__name__ for name, method in methods.items() if method},
+        "packed_bytes": sum(tensor.untyped_storage().nbytes() for tensor in stored.values()),
+        "kv_scales": [layer._k_scale_float for layer in model.modules() if hasattr(layer, "_k_scale_float")],
+        "plugin_modules": sorted(
+            name for name in sys.modules if name.startswith("fp4kit.integrations.vllm.")
+        ),
+    }
+
+
+def count_swiglus():
+    """Returns a list whose length is the number of fused calls since the model was loaded."""
+    from fp4kit.integrations.vllm import linear_op, start_up
+
+    calls = []
+    swiglu, warm_up = linear_op.swiglu, start_up.warm_up
+    linear_op.swiglu = lambda *args, **kwargs: calls.append(1) or swiglu(*args, **kwargs)
+    start_up.warm_up = lambda *args: warm_up(*args) or calls.clear()
+    return calls
+
+
+def run_rank(job, rank, ranks, port):
+    log = os.open(f"{job['result']}.{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ |= {"RANK": f"{rank}", "LOCAL_RANK": f"{rank}", "WORLD_SIZE": f"{ranks}"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": f"{port}"}
+    vllm.__version__ = job.get("version", vllm.__version__)
+    try:
+        swiglus = count_swiglus() if job.get("counts_swiglus") else []
+        result = log_probabilities(job) | {"swiglus": len(swiglus)}
+    except Exception as error:
+        traceback.print_exc()
+        result = {"error": f"{type(error).__name__}: {error}"}
+    if rank == 0:
+        Path(job["result"]).write_text(json.dumps(result))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def run(job):
+    ranks = job["options"].get("tensor_parallel_size", 1)
+    if ranks > 1:
+        job["options"]["distributed_executor_backend"] = "external_launcher"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    context = multiprocessing.get_context("fork" if current_platform.is_cpu() else "spawn")
+    processes = [context.Process(target=run_rank, args=(job, rank, ranks, port)) for rank in range(ranks)]
+    with FORKING:
+        for process in processes:
+            process.start()
+    for process in processes:
+        process.join(TIMEOUT_SECONDS)
+        process.kill()
+
+
+if __name__ == "__main__":
+    load_general_plugins()
+    torch.set_num_threads(1)
+    gc.freeze()  # vLLM collects garbage many times as it starts, and would walk all these modules each time.
+    with ThreadPoolExecutor(min(os.cpu_count(), 16)) as pool:
+        list(pool.map(run, json.loads(Path(sys.argv[1]).read_text())))
