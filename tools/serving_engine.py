@@ -14,6 +14,7 @@ import psutil
 import serving_models
 import torch
 from vllm import LLM, SamplingParams
+from vllm.sampling_params import RequestOutputKind
 
 PROMPT_TOKENS = 128
 MAX_BATCH = 64
@@ -54,14 +55,15 @@ class Engine:
         self._start_decoding(batch, steps)
         start = time.perf_counter()
         for _ in range(steps):
-            assert len(self._engine.step()) == batch
+            self._engine.step()
         seconds = time.perf_counter() - start
+        assert self._engine.get_num_unfinished_requests() == batch
         self._finish()
         return seconds / steps
 
     def prefill_seconds(self, tokens: int) -> float:
-        start = time.perf_counter()
         self._add(tokens, 1)
+        start = time.perf_counter()
         self._finish()
         return time.perf_counter() - start
 
@@ -153,6 +155,8 @@ class Engine:
         sampling = SamplingParams(
             temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, **options
         )
+        # A server builds each step's replies in another process. Here that would hold up the engine.
+        sampling.output_kind = RequestOutputKind.FINAL_ONLY
         self._engine.add_request(next(self._names), {"prompt_token_ids": prompt}, sampling)
 
     def _finish(self) -> None:

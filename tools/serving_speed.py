@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="use fewer layers than the model has")
     parser.add_argument("--prefill", type=int, default=2048, metavar="TOKENS")
     parser.add_argument("--steps", type=int, default=48, help="decoding steps in each round, at most 100")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--profile", action="store_true", help="list the kernels of the first engine's steps")
     parser.add_argument("--soak", type=int, metavar="REQUESTS", help="then give it so many random requests")
     parser.add_argument("--timeout", type=float, default=900, help="seconds for the engines to start")

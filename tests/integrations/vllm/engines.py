@@ -21,6 +21,7 @@ import torch
 import vllm.v1.engine.llm_engine
 import vllm.v1.worker.gpu_worker
 from vllm import LLM, SamplingParams
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
@@ -80,6 +81,7 @@ def run_rank(job, rank, ranks, port):
     os.dup2(log, 2)
     os.environ |= {"RANK": f"{rank}", "LOCAL_RANK": f"{rank}", "WORLD_SIZE": f"{ranks}"}
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": f"{port}"}
+    registry._run_in_subprocess = lambda function: function()  # That process would import vLLM again.
     vllm.__version__ = job.get("version", vllm.__version__)
     try:
         swiglus = count_swiglus() if job.get("counts_swiglus") else []
@@ -114,5 +116,5 @@ if __name__ == "__main__":
     load_general_plugins()
     torch.set_num_threads(1)
     gc.freeze()  # vLLM collects garbage many times as it starts, and would walk all these modules each time.
-    with ThreadPoolExecutor(min(os.cpu_count(), 16)) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() * 9 // 8, 18)) as pool:
         list(pool.map(run, json.loads(Path(sys.argv[1]).read_text())))

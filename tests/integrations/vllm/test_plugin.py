@@ -21,6 +21,7 @@ PROMPTS = [
 ]
 TWO_RANKS = {"tensor_parallel_size": 2}
 EXPERTS_APART = TWO_RANKS | {"enable_expert_parallel": True}
+EAGER = {"enforce_eager": True, "compilation_config": {}}
 BF16_CACHE = {"kv_cache_dtype": "bfloat16", "dtype": "bfloat16"}
 DIALECTS = "compressed-tensors", "modelopt", "quark"
 FORMATS = "nvfp4", "mxfp4"
@@ -46,7 +47,7 @@ EXACT = {
     **{name: Case(produced(name)) for name in FROM_PRODUCERS},
     **{f"experts {to} {f}": Case(quantized("qwen3_moe", f, to)) for to in DIALECTS for f in FORMATS},
     "gpt-oss quark": Case(converted("gpt_oss_mxfp4", "quark")),
-    "llama 4": Case(quantized("llama4_text", "nvfp4", "modelopt", num_experts_per_tok=1)),
+    "llama 4": Case(quantized("llama4_text", "nvfp4", "modelopt", num_experts_per_tok=1), EAGER),
     "shared experts": Case(quantized("qwen2_moe")),
     "a dense layer and an FP4 head": Case(
         quantized(
@@ -57,9 +58,7 @@ EXACT = {
     "NVFP4 scales as bytes": Case(with_scales_as(produced("modelopt_nvfp4_moe"), torch.uint8), only_on="cpu"),
     "MXFP4 scales as E8M0": Case(with_scales_as(produced("ct_mxfp4"), torch.float8_e8m0fnu), only_on="cpu"),
     "bfloat16": Case(produced("modelopt_nvfp4_moe"), {"dtype": "bfloat16"}, only_on="cpu"),
-    "eager": Case(
-        produced("modelopt_nvfp4_moe"), {"enforce_eager": True, "compilation_config": {}}, only_on="cuda"
-    ),
+    "offloaded experts": Case(produced("modelopt_nvfp4_moe"), EAGER | {"cpu_offload_gb": 1}, only_on="cuda"),
     "a draft layer": Case(
         models.with_a_draft_layer,
         {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
@@ -97,10 +96,10 @@ COMPILED = {
         quantized("qwen3", "mxfp4"), AS_BY_DEFAULT | {"dtype": "bfloat16"}, {"counts_swiglus": True}
     ),
 }
-EXACT |= {
-    f"compiled {name}": Case(produced(name), AS_BY_DEFAULT, only_on="cuda")
-    for name in ("ct_mxfp4", "modelopt_nvfp4_moe", "gpt_oss_mxfp4")
-}
+EXACT = {
+    "compiled experts": Case(produced("modelopt_nvfp4_moe"), AS_BY_DEFAULT),
+    "compiled gpt-oss": Case(produced("gpt_oss_mxfp4"), AS_BY_DEFAULT, only_on="cuda"),
+} | EXACT
 BESIDE_FP8 = {
     "ct_mixed": Case(produced("ct_mixed"), BF16_CACHE, only_on="cuda"),
     "quark_mixed": Case(produced("quark_mixed"), BF16_CACHE, only_on="cuda"),
@@ -135,7 +134,7 @@ REFUSALS = {
     "got 'fp6'": Case(produced("ct_nvfp4"), with_activations("fp6")),
 }
 REFUSALS = {message: case._replace(only_on="cpu") for message, case in REFUSALS.items()}
-CASES = COMPILED | EXACT | SHARDED | BESIDE_FP8 | OTHERS | REFUSALS
+CASES = COMPILED | BESIDE_FP8 | EXACT | SHARDED | OTHERS | REFUSALS
 
 
 def each(cases):
@@ -150,7 +149,10 @@ def served(request, tmp_path_factory):
     names = {item.callspec.params["name"] for item in tests}
     defaults = {"dtype": "float32", "enforce_eager": True}
     if servers.ON_GPU:
-        defaults = {"dtype": "bfloat16", "compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
+        defaults = {
+            "dtype": "bfloat16",
+            "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        }
         defaults["kernel_config"] = {"enable_flashinfer_autotune": False, "enable_cutedsl_warmup": False}
     jobs = {}
     for number, (name, case) in enumerate(CASES.items()):
@@ -179,6 +181,11 @@ def errors(result):
     return [(own - expected).abs().amax(-1) for own in (found, log_probabilities(torch.bfloat16))]
 
 
+def spread(result):
+    """An unrelated distribution would be several times this far away."""
+    return torch.tensor(result["logprobs"][0]).std(-1).mean()
+
+
 def assert_agrees(result):
     error, rounding = errors(succeeded(result))
     if result["options"]["dtype"] == "float32":
@@ -187,6 +194,7 @@ def assert_agrees(result):
         # In 16 bits, a near tie in the routing sends a token to another expert now and then.
         ties = len(error) // 10 if "FP4KitMoEMethod" in result["methods"].values() else 0
         assert (error > 2 * rounding.quantile(0.9)).sum() <= ties, (error, rounding)
+        assert error.max() < max(spread(result) / 2, 2 * rounding.max()), (error, rounding)
         assert error.median() < 1.5 * rounding.median()
     assert any(method.startswith("FP4Kit") for method in result["methods"].values())
 
@@ -216,8 +224,7 @@ def test_fp8_layers_stay_with_vllm(name, served):
     """vLLM rounds their activations to FP8, and `load_model` does not."""
     result = succeeded(served[name])
     error, _ = errors(result)
-    spread = torch.tensor(result["logprobs"][0]).std(-1).mean()
-    assert error.median() < spread / 2
+    assert error.max() < spread(result) / 2
     linears = {method for layer, method in result["methods"].items() if layer.endswith("_proj")}
     assert {method.startswith("FP4Kit") for method in linears} == {False, True}
 

@@ -1,7 +1,6 @@
 """How every back end sees its tensors, in the structures that the CUDA and C kernels declare."""
 
 import ctypes
-import itertools
 import math
 from collections.abc import Sequence
 from enum import IntEnum
@@ -133,7 +132,8 @@ def strided(tensor: torch.Tensor | None, shape: Sequence[int], batch_axes: int) 
     """
     if tensor is None:
         return Strided()
-    axes = list(zip(shape, tensor.expand(*shape).stride(), strict=True))
+    strides = (tensor if tensor.shape == shape else tensor.expand(*shape)).stride()
+    axes = list(zip(shape, strides, strict=True))
     size = tensor.element_size()
     batch, row = _merged_stride(axes[:batch_axes]), _merged_stride(axes[batch_axes:-1])
     column = axes[-1][1] if shape[-1] > 1 else 1
@@ -183,7 +183,10 @@ def refuse_null(tensor: torch.Tensor) -> NoReturn:
 
 
 def _merged_stride(axes: list[tuple[int, int]]) -> int:
-    axes = [(size, stride) for size, stride in axes if size > 1]
-    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(axes)):
-        raise NeedsCopy
-    return axes[-1][1] if axes else 0
+    merged = None
+    for size, stride in axes:
+        if size > 1:
+            if merged is not None and merged != size * stride:
+                raise NeedsCopy
+            merged = stride
+    return merged or 0

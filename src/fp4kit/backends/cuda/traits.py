@@ -67,7 +67,7 @@ def tensor_core_obstacle(problem: Linear) -> str | None:
         return f"the tensor-core kernels need K to be a multiple of 32, and it is {w.shape[-1]}"
     if (w.code_layout, w.scale_layout) != (up.code_layout, up.scale_layout):
         return "gate and up are in different layouts"
-    for weights in (abi.operand(q, q.ndim - 2) for q in (w, up)):
+    for weights in (abi.operand(q, q.ndim - 2) for q, _ in problem.projections):
         if not weights.values.suits_tma(1, math.prod(w.shape[:-2]), w.shape[-2]):
             return "the rows of the weights' codes are not all contiguous, distinct and aligned to 16 bytes"
         if weights.scales.column != 1:

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from ...backends.common.counting import ceil_div
+from ...core.problems import Projection
+from ...core.tensor import FP4Tensor
 from .scheme import SCALES, Scheme
 
 BIAS = "bias"
 # vLLM's names for the three projections.
-GATE, UP, DOWN = "w1", "w3", "w2"
+ROLES = GATE, UP, DOWN = "w1", "w3", "w2"
 # Shares are multiples of this, as the tensor-core kernels need. vLLM cuts gpt-oss's experts likewise.
 _SHARE_UNIT = 32
 
@@ -33,6 +35,9 @@ class ExpertLoader:
         self._interleaved = interleaved
         share = inner_share(moe)
         self.inner = range(moe.intermediate_size)[moe.tp_rank * share :][:share]
+        self._multiplied: list[str] = []  # These parameters are what `projections` views.
+        self._addresses: list[int] = []
+        self._projections: list[Projection] = []
 
     def create_parameters(self, experts: int, dtype: torch.dtype) -> None:
         scheme, hidden, share = self._scheme, self._moe.hidden_dim, inner_share(self._moe)
@@ -50,8 +55,29 @@ class ExpertLoader:
                 parameter.weight_loader = partial(self._load, name)
                 parameter.weight_loader.supports_moe_loading = True
                 self._layer.register_parameter(f"{stack}_{name}", parameter)
-        for role in GATE, UP, DOWN:
+                if name not in scheme.scalars or name == scheme.names.global_scale:
+                    self._multiplied.append(f"{stack}_{name}")
+        for role in ROLES:
             self._unpadded(self.tensor(role, SCALES), role, SCALES).fill_(scheme.nan_byte)
+
+    def projections(self) -> list[Projection]:
+        """Gate, up and down, as views of the parameters.
+
+        Making the views takes longer than launching the layer's kernels. So they are kept until vLLM moves or
+        replaces a parameter, as it does when it offloads or reloads weights.
+        """
+        if torch.compiler.is_compiling():
+            return [self._projection(role) for role in ROLES]
+        addresses = [getattr(self._layer, name).data_ptr() for name in self._multiplied]
+        if addresses != self._addresses:
+            self._projections = [self._projection(role) for role in ROLES]
+            self._addresses = addresses
+        return self._projections
+
+    def forget_projections(self) -> None:
+        """The views would keep weights on the GPU that vLLM is about to offload."""
+        self._addresses = []
+        self._projections = []
 
     def tensor(self, role: str, name: str) -> Any:
         """A view of one projection's part of a parameter, for all experts. It is None if there is none."""
@@ -64,6 +90,15 @@ class ExpertLoader:
 
     def store(self, role: str, name: str, local_expert: int, share: torch.Tensor) -> None:
         self._store(self.tensor(role, name), role, name, local_expert, share)
+
+    def _projection(self, role: str) -> Projection:
+        scheme = self._scheme
+        global_scale = (
+            self.tensor(role, scheme.names.global_scale)[:, None] if scheme.has_global_scale else None
+        )
+        codes, scales = self.tensor(role, scheme.names.codes), self.tensor(role, SCALES)
+        w = FP4Tensor._unchecked(codes, scales, scheme.format.name, global_scale)
+        return Projection(w, self.tensor(role, BIAS))
 
     def _load(
         self,
@@ -79,7 +114,7 @@ class ExpertLoader:
         if expert_id is None:
             self._load_stack(name, param.data, loaded_weight, weight_name)
             return True
-        if shard_id not in (GATE, UP, DOWN):
+        if shard_id not in ROLES:
             raise self._scheme.fault(f"vLLM's model loads {weight_name} as {shard_id!r}, which is unknown")
         if (local_expert := self.local_expert(expert_id)) is None:
             return False

@@ -1,20 +1,27 @@
 """vLLM's method for FP4 experts. vLLM routes the tokens, runs any shared experts, and adds up the ranks."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
+from ... import reference
 from ...core.formats import NVFP4
-from ...core.tensor import FP4Tensor
-from ...nn.experts import FP4Experts
-from ...ops.functional import moe
+from ...core.validation import gating_of
+from ...ops import unfused_moe
+from ...ops.functional import grouped_linear, moe, quantize
 from . import start_up
-from .expert_loader import BIAS, DOWN, GATE, UP, ExpertLoader, inner_share
+from .expert_loader import DOWN, GATE, ROLES, UP, ExpertLoader, inner_share
 from .scheme import SCALES, Scheme
 from .stacked_experts import StackedExperts
 
-_ROLES = GATE, UP, DOWN
+
+class _Gating(NamedTuple):
+    """The options of `moe` that choose the activation."""
+
+    name: str
+    alpha: float | None
+    limit: float | None
 
 
 class FP4KitMoEMethod(FusedMoEMethodBase):
@@ -45,7 +52,7 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
         scheme, loader = self._scheme, self._loader
         if self._stacked is not None and not scheme.is_dummy:
             self._stacked.load(loader, scheme, self.moe.intermediate_size, self.moe.hidden_dim)
-        for role in _ROLES:
+        for role in ROLES:
             scheme.check_loaded(loader.tensor(role, SCALES), loader.tensor(role, scheme.names.global_scale))
             scheme.repair_activation_scales(loader.tensor(role, scheme.names.activation_scale))
 
@@ -83,26 +90,42 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
         return self._moe(x, topk_ids, topk_weights)
 
     def _moe(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """The tensors are looked up for each call, since vLLM may offload or replace them."""
-        scheme, loader = self._scheme, self._loader
-        gate, up, down = map(self._weights, _ROLES)
-        options: dict[str, Any] = self._gating | {"activations": scheme.activations}
-        if self.moe.has_bias:
-            biases = (loader.tensor(role, BIAS) for role in _ROLES)
-            options |= zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True)
-        if scheme.activations != NVFP4.name:
-            return moe(x, gate, up, down, ids, weights, **options)
-        calibrated = tuple(loader.tensor(role, scheme.names.activation_scale) for role in _ROLES)
-        return FP4Experts(gate, up, down, activation_scales=calibrated, **options)(x, ids, weights)
+        gate, up, down = self._loader.projections()
+        if self._scheme.activations == NVFP4.name:
+            return unfused_moe.moe(x, ids, weights, len(gate.w), self._calibrated_mlp).to(x.dtype)
+        return moe(
+            x,
+            gate.w,
+            up.w,
+            down.w,
+            ids,
+            weights,
+            gate_bias=gate.bias,
+            up_bias=up.bias,
+            down_bias=down.bias,
+            gating=self._gating.name,
+            swiglu_alpha=self._gating.alpha,
+            swiglu_limit=self._gating.limit,
+            activations=self._scheme.activations,
+        )
 
-    def _weights(self, role: str) -> FP4Tensor:
-        scheme, tensor = self._scheme, self._loader.tensor
-        global_scale = tensor(role, scheme.names.global_scale)[:, None] if scheme.has_global_scale else None
-        codes, scales = tensor(role, scheme.names.codes), tensor(role, SCALES)
-        return FP4Tensor._unchecked(codes, scales, scheme.format.name, global_scale)
+    def _calibrated_mlp(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        """`moe` would take NVFP4's global scale from the batch, and not each expert's calibrated one."""
+        projections = dict(zip(ROLES, self._loader.projections(), strict=True))
+        experts = unfused_moe.group_of_each(len(rows), offsets).clamp(max=len(offsets) - 1)
+
+        def project(role: str, x: torch.Tensor) -> torch.Tensor:
+            scales = self._loader.tensor(role, self._scheme.names.activation_scale)[experts]
+            w, bias = projections[role]
+            q = quantize(x, NVFP4.name, global_scale=scales)
+            return grouped_linear(q, w, offsets, bias, out_dtype=torch.float32)
+
+        hidden = reference.gated(project(GATE, rows), project(UP, rows), gating_of(*self._gating))
+        return project(DOWN, hidden.to(rows.dtype))
 
     def _warm_up(self, layer: Any) -> None:
-        config, gate = self.moe, self._weights(GATE)
+        config = self.moe
+        gate = self._loader.projections()[0].w
         top_k = config.experts_per_token
         slots = torch.arange(self._max_tokens * top_k, dtype=torch.int32, device=gate.device)
         ids = (slots % len(gate)).view(-1, top_k)
@@ -112,19 +135,19 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
             self._moe(x, ids[: len(x)], weights[: len(x)])
 
         layout = gate.shape, gate.codes.stride(), config.has_bias
-        kind = self._scheme.format, self._scheme.activations, layout, *self._gating.items()
+        kind = self._scheme.format, self._scheme.activations, layout, self._gating
         largest_x = self._max_tokens, config.hidden_dim
         start_up.warm_up(kind, call, largest_x, layer.params_dtype, gate.device, top_k)
+        self._loader.forget_projections()
 
 
-def _gating(config: Any, scheme: Scheme) -> dict[str, Any]:
-    """The options of `moe` that give what vLLM's `apply_moe_activation` computes."""
+def _gating(config: Any, scheme: Scheme) -> _Gating:
+    """Follows vLLM's `apply_moe_activation`."""
     activation, limit = config.activation.value, config.swiglu_limit
     if activation == "silu":
-        return {"swiglu_limit": limit}
+        return _Gating("swiglu", None, limit)
     if activation == "swigluoai":
-        return {"gating": "gpt-oss", "swiglu_alpha": config.swiglu_alpha, "swiglu_limit": limit}
+        return _Gating("gpt-oss", config.swiglu_alpha, limit)
     if activation == "swigluoai_uninterleave" and limit is not None and config.swiglu_beta in (None, 0, 1):
-        gating = "gpt-oss" if config.swiglu_beta else "swiglu"
-        return {"gating": gating, "swiglu_alpha": config.swiglu_alpha or 1.0, "swiglu_limit": limit}
+        return _Gating("gpt-oss" if config.swiglu_beta else "swiglu", config.swiglu_alpha or 1.0, limit)
     raise scheme.fault(f"its experts' activation is {activation!r}, and only SwiGLU and gpt-oss's are fused")

@@ -24,6 +24,7 @@ class Kernel:
     parameters: tuple[tuple[str, str], ...] = ()
 
     @classmethod
+    @functools.lru_cache(1024, typed=True)  # Every new plan names its kernels again.
     def of(cls, name: str, /, **parameters: int | Enum) -> "Kernel":
         spelled = (
             value.name if isinstance(value, Enum) else str(int(value)) for value in parameters.values()
