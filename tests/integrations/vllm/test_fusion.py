@@ -1,0 +1,61 @@
+"""The served operator and the pass that fuses SwiGLU into it. Neither needs vLLM."""
+
+import pytest
+import torch
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import gelu, silu
+
+import fp4kit
+from fp4kit.integrations.vllm.fusion import FuseSwiGLU
+from fp4kit.integrations.vllm.linear_op import OPERATOR, Arguments
+
+N, K = 64, 32
+FUSED = {
+    "halves": lambda y: silu(y[..., :32]) * y[..., 32:],
+    "with sigmoid": lambda y: (gate := y[:, :32]) * gate.sigmoid() * y[:, 32:],
+    "after a view": lambda y: silu((z := y.view(1, -1, N))[..., :32]) * z[..., 32:],
+}
+LEFT_ALONE = {
+    "up first": lambda y: silu(y[..., 32:]) * y[..., :32],
+    "another activation": lambda y: gelu(y[..., :32]) * y[..., 32:],
+    "interleaved": lambda y: silu(y[..., ::2]) * y[..., 1::2],
+    "halves of the rows": lambda y: silu(y[:3]) * y[3:],
+    "a narrower view": lambda y: silu((z := y.view(-1, 32))[..., :16]) * z[..., 16:],
+    "a clamp": lambda y: silu(y[..., :32].clamp(max=0.5)) * y[..., 32:],
+    "a shifted up": lambda y: silu(y[..., :32]) * (y[..., 32:] + 1),
+    "a scaled gate": lambda y: (gate := y[:, :32]) * (1.702 * gate).sigmoid() * y[:, 32:],
+    "another reader": lambda y: silu(y[..., :32]) * y[..., 32:] + y.sum(),
+}
+
+
+def arguments(format, dtype, tokens=6):
+    """Gate and up have different global scales."""
+    scales = torch.tensor([1e-3, 3e-3]).repeat_interleave(N // 2) if format == "nvfp4" else None
+    w = fp4kit.quantize(torch.randn(N, K) / 4, format, global_scale=scales)
+    x = torch.randn(tokens, K, dtype=dtype)
+    codes, scales = w.codes.view(torch.uint8), w.scales.view(torch.uint8)
+    call = Arguments(x, codes, scales, w.global_scale, torch.randn(N, dtype=dtype), None, None, 4, False)
+    return call, x.double() @ fp4kit.dequantize(w).double().T + call.bias.double()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", FUSED | LEFT_ALONE)
+def test_only_swiglu_is_fused(name, dtype, format):
+    activation = (FUSED | LEFT_ALONE)[name]
+    call, product = arguments(format, dtype)
+    graph = make_fx(lambda x: activation(OPERATOR(*call._replace(x=x))), select_decomp_table())(call.x)
+    unfused = graph(call.x)
+    FuseSwiGLU()(graph.graph)
+    graph.recompile()
+    (node,) = graph.graph.find_nodes(op="call_function", target=OPERATOR)
+    assert Arguments(*node.args).gated == (name in FUSED)
+    expected = activation(product).to(dtype) if name in FUSED else unfused
+    torch.testing.assert_close(graph(call.x), expected)
+
+
+@pytest.mark.parametrize("shape", [(0,), (4,), (9,), (2, 5)], ids=str)
+def test_more_tokens_than_were_readied_go_in_parts(shape, format):
+    call, product = arguments(format, torch.float32, torch.Size(shape).numel())
+    call = call._replace(x=call.x.view(*shape, K))
+    torch.testing.assert_close(OPERATOR(*call), product.float().view(*shape, N))
