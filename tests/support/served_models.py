@@ -71,3 +71,33 @@ def with_a_draft_layer(folder):
     layers = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
     folders.edit_json(dense / "config.json", lambda config: config.update(layers))
     folders.succeed("quantize", dense, folder, "--device=cpu")
+
+
+def with_layers_listed_apart(folder):
+    """Older exports of ModelOpt list the layers of a mixed model only in hf_quant_config.json."""
+    quantized("llama", "nvfp4", "modelopt")(folder)
+    layers = [key.removesuffix(".weight_scale") for key in folders.tensors(folder) if key.endswith("_scale")]
+    mixed = {"quant_algo": "MIXED_PRECISION"}
+    listed = {
+        "quantized_layers": {layer: {"quant_algo": "W4A16_NVFP4", "group_size": 16} for layer in layers}
+    }
+    folders.edit_json(folder / "config.json", lambda own: own["quantization_config"].update(mixed))
+    folders.edit_json(folder / "hf_quant_config.json", lambda own: own["quantization"].update(mixed | listed))
+
+
+def with_an_older_version(write):
+    """Beside the checkpoint lies one with other codes and global scales, from which a server starts."""
+
+    def write_both(folder):
+        write(folder)
+        old = folders.copy(folder, folder.with_name(f"{folder.name}.old"))
+        tensors = folders.tensors(old)
+        codes = {
+            key: tensor ^ 0x83 for key, tensor in tensors.items() if key.endswith(("_packed", "_blocks"))
+        }
+        codes |= {
+            key: 2 * tensor for key, tensor in tensors.items() if key.endswith(("global_scale", "scale_2"))
+        }
+        folders.change(old, codes)
+
+    return write_both

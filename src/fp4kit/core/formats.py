@@ -33,6 +33,10 @@ class Format:
     scale_dtype: torch.dtype
     rules: tuple[str, ...]  # The first one is the default.
 
+    def __reduce__(self) -> str:
+        """Formats are compared by identity, so a copy or a pickle must lead back to the module's own."""
+        return self.name.upper()
+
 
 NVFP4 = Format("nvfp4", 16, torch.float8_e4m3fn, ("nearest", "mse"))
 MXFP4 = Format("mxfp4", 32, torch.float8_e8m0fnu, (*MX_RULE_CARRY, "mse"))

@@ -11,8 +11,9 @@ from ..backends.common.counting import m_bucket
 from ..runtime.device import gpu_facts, is_gpu
 from . import routing
 
-# Up to this many slots, the choice between the routes of `moe` depends on their exact number.
-_EXACT_SLOTS = 256
+# While a grouped GEMM has fewer rows than the GPU has SMs, its exact M can decide between kernels. Every chip
+# that has such kernels has fewer SMs than this.
+_EXACT_ROWS = 256
 # The CPU has one library for few tokens and one for many, and this many reach the second.
 _MANY_TOKENS_ON_A_CPU = 256
 
@@ -41,6 +42,6 @@ def token_counts(max_tokens: int, top_k: int = 1) -> list[int]:
         tokens
         for tokens in range(max_tokens, 0, -1)
         if tokens == max_tokens
-        or tokens * top_k <= _EXACT_SLOTS
+        or tokens * top_k <= _EXACT_ROWS
         or (tokens + 1) * top_k not in m_bucket(tokens * top_k)
     ]

@@ -10,6 +10,7 @@ import gc
 import json
 import multiprocessing
 import os
+import pickle
 import socket
 import sys
 import threading
@@ -35,7 +36,10 @@ def log_probabilities(job):
     options = {"quantization": "fp4kit", "skip_tokenizer_init": True, "max_logprobs": -1, "seed": 0}
     options |= {"max_model_len": 64, "max_num_batched_tokens": 64, "max_num_seqs": 4}
     options |= {"kv_cache_memory_bytes": 16 << 20, "gpu_memory_utilization": 0.02}
-    llm = LLM(job["model"], **options | job["options"])
+    llm = LLM(job["model"] + ".old" * job.get("reloads", False), **options | job["options"])
+    if job.get("reloads"):
+        llm.llm_engine.vllm_config.load_config.load_format = "auto"  # The start may have been a dummy one.
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": job["model"]})
     vocabulary = llm.model_config.get_vocab_size()
     wanted = {"logprobs": vocabulary, "prompt_logprobs": vocabulary}
     sampling = SamplingParams(
@@ -75,6 +79,14 @@ def count_swiglus():
     return calls
 
 
+def pickle_configs():
+    """A server pickles the config for its workers, and these engines have none."""
+    from fp4kit.integrations.vllm.entry import Entry
+
+    parse = Entry.from_config
+    Entry.from_config = lambda config: pickle.loads(pickle.dumps(parse(config)))
+
+
 def run_rank(job, rank, ranks, port):
     log = os.open(f"{job['result']}.{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, 1)
@@ -84,6 +96,7 @@ def run_rank(job, rank, ranks, port):
     registry._run_in_subprocess = lambda function: function()  # That process would import vLLM again.
     vllm.__version__ = job.get("version", vllm.__version__)
     try:
+        pickle_configs()
         swiglus = count_swiglus() if job.get("counts_swiglus") else []
         result = log_probabilities(job) | {"swiglus": len(swiglus)}
     except Exception as error:

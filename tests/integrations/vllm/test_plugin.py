@@ -11,7 +11,7 @@ import pytest
 import served_models as models
 import servers
 import torch
-from served_models import converted, produced, quantized, with_scales_as, without
+from served_models import converted, produced, quantized, with_an_older_version, with_scales_as, without
 
 pytestmark = servers.NEEDS_VLLM
 
@@ -22,6 +22,7 @@ PROMPTS = [
 TWO_RANKS = {"tensor_parallel_size": 2}
 EXPERTS_APART = TWO_RANKS | {"enable_expert_parallel": True}
 EAGER = {"enforce_eager": True, "compilation_config": {}}
+RELOADS = {"reloads": True}
 BF16_CACHE = {"kv_cache_dtype": "bfloat16", "dtype": "bfloat16"}
 DIALECTS = "compressed-tensors", "modelopt", "quark"
 FORMATS = "nvfp4", "mxfp4"
@@ -54,6 +55,17 @@ EXACT = {
             "llama", "nvfp4", None, "--include=*", "--include=lm_head", "--exclude=layers.0.mlp.down_proj"
         )
     ),
+    "layers listed apart": Case(models.with_layers_listed_apart, only_on="cpu"),
+    "another limit": Case(quantized("gpt_oss", "mxfp4", swiglu_limit=0.5), only_on="cpu"),
+    "reloaded": Case(with_an_older_version(produced("modelopt_nvfp4_moe")), job=RELOADS),
+    "reloaded after dummies": Case(
+        with_an_older_version(produced("modelopt_nvfp4_moe")), {"load_format": "dummy"}, RELOADS, "cpu"
+    ),
+    "LoRA beside experts": Case(
+        produced("modelopt_nvfp4_moe"),
+        {"enable_lora": True, "lora_target_modules": ["qkv_proj"], "dtype": "bfloat16"},
+        only_on="cpu",
+    ),
     "only hf_quant_config.json": Case(models.with_only_the_old_config, only_on="cpu"),
     "NVFP4 scales as bytes": Case(with_scales_as(produced("modelopt_nvfp4_moe"), torch.uint8), only_on="cpu"),
     "MXFP4 scales as E8M0": Case(with_scales_as(produced("ct_mxfp4"), torch.float8_e8m0fnu), only_on="cpu"),
@@ -76,6 +88,10 @@ EXACT = {
 SHARDED = {
     "dense": Case(produced("ct_nvfp4"), TWO_RANKS),
     "biases": Case(produced("modelopt_mxfp4"), TWO_RANKS),
+    "reloaded padding": Case(
+        with_an_older_version(quantized("gpt_oss", "mxfp4", intermediate_size=96)), TWO_RANKS, RELOADS
+    ),
+    "reloaded experts": Case(with_an_older_version(quantized("qwen3_moe")), EXPERTS_APART, RELOADS),
     **{
         f"{name} by {way}": Case(write, options)
         for way, options in (("tensors", TWO_RANKS), ("experts", EXPERTS_APART))
@@ -131,6 +147,8 @@ REFUSALS = {
     "down_proj: the config says that it is nvfp4": Case(models.with_a_dense_layer_undeclared),
     "gets 48 of its 96 inputs": Case(quantized("llama", "mxfp4"), TWO_RANKS),
     "need a calibrated input_scale": Case(produced("modelopt_w4a16"), with_activations("nvfp4")),
+    "cannot reload the experts": Case(with_an_older_version(produced("modelopt_nvfp4_gpt_oss")), job=RELOADS),
+    "experts take no LoRA": Case(produced("modelopt_nvfp4_moe"), {"enable_lora": True, "dtype": "bfloat16"}),
     "got 'fp6'": Case(produced("ct_nvfp4"), with_activations("fp6")),
 }
 REFUSALS = {message: case._replace(only_on="cpu") for message, case in REFUSALS.items()}

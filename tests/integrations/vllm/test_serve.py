@@ -20,7 +20,7 @@ START_SECONDS = 400
 
 @pytest.fixture
 def server(tmp_path):
-    folders.succeed("quantize", servers.smollm2(), tmp_path / "fp4")
+    folders.succeed("quantize", servers.smollm2(), tmp_path / "fp4", "--to=modelopt")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [servers.PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", tmp_path / "fp4"]

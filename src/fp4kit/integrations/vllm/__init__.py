@@ -6,6 +6,7 @@
     linear.py      the method for linear layers, which calls the operator in linear_op.py
     fusion.py      the compiler pass that fuses SwiGLU into that operator
     experts.py     the method for experts, whose weights expert_loader.py and stacked_experts.py load
+    start_up.py    has both methods compile their kernels while the model loads
 
 vLLM loads every installed plugin in every process, so only entry.py is imported until the name is asked for.
 """

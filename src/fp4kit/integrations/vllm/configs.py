@@ -19,6 +19,7 @@ from vllm.model_executor.layers.quantization.quark import quark
 from vllm.model_executor.layers.quantization.quark.utils import should_ignore_layer
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.utils import WeightsMapper
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from ...checkpoints import configs, dialects
 from ...checkpoints.errors import CheckpointError
@@ -67,7 +68,7 @@ class _FP4Layers(QuantizationConfig):
 
     def get_cache_scale_mapper(self) -> WeightsMapper:
         """vLLM passes the name of every tensor through this mapper, so it can also hide tensors."""
-        patterns = () if self.stacked_experts is None else self.stacked_experts.patterns
+        patterns = () if self.stacked_experts is None else self.stacked_experts.hidden_tensors()
         return WeightsMapper(orig_to_new_regex=dict.fromkeys(patterns)) | super().get_cache_scale_mapper()
 
 
@@ -104,6 +105,15 @@ class ModelOpt(_FP4Layers, modelopt.ModelOptNvFp4Config):
 class MixedModelOpt(_FP4Layers, modelopt.ModelOptMixedPrecisionConfig):
     def fp4_format(self, layer: torch.nn.Module, prefix: str) -> Format | None:
         return None if self.is_layer_excluded(prefix) else _format_named(self._resolve_quant_algo(prefix))
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, **options: Any) -> None:
+        if not hasattr(self, "quantized_layers"):
+            # transformers records the commit from which it read a model on the Hub.
+            revision = getattr(hf_config, "_commit_hash", None)
+            listed = get_hf_file_to_dict("hf_quant_config.json", model_name, revision) or {}
+            _check(dialects.UNNAMED_METHOD, listed)
+            self.__dict__.update(self.from_config(listed).__dict__)
+        super().maybe_update_config(model_name, hf_config, **options)
 
 
 class Quark(_FP4Layers, quark.QuarkConfig):
@@ -150,10 +160,17 @@ def of(config: Json) -> QuantizationConfig:
             f"{_SOURCE}: fp4kit serves ModelOpt, compressed-tensors, Quark and gpt-oss checkpoints, but "
             f"quant_method is {method!r}" + ". `fp4kit convert` rewrites it." * (method in dialects.BY_METHOD)
         )
+    if config.get("quant_algo") == "MIXED_PRECISION" and "quantized_layers" not in config:
+        # Older exports list their layers only in hf_quant_config.json, which `maybe_update_config` reads.
+        return MixedModelOpt.__new__(MixedModelOpt)
+    _check(method, config)
+    return _of_modelopt(config) if is_modelopt else _BY_METHOD[method].from_config(config)
+
+
+def _check(method: str, config: Json) -> None:
     configs.check_supported(_SOURCE, dialects.BY_METHOD[method], config)
     if method != "mxfp4" and not any(map(_declares_fp4, objects(config))):
         raise CheckpointError(f"{_SOURCE} declares no FP4 weights, so serve it without --quantization fp4kit")
-    return _of_modelopt(config) if is_modelopt else _BY_METHOD[method].from_config(config)
 
 
 def _of_modelopt(config: Json) -> QuantizationConfig:

@@ -4,7 +4,7 @@ The names and shapes are those that vLLM's models expect: "w13" holds gate and t
 vLLM's loader for them would cut inside a block, and treats scales by the name of the method's class.
 """
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,13 +52,25 @@ class ExpertLoader:
                 tensors[BIAS] = torch.zeros(experts, n, dtype=dtype)
             for name, data in tensors.items():
                 parameter: Any = torch.nn.Parameter(data, requires_grad=False)
-                parameter.weight_loader = partial(self._load, name)
-                parameter.weight_loader.supports_moe_loading = True
+                parameter.weight_loader = self._weight_loader(name)
                 self._layer.register_parameter(f"{stack}_{name}", parameter)
                 if name not in scheme.scalars or name == scheme.names.global_scale:
                     self._multiplied.append(f"{stack}_{name}")
         for role in ROLES:
             self._unpadded(self.tensor(role, SCALES), role, SCALES).fill_(scheme.nan_byte)
+
+    def clear_the_rest(self) -> None:
+        """Zeroes what this rank must not add to the result. A reload leaves anything there."""
+        padding = range(len(self.inner), inner_share(self._moe))
+        for role in ROLES:
+            for name in self._scheme.names.codes, SCALES:
+                self._cut(self.tensor(role, name), role, name, padding).zero_()
+        if self._moe.has_bias:
+            for role in GATE, UP:
+                self._cut(self.tensor(role, BIAS), role, BIAS, padding).zero_()
+            # The ranks' results are added up, so only one of them may add down's bias.
+            if self._moe.tp_rank > 0:
+                self.tensor(DOWN, BIAS).zero_()
 
     def projections(self) -> list[Projection]:
         """Gate, up and down, as views of the parameters.
@@ -100,33 +112,41 @@ class ExpertLoader:
         w = FP4Tensor._unchecked(codes, scales, scheme.format.name, global_scale)
         return Projection(w, self.tensor(role, BIAS))
 
-    def _load(
-        self,
-        name: str,
-        param: torch.Tensor,
-        loaded_weight: torch.Tensor,
-        weight_name: str,
-        shard_id: str | None,
-        expert_id: int | None,
-        return_success: bool = False,
-    ) -> bool:
-        """This has the arguments of vLLM's own loader. It returns whether this rank holds the expert."""
-        if expert_id is None:
-            self._load_stack(name, param.data, loaded_weight, weight_name)
+    def _weight_loader(self, name: str) -> Callable[..., bool]:
+        """vLLM inspects a loader's name and arguments, so it must be a function with those of its own."""
+
+        def weight_loader(
+            param: torch.Tensor,
+            loaded_weight: torch.Tensor,
+            weight_name: str,
+            shard_id: str | None,
+            expert_id: int | None,
+            return_success: bool = False,
+        ) -> bool:
+            if expert_id is None:
+                self._load_stack(name, param.data, loaded_weight, weight_name)
+                return True
+            if shard_id not in ROLES:
+                raise self._scheme.fault(f"vLLM's model loads {weight_name} as the unknown {shard_id!r}")
+            if (expert := self.local_expert(expert_id)) is None:
+                return False
+            share = self._share(shard_id, name, loaded_weight, weight_name)
+            self._store(self._part(param.data, shard_id, name), shard_id, name, expert, share)
             return True
-        if shard_id not in ROLES:
-            raise self._scheme.fault(f"vLLM's model loads {weight_name} as {shard_id!r}, which is unknown")
-        if (local_expert := self.local_expert(expert_id)) is None:
-            return False
+
+        vars(weight_loader)["supports_moe_loading"] = True
+        return weight_loader
+
+    def _share(self, role: str, name: str, stored: torch.Tensor, weight_name: str) -> torch.Tensor:
+        """Checks one expert's tensor, and returns this rank's part of it."""
         n, k = self._moe.intermediate_size, self._moe.hidden_dim
-        n, k = (k, n) if shard_id == DOWN else (n, k)
-        tensor = loaded_weight if name == BIAS else self._scheme.received(name, loaded_weight, k)
-        if name not in self._scheme.scalars:
-            if tensor.shape[: 1 if name == BIAS else -1] != (n,):
-                raise self._scheme.fault(f"{weight_name} must have {n} rows, got {list(tensor.shape)}")
-            tensor = self._cut(tensor, shard_id, name, self.inner)
-        self._store(self._part(param.data, shard_id, name), shard_id, name, local_expert, tensor)
-        return True
+        n, k = (k, n) if role == DOWN else (n, k)
+        tensor = stored if name == BIAS else self._scheme.received(name, stored, k)
+        if name in self._scheme.scalars:
+            return tensor
+        if tensor.shape[: 1 if name == BIAS else -1] != (n,):
+            raise self._scheme.fault(f"{weight_name} must have {n} rows, got {list(tensor.shape)}")
+        return self._cut(tensor, role, name, self.inner)
 
     def _load_stack(self, name: str, data: torch.Tensor, stack: torch.Tensor, weight_name: str) -> None:
         """vLLM's gpt-oss hands over all experts at once, and has cut them for this rank already."""
@@ -140,10 +160,8 @@ class ExpertLoader:
         target.copy_(stack)
 
     def _store(self, part: torch.Tensor, role: str, name: str, expert: int, share: torch.Tensor) -> None:
-        # The ranks' results are added up, so only one of them may add down's bias.
-        if not (role == DOWN and name == BIAS and self._moe.tp_rank > 0):
-            target = self._unpadded(part, role, name)[expert]
-            target.copy_(share.view(torch.uint8) if name == SCALES else share)
+        target = self._unpadded(part, role, name)[expert]
+        target.copy_(share.view(torch.uint8) if name == SCALES else share)
 
     def _part(self, data: torch.Tensor, role: str, name: str) -> torch.Tensor:
         if role == DOWN:

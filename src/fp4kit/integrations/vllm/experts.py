@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from ... import reference
@@ -41,26 +42,34 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
     def create_weights(self, layer: Any, num_experts: int, params_dtype: torch.dtype, **_: Any) -> None:
         if layer.expert_map_manager.num_fused_shared_experts:
             raise self._scheme.fault("shared experts that vLLM fuses with the routed ones are not supported")
+        lora = get_current_vllm_config().lora_config
+        if lora is not None and "experts" in (lora.target_modules or ["experts"]):
+            raise self._scheme.fault(
+                "experts take no LoRA, so name the other layers in --lora-target-modules"
+            )
         if layer.apply_router_weight_on_input and self.moe.experts_per_token != 1:
             raise self._scheme.fault("routing weights can apply to the input only with a top k of 1")
         # In vLLM, this activation also means that the rows of gate and up alternate.
         interleaved = self.moe.activation.value == "swigluoai" and self._stacked is None
         self._loader = ExpertLoader(layer, self._scheme, interleaved)
         self._loader.create_parameters(num_experts, params_dtype)
+        expert_map = layer.expert_map_manager.expert_map
+        local_ids = None if expert_map is None else torch.empty(len(expert_map) + 1, dtype=torch.int32)
+        layer.register_buffer("fp4_local_ids", local_ids, persistent=False)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         scheme, loader = self._scheme, self._loader
-        if self._stacked is not None and not scheme.is_dummy:
+        if self._stacked is not None:
             self._stacked.load(loader, scheme, self.moe.intermediate_size, self.moe.hidden_dim)
+        loader.clear_the_rest()
         for role in ROLES:
             scheme.check_loaded(loader.tensor(role, SCALES), loader.tensor(role, scheme.names.global_scale))
             scheme.repair_activation_scales(loader.tensor(role, scheme.names.activation_scale))
 
-        # vLLM gives padding the id -1, which indexes the extra entry, and so stays an empty slot.
-        local_ids = layer.expert_map_manager.expert_map
-        if local_ids is not None:
-            local_ids = torch.nn.functional.pad(local_ids.to(layer.w2_weight_scale.device), (0, 1), value=-1)
-        layer.register_buffer("fp4_local_ids", local_ids, persistent=False)
+        if layer.fp4_local_ids is not None:
+            # vLLM gives padding the id -1, which indexes the extra entry, and so stays an empty slot.
+            layer.fp4_local_ids[:-1] = layer.expert_map_manager.expert_map
+            layer.fp4_local_ids[-1] = -1
         self._warm_up(layer)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -147,6 +156,8 @@ def _gating(config: Any, scheme: Scheme) -> _Gating:
     if activation == "silu":
         return _Gating("swiglu", None, limit)
     if activation == "swigluoai":
+        # vLLM's gpt-oss does not pass on its config's limit.
+        limit = limit or getattr(get_current_vllm_config().model_config.hf_text_config, "swiglu_limit", None)
         return _Gating("gpt-oss", config.swiglu_alpha, limit)
     if activation == "swigluoai_uninterleave" and limit is not None and config.swiglu_beta in (None, 0, 1):
         return _Gating("gpt-oss" if config.swiglu_beta else "swiglu", config.swiglu_alpha or 1.0, limit)

@@ -8,6 +8,7 @@ from vllm.config import CompilationMode, get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScaleParameter
+from vllm.model_executor.utils import set_weight_attrs
 
 from ...core.formats import FORMATS, NVFP4
 from . import fusion, start_up
@@ -16,6 +17,7 @@ from .scheme import SCALES, Scheme
 
 # An output layer's result is so wide that warming it up for a whole prefill would take gigabytes.
 _MAX_HEAD_TOKENS = 1024
+_AXES = {"output_dim": 0, "input_dim": 1}
 
 
 @register_weight_loader_v2_supported_method
@@ -52,38 +54,41 @@ class FP4KitLinearMethod(LinearMethodBase):
         def loader(name: str) -> Callable[..., None]:
             def load(param: torch.Tensor, loaded_weight: torch.Tensor, *shard: Any, **options: Any) -> None:
                 tensor = scheme.received(name, loaded_weight, input_size)
-                attributes["weight_loader"](param, tensor, *shard, **options)
+                sharded = _sharded(param, layer) if tensor.ndim else param
+                attributes["weight_loader"](sharded, tensor, *shard, **options)
 
             return load
 
         codes = torch.empty(n, k // 2, dtype=torch.uint8)
         scales = torch.full((n, k // scheme.format.block), scheme.nan_byte, dtype=torch.uint8)
         for name, data in (scheme.names.codes, codes), (SCALES, scales.view(scheme.scale_dtype)):
-            matrix = ModelWeightParameter(data=data, input_dim=1, output_dim=0, weight_loader=loader(name))
+            matrix = torch.nn.Parameter(data, requires_grad=False)
+            set_weight_attrs(matrix, _AXES | {"weight_loader": loader(name)})
             layer.register_parameter(name, matrix)
         for name in scheme.scalars:
             data = torch.full((len(self._widths),), torch.nan, dtype=torch.float32)
             layer.register_parameter(name, PerTensorScaleParameter(data=data, weight_loader=loader(name)))
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        scheme, names = self._scheme, self._scheme.names
-        # The memory stays. Subclasses of Parameter would only make every call slower.
-        for name in names.codes, SCALES, *scheme.scalars:
-            setattr(layer, name, torch.nn.Parameter(getattr(layer, name).data, requires_grad=False))
-        global_scales = getattr(layer, names.global_scale, None)
-        scheme.check_loaded(getattr(layer, SCALES), global_scales)
+        # These are derived after each loading. They keep their memory, since CUDA graphs hold its address,
+        # and they are persistent, since vLLM 0.26 would not reload them otherwise.
+        row_scales = torch.empty(n, dtype=torch.float32) if scheme.has_global_scale else None
+        layer.register_buffer("fp4_row_scales", row_scales)
+        activation_scale = torch.empty((), dtype=torch.float32) if scheme.activations == NVFP4.name else None
+        layer.register_buffer("fp4_activation_scale", activation_scale)
 
-        # q, k and v, or gate and up, each keep their own global scale.
-        row_scales = None
+    def process_weights_after_loading(self, layer: Any) -> None:
+        scheme, names = self._scheme, self._scheme.names
+        global_scales = getattr(layer, names.global_scale).data if scheme.has_global_scale else None
+        scheme.check_loaded(getattr(layer, SCALES), global_scales)
         if global_scales is not None:
-            parts = zip(global_scales, self._widths, strict=True)
-            row_scales = torch.cat([scale.expand(width) for scale, width in parts])
-        layer.register_buffer("fp4_row_scales", row_scales, persistent=False)
-        # They all have the same input, which is quantized once.
-        activation_scales = getattr(layer, names.activation_scale)
-        scheme.repair_activation_scales(activation_scales)
-        activation_scale = activation_scales.max() if scheme.activations == NVFP4.name else None
-        layer.register_buffer("fp4_activation_scale", activation_scale, persistent=False)
+            # q, k and v, or gate and up, each keep their own global scale.
+            for rows, scale in zip(layer.fp4_row_scales.split(self._widths), global_scales, strict=True):
+                rows.fill_(scale)
+        if scheme.activations == NVFP4.name:
+            # They all have the same input, which is quantized once.
+            activation_scales = getattr(layer, names.activation_scale).data
+            scheme.repair_activation_scales(activation_scales)
+            layer.fp4_activation_scale.fill_(activation_scales.max())
 
         may_be_gated = self._compiler_fuses and self._widths == self._widths[:1] * 2
         for gated in (False, True) if may_be_gated else (False,):
@@ -118,3 +123,10 @@ class FP4KitLinearMethod(LinearMethodBase):
 
             kind = self._scheme.format, self._scheme.activations, codes.shape, gated, bias is None
             start_up.warm_up(kind, call, (self._max_tokens, 2 * codes.shape[1]), self._dtype, codes.device)
+
+
+def _sharded(matrix: torch.Tensor, layer: torch.nn.Module) -> Any:
+    """Wraps a matrix for vLLM's loaders. The layer holds a plain parameter, since a subclass slows calls."""
+    wrapped = ModelWeightParameter(data=matrix.data, weight_loader=None, **_AXES)
+    wrapped.tp_rank = getattr(layer, "tp_rank", wrapped.tp_rank)
+    return wrapped

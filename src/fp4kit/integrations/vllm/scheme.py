@@ -16,6 +16,7 @@ from ...checkpoints.stored_fp4 import is_nan
 from ...core.formats import CODE_DTYPES, E4M3_NAN_BYTE, E8M0_NAN_BYTE, NVFP4, Format
 
 SCALES = "weight_scale"
+# FP4 weights may be calibrated for FP8 activations. We never use that scale, but vLLM needs a place for it.
 _FP8_ACTIVATION_SCALE = "input_scale"
 
 
@@ -38,8 +39,13 @@ class Scheme:
     format: Format
     names: TensorNames
     activations: str | None
-    is_dummy: bool = field(default_factory=_loads_dummy_weights)
+    _starts_with_dummies: bool = field(default_factory=_loads_dummy_weights)
     _arrivals: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def is_dummy(self) -> bool:
+        """Whether the layer holds vLLM's dummy weights. A trainer may start so, and send real ones later."""
+        return self._starts_with_dummies and not self._arrivals
 
     @property
     def has_global_scale(self) -> bool:

@@ -13,6 +13,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.models.utils import extract_layer_index
 
 from ...checkpoints import experts
+from ...checkpoints.errors import CheckpointError
 from ...checkpoints.files import folder
 from ...checkpoints.matrix import Matrix
 from ...checkpoints.reader import Checkpoint
@@ -27,7 +28,8 @@ class StackedExperts:
         self._model = model
         self._interleaved = interleaved
         self._hub_options: dict[str, Any] = {}
-        self.patterns: list[re.Pattern[str]] = []  # These match the tensors that vLLM must not load.
+        self._patterns: list[re.Pattern[str]] = []
+        self._has_loaded = False
 
     def claim(self, prefix: str) -> None:
         """Takes on the experts of one layer. vLLM builds every layer before it loads any."""
@@ -35,9 +37,18 @@ class StackedExperts:
         is_target = config.model_config.model == self._model
         revision = config.model_config.revision if is_target else None
         self._hub_options = {"revision": revision, "cache_dir": config.load_config.download_dir}
-        self.patterns.append(_pattern(prefix))
+        self._patterns.append(_pattern(prefix))
+
+    def hidden_tensors(self) -> list[re.Pattern[str]]:
+        """Patterns for the tensors that vLLM must not load. It asks for them whenever it loads weights."""
+        if self._has_loaded:
+            raise CheckpointError(f"fp4kit cannot reload the experts of {self._model}, so restart the server")
+        return self._patterns
 
     def load(self, loader: ExpertLoader, scheme: Scheme, inner: int, hidden: int) -> None:
+        self._has_loaded = True
+        if scheme.is_dummy:
+            return
         pattern = _pattern(scheme.prefix)
         share = slice(loader.inner.start, loader.inner.stop)
         for matrix in self._matrices:
