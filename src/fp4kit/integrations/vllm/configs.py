@@ -22,6 +22,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from ...checkpoints import configs, dialects
+from ...checkpoints.dialects.interface import is_head
 from ...checkpoints.errors import CheckpointError
 from ...checkpoints.experts import STACKED_MODELS
 from ...checkpoints.files.json_io import Json, objects
@@ -100,6 +101,11 @@ class ModelOpt(_FP4Layers, modelopt.ModelOptNvFp4Config):
         # Old checkpoints do not list their dense vision towers, so vLLM knows these names by heart.
         is_tower = re.search("vision_tower|vision_model|vit_large_projector", prefix)
         return None if is_tower or self.is_layer_excluded(prefix) else self.format
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        # vLLM gives a draft layer's dense head another name than the one that the config excludes.
+        is_draft_head = isinstance(layer, ParallelLMHead) and not is_head(prefix)
+        return None if is_draft_head else super().get_quant_method(layer, prefix)
 
 
 class MixedModelOpt(_FP4Layers, modelopt.ModelOptMixedPrecisionConfig):
