@@ -57,7 +57,7 @@ def test_weight_only_has_a_kernel_at_every_m(monkeypatch, architecture, format, 
     plan_for(monkeypatch, architecture)
     few = "triton decoding_gemm" if "gfx" in architecture else "cuda gemv"
     many = "cuda gemm" if architecture == "sm_90" else "triton decoding_gemm"
-    assert [choice(dtype, m, format) for m in (1, 4, 33, 511)] == [few, few, many, many]
+    assert [choice(dtype, m, format) for m in (1, 4, 33, 504)] == [few, few, many, many]
     in_panels = architecture != "sm_90" and (format, dtype) != ("mxfp4", FP16)
     assert choice(dtype, 4097, format) == ("triton panel_gemm" if in_panels else many)
 

@@ -16,6 +16,7 @@ from . import routing
 _EXACT_ROWS = 256
 # The CPU has one library for few tokens and one for many, and this many reach the second.
 _MANY_TOKENS_ON_A_CPU = 256
+_CALLS_BETWEEN_RELEASES = 8
 
 
 def warm_up(call: Callable[[int], object], max_tokens: int, device: torch.device, top_k: int = 1) -> None:
@@ -29,11 +30,17 @@ def warm_up(call: Callable[[int], object], max_tokens: int, device: torch.device
         return
     counts = token_counts(max_tokens, top_k)
     with dry_run.collecting() as kernels:
-        for tokens in counts:
-            call(tokens)
+        _call_each(call, counts)
     aot.fill_caches(cast(set[aot.Kernel], kernels), gpu_facts(device))
-    for tokens in counts:
+    _call_each(call, counts)
+
+
+def _call_each(call: Callable[[int], object], counts: list[int]) -> None:
+    """vLLM forbids the allocator to split large blocks while it loads, so each size would keep its own."""
+    for index, tokens in enumerate(counts):
         call(tokens)
+        if index % _CALLS_BETWEEN_RELEASES == 0:
+            torch.cuda.empty_cache()
 
 
 def token_counts(max_tokens: int, top_k: int = 1) -> list[int]:

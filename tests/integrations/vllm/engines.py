@@ -129,5 +129,5 @@ if __name__ == "__main__":
     load_general_plugins()
     torch.set_num_threads(1)
     gc.freeze()  # vLLM collects garbage many times as it starts, and would walk all these modules each time.
-    with ThreadPoolExecutor(min(os.cpu_count() * 9 // 8, 18)) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(run, json.loads(Path(sys.argv[1]).read_text())))

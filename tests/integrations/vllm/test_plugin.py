@@ -71,6 +71,7 @@ EXACT = {
     "MXFP4 scales as E8M0": Case(with_scales_as(produced("ct_mxfp4"), torch.float8_e8m0fnu), only_on="cpu"),
     "bfloat16": Case(produced("modelopt_nvfp4_moe"), {"dtype": "bfloat16"}, only_on="cpu"),
     "offloaded experts": Case(produced("modelopt_nvfp4_moe"), EAGER | {"cpu_offload_gb": 1}, only_on="cuda"),
+    "sleep mode": Case(produced("modelopt_nvfp4_moe"), {"enable_sleep_mode": True}, only_on="cuda"),
     "a draft layer": Case(
         models.with_a_draft_layer,
         {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
@@ -251,7 +252,7 @@ def test_fp8_layers_stay_with_vllm(name, served):
 def test_the_kv_caches_scales_reach_vllm(name, served):
     result = succeeded(served[name])
     stored = [float(tensor) for key, tensor in folders.tensors(result["model"]).items() if "k_scale" in key]
-    assert sorted(result["kv_scales"]) == pytest.approx(sorted(stored))
+    assert sorted(result["kv_scales"]) == pytest.approx(sorted(stored), rel=2**-8)  # vLLM keeps bfloat16.
 
 
 @each({"not asked for": OTHERS["not asked for"]})
