@@ -98,7 +98,7 @@ class ModelOpt(_FP4Layers, modelopt.ModelOptNvFp4Config):
     format = NVFP4
 
     def fp4_format(self, layer: torch.nn.Module, prefix: str) -> Format | None:
-        # Old checkpoints do not list their dense vision towers, so vLLM knows these names by heart.
+        # Old checkpoints do not exclude their dense vision towers, so vLLM skips these names, as we do.
         is_tower = re.search("vision_tower|vision_model|vit_large_projector", prefix)
         return None if is_tower or self.is_layer_excluded(prefix) else self.format
 
@@ -216,5 +216,6 @@ def _activations(prefix: str) -> str | None:
         raise ValueError(f'additional_config["fp4kit"] takes only the key "activations", got {options!r}')
     if (activations := options.get("activations")) is not None:
         check_name("activations", activations, FORMATS)
-    # Latent attention reads this layer's weights by multiplying them with the identity matrix.
+    # Latent attention reads this layer's weights by multiplying them with the identity matrix. Quantizing
+    # that matrix could change what it reads.
     return None if prefix.endswith("kv_b_proj") else activations

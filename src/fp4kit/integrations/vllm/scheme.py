@@ -13,11 +13,15 @@ from vllm.config import get_current_vllm_config
 
 from ...checkpoints.errors import CheckpointError
 from ...checkpoints.stored_fp4 import is_nan
-from ...core.formats import CODE_DTYPES, E4M3_NAN_BYTE, E8M0_NAN_BYTE, NVFP4, Format
+from ...core.formats import CODE_DTYPES, E4M3_NAN_BYTE, E4M3_ONE_BYTE, E8M0_NAN_BYTE, NVFP4, Format
 
 SCALES = "weight_scale"
-# FP4 weights may be calibrated for FP8 activations. We never use that scale, but vLLM needs a place for it.
+# FP4 weights may come with a scale for FP8 activations. It goes unused, but vLLM needs a place to load it.
+# ModelOpt gives the same name to the scale for NVFP4 activations, which is used.
 _FP8_ACTIVATION_SCALE = "input_scale"
+# Both formats scale dummy codes by 2^-7, which keeps the activations small.
+_DUMMY_GLOBAL_SCALE = 2.0**-7
+_DUMMY_E8M0_BYTE = 127 - 7
 
 
 class TensorNames(NamedTuple):
@@ -40,12 +44,12 @@ class Scheme:
     names: TensorNames
     activations: str | None
     _starts_with_dummies: bool = field(default_factory=_loads_dummy_weights)
-    _arrivals: Counter[str] = field(default_factory=Counter)
+    _times_received: Counter[str] = field(default_factory=Counter)
 
     @property
     def is_dummy(self) -> bool:
         """Whether the layer holds vLLM's dummy weights. A trainer may start so, and send real ones later."""
-        return self._starts_with_dummies and not self._arrivals
+        return self._starts_with_dummies and not self._times_received
 
     @property
     def has_global_scale(self) -> bool:
@@ -84,19 +88,19 @@ class Scheme:
                 f"the config says that it is {self.format.name}, so {name} must have rows of {columns} "
                 f"bytes, but it is {tensor.dtype} of the shape {list(tensor.shape)}"
             )
-        self._arrivals[name] += 1
+        self._times_received[name] += 1
         return tensor.view(self.scale_dtype if name == SCALES else torch.uint8)
 
     def check_loaded(self, scales: torch.Tensor, global_scales: torch.Tensor | None) -> None:
         if self.is_dummy:
             # vLLM's dummy weights leave bytes as they were, and give floats either sign.
-            scales.view(torch.uint8).fill_(0x38 if self.format is NVFP4 else 0x78)
+            scales.view(torch.uint8).fill_(E4M3_ONE_BYTE if self.format is NVFP4 else _DUMMY_E8M0_BYTE)
             if global_scales is not None:
-                global_scales.fill_(2.0**-7)
+                global_scales.fill_(_DUMMY_GLOBAL_SCALE)
             return
         if is_nan(scales.view(torch.uint8), self.format).any():
             raise self.fault(f"some of {SCALES} is NaN, or missing from the checkpoint")
-        if self._arrivals[self.names.codes] < self._arrivals[SCALES]:
+        if self._times_received[self.names.codes] < self._times_received[SCALES]:
             raise self.fault(f"some of {self.names.codes} is missing from the checkpoint")
         if global_scales is not None and not _is_usable(global_scales).all():
             raise self.fault(f"{self.names.global_scale} is missing, or not positive and finite")

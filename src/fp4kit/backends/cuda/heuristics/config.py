@@ -88,5 +88,6 @@ class Capacity:
 
 
 def workspace_is_modest(shape: Shape, workspace_bytes: int) -> bool:
+    # One config serves the whole bucket, so the limit must hold for its smallest M.
     least_m = m_bucket(shape.m)[0]
     return workspace_bytes <= _MAX_WORKSPACE_RATIO * 2 * shape.batches * least_m * (shape.k + shape.n)
