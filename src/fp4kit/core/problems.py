@@ -26,9 +26,11 @@ class Projection(NamedTuple):
 class Prologue(NamedTuple):
     """How the activations may be rounded on their way into a matmul."""
 
-    activations: str | None = None  # the format to which a float x is quantized
+    activations: str | None = None  # the FP4 format to which a float x is quantized
     activation_rule: str | None = None  # None stands for that format's default rule
     allow_fp8: bool = False
+    # This stands for `activations="fp8"`. It is a permission, so a back end that ignores it is still right.
+    fp8_activations: bool = False
 
     @property
     def needs_own_pass(self) -> bool:
