@@ -20,7 +20,7 @@ _HELD = "codes scales global_scale activation_scale"
 _PROJECTION = " ".join(f"gate_{name}" for name in (*_HELD.split(), "bias"))
 MEMBERS = {
     "FP4Tensor": "codes scales format global_scale scale_layout code_layout shape ndim device to",
-    "Explanation": "backend kernel reason launches",
+    "Explanation": "backend kernel reason launches in_fp8",
     "Calibration": "data tokenizer tokens seed device fold",
     "FP4Linear": f"{_HELD} fp4_weight activations activation_rule from_linear",
     "FP4Experts": f"gate {_PROJECTION} gating swiglu_alpha swiglu_limit activations activation_rule",

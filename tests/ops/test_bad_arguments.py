@@ -69,7 +69,7 @@ PRODUCT_CASES = [
     ("x", lambda: fp4(3, 128), ValueError, "got (3, 128)"),
     ("x", lambda: zeros(), ValueError, "got ()"),
     ("x", lambda: zeros(3, 64).to("meta"), ValueError, "got meta"),
-    ("activations", lambda: "fp8", ValueError, "'nvfp4' or 'mxfp4', got 'fp8'"),
+    ("activations", lambda: "int8", ValueError, "'nvfp4', 'mxfp4' or 'fp8', got 'int8'"),
     ("activations", lambda: True, TypeError, "bool"),
     ("activations", lambda: ["nvfp4"], TypeError, "list"),
     ("out_dtype", lambda: torch.float64, TypeError, "got torch.float64"),
@@ -209,7 +209,7 @@ def test_moe(device, case):
     assert_refused(moe, device, moe_arguments, case)
 
 
-@cases(*EXPERT_CASES, ("activations", lambda: "fp8", ValueError, "got 'fp8'"))
+@cases(*EXPERT_CASES, ("activations", lambda: "int8", ValueError, "got 'int8'"))
 def test_experts_module(case):
     assert_refused(FP4Experts, "cpu", expert_arguments, case)
 

@@ -17,6 +17,7 @@ class Explanation:
     kernel: str
     reason: str
     launches: tuple[str, ...] = ()
+    in_fp8: bool = False  # whether the operands are rounded to FP8, as `activations="fp8"` permits
 
     def __str__(self) -> str:
         return "\n  ".join((f"{self.backend} {self.kernel}: {self.reason}", *self.launches))

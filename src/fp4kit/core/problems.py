@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from .formats import FP8
 from .tensor import FP4Tensor
 
 Problem = TypeVar("Problem")
@@ -31,6 +32,18 @@ class Prologue(NamedTuple):
     allow_fp8: bool = False
     # This stands for `activations="fp8"`. It is a permission, so a back end that ignores it is still right.
     fp8_activations: bool = False
+
+    @classmethod
+    def of(cls, activations: str | None, rule: str | None = None, allow_fp8: bool = False) -> "Prologue":
+        """The prologue that the public options stand for. They are not checked yet."""
+        if isinstance(activations, str) and activations == FP8:
+            return cls(None, rule, allow_fp8, True)
+        return cls(activations, rule, allow_fp8)
+
+    @property
+    def public_activations(self) -> str | None:
+        """The option `activations`, as the caller gave it."""
+        return FP8 if self.fp8_activations else self.activations
 
     @property
     def needs_own_pass(self) -> bool:

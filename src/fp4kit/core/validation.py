@@ -4,7 +4,7 @@ import torch
 
 from . import swizzles
 from .checks import check_blocks, check_broadcasts, check_device, check_dtype, check_name, check_tensor
-from .formats import FLOAT_DTYPES, FORMATS, ID_DTYPES, NVFP4
+from .formats import ACTIVATIONS, FLOAT_DTYPES, FORMATS, FP8, ID_DTYPES, NVFP4
 from .problems import (
     GATINGS,
     Dequantization,
@@ -42,16 +42,19 @@ def check_dequantization(problem: Dequantization) -> None:
 
 def check_activations(activations: str | None, rule: str | None) -> None:
     if activations is not None:
-        check_name("activations", activations, FORMATS)
-        if rule is not None:
-            check_name(f"activation_rule for {activations}", rule, FORMATS[activations].rules)
-    elif rule is not None:
+        check_name("activations", activations, ACTIVATIONS)
+    if rule is None:
+        return
+    if activations is None:
         raise ValueError(f"activation_rule must be None without activations, got {rule!r}")
+    if activations == FP8:
+        raise ValueError(f"activation_rule must be None for fp8, which has only one rounding, got {rule!r}")
+    check_name(f"activation_rule for {activations}", rule, FORMATS[activations].rules)
 
 
 def check_linear(problem: Linear) -> None:
     x, w, offsets = problem.x, problem.w, problem.offsets
-    activations, allow_fp8 = problem.prologue.activations, problem.prologue.allow_fp8
+    prologue, allow_fp8 = problem.prologue, problem.prologue.allow_fp8
     w_name, bias_name = ("gate", "gate_bias") if problem.gated else ("w", "bias")
     check_fp4(w_name, w)
     if offsets is not None:
@@ -59,11 +62,11 @@ def check_linear(problem: Linear) -> None:
     elif w.ndim not in (2, 3):
         raise ValueError(f"{w_name} must have shape [N, K] or [L, N, K], got {tuple(w.shape)}")
     _check_x(x, w_name, w, ("M",) if offsets is not None else (w.shape[0], "M") if w.ndim == 3 else None)
-    check_activations(activations, problem.prologue.activation_rule)
-    if activations is not None:
-        if isinstance(x, FP4Tensor):
-            raise ValueError(f"activations must be None when x is already an FP4Tensor, got {activations!r}")
-        check_blocks("x", x.shape, activations, FORMATS[activations].block)
+    if prologue.public_activations is not None and isinstance(x, FP4Tensor):
+        raise ValueError(
+            f"activations must be None when x is already an FP4Tensor, got {prologue.public_activations!r}"
+        )
+    _check_prologue(prologue, x=x)
     _check_bias(bias_name, problem.projection.bias, w_name, w)
     if problem.up is not None:
         _check_up(problem.up, w)
@@ -82,6 +85,8 @@ def check_moe(problem: MoE) -> None:
     x, ids, weights = problem.x, problem.ids, problem.weights
     check_experts(problem.gate, problem.up, problem.down, problem.prologue)
     _check_x(x, "gate", problem.gate.w, None)
+    if problem.prologue.fp8_activations and isinstance(x, FP4Tensor):
+        raise ValueError(f"activations must not be {FP8!r} when x is already an FP4Tensor")
     check_tensor("topk_ids", ids, ID_DTYPES)
     check_device("topk_ids", ids.device, "x", x.device)
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
@@ -103,9 +108,7 @@ def check_linear_layer(weight: FP4Tensor, bias: torch.Tensor | None, prologue: P
     if weight.ndim != 2:
         raise ValueError(f"weight must have shape [N, K], got {tuple(weight.shape)}")
     _check_bias("bias", bias, "weight", weight)
-    check_activations(prologue.activations, prologue.activation_rule)
-    if (activations := prologue.activations) is not None:
-        check_blocks("weight", weight.shape, activations, FORMATS[activations].block)
+    _check_prologue(prologue, weight=weight)
 
 
 def check_experts(gate: Projection, up: Projection, down: Projection, prologue: Prologue) -> None:
@@ -122,10 +125,7 @@ def check_experts(gate: Projection, up: Projection, down: Projection, prologue: 
             f"got {tuple(down.w.shape)}"
         )
     _check_bias("down_bias", down.bias, "down", down.w)
-    check_activations(prologue.activations, prologue.activation_rule)
-    if (activations := prologue.activations) is not None:
-        for name, w in ("gate", gate.w), ("down", down.w):
-            check_blocks(name, w.shape, activations, FORMATS[activations].block)
+    _check_prologue(prologue, gate=gate.w, down=down.w)
 
 
 def gating_of(name: str, alpha: float | None, limit: float | None) -> Gating:
@@ -149,6 +149,14 @@ def check_fp4(argument: str, value: object) -> None:
     if not isinstance(value, FP4Tensor):
         raise TypeError(f"{argument} must be an FP4Tensor, got {type(value).__name__}")
     value._check()  # Its attributes may have been replaced since it was made.
+
+
+def _check_prologue(prologue: Prologue, **operands: torch.Tensor | FP4Tensor) -> None:
+    """The activations that are quantized to FP4 have the K of the `operands`, which must be whole blocks."""
+    check_activations(prologue.public_activations, prologue.activation_rule)
+    if (format := prologue.activations) is not None:
+        for name, operand in operands.items():
+            check_blocks(name, operand.shape, format, FORMATS[format].block)
 
 
 def _check_stack(argument: str, w: FP4Tensor) -> None:

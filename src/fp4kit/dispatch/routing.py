@@ -101,6 +101,10 @@ def _is_empty(problem: Any) -> bool:
     return any(0 in operand.shape for operand in operands(problem))
 
 
+def _permits_fp8(problem: Any) -> bool:
+    return isinstance(problem, Linear | MoE) and problem.prologue.fp8_activations
+
+
 class Router:
     """Plans one problem, and the smaller problems that its plan is made of."""
 
@@ -109,10 +113,17 @@ class Router:
         self._postponed = dry_run.is_active()  # A dry run skips the self-tests, so its plans are not kept.
 
     def plan(self, problem: Any) -> Plan[Any, Any]:
+        plan = self._plan(problem)
+        if _permits_fp8(problem) and not plan.explanation.in_fp8:
+            reason = f"{plan.explanation.reason}; FP8 activations were asked for, but the exact route runs"
+            return replace(plan, explanation=replace(plan.explanation, reason=reason))
+        return plan
+
+    def _plan(self, problem: Any) -> Plan[Any, Any]:
         device, passed_over = problem.device, []
         names = usable(device)
         if any(map(adapters.shares_scale_tiles, operands(problem))):
-            return adapters.separating_scales(problem, self.plan)
+            return adapters.separating_scales(problem, self._plan)
         if type(problem) in _COMPOSITES:
             return self._plan_composite(problem, names[:1] if forced.get() else names)
         if _is_empty(problem):
@@ -127,7 +138,7 @@ class Router:
             reasons = "; not ".join((plan.explanation.reason, *passed_over))
             return Plan(plan.run, replace(plan.explanation, reason=reasons), provisional=self._postponed)
         if forced.get() == "reference":
-            return self._on_reference(problem, "it is forced")
+            return self._on_reference(problem, "it is forced", in_fp8=_permits_fp8(problem))
         if self._postponed and isinstance(problem, Linear) and problem.grouped and not dry_run.is_active():
             raise RuntimeError(
                 "fp4kit's kernel for these groups is untested, and a graph can capture neither its test nor "
@@ -146,14 +157,16 @@ class Router:
                 plan = plan or self._plan_on(_BACKENDS[name], problem)
             except Declined as reason:
                 self._postponed |= isinstance(reason, selftest.Postponed)
-        plan = plan or _COMPOSITES[type(problem)](problem, self.plan)
+        plan = plan or _COMPOSITES[type(problem)](problem, self._plan)
         if isinstance(problem, MoE) and problem.out is not None:
             plan = adapters.guarding_out(problem, plan, self._cached_plan)
         return Plan(plan.run, plan.explanation, provisional=self._postponed)
 
-    def _on_reference(self, problem: Any, reason: str) -> Plan[Any, Any]:
-        explanation = Explanation("reference", "torch", reason)
-        return Plan(_REFERENCES[type(problem)], explanation, provisional=self._postponed)
+    def _on_reference(self, problem: Any, reason: str, in_fp8: bool = False) -> Plan[Any, Any]:
+        """Rounding to FP8 gains the reference no speed, so it stays exact where it stands in for a kernel."""
+        run = partial(reference.linear, in_fp8=True) if in_fp8 else _REFERENCES[type(problem)]
+        explanation = Explanation("reference", "torch", reason, in_fp8=in_fp8)
+        return Plan(run, explanation, provisional=self._postponed)
 
     def _plan_on(self, backend: Backend, problem: Any) -> Plan[Any, Any]:
         is_linear, again = isinstance(problem, Linear), partial(self._plan_on, backend)
@@ -166,7 +179,7 @@ class Router:
         try:
             plan = backend.planners[type(problem)](problem)
         except NeedsQuantizedX as need:
-            return adapters.quantizing_first(problem, need.scale_layout, self.plan, again)
+            return adapters.quantizing_first(problem, need.scale_layout, self._plan, again)
         except NeedsCopy:
             return adapters.copying_first(problem, again)
         except NeedsOwnResult:

@@ -83,7 +83,7 @@ class Recipe:
                 raise ValueError(f"the pattern {pattern!r} matches no module of the model")
         specs = {path: spec for path, module in modules.items() if (spec := layer_spec(module))}
         kept = self._kept_by_default(model, specs, {*exclusions.dense_in_servers(model), *unservable})
-        block = max(FORMATS[name].block for name in (self.format, self.activations) if name)
+        block = max(FORMATS[name].block for name in (self.format, self.activations) if name in FORMATS)
         chosen: dict[str, LayerSpec] = {}
         ragged = []
         unknown = []

@@ -48,7 +48,7 @@ class FP4Experts(FP4Module, Experts):
     ) -> None:
         super().__init__()
         biases = gate_bias, up_bias, down_bias
-        prologue = Prologue(activations, activation_rule)
+        prologue = Prologue.of(activations, activation_rule)
         validation.check_experts(
             Projection(gate, gate_bias), Projection(up, up_bias), Projection(down, down_bias), prologue
         )

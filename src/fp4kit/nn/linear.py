@@ -53,7 +53,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         activation_scale: torch.Tensor | None = None,
     ) -> None:
         super().__init__()
-        validation.check_linear_layer(weight, bias, Prologue(activations, activation_rule))
+        validation.check_linear_layer(weight, bias, Prologue.of(activations, activation_rule))
         self.out_features, self.in_features = weight.shape
         self.activations, self.activation_rule = activations, activation_rule
         self._dense_dtype = torch.float32 if bias is None else bias.dtype

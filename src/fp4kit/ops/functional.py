@@ -74,6 +74,8 @@ def linear(
         w: [N, K]; or [L, N, K] with x [L, M, K], for a batched matmul.
         bias: [N], or [L, N] in a batched matmul, in any of the three float dtypes.
         activations: "nvfp4" or "mxfp4" quantizes a float x on the way, as `quantize(x, activations)` would.
+            "fp8" lets each token, and NVFP4 weights, be rounded to FP8 where that is quicker, which is for
+            many tokens on Hopper. Other calls stay exact, and `explain` says which route runs.
         activation_rule: the `rule` of that quantization. Any but the default may cost one more launch.
         out_dtype: the result's dtype. By default x's, or bfloat16 for an FP4Tensor.
         out: a tensor of the result's shape and dtype to fill and return.
@@ -177,7 +179,8 @@ def moe(
             `g * sigmoid(alpha * g) * u`, and "gpt-oss" is `g * sigmoid(alpha * g) * (u + 1)`.
         swiglu_alpha, swiglu_limit: by default 1 and no limit for "swiglu", and 1.702 and 7 for "gpt-oss".
         activations: "nvfp4" or "mxfp4" quantizes the hidden values, and x unless it is an FP4Tensor. NVFP4's
-            global scale comes from all tokens, so fill any padding with zeros.
+            global scale comes from all tokens, so fill any padding with zeros. "fp8" applies to both
+            matmuls, as in `linear`.
         activation_rule: the `rule` by which both are quantized, as in `quantize`.
         out_dtype, out: as in `linear`.
     """
@@ -218,8 +221,8 @@ def explain(
 
     With `offsets` it answers for `grouped_linear`, and with `up`, `down` and `topk_ids` for `moe`.
 
-    Nothing is computed. Print the result, or read its `backend`, `kernel`, `reason` and
-    `launches`.
+    Nothing is computed. Print the result, or read its `backend`, `kernel`, `reason` and `launches`.
+    Its `in_fp8` says whether a call with `activations="fp8"` is rounded to FP8.
     """
     if up is None and up_bias is not None:
         raise ValueError("up_bias must be None without up, got a tensor")
@@ -235,11 +238,13 @@ def explain(
         assert topk_ids is not None
         weights = torch.empty_like(topk_ids, dtype=torch.float32)
         projections = first, Projection(up, up_bias), Projection(down)
-        layer = MoE(x, *projections, topk_ids, weights, Prologue(activations, activation_rule), epilogue, out)
+        layer = MoE(
+            x, *projections, topk_ids, weights, Prologue.of(activations, activation_rule), epilogue, out
+        )
         return plan_cache.moe.plan(layer).explanation
     second = None if up is None else Projection(up, up_bias)
     problem = Linear(
-        x, first, second, Prologue(activations, activation_rule, allow_fp8), epilogue, offsets, out
+        x, first, second, Prologue.of(activations, activation_rule, allow_fp8), epilogue, offsets, out
     )
     return plan_cache.linear.plan(problem).explanation
 
@@ -249,6 +254,6 @@ def _options(
 ) -> tuple[Prologue, Epilogue]:
     is_default = activations is None and rule is None and allow_fp8 is False
     return (
-        DEFAULT_PROLOGUE if is_default else Prologue(activations, rule, allow_fp8),
+        DEFAULT_PROLOGUE if is_default else Prologue.of(activations, rule, allow_fp8),
         DEFAULT_EPILOGUE if out_dtype is None else Epilogue(out_dtype),
     )

@@ -1,6 +1,7 @@
 """The numerical contract: the float64 value of a matmul, and how far each element may be from it."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from .. import reference
 from ..core.problems import Gating, Linear, MoE, Projection, Unpermute, float_dtype
 from ..core.tensor import FP4Tensor
+from . import fp8
 
 Dequantize = Callable[[FP4Tensor], torch.Tensor]
 Index = slice | torch.Tensor
@@ -16,10 +18,38 @@ ALL = slice(None)
 # The error allowed to a sum, as a share of sum|x * w|. The second is tight enough to catch TF32.
 _SUM_ERROR = 2.0**-13
 _FLOAT32_SUM_ERROR = 2.0**-18
+# Hopper's FP8 accumulator truncates. It meets the first of these on any data, and the second on random data.
+FP8_WORST_SUM_ERROR = 2.0**-3
+FP8_USUAL_SUM_ERROR = 2.0**-11
 _STEEPEST_SILU_SLOPE = 1.1
 _ACTIVATION_ERROR = 2.0**-20  # Its few float32 roundings show where the biases outweigh the sums.
 # A slot's result may be rounded to the nearest bfloat16, after a division by 256 that keeps it finite.
 _SLOT_ROUNDING, _SLOT_UNDERFLOW = 2.0**-8, 2.0**-126
+
+
+class Standard(Enum):
+    """What a result is compared with, and how closely."""
+
+    CONTRACT = auto()
+    # This is what `activations="fp8"` guarantees. It is about the weight-only value, and any route meets it.
+    FP8_GUARANTEE = auto()
+    # This is about the value for the operands as FP8 rounds them. It is tight enough to show a kernel's bug,
+    # but holds only for a plan that is `in_fp8`, on random data.
+    FP8_OPERANDS = auto()
+
+    @classmethod
+    def tightest(cls, problem: Linear | MoE, in_fp8: bool) -> "Standard":
+        """The tightest standard that a plan must meet on random data.
+
+        An MoE layer's rounded operands are not known: a hidden value may round to its neighbour, and one of
+        the two matmuls may have stayed exact.
+        """
+        if not in_fp8:
+            return cls.CONTRACT
+        return cls.FP8_GUARANTEE if isinstance(problem, MoE) else cls.FP8_OPERANDS
+
+
+_FP8_SUM_ERRORS = {Standard.FP8_GUARANTEE: FP8_WORST_SUM_ERROR, Standard.FP8_OPERANDS: FP8_USUAL_SUM_ERROR}
 
 
 class Expected(NamedTuple):
@@ -36,18 +66,19 @@ def expect(
     rows: Index = ALL,
     columns: Index = ALL,
     dequantize: Dequantize = reference.dequantize,
+    standard: Standard = Standard.CONTRACT,
 ) -> Expected:
     """The exact value and the bound for these rows and columns of the result, on the problem's device.
 
     `dequantize` is used for the weights, and gets experts one at a time. An MoE problem must have a matrix
-    as x, and must quantize nothing.
+    as x, and must quantize nothing to FP4.
     """
     x = problem.x
     if problem.prologue.activations is not None and isinstance(x, torch.Tensor):
         x = reference.quantize(x, problem.prologue.activations, problem.prologue.activation_rule)
     sum_error = _FLOAT32_SUM_ERROR if isinstance(x, torch.Tensor) and x.dtype == torch.float32 else _SUM_ERROR
     tokens = (reference.dequantize(x) if isinstance(x, FP4Tensor) else x)[..., rows, :].double()
-    layers = _Layers(dequantize, sum_error)
+    layers = _Layers(dequantize, _FP8_SUM_ERRORS.get(standard, sum_error), standard)
     if isinstance(problem, MoE):
         value, slack = _moe(problem, tokens, rows, columns, layers)
     elif problem.offsets is None:
@@ -67,14 +98,23 @@ class _Layers(NamedTuple):
 
     dequantize: Dequantize
     sum_error: float
+    standard: Standard
 
     def project(self, x: Expected, projection: Projection, matrix: Any, columns: Index) -> Expected:
-        w, bias = projection.w, projection.bias
-        weights = self.dequantize(w if matrix is ... else w[matrix])[..., columns, :].double().mT
-        sums = x.value @ weights
+        w, bias = projection.w if matrix is ... else projection.w[matrix], projection.bias
+        if self.standard is Standard.FP8_OPERANDS:
+            x, weights = x._replace(value=fp8.rounded(x.value)), fp8.rounded(w)[..., columns, :].mT
+        else:
+            weights = self.dequantize(w)[..., columns, :].double().mT
+        if self.standard is Standard.FP8_GUARANTEE:
+            x = x._replace(bound=x.bound + fp8.token_errors(x.value.abs() + x.bound))
+        sums, sizes = x.value @ weights, x.value.abs() + x.bound
         if bias is not None:
-            sums += bias.expand(w.shape[:-1])[matrix][..., columns].unsqueeze(-2)
-        return Expected(sums, (x.bound + (x.value.abs() + x.bound) * self.sum_error) @ weights.abs())
+            sums += bias.expand(projection.w.shape[:-1])[matrix][..., columns].unsqueeze(-2)
+        slack = (x.bound + sizes * self.sum_error) @ weights.abs()
+        if self.standard is Standard.FP8_GUARANTEE:
+            slack += (1 + self.sum_error) * sizes @ fp8.weight_errors(w)[..., columns, :].mT
+        return Expected(sums, slack)
 
     def linear(self, problem: Linear, tokens: torch.Tensor, matrix: Any, columns: Index) -> Expected:
         x = Expected(tokens, tokens.new_zeros(()))

@@ -19,7 +19,7 @@ from ..core.problems import (
     map_operands,
 )
 from ..core.tensor import FP4Tensor
-from .bounds import ALL, Dequantize, Expected, Index, expect, expect_unpermute
+from .bounds import ALL, Dequantize, Expected, Index, Standard, expect, expect_unpermute
 
 Parts = Callable[[int, int], list[tuple[Index, Index]]]  # the rows and columns to check of an [m, n] result
 
@@ -34,11 +34,13 @@ def verify_result(
     parts: Parts = lambda m, n: [(ALL, ALL)],
     dequantize: Dequantize = reference.dequantize,
     finite: bool = True,
+    in_fp8: bool = False,
 ) -> float | None:
     """The worst error as a share of the bound, or None from an op that must be bit-exact.
 
     The reference runs on the problem's device. Raises WrongResult if the result breaks the contract. Unless
-    it must be `finite`, a matmul may overflow, or be NaN, where its exact value does.
+    it must be `finite`, a matmul may overflow, or be NaN, where its exact value does. `in_fp8` is that of
+    the plan's explanation.
     """
     if isinstance(problem, LinearList):
         return max(
@@ -60,9 +62,10 @@ def verify_result(
     if isinstance(problem, Dequantization):
         _require_same_bytes("the result", result, reference.dequantize(problem.q, problem.dtype))
         return None
-    return (
-        _require_contract(problem, result, parts, dequantize) if finite else _require_match(problem, result)
-    )
+    standard = Standard.tightest(problem, in_fp8)
+    if finite:
+        return _require_contract(problem, result, parts, dequantize, standard)
+    return _require_match(problem, result, standard)
 
 
 def reason(error: Exception) -> str:
@@ -75,13 +78,13 @@ def moved(problem: Problem, device: torch.device) -> Problem:
 
 
 def _require_contract(
-    problem: Linear | MoE, result: torch.Tensor, parts: Parts, dequantize: Dequantize
+    problem: Linear | MoE, result: torch.Tensor, parts: Parts, dequantize: Dequantize, standard: Standard
 ) -> float:
     _require_kind("the result", result, problem.result_shape, problem.result_dtype)
     if unwritten := int(result.isnan().sum()):
         raise WrongResult(f"{unwritten} of {result.numel()} elements are NaN or unwritten")
     shares = [
-        expect(problem, rows, columns, dequantize).worst_share(result[..., rows, columns])
+        expect(problem, rows, columns, dequantize, standard).worst_share(result[..., rows, columns])
         for rows, columns in parts(*result.shape[-2:])
     ]
     if any(map(math.isnan, shares)):
@@ -89,9 +92,9 @@ def _require_contract(
     return _require_within_bound(max(shares))
 
 
-def _require_match(problem: Linear, result: torch.Tensor) -> float:
+def _require_match(problem: Linear, result: torch.Tensor, standard: Standard) -> float:
     _require_kind("the result", result, problem.result_shape, problem.result_dtype)
-    value, bound = expect(problem)
+    value, bound = expect(problem, standard=standard)
     got = result.to(value.device).double()
     if wrong := int((got.isnan() != value.isnan()).sum()):
         raise WrongResult(f"{wrong} of {got.numel()} elements are wrongly NaN, unwritten, or not NaN")

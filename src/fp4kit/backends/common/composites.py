@@ -4,12 +4,12 @@ import torch
 
 from ...core.plans import Explanation, Plan
 from ...core.problems import (
-    DEFAULT_PROLOGUE,
     Epilogue,
     Linear,
     LinearList,
     MoE,
     Permute,
+    Prologue,
     Unpermute,
     float_dtype,
 )
@@ -27,6 +27,8 @@ def moe(problem: MoE, planner: Planner) -> Plan[MoE, torch.Tensor]:
     swizzled = isinstance(problem.x, FP4Tensor) and {problem.x.scale_layout, problem.x.code_layout} != {
         "plain"
     }
+    # FP4 tokens reach the first GEMM already quantized, whereas each GEMM rounds its own input to FP8.
+    x_prologue = Prologue(fp8_activations=problem.prologue.fp8_activations)
     to_hidden = problem.epilogue._replace(out_dtype=hidden_dtype)
     to_float32 = Epilogue(out_dtype=torch.float32)
 
@@ -34,7 +36,7 @@ def moe(problem: MoE, planner: Planner) -> Plan[MoE, torch.Tensor]:
         return p.x._plain() if swizzled and isinstance(p.x, FP4Tensor) else p.x
 
     def gate_up_step(p: MoE, tokens: torch.Tensor | FP4Tensor, offsets: torch.Tensor) -> Linear:
-        return Linear(tokens, p.gate, p.up, DEFAULT_PROLOGUE, to_hidden, offsets)
+        return Linear(tokens, p.gate, p.up, x_prologue, to_hidden, offsets)
 
     def down_step(p: MoE, hidden: torch.Tensor, offsets: torch.Tensor) -> Linear:
         return Linear(hidden, p.down, None, p.prologue, to_float32, offsets)
@@ -79,7 +81,8 @@ def moe(problem: MoE, planner: Planner) -> Plan[MoE, torch.Tensor]:
         f"{name}: {launch}" for name, step in steps.items() if step for launch in _launches(step.explanation)
     )
     main = gate_up.explanation
-    return Plan(run, Explanation(main.backend, main.kernel, main.reason, launches))
+    in_fp8 = main.in_fp8 or down.explanation.in_fp8
+    return Plan(run, Explanation(main.backend, main.kernel, main.reason, launches, in_fp8))
 
 
 def one_by_one(problem: LinearList, planner: Planner) -> Plan[LinearList, list[torch.Tensor]]:

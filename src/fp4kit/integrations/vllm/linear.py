@@ -40,7 +40,7 @@ class FP4KitLinearMethod(LinearMethodBase):
     ) -> None:
         scheme = self._scheme
         n, k = sum(output_partition_sizes), input_size_per_partition
-        for format in scheme.format, FORMATS[scheme.activations or scheme.format.name]:
+        for format in scheme.format, FORMATS.get(scheme.activations or "", scheme.format):
             if k % format.block:
                 raise scheme.fault(
                     f"this rank gets {k} of its {input_size} inputs, which are not whole {format.name} "
