@@ -1,5 +1,6 @@
 import json
 import sys
+from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from fp4kit import layouts, reference
+from fp4kit import layouts, reference, use_backend
 from fp4kit.bench import gpumode_tasks, machine, runner, suites, timing, verification
 from fp4kit.bench.baselines import dense, humming
 from fp4kit.bench.baselines.job import Job, stacks_of
@@ -51,7 +52,8 @@ def test_suite_is_checked_and_timed(suite, device):
     on_kernels = machine.has_gpu_kernels(device)
     result = measure(last_case(suite) if on_kernels else last_case(suite).shrunk(), device, DENSE)
     assert result.failures == {}
-    assert set(result.timings) == ({OURS} if suite is Suite.QUANTIZE else {OURS, "dense"})
+    weight_only = {runner.WEIGHT_ONLY} if suite in suites.FP8_SUITES else set()
+    assert set(result.timings) == ({OURS} if suite is Suite.QUANTIZE else {OURS, "dense", *weight_only})
     assert (result.timings[OURS].host_us is not None) == on_kernels
     assert (result.floor_us is not None) == (on_kernels and not gpu_facts(device).is_amd)
 
@@ -66,6 +68,18 @@ def test_humming_is_checked_and_timed(suite):
     result = measure(case, device, {"humming": humming.prepare})
     assert result.failures == {}
     assert "humming" in result.timings
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+@pytest.mark.skipif(find_spec("humming") is None, reason="needs the humming extra")
+@pytest.mark.parametrize("suite", [Suite.LLAMA_MXFP4_FP8, Suite.MOE_FP8])
+def test_hummings_w4a8_is_checked_and_timed(suite):
+    case, device = cases_of([suite], [256])[0], torch.device("cuda", 0)
+    humming.precompile([case], device)
+    result = measure(case, device, {runner.HUMMING_FP8: partial(humming.prepare, fp8=True)})
+    assert result.failures == {}
+    assert 0.02 < result.timings[runner.HUMMING_FP8].error < 0.06
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
@@ -90,7 +104,7 @@ def test_a_wrong_baseline_is_reported_and_the_others_go_on(suite):
 
 
 @pytest.mark.parametrize(
-    "suite", [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, Suite.MOE)]
+    "suite", [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, *suites.MOE_SUITES)]
 )
 def test_baselines_do_the_same_arithmetic(suite):
     case = last_case(suite).shrunk()
@@ -202,13 +216,13 @@ def test_a_case_has_the_same_data_alone_as_after_others():
 def test_humming_repacks_once_and_keeps_its_copies(monkeypatch):
     layers, weights_used = [], []
 
-    def layer(stack):
+    def layer(stack, fp8):
         layers.append(stack)
         return SimpleNamespace(
             humming_config=None, state_dict=lambda: {"weight": reference.dequantize(stack.w)}
         )
 
-    def forward(config, x, *, compute_config, tuning_config, weight):
+    def forward(config, x, *, use_pdl, compute_config, tuning_config, weight):
         weights_used.append(weight)
         return x.float() @ weight.T
 
@@ -275,6 +289,42 @@ def test_only_the_suite_that_is_named_for_it_allows_fp8():
         if hasattr(problem, "prologue") and problem.prologue.allow_fp8
     ]
     assert allowing == [Suite.LLAMA_W4A4_FP8]
+
+
+@pytest.mark.parametrize(
+    ("suite", "error"), [(Suite.LLAMA_MXFP4_FP8, 0.026), (Suite.LLAMA_FP8, 0.034), (Suite.MOE_FP8, 0.056)]
+)
+def test_an_fp8_speed_comes_with_its_error_and_the_weight_only_time(suite, error, monkeypatch):
+    case, timed = last_case(suite).shrunk(), []
+
+    def timer(device, call_on_copy, weight_bytes):
+        timed.append(call_on_copy(0).keywords["activations"])
+        return Timing(1.0)
+
+    monkeypatch.setattr(timing, "time_wall_clock", timer)
+    with use_backend("reference"):
+        rounded = measure(case, CPU, {})
+    assert (rounded.failures, rounded.kernel, timed) == ({}, "reference fp8", ["fp8", None])
+    (saved,) = report.document([rounded], {})["cases"]
+    assert saved["in_fp8"]
+    assert saved["fp4kit_error"] == pytest.approx(error, rel=0.1)
+    assert saved["speedup_over_w4a16"] == 1
+    exact = measure(case, CPU, {})
+    assert not exact.in_fp8
+    assert exact.timings[OURS].error < 0.004
+
+
+def test_the_widest_fp8_table_fits():
+    timings = {OURS: Timing(1000.0, 12.0, error=0.027), runner.WEIGHT_ONLY: Timing(1600.0, 12.0)}
+    timings |= {"cublas": Timing(1500.0, 17.0), runner.HUMMING_FP8: Timing(1100.0, 40.0, error=0.026)}
+    case = Case(Suite.LLAMA_MXFP4_FP8, "mxfp4", 4096, 28672, 4096)
+    console = Console(width=report.FP8_WIDTH)
+    with console.capture() as capture:
+        console.print(report.table([Result(case, "cuda gemm fp8", floor_us=800.0, timings=timings)]))
+    assert capture.get().splitlines()[2].split() == [
+        *("4096x28672x4096", "cuda", "gemm", "fp8", "1000.0", "2.7%", "1.25"),
+        *("1600.0", "1.60", "1500.0", "1.50", "1100.0", "2.6%", "1.10"),
+    ]
 
 
 def test_the_sweep_is_summarized_by_band_with_the_worst_first():

@@ -56,6 +56,35 @@ def test_lines_are_named_and_no_label_covers_another(tokens):
         assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
 
 
+def with_fp8(results):
+    for case in cases_of(suites.LLAMA_FP8_FORMATS):
+        figures = {"cublas_us": 16, "floor_us": 0.5, "fp4kit_us": 2, "fp4kit_error": case.m / 1e5}
+        if case.format == "mxfp4":
+            figures |= {"humming_w4a8_us": 4, "humming_w4a8_error": 0.027}
+        results["cases"].append(vars(case) | figures)
+    return results
+
+
+def test_fp8_lines_have_their_own_tokens_and_give_their_errors():
+    found = curves.of(with_fp8(document()))
+    nvfp4, mxfp4 = found.panels
+    assert nvfp4.speedups == curves.of(document()).panels[0].speedups
+    assert list(nvfp4.fp8_lines) == ["fp4kit"]
+    assert mxfp4.fp8_lines["fp4kit"].tokens == [256, 1024, 4096]
+    assert mxfp4.fp8_lines["fp4kit"].speedups == pytest.approx([8] * 3)
+    figure = chart.draw(found)
+    figure.draw_without_rendering()
+    axes = figure.axes[1]
+    legend = [text.get_text() for text in axes.get_legend().texts]
+    assert legend == ["fp4kit in FP8, 4.1% error", "Humming in FP8, 2.7% error"]
+    assert [text.get_text() for text in axes.texts].count("8.00") == 3
+
+
+def test_fp8_lines_are_not_drawn_over_a_floor_of_their_own():
+    found = curves.of(with_fp8(document(without=["cublas", "humming"])))
+    assert not any(panel.fp8_lines for panel in found.panels)
+
+
 def with_case(**changes):
     results = document()
     results["cases"][0] |= changes
@@ -72,6 +101,7 @@ def with_case(**changes):
         (with_case(m="1"), "is not a file of results"),
         (with_case(fp4kit_us=0), "is not a file of results"),
         (with_case(floor_us=math.nan), "is not a file of results"),
+        (with_case(suite="llama-fp8", fp4kit_error="3%"), "is not a file of results"),
         (b'{"device": "a", "cases": [{"suite": "gemv"}]}', "neither of the suites llama and llama-mxfp4"),
         (json.dumps(document(without=["cublas", "humming", "floor"])).encode(), "no time of a baseline"),
     ],

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from fp4kit import gpumode
+from fp4kit import gpumode, use_backend
 from fp4kit.bench import check_cases
 from fp4kit.bench.operands import Operands
 from fp4kit.core.problems import Epilogue, Linear, Projection
@@ -54,6 +54,23 @@ def test_a_wrong_moe_layer_fails(factor, wrong, said, monkeypatch):
 
     spoil(monkeypatch, "moe", change)
     assert said in check_cases.run(first_case("moe"), CPU).failure
+
+
+@pytest.mark.parametrize("op", ["linear", "swiglu", "grouped_linear"])
+def test_a_plan_in_fp8_is_held_to_the_rounded_operands(op, monkeypatch):
+    """The exact result meets the bound that FP8 guarantees, but a kernel that gave it would have a bug."""
+    function = getattr(functional, op)
+    monkeypatch.setattr(
+        functional, op, lambda *args, **kwargs: function(*args, **kwargs | {"activations": None})
+    )
+    with use_backend("reference"):
+        assert "times the bound" in check_cases.run(first_case(op, "to fp8"), CPU).failure
+
+
+def test_a_wrong_moe_layer_in_fp8_fails(monkeypatch):
+    spoil(monkeypatch, "moe", lambda y: y * 1.1)
+    with use_backend("reference"):
+        assert "its result is off by 1" in check_cases.run(first_case("moe", "to fp8"), CPU).failure
 
 
 @pytest.mark.parametrize("option", [{"swiglu_limit": math.inf}, {"swiglu_alpha": 1}, {"up_bias": None}])

@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -24,10 +25,8 @@ CPU = torch.device("cpu")
 GPT_OSS, QWEN, CLAMPED = "gpt-oss-20b", "Qwen3-30B-A3B", "DeepSeek-V4-Flash/TP4"
 
 
-def case_of(model, tokens, routing=Routing.EVEN):
-    (case,) = (
-        case for case in cases_of([Suite.MOE], [tokens]) if (case.layer, case.routing) == (model, routing)
-    )
+def case_of(model, tokens, routing=Routing.EVEN, suite=Suite.MOE):
+    (case,) = (case for case in cases_of([suite], [tokens]) if (case.layer, case.routing) == (model, routing))
     return case.shrunk()
 
 
@@ -181,16 +180,22 @@ class MockHumming:
         monkeypatch.setitem(sys.modules, "humming.forward", SimpleNamespace(humming_forward=self.forward))
         monkeypatch.setitem(sys.modules, "humming.ops", SimpleNamespace(process_input=self.process_input))
         monkeypatch.setattr(humming, "_layer", self.layer)
-        monkeypatch.setattr(humming, "_choice", lambda n, kind, m: {"block_shape": [n // 32]})
+        monkeypatch.setattr(humming, "_choice", lambda config, kind, m: {"block_shape": [config.n // 32]})
 
-    def layer(self, stack):
+    def layer(self, stack, fp8):
         bias = torch.zeros(stack.w.shape[:2]) if stack.bias is None else stack.bias
         state = {"weight": reference.dequantize(stack.w), "bias": bias}
-        return SimpleNamespace(humming_config=stack.w.shape[1], state_dict=lambda: state)
+        return SimpleNamespace(
+            humming_config=SimpleNamespace(n=stack.w.shape[1], fp8=fp8), state_dict=lambda: state
+        )
 
-    def forward(
-        self, n, x, *, weight, bias, valid_shape_m, compute_config, tuning_config, top_k=1, **routing
-    ):
+    def forward(self, config, x, *, use_pdl, input_scale, **arguments):
+        if config.fp8 and x.dtype != torch.float8_e4m3fn:
+            x, _, input_scale = self.process_input(x, use_pdl=use_pdl, quant_dtype="float8e4m3")
+        assert (input_scale is not None) == config.fp8
+        return self.gemm(config.n, x.float() * input_scale if config.fp8 else x, **arguments)
+
+    def gemm(self, n, x, *, weight, bias, valid_shape_m, compute_config, tuning_config, top_k=1, **routing):
         kind, ((_, _, tuning),) = json.loads(compute_config)["gemm_type"], json.loads(tuning_config)
         if kind in self.broken:
             raise ValueError("no kernel")
@@ -204,9 +209,17 @@ class MockHumming:
             y[rows] = x[rows // top_k].float() @ weight[expert].T + bias[expert]
         return y
 
-    def process_input(self, x, *, use_pdl, scatter_idx=None, activation_impl=None, **_):
+    def process_input(self, x, *, use_pdl, scatter_idx=None, activation_impl=None, quant_dtype=None, **_):
         if scatter_idx is not None:
-            return (x[scatter_idx.flatten().argsort() // scatter_idx.shape[1]],)
+            x = x[scatter_idx.flatten().argsort() // scatter_idx.shape[1]]
+        if activation_impl is not None:
+            x = self.activate(x, activation_impl)
+        if quant_dtype is None:
+            return x, None, None
+        scales = x.float().abs().amax(1, keepdim=True) / 448
+        return (x / scales).to(torch.float8_e4m3fn), None, scales
+
+    def activate(self, x, activation_impl):
         names = {
             "fminf": torch.clamp_max,
             "fmaxf": torch.clamp_min,
@@ -214,7 +227,7 @@ class MockHumming:
             "__fdividef": torch.div,
         }
         names["a"], names["b"] = x.chunk(2, 1)
-        return (eval(activation_impl.replace("0f", "0").replace("2f", "2"), names),)
+        return eval(activation_impl.replace("0f", "0").replace("2f", "2"), names)
 
 
 @pytest.mark.usefixtures("untimed")
@@ -226,6 +239,25 @@ def test_the_baselines_compute_the_layer(model, tokens, monkeypatch):
     assert result.failures == {}
     (saved,) = report.document([result], {})["cases"]
     assert len(saved["humming_settings"]) == 4
+
+
+@pytest.mark.usefixtures("untimed")
+@pytest.mark.parametrize(
+    ("model", "suite", "expected"),
+    [
+        (GPT_OSS, Suite.MOE_FP8, {"humming_w4a8"}),
+        (QWEN, Suite.MOE_FP8, set()),
+        (GPT_OSS, Suite.MOE, {"humming"}),
+    ],
+)
+def test_humming_gets_fp8_activations_where_we_do_and_it_can(model, suite, expected, monkeypatch):
+    MockHumming(monkeypatch)
+    baselines = {"humming": humming.prepare, "humming_w4a8": partial(humming.prepare, fp8=True)}
+    result = runner.Runner(CPU, baselines).measure(case_of(model, 70, suite=suite))
+    assert result.failures == {}
+    assert result.timings.keys() & baselines.keys() == expected
+    if "humming_w4a8" in expected:
+        assert 0.03 < report.figures(result)["humming_w4a8_error"] < 0.06
 
 
 @pytest.mark.usefixtures("untimed")

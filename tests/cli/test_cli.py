@@ -294,7 +294,7 @@ def test_saved_results_give_the_same_chart(tmp_path):
         (["bench", "--suite", "gemv", "--tokens", "1"], "only to the suites llama"),
         (["bench", "--json", "missing/results.json"], "No such file or directory"),
         (["bench", "--suite", "moe", "--layer", "DeepSeek"], "got 'DeepSeek'"),
-        (["bench", "--suite", "llama", "--layer", "DeepSeek-V3"], "only to the suites moe, sweep"),
+        (["bench", "--suite", "llama", "--layer", "DeepSeek-V3"], "only to the suites moe, moe-fp8, sweep"),
         (["bench", "--suite", "sweep", "--routing", "even"], "only to the suites moe"),
         (["bench", "--json", "."], "not a writable, regular file"),
         (["bench", "--suite", "llama-w4a4", "--dtype", "float16"], "only to the suites llama"),

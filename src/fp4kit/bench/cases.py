@@ -10,7 +10,18 @@ from ..core.problems import Linear, Projection, Prologue, Quantization
 from ..core.tensor import FP4Tensor
 from . import gpumode_tasks, model_layers, moe, workloads
 from .operands import Operands
-from .suites import CPU_SUITES, DTYPE_SUITES, LAYER_TOKENS, LLAMA_FORMATS, QUANTIZE_SUITES, Routing, Suite
+from .suites import (
+    CPU_SUITES,
+    DTYPE_SUITES,
+    FP8_SUITES,
+    LAYER_TOKENS,
+    LLAMA_FORMATS,
+    LLAMA_FP8_FORMATS,
+    MOE_SUITES,
+    QUANTIZE_SUITES,
+    Routing,
+    Suite,
+)
 from .workloads import Weights, Workload
 
 SHRINK_FACTOR = 16
@@ -71,12 +82,12 @@ class Case:
     @property
     def variant(self) -> str:
         """What tells the case from others of the same layer and shape."""
-        return f"{self.format}, {self.routing}" if self.suite is Suite.MOE else self.format
+        return f"{self.format}, {self.routing}" if self.suite in MOE_SUITES else self.format
 
     @property
     def weight_rows(self) -> int:
         """How many rows of weights a token meets, over a whole batch, a dual GEMM or all its experts."""
-        if self.suite is Suite.MOE:
+        if self.suite in MOE_SUITES:
             return 3 * self.moe_layer.top_k * self.n  # Gate, up and down have the same number of weights.
         return self.batch * self.n * (2 if self.suite is Suite.DUAL_GEMM else 1)
 
@@ -85,8 +96,15 @@ class Case:
         return model_layers.MOE[self.layer]._replace(inner=self.n, hidden=self.k)
 
     @property
+    def prologue(self) -> Prologue:
+        return Prologue(
+            allow_fp8=self.suite is Suite.LLAMA_W4A4_FP8, fp8_activations=self.suite in FP8_SUITES
+        )
+
+    @property
     def allows_fp8(self) -> bool:
-        return self.suite is Suite.LLAMA_W4A4_FP8
+        """Whether the case may run on FP8 tensor cores, whose rate then sets its floor."""
+        return self.prologue.allow_fp8 or self.prologue.fp8_activations
 
     def shrunk(self) -> "Case":
         """The same case at a size that a device without GPU kernels can time."""
@@ -119,12 +137,12 @@ class Case:
         # With the weights' seed, the activations would equal the weights' first rows.
         inputs = type(operands)(operands.device, seed=1)
         x = inputs.activations(self.token_type, m, k)
-        if self.suite is Suite.MOE:
+        if self.suite in MOE_SUITES:
             weights = weights or moe.weights(operands, self.moe_layer)
-            return moe.workload(inputs, self.moe_layer, x, weights, self.routing)
+            return moe.workload(inputs, self.moe_layer, x, weights, self.routing, self.prologue)
         w = weights[0] if weights else operands.quantized(self.format, n, k)
         assert isinstance(w, FP4Tensor)
-        return workloads.of(Linear(x, Projection(w), prologue=Prologue(allow_fp8=self.allows_fp8)))
+        return workloads.of(Linear(x, Projection(w), prologue=self.prologue))
 
 
 def cases_of(suites: Iterable[Suite], tokens: Collection[int] = (), dtype: str = "bfloat16") -> list[Case]:
@@ -152,16 +170,17 @@ def _cases(suite: Suite, tokens: Collection[int], dtype: str) -> list[Case]:
     if suite in _TASK_SHAPES:
         format, x_type = ("mxfp4", "bfloat16") if suite is Suite.MXFP4 else ("nvfp4", "nvfp4")
         return [replace(Case(suite, format, *shape), token_type=x_type) for shape in _TASK_SHAPES[suite]]
-    if suite is Suite.MOE:
+    if suite in MOE_SUITES:
         layers = [(name, layer.inner, layer.hidden, layer.format) for name, layer in model_layers.MOE.items()]
     elif suite is Suite.SWEEP:
         layers = model_layers.SWEEP
     else:
-        layers = [(*layer, LLAMA_FORMATS.get(suite, "mxfp4")) for layer in model_layers.LLAMA_8B]
-        x_type = dtype if suite in LLAMA_FORMATS else "mxfp4"
+        formats = LLAMA_FORMATS | LLAMA_FP8_FORMATS
+        layers = [(*layer, formats.get(suite, "mxfp4")) for layer in model_layers.LLAMA_8B]
+        x_type = dtype if suite in formats else "mxfp4"
     return [
         Case(suite, format, m, n, k, token_type=x_type, layer=name, routing=routing)
         for name, n, k, format in layers
-        for routing in (Routing if suite is Suite.MOE else [Routing.EVEN])
+        for routing in (Routing if suite in MOE_SUITES else [Routing.EVEN])
         for m in ms
     ]

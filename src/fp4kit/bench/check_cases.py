@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..core.formats import FORMATS
+from ..core.formats import FORMATS, FP8
 from ..core.problems import GATINGS, Dequantization, Linear, Projection, Prologue, Quantization
 from ..reference.verify import reason
 from . import gpumode_tasks, moe, workloads
@@ -19,6 +19,9 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 # None of these sizes fills a tile. K is an odd multiple of 64, as in real layers.
 _FEW, _MANY, _N, _K = 3, 200, 328, 576
 _BATCH = 3
+# Hopper takes its FP8 kernels only for large matmuls.
+_FP8_M, _FP8_N, _FP8_K, _FP8_INNER = 1000, 1352, 1088, 448
+_FP8_OFFSETS = (0, 1, 540, 540, 757, 990)
 _VENDOR_N, _VENDOR_K = 384, 1024  # The vendors' layouts need whole tiles.
 _EXPERTS, _TOP_K, _INNER = 6, 3, 192
 _OFFSETS = (0, 1, 140, 140, 157, 190)  # Some groups are empty, and the last rows are in no group.
@@ -40,6 +43,7 @@ class Outcome(NamedTuple):
     kernel: str
     error_share: float | None = None  # It is None if the op is bit-exact, or failed.
     failure: str | None = None
+    in_fp8: bool = False
 
 
 def cases() -> list[Case]:
@@ -58,26 +62,35 @@ def cases() -> list[Case]:
         *(_linear("linear", x, w, m) for w in FORMATS for x in ("bf16", "fp16", w) for m in (_FEW, _MANY)),
         _linear("linear", "fp32", "nvfp4", _FEW),
         _linear("linear", "fp32", "mxfp4", _MANY),
-        _linear("linear", "bf16", "nvfp4", _MANY, quantized=True),
-        _linear("linear", "bf16", "mxfp4", _FEW, quantized=True),
+        _linear("linear", "bf16", "nvfp4", _MANY, activations="nvfp4"),
+        _linear("linear", "bf16", "mxfp4", _FEW, activations="mxfp4"),
         _linear("linear", "bf16", "nvfp4", _FEW, bias=True, batch=(_BATCH,)),
         _linear("linear", "bf16", "mxfp4", _MANY, bias=True, batch=(_BATCH,)),
         _linear("linear", "nvfp4", "nvfp4", _MANY, bias=True, layout="cublas"),
         _linear("linear", "mxfp4", "mxfp4", _MANY, layout="cublas"),
         _linear("linear", "mxfp4", "mxfp4", _MANY, layout="aiter"),
+        _linear("linear", "bf16", "nvfp4", _FP8_M, activations=FP8),
+        _linear("linear", "fp16", "mxfp4", _FP8_M, activations=FP8, bias=True),
+        _linear("linear", "fp32", "mxfp4", _FP8_M, activations=FP8),
         _linear("swiglu", "bf16", "nvfp4", _FEW),
         _linear("swiglu", "bf16", "nvfp4", _MANY, bias=True),
         _linear("swiglu", "fp16", "mxfp4", _FEW, bias=True),
-        _linear("swiglu", "bf16", "mxfp4", _MANY, quantized=True),
+        _linear("swiglu", "bf16", "mxfp4", _MANY, activations="mxfp4"),
+        _linear("swiglu", "bf16", "nvfp4", _FP8_M, activations=FP8, bias=True),
+        _linear("swiglu", "bf16", "mxfp4", _FP8_M, activations=FP8),
         _linear("grouped_linear", "bf16", "nvfp4", _MANY, bias=True),
         _linear("grouped_linear", "fp16", "mxfp4", _MANY),
         _linear("grouped_linear", "nvfp4", "nvfp4", _MANY),
-        _linear("grouped_linear", "bf16", "nvfp4", _MANY, quantized=True),
-        _linear("grouped_linear", "bf16", "mxfp4", _MANY, quantized=True),
+        _linear("grouped_linear", "bf16", "nvfp4", _MANY, activations="nvfp4"),
+        _linear("grouped_linear", "bf16", "mxfp4", _MANY, activations="mxfp4"),
+        _linear("grouped_linear", "bf16", "nvfp4", _FP8_M, activations=FP8),
+        _linear("grouped_linear", "bf16", "mxfp4", _FP8_M, activations=FP8, bias=True),
         *(_moe("bf16", format, gating, m) for format in FORMATS for gating in GATINGS for m in (1, _MANY)),
         _moe("fp16", "mxfp4", "swiglu", _FEW),
         _moe("nvfp4", "nvfp4", "swiglu", _MANY),
         _moe("mxfp4", "mxfp4", "gpt-oss", _FEW),
+        _moe("bf16", "nvfp4", "swiglu", _FP8_M, fp8=True),
+        _moe("bf16", "mxfp4", "gpt-oss", _FP8_M, fp8=True),
         _task(gpumode_tasks.nvfp4_gemv, 1, batch=_BATCH),
         _task(gpumode_tasks.nvfp4_gemm, 128),
         _task(gpumode_tasks.nvfp4_dual_gemm, 256),
@@ -91,8 +104,9 @@ def run(case: Case, device: torch.device) -> Outcome:
     kernel = ""
     try:
         workload = case.build(Operands(device))
-        kernel = workloads.kernel_name(workload.explain())
-        return Outcome(case, kernel, verify(workload, torch.device("cpu")))
+        explanation = workload.explain()
+        kernel = workloads.kernel_name(explanation)
+        return Outcome(case, kernel, verify(workload, torch.device("cpu")), in_fp8=explanation.in_fp8)
     except Exception as error:
         return Outcome(case, kernel, failure=reason(error))
 
@@ -120,40 +134,45 @@ def _linear(
     format: str,
     m: int,
     *,
-    quantized: bool = False,
+    activations: str | None = None,
     bias: bool = False,
     batch: tuple[int, ...] = (),
     layout: str = "plain",
 ) -> Case:
-    """`x_type` names a dtype or a format. With `quantized`, the op quantizes x to the weights' format."""
+    """`x_type` names a dtype or a format."""
 
     def build(operands: Operands) -> Workload:
         n, k = (_N, _K) if layout == "plain" else (_VENDOR_N, _VENDOR_K)
+        ends = _OFFSETS
+        if activations == FP8:
+            n, k, ends = _FP8_N, _FP8_K, _FP8_OFFSETS
         x = operands.activations(_DTYPES.get(x_type, x_type), *batch, m, k, scale_layout=layout)
-        prologue = Prologue(format if quantized else None)
+        prologue = Prologue.of(activations)
         if op == "grouped_linear":
             w = moe.matrices(operands, format, _EXPERTS, n, k)
             projection = Projection(w, operands.gaussian(_EXPERTS, n) if bias else None)
-            offsets = torch.tensor(_OFFSETS, dtype=torch.int32, device=operands.device)
+            offsets = torch.tensor(ends, dtype=torch.int32, device=operands.device)
             return workloads.of(Linear(x, projection, prologue=prologue, offsets=offsets))
         weights = [operands.quantized(format, *batch, n, k, scale_layout=layout) for _ in range(2)]
         projection, up = (Projection(w, operands.gaussian(*batch, n) if bias else None) for w in weights)
         return workloads.of(Linear(x, projection, up if op == "swiglu" else None, prologue))
 
-    types = f"{x_type} to {format} x {format}" if quantized else f"{x_type} x {format}"
+    types = f"{x_type} to {activations} x {format}" if activations else f"{x_type} x {format}"
     return Case(op, types + ", bias" * bias + ", batched" * bool(batch) + _layout_suffix(layout), m, build)
 
 
-def _moe(x_type: str, format: str, gating: str, m: int) -> Case:
-    """No case quantizes the hidden values, since their last bit can change a code, which no bound covers."""
+def _moe(x_type: str, format: str, gating: str, m: int, fp8: bool = False) -> Case:
+    """No case has FP4 hidden values, since their last bit can change a code, which no bound covers."""
     gpt_oss = gating == "gpt-oss"
-    layer = MoELayer(_EXPERTS, _TOP_K, _K, _INNER, format, gating, interleaved=gpt_oss, biased=gpt_oss)
+    k, inner = (_FP8_K, _FP8_INNER) if fp8 else (_K, _INNER)
+    layer = MoELayer(_EXPERTS, _TOP_K, k, inner, format, gating, interleaved=gpt_oss, biased=gpt_oss)
 
     def build(operands: Operands) -> Workload:
-        x = operands.activations(_DTYPES.get(x_type, x_type), m, _K)
-        return moe.workload(operands, layer, x, moe.weights(operands, layer))
+        x = operands.activations(_DTYPES.get(x_type, x_type), m, k)
+        weights = moe.weights(operands, layer)
+        return moe.workload(operands, layer, x, weights, prologue=Prologue(fp8_activations=fp8))
 
-    return Case("moe", f"{x_type} x {format}, {gating}", m, build)
+    return Case("moe", f"{x_type}{' to fp8' * fp8} x {format}, {gating}", m, build)
 
 
 def _task(task: Callable[..., Workload], m: int, **options: int) -> Case:

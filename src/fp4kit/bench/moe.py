@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..core.problems import Epilogue, MoE, Projection
+from ..core.problems import DEFAULT_PROLOGUE, Epilogue, MoE, Projection, Prologue
 from ..core.tensor import FP4Tensor
 from ..ops import functional
 from .model_layers import MoELayer
 from .operands import Operands
 from .suites import Routing
-from .workloads import Call, Weights, Workload
+from .workloads import Call, Weights, Workload, options_of
 
 _ZIPF_EXPONENT = 0.7
 
@@ -62,11 +62,13 @@ def workload(
     x: torch.Tensor | FP4Tensor,
     weights: Weights,
     routing: Routing = Routing.EVEN,
+    prologue: Prologue = DEFAULT_PROLOGUE,
 ) -> Workload:
     """Each token takes the distinct experts with its highest scores, and weighs them by a softmax."""
     scores, chosen = _router_scores(operands, routing, len(x), layer.experts).topk(layer.top_k)
     chosen = chosen.int()
     shares = scores.softmax(-1)
+    options = options_of(prologue)
 
     def projections(both: Any, down: Any, bias: Any = None, down_bias: Any = None) -> list[Projection]:
         halves = (Projection(both[:, half], None if bias is None else bias[:, half]) for half in range(2))
@@ -74,7 +76,7 @@ def workload(
 
     def bind(*weights: Any, ids: torch.Tensor = chosen) -> Call:
         gate, up, down = projections(*weights)
-        call = partial(functional.moe, x, gate.w, up.w, down.w, ids, shares, gating=layer.gating)
+        call = partial(functional.moe, x, gate.w, up.w, down.w, ids, shares, gating=layer.gating, **options)
         if layer.swiglu_limit is not None:
             call = partial(call, swiglu_limit=layer.swiglu_limit)
         return (
@@ -82,5 +84,5 @@ def workload(
         )
 
     gate, up, down = projections(*weights)
-    problem = MoE(x, gate, up, down, chosen, shares, epilogue=Epilogue(gating=layer.activation))
+    problem = MoE(x, gate, up, down, chosen, shares, prologue, Epilogue(gating=layer.activation))
     return Workload(problem, weights, bind)

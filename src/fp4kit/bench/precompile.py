@@ -22,7 +22,10 @@ def in_background(cases: Iterable[Case], device: torch.device) -> Iterator[None]
     kernels: set[Kernel] = set()
     for case in cases:
         with contextlib.suppress(Exception):
-            kernels |= kernels_of(case.workload(BlankOperands(device)).explain())
+            workload = case.workload(BlankOperands(device))
+            kernels |= kernels_of(workload.explain())
+            if case.prologue.fp8_activations:
+                kernels |= kernels_of(workload.weight_only().explain())
     with thread_pool(os.cpu_count() or 1) as pool:
         for kernel in kernels:
             pool.submit(compiler.image, kernel, gpu_facts(device))

@@ -13,6 +13,7 @@ from ..core.formats import FORMATS
 from ..core.problems import MoE, Projection, Quantization
 from ..reference.verify import reason
 from . import machine, timing
+from .baselines import humming
 from .baselines.job import Baseline, BaselineMaker, Job, stacks_of
 from .cases import Case
 from .floor import floor_us
@@ -23,6 +24,8 @@ from .verification import MoESample, verify
 from .workloads import Call, Weights, Workload, kernel_name
 
 OURS = "fp4kit"
+WEIGHT_ONLY = "w4a16"  # In a case with FP8 activations, this is our own call without them.
+HUMMING, HUMMING_FP8 = "humming", "humming_w4a8"
 _CPU_SAMPLING_US = 1e6
 
 Quantizer = Callable[[Quantization, Timer], Timing]  # the baseline of a quantizing case
@@ -39,6 +42,7 @@ class Result:
     failures: dict[str, str] = field(default_factory=dict)
     one_thread_us: float | None = None  # our time on one thread, if the case has several
     weight_bytes: int | None = None  # the bytes of weights that one call reads
+    in_fp8: bool = False  # whether our call rounds its operands to FP8
 
 
 class Layer:
@@ -96,9 +100,14 @@ class Runner:
             explanation = workload.explain()
             result.kernel = kernel_name(explanation)
             result.explanation = str(explanation)
-            sample = MoESample.of(workload.problem) if isinstance(workload.problem, MoE) else None
+            result.in_fp8 = explanation.in_fp8
+            sample = (
+                MoESample.of(workload.problem, result.in_fp8) if isinstance(workload.problem, MoE) else None
+            )
             result.error_share = verify(workload, workload.weights[0].device, layer.dequantize, sample)
             result.timings[OURS] = layer.time(workload, timer)
+            if case.prologue.fp8_activations:
+                _compare_with_weight_only(result, workload, sample, layer, timer)
             result.weight_bytes = timing.bytes_read(workload.problem, layer.nbytes)
             if machine.has_floor(self._device):
                 row_bytes = case.k // 2 + case.k // FORMATS[case.format].block
@@ -131,7 +140,8 @@ class Runner:
 
         if result.case.suite is Suite.QUANTIZE:  # The GPU's quantizer has only its floor to compare with.
             return
-        for name in self._quantizers if isinstance(problem, Quantization) else self._baselines:
+        names = self._quantizers if isinstance(problem, Quantization) else self._baselines
+        for name in filter(partial(_is_comparable, result.case), names):
             try:
                 result.timings[name] = time(name)
                 for setting, outcome in result.timings[name].settings.items():
@@ -151,6 +161,26 @@ class Runner:
         workload = case.workload(operands)
         self._latest = case, Layer(workload.weights)
         return workload, self._latest[1]
+
+
+def _is_comparable(case: Case, baseline: str) -> bool:
+    """Humming gets the same kind of activations as we do."""
+    if baseline == HUMMING_FP8:
+        return case.prologue.fp8_activations and humming.takes_fp8(case.format)
+    return not (baseline == HUMMING and case.prologue.fp8_activations)
+
+
+def _compare_with_weight_only(
+    result: Result, workload: Workload, sample: MoESample | None, layer: Layer, timer: Timer
+) -> None:
+    """Finds what FP8 activations cost in accuracy, and how long the same call takes without them."""
+    problem: Any = workload.problem
+    job = Job.of_moe(problem, sample) if sample else Job.of(problem, stacks_of(problem), layer.dequantize)
+    error = job.verify([workload.bind(*workload.weights)], result.in_fp8)
+    result.timings[OURS] = replace(result.timings[OURS], error=error)
+    weight_only = workload.weight_only()
+    job.verify([weight_only.bind(*workload.weights)], in_fp8=False)
+    result.timings[WEIGHT_ONLY] = layer.time(weight_only, timer)
 
 
 @contextlib.contextmanager

@@ -31,6 +31,8 @@ class Timing:
     host_us: float | None = None
     # When this is the best of several settings, here is the time or the failure of each.
     settings: dict[str, float | str] = field(default_factory=dict)
+    # With FP8 activations, this is the result's relative error in norm against the exact weight-only one.
+    error: float | None = None
 
 
 # A timer takes a function that makes the call on the i-th copy of the weights, and the bytes of one copy.

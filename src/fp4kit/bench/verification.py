@@ -12,13 +12,15 @@ import torch
 from .. import reference
 from ..core.problems import Linear, LinearList, MoE
 from ..reference import bounds
-from ..reference.bounds import ALL, Dequantize, Expected, Index
+from ..reference.bounds import ALL, Dequantize, Expected, Index, Standard
 from ..reference.decoding import decoded
 from ..reference.verify import WrongResult, moved, verify_result
 from .workloads import Workload
 
 # Baselines round weights and partial results to bf16, so they get this limit, which catches a wrong set-up.
 _MAX_RELATIVE_ERROR = 0.02
+# Rounding one operand to FP8 costs 2.7% in norm. An MoE layer with NVFP4 weights rounds six, for about 7%.
+_MAX_FP8_RELATIVE_ERROR = 0.1
 _MAX_WHOLE_ELEMENTS = 1 << 24  # Of a larger result, only a sample is checked.
 _EDGE = 16
 _RUN = 64  # The sample crosses every tile that is at least this tall or this wide.
@@ -33,7 +35,7 @@ class MoESample(NamedTuple):
     expected: Expected
 
     @classmethod
-    def of(cls, problem: MoE) -> "MoESample":
+    def of(cls, problem: MoE, in_fp8: bool = False) -> "MoESample":
         """Takes the first and the last tokens, and random ones between them."""
         tokens = range(len(problem.ids))
         rows: Index = ALL
@@ -43,7 +45,8 @@ class MoESample(NamedTuple):
             )
             rows = torch.tensor([*tokens[:_MOE_EDGE], *sorted(inner), *tokens[-_MOE_EDGE:]])
         # One expert is small enough to decode at once. In panels, it would take many times the launches.
-        return cls(rows, bounds.expect(problem, rows, dequantize=partial(decoded, dtype=torch.float32)))
+        dequantize, standard = partial(decoded, dtype=torch.float32), Standard.tightest(problem, in_fp8)
+        return cls(rows, bounds.expect(problem, rows, dequantize=dequantize, standard=standard))
 
 
 def verify(
@@ -56,7 +59,7 @@ def verify(
 
     Without a `sample`, every token of an MoE layer is checked.
     """
-    problem = workload.problem
+    problem, in_fp8 = workload.problem, workload.explain().in_fp8
     call = workload.bind(*workload.weights)
     linears = problem if isinstance(problem, LinearList) else [problem]
     outs = [linear.out for linear in linears if isinstance(linear, Linear) and linear.out is not None]
@@ -68,11 +71,13 @@ def verify(
     if outs:
         result = outs if isinstance(problem, LinearList) else outs[0]
     if isinstance(expected, MoE):
-        return _verify_moe(expected, result, sample or MoESample(ALL, bounds.expect(expected)))
-    return verify_result(expected, result, checked_parts, dequantize)
+        if sample is None:
+            sample = MoESample(ALL, bounds.expect(expected, standard=Standard.tightest(expected, in_fp8)))
+        return _verify_moe(expected, result, sample, in_fp8)
+    return verify_result(expected, result, checked_parts, dequantize, in_fp8=in_fp8)
 
 
-def _verify_moe(problem: MoE, result: torch.Tensor, sample: MoESample) -> float:
+def _verify_moe(problem: MoE, result: torch.Tensor, sample: MoESample, in_fp8: bool) -> float:
     if (result.shape, result.dtype) != (problem.result_shape, problem.result_dtype):
         raise WrongResult(f"the result is {result.dtype} {tuple(result.shape)}, which is not the layer's")
     if unwritten := int((~result.isfinite()).sum()):
@@ -81,14 +86,16 @@ def _verify_moe(problem: MoE, result: torch.Tensor, sample: MoESample) -> float:
     if not share <= 1:
         raise WrongResult(f"the worst error is {share:.3g} times the bound")
     # The bound is wide, since it adds up every hidden value's worst case.
-    require_close(result[sample.rows], sample.expected.value)
+    require_close(result[sample.rows], sample.expected.value, in_fp8)
     return share
 
 
-def require_close(result: torch.Tensor, expected: torch.Tensor) -> None:
+def require_close(result: torch.Tensor, expected: torch.Tensor, in_fp8: bool = False) -> float:
+    """Returns the relative error in norm."""
     error = float((result.to(expected) - expected).norm() / expected.norm())
-    if not error <= _MAX_RELATIVE_ERROR:
+    if not error <= (_MAX_FP8_RELATIVE_ERROR if in_fp8 else _MAX_RELATIVE_ERROR):
         raise WrongResult(f"its result is off by {error:.1%}")
+    return error
 
 
 def checked_parts(m: int, n: int) -> list[tuple[Index, Index]]:

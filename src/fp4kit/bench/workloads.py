@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..core.plans import Explanation
-from ..core.problems import Dequantization, Linear, LinearList, MoE, Quantization
+from ..core.problems import DEFAULT_PROLOGUE, Dequantization, Linear, LinearList, MoE, Prologue, Quantization
 from ..core.tensor import FP4Tensor
 from ..dispatch import plan_cache
 from ..ops import functional
@@ -34,11 +34,32 @@ class Workload:
     def explain(self) -> Explanation:
         return _PLAN_CACHES[type(self.problem)].plan(self.problem).explanation
 
+    def weight_only(self) -> "Workload":
+        """The same matmul or MoE layer on the same operands, without `activations`."""
+        assert isinstance(self.problem, Linear | MoE)
+
+        def bind(*weights: Any, **routing: torch.Tensor) -> Call:
+            call: Callable[..., Any] = self.bind(*weights, **routing)
+            return partial(call, activations=None)
+
+        return Workload(self.problem._replace(prologue=DEFAULT_PROLOGUE), self.weights, bind)
+
 
 def kernel_name(explanation: Explanation) -> str:
     """Only the CUDA and CPU back ends have several kernels for an op, so the others' names are enough."""
     backend = explanation.backend
-    return f"{backend} {explanation.kernel}" if backend in ("cuda", "cpu") else backend
+    name = f"{backend} {explanation.kernel}" if backend in ("cuda", "cpu") else backend
+    return f"{name} fp8" if explanation.in_fp8 else name
+
+
+def options_of(prologue: Prologue) -> dict[str, Any]:
+    """Options at their defaults are left out, because passing them would add to the host time."""
+    options = {
+        "activations": prologue.public_activations,
+        "activation_rule": prologue.activation_rule,
+        "allow_fp8": prologue.allow_fp8,
+    }
+    return {name: value for name, value in options.items() if value}
 
 
 def of(problem: Linear | Quantization | Dequantization) -> Workload:
@@ -49,8 +70,7 @@ def of(problem: Linear | Quantization | Dequantization) -> Workload:
         options = problem._asdict()
         return Workload(problem, (options.pop("x"),), lambda x: partial(functional.quantize, x, **options))
     x, bias, offsets = problem.x, problem.projection.bias, problem.offsets
-    # Options at their defaults are left out, because passing them would add to the host time.
-    options = {name: value for name, value in problem.prologue._asdict().items() if value}
+    options = options_of(problem.prologue)
 
     def bind(w: FP4Tensor, *up: FP4Tensor) -> Call:
         if problem.up is not None:

@@ -28,7 +28,7 @@ def bench_command(
             "--suite",
             metavar="NAME",
             help=f"{', '.join(_SUITE_NAMES)}. Repeat for several.",
-            show_default="a GPU's but sweep and model, or on a CPU its two",
+            show_default="a GPU's but moe-fp8, sweep and model, or on a CPU its two",
         ),
     ] = None,
     tokens: Annotated[
@@ -37,7 +37,7 @@ def bench_command(
             min=1,
             max=suites.MAX_TOKENS,
             metavar="M",
-            help="Token count in the Llama suites, moe, sweep and cpu. Repeat for several.",
+            help="Token count in the Llama and MoE suites, sweep and cpu. Repeat for several.",
             show_default="each suite's own",
         ),
     ] = None,
@@ -46,19 +46,21 @@ def bench_command(
         typer.Option(
             "--layer",
             metavar="NAME",
-            help="A layer of moe or sweep, such as DeepSeek-V3/TP8. Repeat for several.",
+            help="A layer of the MoE suites or sweep, such as DeepSeek-V3/TP8. Repeat for several.",
             show_default="all",
         ),
     ] = None,
     routing: Annotated[
         Routing | None,
-        typer.Option(metavar="NAME", help="even or skewed: the routing in moe.", show_default="both"),
+        typer.Option(
+            metavar="NAME", help="even or skewed: the routing in the MoE suites.", show_default="both"
+        ),
     ] = None,
     dtype: Annotated[
         ActivationDtype | None,
         typer.Option(
             metavar="NAME",
-            help="bfloat16 or float16: our activations in llama, llama-mxfp4, moe, sweep and cpu.",
+            help="bfloat16 or float16: our activations in the suites of models' layers, but for W4A4.",
             show_default="bfloat16",
         ),
     ] = None,
@@ -83,7 +85,7 @@ def bench_command(
         chosen = _named_suites(names, device) if names else _default_suites(device, image is not None)
     _check_applies("--tokens", tokens, suites.LAYER_TOKENS, chosen)
     _check_applies("--layer", layers, suites.BY_LAYER_SUITES, chosen)
-    _check_applies("--routing", routing, [Suite.MOE], chosen)
+    _check_applies("--routing", routing, suites.MOE_SUITES, chosen)
     _check_applies("--dtype", dtype, suites.DTYPE_SUITES, chosen)
     _check_applies("--chart", image, suites.LLAMA_FORMATS, chosen)
     if json is not None:
@@ -102,7 +104,7 @@ def bench_command(
         with blaming("--layer"):
             cases = _of_layers(cases, layers)
     if routing:
-        cases = [case for case in cases if case.suite is not Suite.MOE or case.routing is routing]
+        cases = [case for case in cases if case.suite not in suites.MOE_SUITES or case.routing is routing]
     if not machine.has_gpu_kernels(device):
         cases = [case if case.suite in suites.CPU_SUITES else case.shrunk() for case in cases]
     bench_run.run_cases(console, device, cases, wanted, json, image)

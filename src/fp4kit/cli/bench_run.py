@@ -23,6 +23,10 @@ from ..dispatch import routing
 from .common import INTERRUPTED, fail, print_header, reporting_errors, try_writing
 
 _SPEEDUP = "Speed-ups below 1 are losses."
+_FP8_LEGEND = (
+    "With FP8 activations, error is in norm, against the exact weight-only result. w4a16 is our weight-only\n"
+    "call, and humming is its W4A8, which takes only MXFP4. Times include quantizing the activations."
+)
 
 
 def run_cases(
@@ -36,7 +40,10 @@ def run_cases(
     """A baseline that is `wanted` is timed only where it is installed and applies."""
     chosen = {case.suite for case in cases}
     on_kernels = machine.has_gpu_kernels(device)
-    setting = _describe(console, device, chosen)
+    setting = _describe(console, device, cases)
+    if not chosen.isdisjoint(suites.FP8_SUITES):
+        console.width = max(console.width, report.FP8_WIDTH)
+        console.print(_FP8_LEGEND)
 
     def is_timed(name: str, distribution: str, install_command: str) -> bool:
         if wanted[name] and find_spec(name) is not None:
@@ -49,15 +56,16 @@ def run_cases(
     if wanted["dense"]:
         baselines["cublas" if device.type == "cuda" else "torch"] = dense.prepare
     if on_kernels and is_timed("humming", "humming-kernels", extras.install_command("humming")):
-        baselines["humming"] = humming.prepare
+        baselines[runner.HUMMING] = humming.prepare
+        baselines[runner.HUMMING_FP8] = partial(humming.prepare, fp8=True)
     quantizers: dict[str, runner.Quantizer] = {}
     if Suite.CPU_QUANTIZE in chosen and is_timed("torchao", "torchao", "pip install torchao"):
         quantizers["torchao"] = torchao.time
     if on_kernels:
-        ending = f", with Humming {setting['humming']}'s." if "humming" in baselines else "."
+        ending = f", with Humming {setting['humming']}'s." if runner.HUMMING in baselines else "."
         console.print(f"Compiling the kernels{ending}")
         with precompile.in_background(cases, device):
-            if "humming" in baselines:
+            if runner.HUMMING in baselines:
                 humming.precompile(cases, device)
 
     results: list[runner.Result] = []
@@ -122,14 +130,14 @@ def _measure(console: Console, cases: list[Case], bench: runner.Runner) -> Itera
                 console.print(f"{implementation} failed on {label}: {failure}", style="red")
 
 
-def _describe(console: Console, device: torch.device, chosen: Collection[Suite]) -> dict[str, Any]:
+def _describe(console: Console, device: torch.device, cases: Collection[Case]) -> dict[str, Any]:
     """Prints where and how the cases are timed, and returns the same for the JSON file."""
     description = machine.describe(device)
     print_header(console, description)
     if not machine.has_gpu_kernels(device):
         if not routing.usable(device):
             console.print("fp4kit uses no kernels on this device, so its slow PyTorch reference runs.")
-        if any(name not in suites.CPU_SUITES for name in chosen):
+        if any(case.suite not in suites.CPU_SUITES for case in cases):
             console.print(f"In the suites for GPUs, N and K are cut to about 1/{SHRINK_FACTOR}.")
         matmul = "float32 matmul" if device.type == "cpu" else "matmul"
         console.print(
@@ -148,8 +156,8 @@ def _describe(console: Console, device: torch.device, chosen: Collection[Suite])
     console.print(
         f"floor: only reading the bytes, or only the arithmetic at the {tflops:.0f} TFLOP/s measured here."
     )
-    if Suite.LLAMA_W4A4_FP8 in chosen:
+    if any(case.allows_fp8 for case in cases):
         setting["fp8_tflops"] = fp8_tflops = floor.fp8_tflops(device)
-        rate = "unknown here, so it has none" if fp8_tflops is None else f"{fp8_tflops:.0f} TFLOP/s"
-        console.print(f"The floor of {Suite.LLAMA_W4A4_FP8} takes the FP8 rate: {rate}.")
+        rate = "unknown here, so they have none" if fp8_tflops is None else f"{fp8_tflops:.0f} TFLOP/s"
+        console.print(f"The floors of the FP8 suites take the FP8 rate: {rate}.")
     return setting

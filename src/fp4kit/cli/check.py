@@ -42,6 +42,8 @@ def check_command(
     else:
         console.print("", _table(outcomes), "")
         console.print("error: the worst element's, as a share of the numerical contract's bound.")
+        if any(outcome.in_fp8 for outcome in outcomes):
+            console.print("Kernels that are marked fp8 are held to the bounds of FP8 activations instead.")
     failed = [outcome for outcome in outcomes if outcome.failure is not None]
     for outcome in failed:
         console.print(f"{outcome.case}: {outcome.failure}", style="red")

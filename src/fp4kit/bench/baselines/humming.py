@@ -30,14 +30,25 @@ from .job import Baseline, Job, Matmul, stacks_of
 _MOE_GEMM_TYPES = ("indexed", "grouped_contiguous")
 _PDL_SETTINGS = (False, True)
 _SCALE_TYPES = {"nvfp4": "float8e4m3", "mxfp4": "float8e8m0"}
+# These ask a layer, and Humming's kernel that prepares its input, for E4M3 with a scale for each token.
+_FP8_INPUT = {"dtype": "float8e4m3", "group_size": 0}
+_TO_FP8 = {"quant_mode": "dynamic_token", "quant_dtype": "float8e4m3", "group_scale_dtype": "float32"}
 _ANY_M = (0, 1 << 30)
 
 Tensors = dict[str, torch.Tensor]
 
 
-def prepare(stacks: Sequence[Projection], dequantize: Dequantize) -> Baseline:
-    """The baseline takes the best time of PDL off and on and, for an MoE layer, of both types of GEMM."""
-    layers = [_layer(stack) for stack in stacks]
+def takes_fp8(format: str) -> bool:
+    """Humming's FP8 activations need blocks of at least 32 weights, which rules out NVFP4."""
+    return format == "mxfp4"
+
+
+def prepare(stacks: Sequence[Projection], dequantize: Dequantize, fp8: bool = False) -> Baseline:
+    """The baseline takes the best time of PDL off and on and, for an MoE layer, of both types of GEMM.
+
+    With `fp8` it is Humming's W4A8, and its time includes quantizing the activations.
+    """
+    layers = [_layer(stack, fp8) for stack in stacks]
     configs = [layer.humming_config for layer in layers]
     weight_bytes = sum(nbytes(stack.w) for stack in stacks)
     first = [layer.state_dict() for layer in layers]
@@ -52,11 +63,11 @@ def prepare(stacks: Sequence[Projection], dequantize: Dequantize) -> Baseline:
     def time_setting(job: Job, timer: Timer, gemm_type: str, pdl: bool) -> Timing:
         def calls_on(index: int, ids: torch.Tensor | None = None) -> list[Call]:
             if ids is not None:
-                return [_moe_call(job, configs, gemm_type, pdl, copy(index), ids)]
+                return [_moe_call(job, configs, gemm_type, pdl, fp8, copy(index), ids)]
             gemms = zip(job.xs, configs, copy(index), strict=True)
             return [partial(_gemm(config, gemm_type, len(x), pdl), x, **state) for x, config, state in gemms]
 
-        return job.time(timer, calls_on, weight_bytes)
+        return job.time(timer, calls_on, weight_bytes, fp8)
 
     def time(job: Job, timer: Timer) -> Timing:
         kinds = _MOE_GEMM_TYPES if isinstance(job.problem, MoE) else ["dense"]
@@ -75,7 +86,8 @@ def precompile(cases: Iterable[Case], device: torch.device) -> None:
     """
     layers: defaultdict[Case, list[int]] = defaultdict(list)
     for case in cases:
-        if case.m:  # The routing does not change the kernels, so each layer is built once.
+        if case.m and (takes_fp8(case.format) or not case.prologue.fp8_activations):
+            # The routing does not change the kernels, so each layer is built once.
             one_token = replace(case, m=1, groups=(1,) * bool(case.groups), routing=Routing.EVEN)
             layers[one_token] += case.groups or [case.m]
     # Half as many workers as cores are enough, because each compiles its own kernels in parallel too.
@@ -90,21 +102,24 @@ def _compilations(case: Case, ms: list[int], device: torch.device) -> Iterator[C
     """Yields the calls that compile a layer's kernels for all of `ms`. The `case` itself has one token."""
     from humming.kernel.humming import HummingKernel
 
+    fp8 = case.prologue.fp8_activations
     problem = case.workload(BlankOperands(device)).problem
     assert isinstance(problem, Matmul)
     top_k = problem.ids.shape[1] if isinstance(problem, MoE) else 0
     for stack in stacks_of(problem):
-        config = _layer(stack).humming_config
+        config = _layer(stack, fp8).humming_config
         for gemm_type in _MOE_GEMM_TYPES if top_k else ["dense"]:
             options = _options(config, gemm_type, [m * max(top_k, 1) for m in ms], _PDL_SETTINGS)
             yield partial(HummingKernel.prepare_kernels, config.to_str(), device=device, **options)
-    if top_k:
-        # The first call of each of these compiles it for every M.
-        zeros = partial(torch.zeros, dtype=torch.bfloat16, device=device)
-        positions = torch.arange(top_k, dtype=torch.int32, device=device).unsqueeze(0)
-        for pdl in _PDL_SETTINGS:
-            yield partial(_activation(case.moe_layer.activation, pdl), zeros(1, 2 * case.n))
-            yield partial(_scatter, zeros(1, case.k), positions, pdl)
+    # The first call of each of these compiles it for every M.
+    zeros = partial(torch.zeros, dtype=torch.bfloat16, device=device)
+    positions = torch.arange(top_k, dtype=torch.int32, device=device).unsqueeze(0)
+    for pdl in _PDL_SETTINGS:
+        if fp8:
+            yield partial(_process, zeros(1, case.k), pdl, fp8)
+        if top_k:
+            yield partial(_process, zeros(1, 2 * case.n), pdl, fp8, **_activation(case.moe_layer.activation))
+            yield partial(_process, zeros(1, case.k), pdl, fp8, layout="scatter", scatter_idx=positions)
 
 
 def _best(settings: dict[str, Callable[[], Timing]]) -> Timing:
@@ -122,7 +137,7 @@ def _best(settings: dict[str, Callable[[], Timing]]) -> Timing:
     return replace(min(timings, key=lambda timing: timing.us), settings=outcomes)
 
 
-def _layer(stack: Projection) -> Any:
+def _layer(stack: Projection, fp8: bool) -> Any:
     from humming.layer import HummingLayer
 
     w, bias = stack.w, stack.bias
@@ -147,6 +162,7 @@ def _layer(stack: Projection) -> Any:
         shape_n=n,
         shape_k=k,
         weight_config=weight_config,
+        input_config=dict(_FP8_INPUT) if fp8 else None,
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
         num_experts=experts[0] if experts else None,
@@ -171,33 +187,43 @@ def _options(config: Any, gemm_type: str, ms: Iterable[int], pdl_settings: Itera
 
 
 def _gemm(config: Any, gemm_type: str, m: int, pdl: bool) -> Callable[..., torch.Tensor]:
-    """Returns what HummingLayer.forward calls, which takes x and then a layer's tensors by name."""
+    """Returns what HummingLayer.forward calls, which takes x and then a layer's tensors by name.
+
+    A W4A8 layer first quantizes x, unless x is in FP8 already and comes with its `input_scale`.
+    """
     from humming.forward import humming_forward
 
-    return partial(humming_forward, config, **_options(config, gemm_type, [m], [pdl]))
+    return partial(humming_forward, config, use_pdl=pdl, **_options(config, gemm_type, [m], [pdl]))
 
 
-def _activation(gating: Gating, pdl: bool) -> Callable[[torch.Tensor], Any]:
-    """Returns Humming's gated activation, which gives a tuple with the result first."""
-    from humming.ops import process_input
-
+def _activation(gating: Gating) -> dict[str, Any]:
+    """Returns the options with which `_process` computes a gated activation."""
     alpha, limit, shift = gating
     gate, up = "a", "b"
     if limit < math.inf:
         gate, up = f"fminf(a, {limit}f)", f"fminf(fmaxf(b, -{limit}f), {limit}f)"
     source = f"__fdividef({gate}, 1.0f + __expf(-{alpha}f * {gate})) * ({up} + {shift}f)"
-    return partial(process_input, activation_type="binary_split", activation_impl=source, use_pdl=pdl)
+    return {"activation_type": "binary_split", "activation_impl": source}
 
 
-def _scatter(x: torch.Tensor, positions: torch.Tensor, pdl: bool) -> Any:
-    """Copies each token to the rows that `positions` [M, top k] gives it."""
+def _process(
+    x: torch.Tensor, pdl: bool, fp8: bool, **options: Any
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Runs Humming's kernel that prepares a GEMM's input. With `fp8` it also quantizes, and gives scales."""
     from humming.ops import process_input
 
-    return process_input(x, layout="scatter", scatter_idx=positions, use_pdl=pdl)[0]
+    values, _, token_scales = process_input(x, use_pdl=pdl, **options, **(_TO_FP8 if fp8 else {}))
+    return values, token_scales if fp8 else None
 
 
 def _moe_call(
-    job: Job, configs: list[Any], gemm_type: str, pdl: bool, states: list[Tensors], ids: torch.Tensor
+    job: Job,
+    configs: list[Any],
+    gemm_type: str,
+    pdl: bool,
+    fp8: bool,
+    states: list[Tensors],
+    ids: torch.Tensor,
 ) -> Call:
     """The call takes vLLM's steps. Humming has no kernel to sort the slots, so sorting is not timed."""
     problem, x = job.problem, job.xs[0]
@@ -218,13 +244,17 @@ def _moe_call(
         partial(_gemm(config, gemm_type, slots, pdl), valid_shape_m=slots, **state, **own)
         for config, state, own in zip(configs, states, routing, strict=True)
     )
-    activate = _activation(job.gating, pdl)
+    activation = _activation(job.gating)
     steps = epilogues.on(x.device)
     places = None if positions is None else positions.view_as(ids)
 
     def call() -> Any:
-        y = gate_up(x if places is None else _scatter(x, places, pdl))
-        return steps.weighted_sum(down(activate(y)[0]), problem.weights, positions)
+        # The scatter copies each token to the rows of its slots.
+        rows, scales = (
+            (x, None) if places is None else _process(x, pdl, fp8, layout="scatter", scatter_idx=places)
+        )
+        rows, scales = _process(gate_up(rows, input_scale=scales), pdl, fp8, **activation)
+        return steps.weighted_sum(down(rows, input_scale=scales), problem.weights, positions)
 
     return call
 

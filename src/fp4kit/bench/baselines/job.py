@@ -5,7 +5,7 @@ along N too, but experts keep their axis. An MoE layer has two stacks: gate with
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -48,10 +48,13 @@ class Job:
             job.expected.append((rows, epilogues.activate(exact, job.gating) if linear.gated else exact))
         return job
 
-    def time(self, timer: Timer, calls_on: Callable[..., list[Call]], weight_bytes: int) -> Timing:
+    def time(
+        self, timer: Timer, calls_on: Callable[..., list[Call]], weight_bytes: int, in_fp8: bool = False
+    ) -> Timing:
         """Verifies a baseline's calls, then times them one after another. A dual GEMM gets its SwiGLU here.
 
-        `calls_on` takes the index of a copy of the weights and, for an MoE layer, `ids`.
+        `calls_on` takes the index of a copy of the weights and, for an MoE layer, `ids`. Calls that are
+        `in_fp8` may be less accurate, so their timing has their error too.
         """
         problem, gating = self.problem, self.gating
 
@@ -67,9 +70,14 @@ class Job:
             return calls[0] if len(calls) == 1 else lambda: [call() for call in calls]
 
         checked = whole_calls(0, ids=problem.ids) if isinstance(problem, MoE) else whole_calls(0)
-        for call, (rows, exact) in zip(checked, self.expected, strict=True):
-            require_close(call()[rows], exact)
-        return time_on_copies(problem, timer, call_on, weight_bytes)
+        error = self.verify(checked, in_fp8)
+        timing = time_on_copies(problem, timer, call_on, weight_bytes)
+        return replace(timing, error=error) if in_fp8 else timing
+
+    def verify(self, calls: Sequence[Call], in_fp8: bool) -> float:
+        """Returns the largest of the calls' relative errors in norm. Raises WrongResult."""
+        pairs = zip(calls, self.expected, strict=True)
+        return max(require_close(call()[rows], exact, in_fp8) for call, (rows, exact) in pairs)
 
 
 Baseline = Callable[[Job, Timer], Timing]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...runtime import files
 from ..model_layers import LLAMA_8B
-from ..runner import OURS
+from ..runner import HUMMING_FP8, OURS
 from .curves import Curves, Panel
 
 if TYPE_CHECKING:
@@ -30,6 +30,13 @@ _LINES: dict[str, dict[str, Any]] = {
     "humming": {"color": "#c85a00", "linewidth": 1.8, "marker": "s", "markersize": 5, "zorder": 4},
     "floor": {"color": "#6e7781", "linewidth": 1.4, "linestyle": (0, (4, 3)), "marker": ".", "markersize": 4},
 }
+_FP8_NAMES = {OURS: "fp4kit", HUMMING_FP8: "Humming"}
+# An FP8 line has its library's marker, but hollow. It is dotted, and ours has a colour of its own.
+_FP8_STYLE: dict[str, Any] = {"linestyle": (0, (1, 1)), "markerfacecolor": _PAPER, "markeredgewidth": 1.6}
+_FP8_LINES: dict[str, dict[str, Any]] = {
+    OURS: _LINES[OURS] | _FP8_STYLE | {"color": "#6f2dbd"},
+    HUMMING_FP8: _LINES["humming"] | _FP8_STYLE,
+}
 _SETTINGS: dict[str, Any] = {"font.size": 13, "text.parse_math": False, "svg.hashsalt": "fp4kit"}
 
 
@@ -50,7 +57,7 @@ def draw(curves: Curves) -> "Figure":
 
     figure = Figure(figsize=(_WIDTH / 72, _HEIGHT / 72))
     _draw_card(figure, curves)
-    values = [value for panel in curves.panels for line in panel.speedups.values() for value in line]
+    values = [value for _, line in _all_lines(curves) for value in line]
     top = 1.1 * max([1.0, *(value for value in values if not math.isnan(value))])
     pitch = (_WIDTH - 2 * _MARGIN + _PANEL_GAP) / len(curves.panels)
     width = pitch - _PANEL_GAP - _LABEL_GUTTER - _TICK_GUTTER
@@ -61,7 +68,15 @@ def draw(curves: Curves) -> "Figure":
         )
         _draw_axes(axes, panel, width, top)
         _draw_lines(axes, panel, curves.baseline, top)
+        _draw_fp8_lines(axes, panel)
     return figure
+
+
+def _all_lines(curves: Curves) -> list[tuple[str, list[float]]]:
+    exact = [line for panel in curves.panels for line in panel.speedups.items()]
+    return exact + [
+        (name, line.speedups) for panel in curves.panels for name, line in panel.fp8_lines.items()
+    ]
 
 
 def _draw_card(figure: "Figure", curves: Curves) -> None:
@@ -88,11 +103,11 @@ def _draw_card(figure: "Figure", curves: Curves) -> None:
 
 
 def _notes(curves: Curves) -> list[str]:
-    lines = [(name, line) for panel in curves.panels for name, line in panel.speedups.items()]
+    lines = _all_lines(curves)
     names = {curves.baseline, *(name for name, _ in lines)}
     notes = ["Higher is better."]
     if "floor" in names:
-        notes.append("Time floor: only reading the weights, or only the arithmetic.")
+        notes.append("Time floor: only reading the weights, or only the bf16 arithmetic.")
     if "humming" in names and curves.humming_version:
         notes.append(f"Humming {curves.humming_version}.")
     if any(math.isnan(value) for _, line in lines for value in line):
@@ -108,11 +123,12 @@ def _draw_axes(axes: "Axes", panel: Panel, width: float, top: float) -> None:
         title += f", {panel.layers} of {len(LLAMA_8B)} layers"
     axes.set_title(title, loc="left", size=14.5, weight="bold", color=_INK, pad=8)
 
-    first, last = math.log2(panel.tokens[0]), math.log2(panel.tokens[-1])
+    tokens = sorted({*panel.tokens, *(m for line in panel.fp8_lines.values() for m in line.tokens)})
+    first, last = math.log2(tokens[0]), math.log2(tokens[-1])
     padding = 0.04 * (last - first) or 1
     axes.set_xscale("log", base=2)
     axes.set_xlim(2 ** (first - padding), 2 ** (last + padding))
-    ticks = _spaced(panel.tokens, _TICK_SPACING * (last - first + 2 * padding) / width)
+    ticks = _spaced(tokens, _TICK_SPACING * (last - first + 2 * padding) / width)
     axes.set_xticks(ticks, [str(m) for m in ticks])
     axes.set_xlabel("Tokens, M", color=_MUTED, labelpad=5)
 
@@ -154,26 +170,45 @@ def _draw_lines(axes: "Axes", panel: Panel, baseline: str, top: float) -> None:
             weight="bold" if name == OURS else "normal",
         )
     if OURS in panel.speedups:
-        _draw_our_values(axes, panel)
+        # Where the FP8 line runs just above this one, the values go below the baseline.
+        fp8_from = panel.fp8_lines[OURS].tokens[0] if OURS in panel.fp8_lines else math.inf
+        for m, value in zip(panel.tokens, panel.speedups[OURS], strict=True):
+            # The first offset clears a line that falls to the right.
+            height, offset = (value, (10, 7)) if m < fp8_from else (min(value, 1), (0, -25))
+            _draw_value(axes, m, value, height, offset, _LINES[OURS]["color"])
 
 
-def _draw_our_values(axes: "Axes", panel: Panel) -> None:
-    """Each value goes just above its point, so that it cannot be mistaken for another line's."""
-    labelled = set(axes.get_xticks())
-    for m, value in zip(panel.tokens, panel.speedups[OURS], strict=True):
-        if m not in labelled or math.isnan(value):
-            continue
+def _draw_fp8_lines(axes: "Axes", panel: Panel) -> None:
+    """These lines start among the others, so a legend names them. It gives each one's error too."""
+    if not panel.fp8_lines:
+        return
+    for name, line in panel.fp8_lines.items():
+        label = f"{_FP8_NAMES[name]} in FP8, {line.error:.1%} error"
+        axes.plot(line.tokens, line.speedups, label=label, **_FP8_LINES[name])
+    colors = [_FP8_LINES[name]["color"] for name in panel.fp8_lines]
+    axes.legend(loc="lower left", fontsize=11.5, labelcolor=colors, frameon=False, borderaxespad=0)
+    if ours := panel.fp8_lines.get(OURS):
+        for m, value in zip(ours.tokens, ours.speedups, strict=True):
+            offset = (8, 8) if m == ours.tokens[0] else (-2, 8)  # The first clears the lines that fall to it.
+            _draw_value(axes, m, value, value, offset, _FP8_LINES[OURS]["color"])
+
+
+def _draw_value(
+    axes: "Axes", m: int, value: float, height: float, offset: tuple[int, int], color: str
+) -> None:
+    """Writes one of our speed-ups at an offset from the point (m, height), if the axis has a tick at m."""
+    if m in axes.get_xticks() and not math.isnan(value):
         axes.annotate(
             f"{value:.2f}",
-            (m, value),
-            (10, 7),  # This offset clears a line that falls to the right.
+            (m, height),
+            offset,
             textcoords="offset points",
             ha="center",
             va="bottom",
             bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
             size=12.5,
             weight="bold",
-            color=_LINES[OURS]["color"],
+            color=color,
             zorder=6,
         )
 

@@ -3,17 +3,28 @@
 import json
 import math
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..runner import OURS
-from ..suites import LLAMA_FORMATS
+from ..runner import HUMMING_FP8, OURS
+from ..suites import LLAMA_FORMATS, LLAMA_FP8_FORMATS
 
 # Speed-ups are over the first of these that was measured.
 _BASELINES = ("cublas", "torch", "humming", "floor")
 _IMPLEMENTATIONS = (OURS, *_BASELINES)
+_FP8_IMPLEMENTATIONS = (OURS, HUMMING_FP8)
 _MAX_FILE_BYTES = 100 << 20
+
+
+@dataclass(frozen=True)
+class FP8Line:
+    """One implementation with FP8 activations, which is timed at values of M of its own."""
+
+    tokens: list[int]
+    speedups: list[float]
+    error: float  # the largest relative error in norm among its cases
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Panel:
     layers: int
     tokens: list[int]
     speedups: dict[str, list[float]]  # A value is NaN unless that implementation has a time for every layer.
+    fp8_lines: dict[str, FP8Line]
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,7 @@ def of(document: dict[str, Any]) -> Curves:
     if baseline is None:
         raise ValueError("the results hold no time of a baseline to compare with")
     panels = [
-        _panel(format, members, baseline)
+        _panel(format, members, _fp8_cases(document, format, baseline), baseline)
         for suite, format in LLAMA_FORMATS.items()
         if (members := [case for case in cases if case["suite"] == suite])
     ]
@@ -64,9 +76,30 @@ def of(document: dict[str, Any]) -> Curves:
     return Curves(document["device"], token_type, str(document.get("humming", "")), baseline, panels)
 
 
-def _panel(format: str, cases: list[dict[str, Any]], baseline: str) -> Panel:
+def _fp8_cases(document: dict[str, Any], format: str, baseline: str) -> list[dict[str, Any]]:
+    if baseline == "floor":  # The floor of these cases is a lower one, so their lines would mislead.
+        return []
+    return [case for case in document["cases"] if LLAMA_FP8_FORMATS.get(case["suite"]) == format]
+
+
+def _panel(format: str, cases: list[dict[str, Any]], fp8_cases: list[dict[str, Any]], baseline: str) -> Panel:
     layers = len({(case["n"], case["k"]) for case in cases})
-    tokens = sorted({case["m"] for case in cases})
+    speedups = _speedups(cases, _IMPLEMENTATIONS, baseline, layers)
+    fp8_lines = {
+        name: FP8Line(_tokens(fp8_cases), values, max(case.get(f"{name}_error", 0) for case in fp8_cases))
+        for name, values in _speedups(fp8_cases, _FP8_IMPLEMENTATIONS, baseline, layers).items()
+    }
+    return Panel(format, layers, _tokens(cases), speedups, fp8_lines)
+
+
+def _tokens(cases: list[dict[str, Any]]) -> list[int]:
+    return sorted({case["m"] for case in cases})
+
+
+def _speedups(
+    cases: list[dict[str, Any]], names: Iterable[str], baseline: str, layers: int
+) -> dict[str, list[float]]:
+    """Leaves out the baseline itself, and the implementations that have no point to draw."""
 
     def speedup(name: str, m: int) -> float:
         ours, base = f"{name}_us", f"{baseline}_us"
@@ -74,9 +107,8 @@ def _panel(format: str, cases: list[dict[str, Any]], baseline: str) -> Panel:
         # A mean that skipped a layer could not be compared with the others.
         return statistics.geometric_mean(ratios) if len(ratios) >= layers else math.nan
 
-    speedups = {name: [speedup(name, m) for m in tokens] for name in _IMPLEMENTATIONS if name != baseline}
-    drawn = {name: values for name, values in speedups.items() if not all(map(math.isnan, values))}
-    return Panel(format, layers, tokens, drawn)
+    speedups = {name: [speedup(name, m) for m in _tokens(cases)] for name in names if name != baseline}
+    return {name: values for name, values in speedups.items() if not all(map(math.isnan, values))}
 
 
 def _is_document(document: Any) -> bool:
@@ -91,8 +123,12 @@ def _is_document(document: Any) -> bool:
 def _is_case(case: Any) -> bool:
     if not (isinstance(case, dict) and isinstance(case.get("suite"), str)):
         return False
-    if case["suite"] not in LLAMA_FORMATS:
+    if case["suite"] not in LLAMA_FORMATS | LLAMA_FP8_FORMATS:
         return True
-    times = [case.get(f"{name}_us", 1) for name in _IMPLEMENTATIONS]
-    has_sizes = all(type(size) is int and 0 < size < 2**31 for size in map(case.get, "mnk"))
-    return has_sizes and all(type(us) in (int, float) and 1e-6 < us < 1e12 for us in times)
+    times = [case.get(f"{name}_us", 1) for name in (*_IMPLEMENTATIONS, HUMMING_FP8)]
+    errors = [case.get(f"{name}_error", 0) for name in _FP8_IMPLEMENTATIONS]
+    return (
+        all(type(size) is int and 0 < size < 2**31 for size in map(case.get, "mnk"))
+        and all(type(us) in (int, float) and 1e-6 < us < 1e12 for us in times)
+        and all(type(error) in (int, float) and 0 <= error <= 1 for error in errors)
+    )

@@ -13,10 +13,11 @@ from rich.text import Text
 
 from ...runtime import files
 from ..cases import Case
-from ..runner import OURS, Result
+from ..runner import HUMMING, HUMMING_FP8, OURS, Result
 from ..suites import (
     BY_LAYER_SUITES,
     CPU_SUITES,
+    FP8_SUITES,
     LAYER_TOKENS,
     MAX_TOKENS,
     QUANTIZE_SUITES,
@@ -28,7 +29,8 @@ from . import sweep_summary
 from .tables import new_table
 
 WIDTH = 106
-_SAVED_FIELDS = "kernel", "explanation", "error_share", "failures", "weight_bytes"
+FP8_WIDTH = 132  # The tables of FP8 activations have more columns.
+_SAVED_FIELDS = "kernel", "explanation", "in_fp8", "error_share", "failures", "weight_bytes"
 # The MoE summary has a mean over each of these ranges of M: batched decoding, and prefill.
 _MOE_BANDS = (16, 256), (2048, MAX_TOKENS)
 
@@ -43,6 +45,8 @@ def figures(result: Result) -> Figures:
         found[f"{name}_us"] = timing.us
         if timing.host_us is not None:
             found[f"{name}_host_us"] = timing.host_us
+        if timing.error is not None:
+            found[f"{name}_error"] = timing.error
         if ours is not None and name != OURS:
             found[f"speedup_over_{name}"] = timing.us / ours.us
     if ours is not None and result.floor_us is not None:
@@ -63,9 +67,13 @@ def table(results: Sequence[Result]) -> Table:
     """All the results must be of one suite."""
     suite = results[0].case.suite
     measured = {key for result in results for key in figures(result)}
-    headers = {f"{OURS}_us": OURS, f"{OURS}_host_us": "host", "floor_us": "floor", "times_floor": "x floor"}
+    headers = {f"{OURS}_us": OURS, f"{OURS}_error": "error"}
+    if suite not in FP8_SUITES:  # Their tables need the room for the errors and for one more baseline.
+        headers |= {f"{OURS}_host_us": "host", "floor_us": "floor"}
+    headers["times_floor"] = "x floor"
     for name in dict.fromkeys(name for result in results for name in result.timings if name != OURS):
-        headers |= {f"{name}_us": name, f"speedup_over_{name}": "speed-up"}
+        label = HUMMING if name == HUMMING_FP8 else name
+        headers |= {f"{name}_us": label, f"{name}_error": "error", f"speedup_over_{name}": "speed-up"}
     headers["speedup_over_one_thread"] = "over 1 thread"
     keys = [key for key in headers if key in measured]
 
@@ -96,7 +104,11 @@ def table(results: Sequence[Result]) -> Table:
         for result in group:
             grid.add_row(str(result.case), kernel(result), *cells(figures(result)))
         grid.add_row("geometric mean", "", *cells(geometric_means(group)), style="bold", end_section=True)
-    if len(groups) > 1:
+    if suite is Suite.MOE_FP8:  # FP8 gains more in one format than in the other.
+        for format in dict.fromkeys(result.case.format for result in results):
+            means = geometric_means([result for result in results if result.case.format == format])
+            grid.add_row(f"mean of {format}", "", *cells(means), style="bold")
+    elif len(groups) > 1:
         grid.add_row("mean over all M", "", *cells(geometric_means(results)), style="bold")
     return grid
 
@@ -167,7 +179,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def _cells(keys: Sequence[str], row: Figures) -> list[str]:
-    return [format(row[key], ".1f" if key.endswith("_us") else ".2f") if key in row else "-" for key in keys]
+    specs = {"us": ".1f", "error": ".1%"}
+    return [format(row[key], specs.get(key.split("_")[-1], ".2f")) if key in row else "-" for key in keys]
 
 
 def _by_m(results: Sequence[Result]) -> dict[int | None, list[Result]]:
