@@ -140,6 +140,14 @@ def test_several_texts_are_all_used(dense, quantized, evaluate, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*no calibrated activation scale")
+def test_fp8_activations_are_rounded_even_on_a_cpu(dense, quantized, text, evaluate):
+    results, output = evaluate(quantized, dense, "--text", text, "--activations", "fp8")
+    assert "the slower reference rounds them" in output
+    exact, _ = evaluate(quantized, dense, "--text", text)
+    assert results["activations"] == "fp8"
+    assert 1e-3 < abs(results["kl"]["value"] / exact["kl"]["value"] - 1) < 0.5
+
+
 def test_activations(dense, quantized, text, evaluate):
     results, _ = evaluate(quantized, dense, "--text", text, "--activations", "nvfp4")
     model = fp4kit.load_model(quantized, dtype=torch.float32, activations="nvfp4")

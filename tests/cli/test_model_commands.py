@@ -184,6 +184,7 @@ def test_generate_takes_a_rule_for_the_activations(quantized):
     command = "generate", quantized, "Hi", "--max-new-tokens", 12, "--device", "cpu"
     usual = succeed(*command, "--activations", "mxfp4").stdout
     assert succeed(*command, "--activations", "mxfp4", "--activation-rule", "ceil").stdout != usual
+    assert succeed(*command, "--activations", "fp8").stdout == succeed(*command).stdout
     refused = folders.run(*command, "--activation-rule", "ceil")
     assert refused.exit_code == 2
     assert "--activation-rule" in refused.output

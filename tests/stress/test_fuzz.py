@@ -120,6 +120,7 @@ def sides_of_a_change(call_at, sizes, axis, device):
 
 
 def guarded_result(call, device):
+    """Returns the result, and whether it was computed in FP8."""
     guarded = GuardedCall(device)
     arguments, options = guarded.bring((call.arguments, call.options))
     with pytest.MonkeyPatch.context() as patch:
@@ -128,7 +129,7 @@ def guarded_result(call, device):
     assert options.get("out") is None or result is options["out"]
     result = pytree.tree_map(lambda tensor: tensor.to("cpu", copy=True), result)
     guarded.assert_only_wrote(out for out in pytree.tree_leaves(options.get("out")) if out is not None)
-    return result
+    return result, options.get("activations") == "fp8" and call.explain(*arguments, **options).in_fp8
 
 
 def shrink_the_gpu(monkeypatch, run):
@@ -150,10 +151,10 @@ def test_against_float64(device, monkeypatch, op, run, count):
     failures = []
     for name, call in cases(op, run, count, device):
         try:
-            result = guarded_result(call, device)
-            call.check(result, *call.arguments, **call.options)
+            result, in_fp8 = guarded_result(call, device)
+            call.verify(result, in_fp8)
             # A second call finds the plan of the first, and has other addresses.
-            pytree.tree_map(assert_same_bytes, guarded_result(call, device), result)
+            pytree.tree_map(assert_same_bytes, guarded_result(call, device)[0], result)
         except Exception as error:
             error.add_note(f"The case: {op}, {name}")
             failures.append(error)

@@ -9,6 +9,7 @@ import inspect
 import math
 import re
 
+import fp8_oracle
 import oracle
 import pytest
 import torch
@@ -35,6 +36,7 @@ each_moe_route = pytest.mark.parametrize("m", [1, 2, 19])
 
 _POISON = 0xFF  # NaN in every float dtype and as either kind of scale
 _GUARD_ELEMENTS = 1024
+_MAX_FP8_MOE_ERROR = 0.03
 SCALE_BYTES = {
     "nvfp4": [byte for byte in range(256) if byte & 0x7F != 0x7F],
     "mxfp4": range(127 - 24, 127),  # more binades than E4M3 has; sums of all 254 would overflow
@@ -242,15 +244,15 @@ def assert_same_bytes(actual, expected):
 
 def assert_linear_contract(result, x, w, bias=None):
     """Each element is within `eps |ref| + smallest subnormal + 2^-13 sum|x w|` of float64."""
-    _assert_within(result, *oracle.linear(x, w, bias))
+    assert_within(result, *oracle.linear(x, w, bias))
 
 
 def assert_swiglu_contract(result, x, gate, up, gate_bias=None, up_bias=None):
-    _assert_within(result, *oracle.swiglu(x, gate, up, gate_bias, up_bias))
+    assert_within(result, *oracle.swiglu(x, gate, up, gate_bias, up_bias))
 
 
 def assert_grouped_contract(result, x, w, offsets, bias=None):
-    _assert_within(result, *oracle.grouped_linear(x, w, offsets, bias))
+    assert_within(result, *oracle.grouped_linear(x, w, offsets, bias))
     assert not result[max(offsets.tolist(), default=0) :].any(), "rows past the last offset are not zeros"
 
 
@@ -260,7 +262,41 @@ def assert_moe_contract(result, *operands, **options):
     # held to the tighter bound.
     is_bfloat16 = isinstance(operands[0], torch.Tensor) and operands[0].dtype == result.dtype == BF16
     middle, radius = oracle.moe(*operands, rounds_slots=is_bfloat16 and runs_hopper_kernels(), **options)
-    _assert_within(result, middle, radius * (1 + torch.finfo(result.dtype).eps / 2))
+    assert_within(result, middle, radius * (1 + torch.finfo(result.dtype).eps / 2))
+
+
+def assert_fp8_contract(result, in_fp8, op, *operands, heavy_tailed=False, may_recompute=False, **biases):
+    """Checks `linear`, `swiglu` or `grouped_linear` with `activations="fp8"`, on random data.
+
+    With `may_recompute`, an element may instead be that of the exact route, as for extreme MXFP4 scales.
+    """
+    assert_within(result, *getattr(fp8_oracle.GUARANTEE, op)(*operands, **biases))
+    exact = getattr(oracle, op)(*operands, **biases)
+    rounded = fp8_oracle.ROUNDED
+    if heavy_tailed:
+        rounded = rounded._replace(sum_error=fp8_oracle.HEAVY_TAILED_SUM_ERROR)
+    expected = getattr(rounded, op)(*operands, **biases) if in_fp8 else exact
+    if may_recompute:
+        recomputed = _is_within(result, *exact)
+        expected = [torch.where(recomputed, *pair) for pair in zip(exact, expected, strict=True)]
+    assert_within(result, *expected)
+
+
+def assert_fp8_moe_contract(result, in_fp8, *operands, **options):
+    """The bound is wide, so the result must also be near one of the routes that round, in norm.
+
+    A hidden value may round to its neighbour. If each did so at random, the error would be 3.8%.
+    """
+    assert_within(result, *fp8_oracle.moe(fp8_oracle.GUARANTEE, fp8_oracle.GUARANTEE, *operands, **options))
+    if not in_fp8:
+        assert_moe_contract(result, *operands, **options)
+        return
+    info, shares = torch.finfo(result.dtype), []
+    for route in fp8_oracle.moe_routes(*operands, **options):
+        judged = route.isfinite() & result.isfinite()
+        errors = (result - route)[judged].abs() - info.eps * info.smallest_normal
+        shares.append(float(errors.clamp(min=0).norm() / route[judged].norm().clamp(min=2.0**-1000)))
+    assert min(shares) <= _MAX_FP8_MOE_ERROR, shares
 
 
 def assert_sorted_by_expert(gathered, x, ids, experts):
@@ -272,18 +308,28 @@ def assert_sorted_by_expert(gathered, x, ids, experts):
     assert_same_bytes(rows, x[[slot // ids.shape[-1] for slot in order]])
 
 
-def _assert_within(result, exact, error):
+def _bound(dtype, exact, error):
+    info = torch.finfo(dtype)
+    return error + info.eps * exact.abs() + info.eps * info.smallest_normal
+
+
+def _is_within(result, exact, error):
+    got, bound = result.detach().double(), _bound(result.dtype, exact, error)
+    overflowed = (exact.abs() + bound > torch.finfo(result.dtype).max) & (got == exact.sign() * math.inf)
+    return torch.where(exact.isnan(), got.isnan(), ((got - exact).abs() <= bound) | overflowed)
+
+
+def assert_within(result, exact, error):
+    """`error` is what each element may be off by before its last rounding."""
     assert result.shape == exact.shape
     assert result.device == exact.device
-    info, got = torch.finfo(result.dtype), result.detach().double()
-    bound = error + info.eps * exact.abs() + info.eps * info.smallest_normal
-    overflowed = (exact.abs() + bound > info.max) & (got == exact.sign() * math.inf)
-    right = torch.where(exact.isnan(), got.isnan(), ((got - exact).abs() <= bound) | overflowed)
+    right = _is_within(result, exact, error)
     if not right.all():
+        bound = _bound(result.dtype, exact, error)
         wrong = (~right).nonzero()
         first = tuple(wrong[0].tolist())
         raise AssertionError(
             f"{len(wrong)} of {tuple(right.shape)} elements break the contract, at indices from "
-            f"{wrong.amin(0).tolist()} to {wrong.amax(0).tolist()}. At {first}: got {got[first].item()}, "
+            f"{wrong.amin(0).tolist()} to {wrong.amax(0).tolist()}. At {first}: got {result[first].item()}, "
             f"expected {exact[first].item()} +- {bound[first].item():.3g}"
         )

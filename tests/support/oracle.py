@@ -112,12 +112,16 @@ def linear(x, w, bias=None):
 
 
 def swiglu(x, gate, up, gate_bias=None, up_bias=None, alpha=1.0, limit=math.inf, shift=0.0):
-    """Like `linear`: the errors of the two float32 linears, carried through a float32 activation.
+    return gated(linear(x, gate, gate_bias), linear(x, up, up_bias), alpha, limit, shift)
+
+
+def gated(gate, up, alpha=1.0, limit=math.inf, shift=0.0):
+    """Takes two results of `linear`, and carries their errors through a float32 activation.
 
     Clamping enlarges no error, and alpha only stretches the SiLU, which keeps its steepest slope.
     """
     steepest_silu, activation_roundings = 1.1, 4
-    (g, g_error), (u, u_error) = _float32_linear(x, gate, gate_bias), _float32_linear(x, up, up_bias)
+    (g, g_error), (u, u_error) = _in_float32(*gate), _in_float32(*up)
     g, u = torch.where(g > limit, limit, g), torch.where(u.abs() > limit, u.sign() * limit, u) + shift
     silu = g * (alpha * g).sigmoid()
     exact = silu * u
@@ -125,12 +129,11 @@ def swiglu(x, gate, up, gate_bias=None, up_bias=None, alpha=1.0, limit=math.inf,
     return exact, error + activation_roundings * _EPS * exact.abs()
 
 
-def _float32_linear(x, w, bias):
-    exact, error = linear(x, w, bias)
+def _in_float32(exact, error):
     return exact, error + _EPS * exact.abs()
 
 
-def _bias_of(expert, bias, w):
+def bias_of(expert, bias, w):
     return None if bias is None else bias.expand(w.shape[:-1])[expert]
 
 
@@ -140,7 +143,7 @@ def grouped_linear(x, w, offsets, bias=None):
     exact, error = x.new_zeros(2, len(x), w.shape[1])
     for group, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
         if end > start:
-            exact[start:end], error[start:end] = linear(x[start:end], w[group], _bias_of(group, bias, w))
+            exact[start:end], error[start:end] = linear(x[start:end], w[group], bias_of(group, bias, w))
     return exact, error
 
 
@@ -177,7 +180,7 @@ def moe(
 
     hidden, slack = tokens.new_zeros(2, *topk_ids.shape, gate.shape[1])
     for e, slots in choosers.items():
-        biases = _bias_of(e, gate_bias, gate), _bias_of(e, up_bias, up)
+        biases = bias_of(e, gate_bias, gate), bias_of(e, up_bias, up)
         hidden[slots], slack[slots] = swiglu(tokens[slots], gate[e], up[e], *biases, *activation)
     hidden_dtype = x.dtype if is_float else torch.bfloat16
     low, high = ((hidden + side * slack).float().to(hidden_dtype).double() for side in (-1, 1))
@@ -188,7 +191,7 @@ def moe(
 
     values, errors = tokens.new_zeros(2, *topk_ids.shape, down.shape[1])
     for e, slots in choosers.items():
-        values[slots], error = _float32_linear(middle[slots], down[e], _bias_of(e, down_bias, down))
+        values[slots], error = _in_float32(*linear(middle[slots], down[e], bias_of(e, down_bias, down)))
         errors[slots] = error + (1 + 2.0**-12) * radius[slots] @ down[e].abs().T
     if rounds_slots:
         errors += 2.0**-8 * (values.abs() + errors) + 2.0**-126

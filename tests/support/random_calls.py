@@ -16,6 +16,8 @@ from operands import (
     FP32,
     SCALE_BYTES,
     assert_equal,
+    assert_fp8_contract,
+    assert_fp8_moe_contract,
     assert_grouped_contract,
     assert_linear_contract,
     assert_moe_contract,
@@ -49,11 +51,13 @@ class Setting(NamedTuple):
         storage = *layouts, weighted(rng, WEIGHT_STYLES), weighted(rng, WEIGHT_STYLES)
         k_unit = weighted(rng, {16: 1.5, 32: 3, 64: 2, 128: 2, 512: 4})
         in_32s = "mxfp4" in (format, kind, activations) or layouts[1] == "aiter"
+        if kind in FLOAT_DTYPES and activations is None and rng.random() < 0.3:
+            activations = "fp8"
         return cls(format, kind, activations, storage, max(k_unit, 32 * in_32s))
 
     @property
     def may_use_fp8(self):
-        return self.format == "mxfp4" in (self.kind, self.activations)
+        return self.activations == "fp8" or self.format == "mxfp4" in (self.kind, self.activations)
 
     @property
     def n_unit(self):
@@ -76,6 +80,20 @@ class Call:
     options: dict
     check: Callable  # takes the result, then the arguments and options
     explain: Callable | None = None  # takes the arguments and options
+
+    def verify(self, result, in_fp8):
+        """`in_fp8` is that of the call's explanation on the device."""
+        options = self.options
+        if options.get("activations") != "fp8":
+            self.check(result, *self.arguments, **options)
+            return
+        settings = "activations", "allow_fp8", "out", "out_dtype"
+        options = {name: value for name, value in options.items() if name not in settings}
+        if self.function is fp4kit.moe:
+            assert_fp8_moe_contract(result, in_fp8, *self.arguments, **options)
+            return
+        options |= {"heavy_tailed": True, "may_recompute": self.arguments[1].format == "mxfp4"}
+        assert_fp8_contract(result, in_fp8, self.function.__name__, *self.arguments, **options)
 
 
 def _weights(draw, setting, shape, exponent, spread, factor, nan=False, format=None):
@@ -213,8 +231,9 @@ def moe(draw, setting, sizes):
     def check(result, *arguments, out, out_dtype, **options):
         assert_moe_contract(result, *arguments, **options)
 
-    def explain(x, gate, up, down, ids, _, activations, **options):
-        return fp4kit.explain(x, gate, up=up, down=down, topk_ids=ids, activations=activations)
+    def explain(x, gate, up, down, ids, _, gate_bias, **options):
+        options = {name: options[name] for name in ("up_bias", "activations", "out_dtype", "out")}
+        return fp4kit.explain(x, gate, gate_bias, up=up, down=down, topk_ids=ids, **options)
 
     x = draw.tokens(setting.kind, (*tokens, k))
     return Call(fp4kit.moe, (x, gate, up, down, *routing), options, check, explain)

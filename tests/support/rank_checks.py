@@ -196,6 +196,18 @@ def check_activation_rule(mesh):
         assert_close(parallel.shard(copy.deepcopy(whole), mesh, plan)(x), whole(x), **CLOSE)
 
 
+def check_fp8_activations(mesh):
+    """A rank that holds a part of each token scales that part alone, so its rounding is not one process's."""
+    x = torch.randn(1, 5, 64, generator=torch.Generator().manual_seed(0))
+    for model_type in "qwen3", "qwen3_moe":
+        whole = quantized(model_type, activations="fp8")
+        mlp = parallel.shard(copy.deepcopy(whole), mesh).model.layers[0].mlp
+        exact = whole.model.layers[0].mlp(x)
+        assert_close(mlp(x), exact, **CLOSE)
+        with fp4kit.use_backend("reference"):
+            assert 0.02 < (mlp(x) - exact).norm() / exact.norm() < 0.1
+
+
 def check_compiling(mesh):
     part, whole = quantized("qwen3"), quantized("qwen3")
     parallel.shard(part, mesh).model.layers[0].compile(fullgraph=True, backend="aot_eager")

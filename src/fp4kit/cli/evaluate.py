@@ -14,8 +14,10 @@ from ..bench.reports import report
 from ..bench.reports.tables import new_table
 from ..checkpoints.files import folder
 from ..checkpoints.progress import printable, with_progress
-from ..core.formats import FORMATS
+from ..core.formats import ACTIVATIONS, FP8
+from ..dispatch import routing
 from ..runtime import files
+from ..runtime.device import gpu_facts, is_gpu
 from .common import (
     DeviceName,
     blaming,
@@ -80,7 +82,7 @@ def evaluate_command(
 ) -> None:
     """Measure how far a model's predictions are from those of the dense model."""
     device = choose_device(context, device_name, None)
-    check_choice("--activations", "activations", activations, FORMATS)
+    check_choice("--activations", "activations", activations, ACTIVATIONS)
     if json is not None:
         with blaming("--json"):
             files.check_writable(json)
@@ -90,6 +92,14 @@ def evaluate_command(
     if seed is None and len(texts) != 1:  # The first windows of several texts could all lie in the first.
         seed = _SEED
     console = new_console()
+    if (
+        activations == FP8
+        and routing.forced.get() is None
+        and not (is_gpu(device) and gpu_facts(device).is_hopper)
+    ):
+        # This device's kernels would stay exact, and the result would say nothing about FP8.
+        context.with_resource(routing.use_backend("reference"))
+        console.print("This device has no kernels for FP8 activations, so the slower reference rounds them.")
     with reporting_errors():
         from ..integrations.hf import corpus, evaluation, loading, ranking, sampling, text_input
 

@@ -11,7 +11,7 @@ import typer
 
 from ..checkpoints.files import folder
 from ..checkpoints.progress import printable
-from ..core.formats import FORMATS
+from ..core.formats import ACTIVATIONS
 from ..core.validation import check_activations
 from ..integrations.pretrained import load_model
 from .common import DeviceName, blaming, check_choice, choose_device, reporting_errors
@@ -59,7 +59,7 @@ def generate_command(
     """Generate text, or chat, with an FP4 checkpoint. The speed goes to standard error."""
     device = choose_device(context, device_name, None)
     check_choice("--dtype", "dtype", dtype, DTYPES)
-    check_choice("--activations", "activations", activations, FORMATS)
+    check_choice("--activations", "activations", activations, ACTIVATIONS)
     with blaming("--activation-rule"):
         check_activations(activations, activation_rule)
     if not math.isfinite(temperature):

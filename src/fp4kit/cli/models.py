@@ -35,7 +35,9 @@ TrustRemoteCode = Annotated[
 Activations = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="nvfp4 or mxfp4: quantize the layers' inputs too.", show_default="neither"
+        metavar="NAME",
+        help="nvfp4, mxfp4 or fp8: quantize the layers' inputs too.",
+        show_default="only the weights are quantized",
     ),
 ]
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}

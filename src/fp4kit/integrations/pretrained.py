@@ -36,7 +36,8 @@ def load_model(
         device: by default the CPU.
         dtype: of the activations and of all that is not FP4. By default the config's, or else the tensors'.
         activations: "nvfp4" or "mxfp4" quantizes the FP4 layers' inputs, NVFP4 with the checkpoint's
-            calibrated scales. By default only the weights are FP4, whatever the config says.
+            calibrated scales. "fp8" needs no scales, and applies where it is quicker, as in `linear`. By
+            default only the weights are quantized, whatever the config says.
         activation_rule: the `rule` of that quantization, as in `quantize`.
         trust_remote_code: run the checkpoint's own model code.
         options: for `from_pretrained`, such as `attn_implementation`, `device_map`, `revision` or `token`.
@@ -74,7 +75,8 @@ def quantize_model(
             stands for whole names anywhere in a path, and for all that lies below. By default all is
             included. A pattern in `include` that quantizes nothing is an error.
         activations: "nvfp4" or "mxfp4" makes the layers quantize their inputs too. With `calibrate`,
-            "nvfp4" also gives them calibrated scales, which `save_model` stores.
+            "nvfp4" also gives them calibrated scales, which `save_model` stores. "fp8" applies where it is
+            quicker, as in `linear`. It needs no calibration, and leaves no trace in a saved checkpoint.
         activation_rule: the `rule` for those inputs.
         share_global_scales: give one NVFP4 global scale to each group of layers that servers fuse, such as
             q, k and v. Without that, vLLM gives wrong results with the saved model.

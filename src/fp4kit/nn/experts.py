@@ -133,9 +133,8 @@ class FP4Experts(FP4Module, Experts):
         common_scale: CommonScale | None,
     ) -> torch.Tensor:
         """Runs three grouped GEMMs, as `moe` takes no activation scales, custom activation or adapter."""
-        validation.check_moe(
-            MoE(x, Projection(self.gate), Projection(self.up), Projection(self.down), ids, weights)
-        )
+        projections = Projection(self.gate), Projection(self.up), Projection(self.down)
+        validation.check_moe(MoE(x, *projections, ids, weights, Prologue.of(self.activations)))
         if not torch.compiler.is_compiling():
             reference.check_ids(ids, len(self.gate))
         gating = validation.gating_of(self.gating, self.swiglu_alpha, self.swiglu_limit)

@@ -33,7 +33,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
     Args:
         weight: [N, K], kept as it comes.
         bias: [N]. It becomes the only parameter.
-        activations: "nvfp4" or "mxfp4" quantizes the input too.
+        activations: "nvfp4" or "mxfp4" quantizes the input too, and "fp8" permits FP8, as in `linear`.
         activation_rule: the `rule` of that quantization, as in `quantize`.
         activation_scale: a calibrated global scale for NVFP4 activations, as a float32 scalar. Without one,
             each call takes it from its input.

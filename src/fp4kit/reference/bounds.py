@@ -18,7 +18,7 @@ ALL = slice(None)
 # The error allowed to a sum, as a share of sum|x * w|. The second is tight enough to catch TF32.
 _SUM_ERROR = 2.0**-13
 _FLOAT32_SUM_ERROR = 2.0**-18
-# Hopper's FP8 accumulator truncates. It meets the first of these on any data, and the second on random data.
+# Hopper's FP8 accumulator truncates. It meets the first of these on any data, and the second on Gaussians.
 FP8_WORST_SUM_ERROR = 2.0**-3
 FP8_USUAL_SUM_ERROR = 2.0**-11
 _STEEPEST_SILU_SLOPE = 1.1
@@ -34,12 +34,12 @@ class Standard(Enum):
     # This is what `activations="fp8"` guarantees. It is about the weight-only value, and any route meets it.
     FP8_GUARANTEE = auto()
     # This is about the value for the operands as FP8 rounds them. It is tight enough to show a kernel's bug,
-    # but holds only for a plan that is `in_fp8`, on random data.
+    # but holds only for a plan that is `in_fp8`, on Gaussian data.
     FP8_OPERANDS = auto()
 
     @classmethod
     def tightest(cls, problem: Linear | MoE, in_fp8: bool) -> "Standard":
-        """The tightest standard that a plan must meet on random data.
+        """The tightest standard that a plan must meet on Gaussian data.
 
         An MoE layer's rounded operands are not known: a hidden value may round to its neighbour, and one of
         the two matmuls may have stayed exact.
