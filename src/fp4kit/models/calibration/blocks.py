@@ -43,7 +43,12 @@ def placed(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
     device = device or tensor.device
     # Most CPUs only emulate 16-bit matmuls, and the scales that test a fold would overflow float16.
     widens = tensor.dtype == torch.float16 or (tensor.dtype == torch.bfloat16 and device.type == "cpu")
-    return tensor.to(device, torch.float32 if widens else None)
+    return tensor.to(device, torch.float32 if widens else None, non_blocking=tensor.is_pinned())
+
+
+def _staged(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
+    """Sampling fetches every block for every token, and the driver's own staging has only one thread."""
+    return tensor.pin_memory() if tensor.is_cpu and device is not None and device.type == "cuda" else tensor
 
 
 @contextlib.contextmanager
@@ -85,7 +90,8 @@ def running_on(model: torch.nn.Module, device: torch.device | None) -> Iterator[
         if block is not current:
             fetched.close()
             own = (tensor for tensor in tensors[block] if id(tensor) not in resident_ids)
-            fetched.enter_context(swapped((tensor, placed(tensor.data, device)) for tensor in own))
+            changes = ((tensor, placed(_staged(tensor.data, device), device)) for tensor in own)
+            fetched.enter_context(swapped(changes))
             current = block
 
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as fetched:

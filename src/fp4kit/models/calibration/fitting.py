@@ -50,7 +50,7 @@ class Fitter:
         self, matrices: Mapping[str, Matrix], inputs: Mapping[str, Inputs], folds: Sequence[Fold]
     ) -> dict[str, Fitted]:
         rounded = {name: self._rounding(matrix, inputs[name]) for name, matrix in matrices.items()}
-        usable = {name for name in matrices if len(inputs[name].tokens) >= MIN_TOKENS}
+        usable = {name for name in matrices if inputs[name].count >= MIN_TOKENS}
         scales = {
             fold: self._fold_scales(fold, matrices, inputs) for fold in folds if _members(fold) <= usable
         }
@@ -81,11 +81,11 @@ class Fitter:
 
     def _rounding(self, matrix: Matrix, inputs: Inputs) -> Fitted:
         q = self.rounded(matrix, inputs.device)
-        if not len(inputs.tokens):
+        if not inputs.count:
             return Fitted(q.to("cpu"), True)
         w = _weights(matrix, inputs.device)
         errors, largest = _squares(inputs, dequantize(q) - w), float(inputs.maxima.max())
-        return Fitted(q.to("cpu"), True, len(inputs.tokens), largest, _squares(inputs, w), errors, errors)
+        return Fitted(q.to("cpu"), True, inputs.count, largest, _squares(inputs, w), errors, errors)
 
     def _fold_scales(
         self, fold: Fold, matrices: Mapping[str, Matrix], inputs: Mapping[str, Inputs]
@@ -109,7 +109,7 @@ class Fitter:
         by_shape = defaultdict(list)
         for (inputs, _), stack in stacks.items():
             n = sum(problem.matrix.shape[0] for problem in stack)
-            by_shape[n, inputs.tokens.shape[1], inputs.device].append(stack)
+            by_shape[n, stack[0].matrix.shape[1], inputs.device].append(stack)
         for (n, k, device), alike in by_shape.items():
             size = max(_BATCH_ELEMENTS // (k * (n + k)), 1)
             for start in range(0, len(alike), size):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,23 +19,36 @@ _LONGEST_TOKEN = 4.0  # This is a multiple of the median length.
 
 @dataclass(eq=False)
 class Inputs:
-    """The tokens [T, K] that some matrices multiply. They stay on the host, and are read in chunks."""
+    """The tokens that some matrices multiply. They stay on the host, and are read in chunks."""
 
-    tokens: torch.Tensor
+    parts: list[torch.Tensor]  # Each is [tokens, K]. Joining them would take as much memory again.
     device: torch.device
     shares: torch.Tensor | None = None  # These are the routing weights of an expert's tokens.
 
     @property
+    def count(self) -> int:
+        return sum(map(len, self.parts))
+
+    @property
     def fitted(self) -> int:
         """The number of tokens that the weights are fitted to. The rest, at the end, are held out."""
-        return len(self.tokens) - len(self.tokens) // _HELD_OUT
+        return self.count - self.count // _HELD_OUT
 
-    def chunks(self, rows: slice = slice(None)) -> Iterator[torch.Tensor]:
-        for chunk in self.tokens[rows].split(self._chunk_rows):
-            yield chunk.to(self.device).float()
+    def chunks(self, start: int = 0, end: int | None = None) -> Iterator[torch.Tensor]:
+        """Yields those tokens on the device, in float32. If there are none, it yields one empty chunk."""
+        end = self.count if end is None else end
+        part_starts = list(itertools.accumulate(map(len, self.parts), initial=0))
+        for first in range(start, max(end, start + 1), self._chunk_rows):
+            last = min(first + self._chunk_rows, end)
+            pieces = [
+                part[max(first - at, 0) : last - at].to(self.device, non_blocking=part.is_pinned())
+                for part, at in zip(self.parts, part_starts, strict=False)
+                if at <= last and first <= at + len(part)
+            ]
+            yield torch.cat(pieces).float()
 
     def held_out(self) -> Iterator[torch.Tensor]:
-        return self.chunks(slice(self.fitted, None))
+        return self.chunks(self.fitted)
 
     @functools.cached_property
     def maxima(self) -> torch.Tensor:
@@ -47,7 +61,7 @@ class Inputs:
         return torch.stack([chunk.square().sum(0) for chunk in self._weighted()]).sum(0)
 
     def hessian(self) -> torch.Tensor:
-        k = self.tokens.shape[1]
+        k = self.parts[0].shape[1]
         total = torch.zeros(k, k, dtype=torch.float32, device=self.device)
         for chunk in self._weighted():
             total.addmm_(chunk.T, chunk)
@@ -55,7 +69,7 @@ class Inputs:
 
     def _weighted(self) -> Iterator[torch.Tensor]:
         weights = self._token_weights.split(self._chunk_rows)
-        for chunk, own in zip(self.chunks(slice(self.fitted)), weights, strict=True):
+        for chunk, own in zip(self.chunks(end=self.fitted), weights, strict=True):
             yield chunk * own[:, None]
 
     @functools.cached_property
@@ -64,14 +78,14 @@ class Inputs:
 
         An attention sink can be thousands of times longer than other tokens, and would drown them out.
         """
-        lengths = torch.cat([chunk.norm(dim=1) for chunk in self.chunks(slice(self.fitted))])
+        lengths = torch.cat([chunk.norm(dim=1) for chunk in self.chunks(end=self.fitted)])
         usual = lengths.where(lengths > 0, torch.nan).nanmedian().nan_to_num(1.0)
         weights = 1 / (lengths / _LONGEST_TOKEN).clamp(min=usual)
         return weights if self.shares is None else weights * self.shares[: self.fitted].to(weights)
 
     @property
     def _chunk_rows(self) -> int:
-        return max(_CHUNK_ELEMENTS // self.tokens.shape[1], 1)
+        return max(_CHUNK_ELEMENTS // self.parts[0].shape[1], 1)
 
 
 class Recorder:
@@ -93,7 +107,7 @@ class Recorder:
                 rows = [own[kept.to(own.device)] for own in rows]
             if not rows[0].isfinite().all():
                 raise ValueError(f"the calibration data gives {path or 'the model'} inputs with NaN or Inf")
-            self._last = x, state, [own.to("cpu", copy=True) for own in rows]
+            self._last = x, state, [_host_copy(own) for own in rows]
         self.calls[path].append(self._last[2])
         self.devices[path] = x.device
 
@@ -102,7 +116,7 @@ class Recorder:
         calls = {path: self.calls.pop(path) for path in paths}
         for path, own in calls.items():
             if (key := tuple(map(id, own))) not in shared:
-                shared[key] = Inputs(torch.cat([x for x, *_ in own]), self.devices[path])
+                shared[key] = Inputs([x for x, *_ in own], self.devices[path])
         return {path: shared[tuple(map(id, own))] for path, own in calls.items()}
 
     def pop_experts(self, path: str, layer: ExpertsLayer) -> Iterator[dict[str, Inputs]]:
@@ -115,17 +129,17 @@ class Recorder:
         for expert in range(count):
             if layer.routed:
                 token, slot = (ids == expert).nonzero(as_tuple=True)
-                inputs = Inputs(x[token], device, shares[token, slot])
+                inputs = Inputs([x[token]], device, shares[token, slot])
             else:  # Every expert gets every token, and those that are not routed to it are zero.
                 tokens = torch.cat([own.chunk(count)[expert] for own, *_ in calls])
-                inputs = Inputs(tokens[tokens.any(1)], device)
+                inputs = Inputs([tokens[tokens.any(1)]], device)
             matrices = {role: stack[expert] for role, stack in layer.projections.items()}
             down = matrices.pop("down")
             hidden = _hidden(inputs, matrices, layer.activation)
             if not hidden.isfinite().all():
                 raise ValueError(f"the calibration data gives {down.name} inputs with NaN or Inf")
             yield {m.name: inputs for m in matrices.values()} | {
-                down.name: Inputs(hidden, device, inputs.shares)
+                down.name: Inputs([hidden], device, inputs.shares)
             }
 
 
@@ -133,6 +147,11 @@ def arguments_of(module: torch.nn.Module, args: Any, kwargs: Any) -> list[torch.
     """Lists the tensors that a call passes, in the order of the signature."""
     given = inspect.signature(module.forward).bind(*args, **kwargs).args
     return [value for value in given if isinstance(value, torch.Tensor)]
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Pinned memory is several times quicker for a GPU to read, and torch reuses it for the next layer."""
+    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
 
 
 def _not_padding(masks: list[Any], count: int) -> torch.Tensor | None:
