@@ -18,33 +18,34 @@ from vllm.sampling_params import RequestOutputKind
 
 PROMPT_TOKENS = 128
 MAX_BATCH = 64
-# vLLM's options for each choice of kernels. "triton" is OpenAI's kernel, which takes only gpt-oss.
-KERNELS: dict[str, dict[str, str]] = {
-    "fp4kit": {"quantization": "fp4kit"},
-    "marlin": {"linear_backend": "marlin", "moe_backend": "marlin"},
-    "humming": {"linear_backend": "humming", "moe_backend": "humming"},
-    "triton": {"moe_backend": "triton"},
-}
 
 
 class Engine:
-    def __init__(self, folder: str, kernels: str, max_prompt: int) -> None:
+    def __init__(self, folder: str, options: dict[str, Any], max_prompt: int, prefill_only: bool) -> None:
+        """`options` are vLLM's. With `prefill_only`, the engine prepares only for the longest prompt."""
         self._max_prompt = max_prompt
-        self._llm = LLM(
-            folder,
-            load_format=serving_models.LOAD_FORMAT,
-            skip_tokenizer_init=True,
-            enable_prefix_caching=False,
-            max_model_len=max(max_prompt, PROMPT_TOKENS) + 128,
-            max_num_seqs=MAX_BATCH,
-            max_num_batched_tokens=MAX_BATCH * PROMPT_TOKENS,
+        settings = {
+            "load_format": serving_models.LOAD_FORMAT,
+            "skip_tokenizer_init": True,
+            "enable_prefix_caching": False,
+            "max_model_len": max(max_prompt, PROMPT_TOKENS) + 128,
+            "max_num_seqs": MAX_BATCH,
+            "max_num_batched_tokens": MAX_BATCH * PROMPT_TOKENS,
             # Several engines share the GPU, so each takes only the cache that it needs.
-            gpu_memory_utilization=0.05,
-            kv_cache_memory_bytes=2 << 30,
-            compilation_config={"cudagraph_capture_sizes": [1, 4, 16, 64, 256]},
-            kernel_config={"enable_flashinfer_autotune": False, "enable_cutedsl_warmup": False},
-            **KERNELS[kernels],
-        )
+            "gpu_memory_utilization": 0.05,
+            "kv_cache_memory_bytes": 2 << 30,
+            "compilation_config": {"cudagraph_capture_sizes": [1, 4, 16, 64, 256]},
+            "kernel_config": {"enable_flashinfer_autotune": False, "enable_cutedsl_warmup": False},
+        }
+        with contextlib.ExitStack() as stack:
+            if prefill_only:
+                # A long prefill runs in no CUDA graph, and fp4kit can compile its few kernels on first use.
+                settings["compilation_config"] = {"cudagraph_mode": "NONE"}
+                settings |= {"max_num_seqs": 1, "max_num_batched_tokens": settings["max_model_len"]}
+                stack.enter_context(mock.patch("fp4kit.dispatch.warm_up.warm_up"))
+            self._llm = LLM(folder, **settings | options)
+        if options.get("load_format") == "dummy":
+            self._llm.apply_model(serving_models.refill_fp8_model)
         self._engine = self._llm.llm_engine
         self._random = random.Random(0)
         self._new_lengths = itertools.count(self._max_prompt * 3 // 8 + 1)

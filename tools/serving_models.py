@@ -26,6 +26,15 @@ _NVFP4 = {
         }
     },
 }
+_MXFP4 = _NVFP4 | {
+    "format": "mxfp4-pack-quantized",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32},
+        }
+    },
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-8b": {
         "architectures": ["LlamaForCausalLM"],
@@ -73,12 +82,17 @@ SHAPES: dict[str, dict[str, Any]] = {
 Tensors = Iterator[tuple[str, torch.Tensor]]
 
 
-def config_of(shape: str, layers: int | None) -> dict[str, Any]:
+def config_of(shape: str, layers: int | None, weights: str) -> dict[str, Any]:
+    """`weights` is "own" for the shape's usual format, "mxfp4", or "fp8", which vLLM makes itself."""
     config = SHAPES[shape] | {
         "dtype": "bfloat16",
         "tie_word_embeddings": False,
         "max_position_embeddings": 131072,
     }
+    if weights == "fp8":
+        del config["quantization_config"]
+    elif weights == "mxfp4" and config["quantization_config"] is _NVFP4:
+        config["quantization_config"] = _MXFP4
     return config | ({"num_hidden_layers": layers} if layers else {})
 
 
@@ -89,16 +103,33 @@ class RandomLoader(BaseModelLoader):
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         config = transformers.AutoConfig.from_pretrained(model_config.model)
+        is_mxfp4 = config.quantization_config.get("format") == _MXFP4["format"]
         del config.quantization_config
         with torch.device("meta"):
             dense = transformers.AutoModelForCausalLM.from_config(config)
         device = next(model.parameters()).device
         shapes = {name: tensor.shape for name, tensor in dense.state_dict().items()}
-        tensors = (_tensors(name, shape, config.model_type, device) for name, shape in shapes.items())
+        tensors = (
+            _tensors(name, shape, config.model_type, is_mxfp4, device) for name, shape in shapes.items()
+        )
         model.load_weights(each for some in tensors for each in some)
 
 
-def _tensors(name: str, shape: torch.Size, model_type: str, device: torch.device) -> Tensors:
+@torch.inference_mode()
+def refill_fp8_model(model: torch.nn.Module) -> None:
+    """Replaces vLLM's dummy weights, which are so small that some layers' inputs vanish, by usual ones."""
+    for name, tensor in model.named_parameters():
+        if tensor.dtype == torch.float8_e4m3fn:
+            tensor.copy_(torch.randn(tensor.shape, device=tensor.device).mul_(100).clamp_(-448, 448))
+        elif name.endswith("weight_scale"):
+            tensor.fill_(1e-4)
+        elif "norm" in name:
+            tensor.fill_(1)
+        elif name.endswith("weight"):
+            tensor.normal_(0, 1 if "embed" in name else 0.02)
+
+
+def _tensors(name: str, shape: torch.Size, model_type: str, is_mxfp4: bool, device: torch.device) -> Tensors:
     """What a checkpoint would store for one tensor of transformers' dense model."""
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
 
@@ -114,10 +145,14 @@ def _tensors(name: str, shape: torch.Size, model_type: str, device: torch.device
         n, k = shape[:-1].numel() // len(matrices), shape[-1]
         codes = random_bytes(0, 256, len(matrices), n, k // 2)
         scales = random_bytes(0x68, 0x70, len(matrices), n, k // 16).view(torch.float8_e4m3fn)
+        if is_mxfp4:
+            scales = random_bytes(117, 120, len(matrices), n, k // 32)
         divisor = torch.full((1,), 2.0**15, dtype=torch.float32, device=device)
         for matrix, own_codes, own_scales in zip(matrices, codes, scales, strict=True):
             yield f"{matrix}.weight_packed", own_codes
             yield f"{matrix}.weight_scale", own_scales
+            if is_mxfp4:
+                continue
             yield f"{matrix}.weight_global_scale", divisor
             if len(shape) == 3:  # vLLM's own experts read this even when they run weight-only.
                 yield f"{matrix}.input_global_scale", divisor

@@ -6,6 +6,7 @@ It runs in vLLM's environment. Importing vLLM takes longer than a tiny model's w
 job is a fork of this process. CUDA does not survive a fork, so on a GPU each is a new process.
 """
 
+import contextlib
 import gc
 import json
 import multiprocessing
@@ -25,6 +26,8 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
+
+import fp4kit
 
 NEW_TOKENS = 3
 TIMEOUT_SECONDS = 240
@@ -98,7 +101,8 @@ def run_rank(job, rank, ranks, port):
     try:
         pickle_configs()
         swiglus = count_swiglus() if job.get("counts_swiglus") else []
-        result = log_probabilities(job) | {"swiglus": len(swiglus)}
+        with fp4kit.use_backend(job["backend"]) if "backend" in job else contextlib.nullcontext():
+            result = log_probabilities(job) | {"swiglus": len(swiglus)}
     except Exception as error:
         traceback.print_exc()
         result = {"error": f"{type(error).__name__}: {error}"}

@@ -13,6 +13,8 @@ import servers
 import torch
 from served_models import converted, produced, quantized, with_an_older_version, with_scales_as, without
 
+import fp4kit
+
 pytestmark = servers.NEEDS_VLLM
 
 DEVICE = "cuda" if servers.ON_GPU else "cpu"
@@ -86,6 +88,7 @@ EXACT = {
         for name, format in (
             *(("ct_nvfp4", "nvfp4"), ("quark_nvfp4", "nvfp4"), ("modelopt_nvfp4_moe", "nvfp4")),
             *(("quark_mxfp4", "mxfp4"), ("gpt_oss_mxfp4", "mxfp4")),
+            *(("ct_mxfp4", "fp8"), ("modelopt_w4a16", "fp8"), ("modelopt_nvfp4_moe", "fp8")),
         )
     },
 }
@@ -121,6 +124,14 @@ EXACT = {
     "compiled experts": Case(produced("modelopt_nvfp4_moe"), AS_BY_DEFAULT),
     "compiled gpt-oss": Case(produced("gpt_oss_mxfp4"), AS_BY_DEFAULT, only_on="cuda"),
 } | EXACT
+# With so few tokens only the forced reference rounds, and it cannot run in a CUDA graph.
+IN_FP8 = {
+    f"{name} in FP8": Case(write, with_activations("fp8") | options, {"backend": "reference"} | job, "cpu")
+    for name, write, options, job in (
+        ("experts", produced("modelopt_nvfp4_moe"), {}, {}),
+        ("compiled", quantized("qwen3", "mxfp4"), AS_BY_DEFAULT, {"counts_swiglus": True}),
+    )
+}
 BESIDE_FP8 = {
     "ct_mixed": Case(produced("ct_mixed"), BF16_CACHE, only_on="cuda"),
     "quark_mixed": Case(produced("quark_mixed"), BF16_CACHE, only_on="cuda"),
@@ -157,10 +168,11 @@ REFUSALS = {
     "cannot reload the experts": Case(with_an_older_version(produced("modelopt_nvfp4_gpt_oss")), job=RELOADS),
     "experts take no LoRA": Case(produced("modelopt_nvfp4_moe"), {"enable_lora": True, "dtype": "bfloat16"}),
     "got 'fp6'": Case(produced("ct_nvfp4"), with_activations("fp6")),
+    "must be None for fp8": Case(produced("ct_nvfp4"), with_activations("fp8", activation_rule="mse")),
     "got 'rceil'": Case(produced("ct_nvfp4"), with_activations("nvfp4", activation_rule="rceil")),
 }
 REFUSALS = {message: case._replace(only_on="cpu") for message, case in REFUSALS.items()}
-CASES = COMPILED | BESIDE_FP8 | EXACT | SHARDED | OTHERS | REFUSALS
+CASES = COMPILED | IN_FP8 | BESIDE_FP8 | EXACT | SHARDED | OTHERS | REFUSALS
 
 
 def each(cases):
@@ -243,6 +255,17 @@ def test_the_weights_are_held_once_and_as_stored(name, served):
 def test_the_compiler_fuses_swiglu(name, served):
     assert_agrees(served[name])
     assert served[name]["swiglus"] > 0
+
+
+@each(IN_FP8)
+def test_fp8_activations_reach_every_layer(name, served):
+    """float32's last bits can move a value to the next FP8 code, so a few positions may differ."""
+    result = succeeded(served[name])
+    with fp4kit.use_backend("reference"):
+        error, _ = errors(result)
+    unrounded_error, _ = errors(result)
+    assert error.median() < 1e-4 < 1e-3 < unrounded_error.median()
+    assert (result["swiglus"] > 0) == result.get("counts_swiglus", False)
 
 
 @each(BESIDE_FP8)
