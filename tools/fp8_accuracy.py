@@ -62,7 +62,7 @@ def report(name: str, data: Iterable[Operands]) -> None:
             expected = expect(Linear(x, Projection(w), epilogue=Epilogue(dtype)))
             shares.append(expected.worst_share(linear(x, w, out_dtype=dtype, allow_fp8=True)))
             launches = explain(x, w, out_dtype=dtype, allow_fp8=True).launches
-            in_fp8.append(any("KIND=FLOAT8" in launch for launch in launches))
+            in_fp8.append(any("KIND=E5M2" in launch for launch in launches))
     # Unlike Python's max, torch's keeps a NaN.
     worst = "".join(f"{share:10.2f}" for share in torch.tensor(shares).view(-1, len(DTYPES)).amax(0))
     print(f"{name:10}{worst}{f'{sum(in_fp8)} of {len(in_fp8)}':>12}", flush=True)

@@ -36,13 +36,16 @@ LAYERS = (
     *((7168, 2048), (18944, 3584), (5120, 5120), (8192, 8192), (24576, 1536), (3072, 512), (5120, 25600)),
 )
 # Each sweep is a format, a source of x, the values of M, and the stride with which it samples the layers.
-SWEEPS = (
+# "fp8" stands for bfloat16 with FP8 activations.
+SWEEPS: tuple[tuple[str, XSource | str, tuple[int, ...], int], ...] = (
     ("nvfp4", XSource.COPY_BFLOAT16, (1, 6, 9, 16, 27, 40, 64, 75, 100, 130, 200, 256, 777), 1),
     ("nvfp4", XSource.COPY_BFLOAT16, (400, 2049, 4096), 3),
     ("mxfp4", XSource.COPY_BFLOAT16, (1, 12, 50, 128, 160), 2),
     ("mxfp4", XSource.COPY_FLOAT16, (1, 16, 64), 3),
     ("mxfp4", XSource.QUANTIZE_MXFP4, (1, 8, 16, 32), 2),
     ("mxfp4", XSource.EXPAND_FP4, (4, 256, 512, 4096), 3),
+    ("nvfp4", "fp8", (72, 128, 200, 400, 1024), 1),
+    ("mxfp4", "fp8", (100, 160, 256, 640, 3000), 2),
 )
 # A config is timed if it is predicted to take at most so many times as long as the best one.
 WORTH_TIMING = {GemvConfig: 1.7, GemmConfig: 1.22}
@@ -64,12 +67,12 @@ def measure(timings: Path) -> None:
             timings.write_text(json.dumps({"gpu": dataclasses.asdict(gpu), "shapes": records}))
 
 
-def _measure_shape(gpu: Capacity, source: XSource, m: int, weights: list[fp4kit.FP4Tensor]) -> Any:
+def _measure_shape(gpu: Capacity, source: XSource | str, m: int, weights: list[fp4kit.FP4Tensor]) -> Any:
     dtype = torch.float16 if source is XSource.COPY_FLOAT16 else torch.bfloat16
     floats = torch.randn(m, weights[0].shape[1], dtype=dtype, device="cuda")
     x = fp4kit.quantize(floats, "mxfp4") if source is XSource.EXPAND_FP4 else floats
-    activations = "mxfp4" if source is XSource.QUANTIZE_MXFP4 else None
-    # The FP8 tile has costs to fit too, and is a candidate only if it is allowed.
+    activations = "mxfp4" if source is XSource.QUANTIZE_MXFP4 else "fp8" if source == "fp8" else None
+    # For MXFP4 tokens, the FP8 tiles are candidates only if they are allowed.
     explain = partial(fp4kit.explain, x, weights[0], activations=activations, allow_fp8=True)
     calls = [partial(fp4kit.linear, x, w, activations=activations, allow_fp8=True) for w in weights]
 

@@ -20,12 +20,11 @@ import torch
 import typer
 
 from fp4kit.backends.cuda import grouped
-from fp4kit.backends.cuda.heuristics import grouped_config, grouped_costs
+from fp4kit.backends.cuda.heuristics import costs, grouped_config, grouped_costs
 from fp4kit.backends.cuda.heuristics.config import Decoding, Shape
 from fp4kit.backends.cuda.heuristics.gemm_config import GemmTile
 from fp4kit.backends.cuda.heuristics.grouped_costs import Group
 from fp4kit.backends.cuda.jit import driver
-from fp4kit.backends.cuda.launch import grouped_launches
 from fp4kit.bench.operands import Operands, clone
 from fp4kit.bench.timing import COLD_BYTES
 from fp4kit.core.plans import Plan
@@ -43,7 +42,11 @@ LAYERS = (
     ("nvfp4", 256, 2048, 512),
 )
 MEAN_GROUP_SIZES = (0.5, 1, 3, 6, 12, 20, 30, 44, 64, 100, 150, 256, 500)
-DECODINGS = Decoding.IN_ORDER, Decoding.INTERLEAVED
+CHOICES = [
+    (tile, decoding)
+    for tile in grouped_config.TILES + grouped_config.FP8_TILES
+    for decoding in tile.decodings
+]
 
 
 @app.command()
@@ -76,20 +79,17 @@ def _measure_shape(m: int, copies: list[list[Any]]) -> Any:
     problems = [Linear(x, *map(Projection, own), epilogue=Epilogue(dtype), offsets=offsets) for own in copies]
 
     def plan(tile: GemmTile, decoding: Decoding) -> Plan[Linear, torch.Tensor]:
-        # The cost model prices the pass that interleaves x separately, so the timed call leaves it out.
-        with (
-            mock.patch.multiple(
-                grouped_config, choose_tile=lambda *_: tile, choose_decoding=lambda *_: decoding
-            ),
-            mock.patch.object(
-                grouped_launches, "after_interleaving_x", lambda p, *rest: rest[-1](p, None, p.k)
-            ),
+        with mock.patch.multiple(
+            grouped_config, choose_tile=lambda *_: tile, choose_decoding=lambda *_: decoding
         ):
             return grouped.plan_linear(problems[0])
 
     mean = m / experts
-    tiles = [tile for tile in grouped_config.TILES if min(mean / 2, 128) <= tile.block_m <= 4 * mean + 64]
-    choices = itertools.product((tile for tile in tiles if tile.is_accurate(k, not gated)), DECODINGS)
+    choices = [
+        (tile, decoding)
+        for tile, decoding in CHOICES
+        if min(mean / 2, 128) <= tile.block_m <= 4 * mean + 64 and tile.is_accurate(k, not gated)
+    ]
     plans = {repr(choice): plan(*choice) for choice in choices}
     fitting.compile_all([each.explanation for each in plans.values()], device)
     rough_us = experts * n * k * (1 + gated) * min(mean, max(1, mean / 50)) / 5e6
@@ -123,8 +123,15 @@ def _compare(saved: Any, knowing_sizes: bool) -> Iterator[fitting.Comparison]:
         shape, times = Shape(*record["shape"]), record["us"]
         real = Counter(Group(size, shape.n * shape.projections, shape.k) for size in record["sizes"] if size)
         outcomes = [real] if knowing_sizes else grouped_config.likely_outcomes(shape)
-        timed = (each for each in itertools.product(grouped_config.TILES, DECODINGS) if repr(each) in times)
-        yield [(grouped_config.mean_us(outcomes, *each, gpu), times[repr(each)]) for each in timed]
+        yield [
+            (
+                grouped_config.mean_us(outcomes, tile, decoding, gpu)
+                + costs.prepare_us(shape, shape.m, decoding),
+                us,
+            )
+            for tile, decoding in CHOICES
+            if (us := times.get(repr((tile, decoding))))
+        ]
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import typer
 
 from fp4kit.backends.cuda import plan_moe
 from fp4kit.backends.cuda.heuristics import moe_config, moe_costs
-from fp4kit.backends.cuda.heuristics.config import Capacity, Shape
+from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Shape
 from fp4kit.backends.cuda.heuristics.moe_config import GemmRoute, Route
 from fp4kit.backends.cuda.jit import driver
 from fp4kit.backends.cuda.moe_layer import Layer
@@ -28,6 +28,7 @@ from fp4kit.bench import moe, timing
 from fp4kit.bench.model_layers import MoELayer
 from fp4kit.bench.operands import Operands, clone, nbytes
 from fp4kit.bench.suites import Routing
+from fp4kit.core.problems import Prologue
 
 app = typer.Typer(help=__doc__, add_completion=False)
 
@@ -45,6 +46,7 @@ LAYERS = (
     MoELayer(512, 10, 4096, 256, "nvfp4"),
 )
 TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192
+FP8_TOKENS = 512, 2048, 8192
 _MAX_PREDICTED_LOSS = 1.4  # Routes that are predicted to be slower than this are not timed.
 
 
@@ -61,16 +63,22 @@ def measure(timings: Path) -> None:
             weights,
             *([*map(clone, weights)] for _ in range(int(timing.COLD_BYTES * 4 / sum(map(nbytes, weights))))),
         ]
-        records += [_measure_case(layer, copies, *case) for case in itertools.product(TOKENS, Routing)]
+        cases = [
+            *itertools.product(TOKENS, Routing, [False]),
+            *itertools.product(FP8_TOKENS, Routing, [True]),
+        ]
+        records += [_measure_case(layer, copies, *case) for case in cases]
         timings.write_text(json.dumps({"gpu": dataclasses.asdict(driver.capacity(device)), "cases": records}))
 
 
-def _measure_case(layer: MoELayer, copies: list[Any], tokens: int, routing: Routing) -> Any:
+def _measure_case(layer: MoELayer, copies: list[Any], tokens: int, routing: Routing, fp8: bool) -> Any:
     device = copies[0][0].device
     gpu = driver.capacity(device)
     x = Operands(device).gaussian(tokens, layer.hidden)
     workloads = [moe.workload(Operands(device, seed=tokens), layer, x, own, routing) for own in copies]
-    problems: list[Any] = [workload.problem for workload in workloads]
+    problems: list[Any] = [
+        workload.problem._replace(prologue=Prologue(fp8_activations=fp8)) for workload in workloads
+    ]
     sizes = problems[0].ids.flatten().bincount().tolist()
     # Renumbering the experts keeps the loads, and leaves the weights of earlier calls unread.
     turns = [
@@ -88,9 +96,7 @@ def _measure_case(layer: MoELayer, copies: list[Any], tokens: int, routing: Rout
     best = next(route for route in routes if isinstance(route, GemmRoute))
     plans = {}
     for route in routes:
-        is_near = (
-            not isinstance(route, GemmRoute) or sum(a != b for a, b in zip(route, best, strict=True)) <= 1
-        )
+        is_near = not isinstance(route, GemmRoute) or route.gate_up == best.gate_up or route[1:] == best[1:]
         if is_near and predicted_us(route) <= _MAX_PREDICTED_LOSS * predicted_us(routes[0]):
             with mock.patch.object(moe_costs, "choose", return_value=route):
                 plans[_name(route)] = plan_moe(problems[0])
@@ -100,13 +106,15 @@ def _measure_case(layer: MoELayer, copies: list[Any], tokens: int, routing: Rout
         for name, plan in plans.items()
     }
     described_shapes = [(s.batches, s.m, s.n, s.k, s.projections) for s in shapes]
-    return {"shapes": described_shapes, "top_k": layer.top_k, "sizes": sizes, "us": times}
+    return {"shapes": described_shapes, "top_k": layer.top_k, "sizes": sizes, "fp8": fp8, "us": times}
 
 
 def _routes(gate_up: Shape, down: Shape, top_k: int, gpu: Capacity) -> Iterator[Route]:
     yield from moe_config.gemv_routes(gate_up, down, top_k, gpu)
-    choices = moe_config.TILES + moe_config.GATHERING_TILES, moe_config.TILES, moe_config.down_decodings(down)
-    yield from itertools.starmap(GemmRoute, itertools.product(*choices))
+    for first, decoding in itertools.product(
+        moe_config.gate_up_tiles(gate_up), moe_config.down_decodings(down)
+    ):
+        yield from (GemmRoute(first, second, decoding) for second in moe_config.down_tiles(down, decoding))
 
 
 def _name(route: Route) -> str:
@@ -120,7 +128,8 @@ def fit(timings: Path) -> None:
     gpu = fitting.saved_capacity(saved["gpu"])
     cases = []
     for record in saved["cases"]:
-        gate_up, down = (Shape(*each) for each in record["shapes"])
+        decodings = tuple(Decoding) if record["fp8"] else Shape.decodings
+        gate_up, down = (Shape(*each, decodings=decodings) for each in record["shapes"])
         layer = gate_up, down, record["top_k"]
         times = {route: us for route in _routes(*layer, gpu) if (us := record["us"].get(_name(route)))}
         cases.append((layer, moe_costs.loads_of(record["sizes"]), times))

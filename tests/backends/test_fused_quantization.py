@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 # One of these is in the name of each launch that quantizes on the way.
-FUSED = "X_SOURCE=QUANTIZE_MXFP4", "fp8_prepare<KIND=BFLOAT16", "mfma_gemm(KIND=BFLOAT16"
+FUSED = "X_SOURCE=QUANTIZE_MXFP4", "fp8_prepare<X_KIND=BFLOAT16", "mfma_gemm(KIND=BFLOAT16"
 
 
 def plan_for(monkeypatch, architecture):

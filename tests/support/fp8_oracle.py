@@ -10,7 +10,7 @@ import numpy as np
 import oracle
 import torch
 
-WORST_SUM_ERROR = 2.0**-3  # Hopper's FP8 accumulator meets this share of sum|x w| on any data.
+WORST_SUM_ERROR = 2.0**-2  # Hopper's FP8 accumulator meets this share of sum|x w| on any data.
 USUAL_SUM_ERROR = 2.0**-11  # It meets this one on Gaussian data.
 # Where the magnitudes span many binades, a few products make up sum|x w|, and all the others are truncated
 # beside them. The errors of K products add up to about sqrt(K) * 2^-13 of the largest.

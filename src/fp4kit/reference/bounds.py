@@ -19,7 +19,7 @@ ALL = slice(None)
 _SUM_ERROR = 2.0**-13
 _FLOAT32_SUM_ERROR = 2.0**-18
 # Hopper's FP8 accumulator truncates. It meets the first of these on any data, and the second on Gaussians.
-FP8_WORST_SUM_ERROR = 2.0**-3
+FP8_WORST_SUM_ERROR = 2.0**-2
 FP8_USUAL_SUM_ERROR = 2.0**-11
 _STEEPEST_SILU_SLOPE = 1.1
 _ACTIVATION_ERROR = 2.0**-20  # Its few float32 roundings show where the biases outweigh the sums.

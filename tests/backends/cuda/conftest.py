@@ -49,7 +49,7 @@ class Force:
                 Decoding.TO_FP8 if tile.fp8 else Decoding.IN_ORDER if in_order else Decoding.INTERLEAVED
             )
             assert decoding in shape.decodings
-            tiling = Tiling.of(shape, tile, multicast=multicast and shape.plain_output)
+            tiling = Tiling.of(shape, tile, multicast=multicast and shape.plain_output and tile.may_multicast)
             if split_k > 1:
                 return gemm_config.with_split_k(tiling, decoding, split_k)
             if stream_k is None:
@@ -82,7 +82,7 @@ class Force:
     def grouped_tile(self, tile, *, interleaved=False):
         def choose_decoding(shape, *_):
             in_order = Decoding.IN_ORDER in shape.decodings and not interleaved
-            return Decoding.IN_ORDER if in_order else Decoding.INTERLEAVED
+            return Decoding.IN_ORDER if in_order and not tile.fp8 else tile.decodings[-1]
 
         self._replace(grouped_config, "choose_decoding", choose_decoding)
         self._replace(grouped_config, "choose_tile", lambda *_: tile)

@@ -14,6 +14,8 @@ from operands import (
     SCALE_LAYOUTS,
     SHUFFLED_LAYOUTS,
     assert_equal,
+    assert_fp8_contract,
+    assert_fp8_moe_contract,
     assert_grouped_contract,
     assert_linear_contract,
     assert_moe_contract,
@@ -31,10 +33,13 @@ from operands import (
 )
 
 from fp4kit import FP4Tensor, dequantize, explain, grouped_linear, linear, moe, quantize, swiglu
-from fp4kit.backends.cuda.heuristics import gemm_config, grouped_config
+from fp4kit.backends.cuda.heuristics import gemm_config, grouped_config, moe_config
+from fp4kit.backends.cuda.heuristics.config import XSource
 from fp4kit.dispatch import plan_cache
 
 pytestmark = pytest.mark.gpu
+
+FP8_TILES = [tile for tile in gemm_config.GEMM_TILES if tile.fp8]
 
 
 def weights(format, shape, **layouts):
@@ -75,7 +80,7 @@ def test_streamed_x(force, format, m, split, n):
     check("gemv", random_floats((m, 4384), FP16, "cpu"), weights(format, (n, 4384)), saying="STREAMS_X=1")
 
 
-@each("tile", [tile for tile in gemm_config.GEMM_TILES if tile.fp8])
+@each("tile", [tile for tile in FP8_TILES if tile.suits(XSource.EXPAND_FP4)])
 @each("kind activations", [("mxfp4", None), (BF16, "mxfp4")])
 def test_fp8_tiles(force, tile, kind, activations):
     force.gemm(tile)
@@ -84,11 +89,33 @@ def test_fp8_tiles(force, tile, kind, activations):
     check("gemm", floats.to(kind) if activations else quantize(floats, kind), w, activations, allow_fp8=True)
 
 
-@each("tile", [tile for tile in gemm_config.GEMM_TILES if tile.fp8])
+@each("tile", [tile for tile in FP8_TILES if tile.suits(XSource.EXPAND_FP4)])
 def test_fp8_ctas_with_several_tiles(force, tile):
     force.gemm(tile, multicast=True)
     x, w = (quantize(torch.randn(rows, 256), "mxfp4") for rows in (259, 8600))
     check("gemm", x, w, allow_fp8=True)
+
+
+@each("tile", FP8_TILES)
+@each("schedule", [{"multicast": True}, {"split_k": 2}])
+def test_tiles_with_fp8_activations(force, tile, schedule):
+    force.gemm(tile, **schedule)
+    x, w = torch.randn(tile.block_m + 3, 608).to(BF16), quantize(torch.randn(130, 608), "nvfp4")
+    assert_fp8_contract(linear(x.cuda(), w.to("cuda"), activations="fp8").cpu(), True, "linear", x, w)
+
+
+@each("tile", moe_config.FP8_TILES + moe_config.FP8_GATHERING_TILES)
+def test_layers_with_fp8_activations(force, tile):
+    force.moe("copied", tile, moe_config.FP8_TILES[tile.gathers_x])
+    force.multiprocessors(2)
+    x, stacks = (
+        torch.randn(400, 320).to(BF16),
+        [quantize(torch.randn(4, *own), "nvfp4") for own in ((96, 320), (96, 320), (21, 96))],
+    )
+    ids, shares = random_routing((400,), "cpu", 4)
+    ids[0, 0] = -1
+    result = moe(*(given.to("cuda") for given in (x, *stacks, ids, shares)), activations="fp8")
+    assert_fp8_moe_contract(result.cpu(), True, x, *stacks, ids, shares)
 
 
 @each(

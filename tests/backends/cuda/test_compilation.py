@@ -84,8 +84,9 @@ def test_python_and_cuda_agree_on_the_structures(monkeypatch):
         },
         variant.moe_gemv_kernel("slot_gemv", 2): {structs.SlotGemvSchedule: "Schedule"},
         variant.moe_gemv_kernel("moe_gemv", 2): {structs.MoeGemvSchedule: "Schedule"},
-        Kernel.of("fp8_fallback"): {structs.Fp8Workspace: "Fp8Workspace", structs.Fp8Fallback: "Fp8Fallback"},
-        next(k for k in fp8_launches.kernels() if k.name == "fp8_prepare"): {structs.Fp8Schedule: "Schedule"},
+        next(fp8_launches.kernels()): {
+            s: s.__name__ for s in (structs.Fp8Scales, structs.Fp8Tokens, structs.Fp8Scan)
+        },
     }
     sources = compiler._sources()
     for kernel, structures in checks.items():

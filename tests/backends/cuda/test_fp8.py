@@ -20,11 +20,14 @@ from operands import (
 
 from fp4kit import FP4Tensor, explain, linear, quantize, swiglu
 from fp4kit.backends.cuda.heuristics import gemm_config
+from fp4kit.backends.cuda.heuristics.config import XSource
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_allocations")]
 
 
-@pytest.fixture(params=[tile for tile in gemm_config.GEMM_TILES if tile.fp8], ids=str)
+@pytest.fixture(
+    params=[tile for tile in gemm_config.GEMM_TILES if tile.fp8 and tile.suits(XSource.EXPAND_FP4)], ids=str
+)
 def tile(request):
     return request.param
 
@@ -40,7 +43,7 @@ def quantized(*shape):
 
 
 def uses_fp8(x, w, **options):
-    return any("KIND=FLOAT8" in launch for launch in explain(x, w, **options).launches)
+    return any("KIND=E5M2" in launch for launch in explain(x, w, **options).launches)
 
 
 def check(x, gate, up, activations=None, arrangement="contiguous"):
@@ -106,7 +109,7 @@ def test_operands_are_exact_at_every_shift(force, tile):
 
 
 @each("byte", [20, 200, 255])
-@each("schedule", [{}, {"stream_k": 3}, {"multicast": True}])
+@each("schedule", [{}, {"split_k": 2}, {"stream_k": 3}, {"multicast": True}])
 def test_lossy_rows_and_tokens_are_recomputed(force, tile, byte, schedule):
     force.gemm(tile, **schedule)
     x, gate, up = quantize(gaussian(300, 1024), "mxfp4"), quantized(200, 1024), quantized(200, 1024)
@@ -115,6 +118,15 @@ def test_lossy_rows_and_tokens_are_recomputed(force, tile, byte, schedule):
         if byte == 20:  # Only the block with the tiny scale is left nonzero.
             q.codes[row, : row % 32 * 16] = q.codes[row, row % 32 * 16 + 16 :] = 0
     check(x, gate, up)
+
+
+@each("dtype", [BF16, FP32])
+def test_lossy_float_tokens_are_quantized_when_they_are_recomputed(force, tile, dtype):
+    force.gemm(tile)
+    x, gate, up = gaussian(300, 1024).to(dtype), quantized(200, 1024), quantized(200, 1024)
+    x[5, 32:64] *= 2.0**40
+    gate.codes[:, 16:32] = up.codes[:, 16:32] = 0  # So only the token's small blocks count.
+    check(x, gate, up, "mxfp4")
 
 
 @pytest.mark.heavy

@@ -1,8 +1,9 @@
-"""The launches before and after an MXFP4 matmul on FP8 tensor cores, each on its own."""
+"""The launch before a matmul on FP8 tensor cores, on its own."""
 
 import math
 from typing import NamedTuple
 
+import fp8_oracle
 import ml_dtypes
 import numpy as np
 import oracle
@@ -12,27 +13,25 @@ from operands import (
     ARRANGEMENTS,
     BF16,
     FLOAT_DTYPES,
+    FP16,
     FP32,
     SHUFFLED_LAYOUTS,
     arrange,
     arrange_fp4,
     assert_equal,
-    assert_linear_contract,
-    assert_swiglu_contract,
     each,
-    guarded_output,
     random_bytes,
     random_floats,
+    random_fp4,
 )
 
 from fp4kit import FP4Tensor
 from fp4kit.backends.common import abi
 from fp4kit.backends.cuda.launch import fp8_launches
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("force")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("force", "poisoned_allocations")]
 
 DEVICE = torch.device("cuda", 0)
-POISON, GUARD = 0xA5, 256
 
 
 class Plain(NamedTuple):
@@ -98,14 +97,15 @@ def eventful_floats(batches, rows, k, dtype):
 
 
 def row_facts(q):
-    """Returns each row's max scale, its row scale, and whether it is lossy."""
+    """Returns each row's largest scale byte, and its scale, which is infinite if the row is lossy."""
     max_scale = q.scales.amax(-1)
     exact = oracle.SCALE_VALUES["mxfp4"][max_scale.int()] * (1 if q.global_scale is None else q.global_scale)
     row_scale = exact.float()
     nonzero = (q.codes & 0x77).unflatten(-1, (-1, 16)).amax(-1) > 0
     too_small = (nonzero & (max_scale.unsqueeze(-1) - q.scales > 26)).any(-1)
     underflows = (exact != 0) & (row_scale.abs() < 2.0**-64) & nonzero.any(-1)
-    return max_scale, row_scale, (too_small | underflows | (row_scale.abs() > 2.0**64)) & ~exact.isnan()
+    lossy = (too_small | underflows | (row_scale.abs() > 2.0**64)) & ~exact.isnan()
+    return max_scale, (row_scale / 2**13).masked_fill(lossy, math.inf)
 
 
 def fp8_bytes(q):
@@ -116,48 +116,28 @@ def fp8_bytes(q):
     return torch.einsum("ntwhj->nwhtj", digits).flatten()
 
 
-class Call:
-    """A matmul's arguments, and its workspace after fp8_prepare."""
-
-    def __init__(self, x, weights, biases=(None, None), out=None):
-        shape, self.gated = weights[0].shape, len(weights) == 2
-        projections = tuple(
-            abi.Projection(
-                abi.operand(w, 1), abi.per_row(bias, shape, 1), abi.KINDS[getattr(bias, "dtype", BF16)]
-            )
-            for w, bias in zip(weights, biases, strict=False)
-        )
-        target = (abi.Strided(), 0) if out is None else (abi.strided(out, out.shape, 1), abi.KINDS[out.dtype])
-        self.p = abi.LinearArgs(abi.operand(x, 1), projections, *target, shape[0], x.shape[1], *shape[1:])
-        self.layout = fp8_launches.workspace(self.p, self.gated)
-        self.memory = torch.full((self.layout.size + GUARD,), POISON, dtype=torch.uint8, device=DEVICE)
-        first, second = map(abi.tensors, (*weights, None)[:2])
-        self.tensors = *abi.tensors(x), *first, biases[0], *second, biases[1], out, self.memory
-        fp8_launches.prepare(self.p, self.gated, DEVICE)(*self.tensors)
+def prepared(x, weights, kind):
+    """Returns the tokens' bytes, their scales, and the rows' scales and bases as [batch, row, projection]."""
+    batches, n, k = weights[0].shape
+    projections = tuple(abi.Projection(abi.operand(w, 1)) for w in weights)
+    p = abi.LinearArgs(abi.operand(x, 1), projections, batches=batches, m=x.shape[1], n=n, k=k)
+    first, second = map(abi.tensors, (*weights, None)[:2])
+    prepare = fp8_launches.Preparation(p, batches, len(weights) == 2, kind, DEVICE)
+    tokens, token_scales, rows = (
+        own.cpu() for own in prepare((*abi.tensors(x), *first, None, *second, None))
+    )
+    rows = rows.view(torch.int32).view(batches, n, len(weights), 2)
+    return tokens, token_scales.view(batches, -1), rows[..., 0].view(FP32), rows[..., 1]
 
 
 def check_prepare(x, weights, stored_x=None, stored_weights=None):
-    call = Call(x.stored() if stored_x is None else stored_x, stored_weights or [w.stored() for w in weights])
-    layout, memory = call.layout, call.memory.cpu()
-
-    def expect(offset, values, alignment=16):
-        region = memory[offset : offset + values.nbytes]
-        assert offset % alignment == 0
-        assert_equal(region.view(values.dtype), values.flatten())
-        region.fill_(POISON)
-
-    _, row_scales, lossy = row_facts(x)
-    expect(0, fp8_bytes(x))
-    expect(layout.token_scales, row_scales)
-    expect(layout.lossy_tokens, lossy.byte())
+    stored = x.stored() if stored_x is None else stored_x, stored_weights or [w.stored() for w in weights]
+    tokens, token_scales, row_scales, bases = prepared(*stored, abi.Kind.E5M2)
+    assert_equal(tokens.flatten(), fp8_bytes(x))
+    assert_equal(token_scales, row_facts(x)[1])
     for projection, w in enumerate(weights):
-        max_scales, row_scales, lossy = row_facts(w)
-        expect(layout.max_scales[projection], max_scales)
-        expect(layout.row_scales[projection], row_scales)
-        bits = torch.from_numpy(np.packbits(lossy.numpy(), -1, bitorder="little"))
-        expect(layout.lossy_rows[projection], bits, alignment=1)
-    expect(layout.flags_end, torch.zeros(layout.size - layout.flags_end, dtype=torch.uint8), alignment=1)
-    assert (memory == POISON).all(), "bytes between or after the regions were written"
+        assert_equal(bases[..., projection], row_facts(w)[0].int())
+        assert_equal(row_scales[..., projection], row_facts(w)[1])
 
 
 @each("k", [32, 96, 128, 512, 2880, 4096, 14336, 32768 + 32, 70016])
@@ -207,56 +187,29 @@ def test_prepare_strided_floats(arrangement, dtype, k):
     )
 
 
-def check_fallback(shape, lossy_tokens, lossy_rows, gated=False, dtype=None, out_dtype=FP32):
-    """The lossy ones are given as (batch, token) and (projection, batch, row)."""
-    batches, tokens, rows, k = shape
-    x, weights = lossless(batches, tokens, k), [lossless(batches, rows, k) for _ in range(1 + gated)]
-    weights = [w._replace(global_scale=1 + torch.rand(batches, rows)) for w in weights]
-    recomputed, tile_rows = torch.zeros(shape[:3], dtype=torch.bool), 32 if gated else 64
-    for batch, token in lossy_tokens:
-        x.scales[batch, token, -1] = 40
-        recomputed[batch, token // 64 * 64 :][:64] = True
-    for projection, batch, row in lossy_rows:
-        weights[projection].scales[batch, row, 0] = 40
-        recomputed[batch, :, row // tile_rows * tile_rows :][:, :tile_rows] = True
-    given = x.stored()
-    if dtype is not None:
-        given = (oracle.decode(given) * (1 + torch.rand(given.shape).to(DEVICE) / 8)).to(dtype)
-        x = Plain(*oracle.quantize(given, "mxfp4"))
-        assert row_facts(x)[2].sum() >= len(lossy_tokens)
-        for batch, token in row_facts(x)[2].nonzero().tolist():
-            recomputed[batch, token // 64 * 64 :][:64] = True
-    stored = [w.stored() for w in weights]
-    biases = [random_floats((batches, rows), BF16, DEVICE) for _ in weights]
-
-    with guarded_output(shape[:3], out_dtype, DEVICE) as out:
-        call = Call(given, stored, (*biases, None)[:2], out)
-        torch.cuda.synchronize()
-        fp8_launches.fallback(call.p, gated, DEVICE)(*call.tensors)
-    recomputed = recomputed.to(DEVICE)
-    assert (out[~recomputed].view(torch.uint8) == 0xFF).all(), (
-        "a tile without a lossy token or row was written"
-    )
-    exact, _ = (oracle.swiglu if gated else oracle.linear)(x.stored(), *stored, *biases)
-    result = torch.where(recomputed, out, exact.to(out_dtype))
-    (assert_swiglu_contract if gated else assert_linear_contract)(result, x.stored(), *stored, *biases)
+@each("k", [32, 160, 512, 1056, 2880, 14336, 16384 + 32, 40000])
+@each("dtype arrangement", [(BF16, "contiguous"), (FP16, "contiguous"), (BF16, "transposed")])
+def test_prepare_rounds_floats_to_e4m3(k, dtype, arrangement):
+    x = eventful_floats(2, 21, k, dtype)
+    stored = arrange(x.to(DEVICE), arrangement), [lossless(2, 3, k).stored()]
+    tokens, token_scales, _, _ = prepared(*stored, abi.Kind.E4M3)
+    in_order = torch.einsum("nwhtj->ntwhj", tokens.view(-1, 4, 2, 4, 4)).reshape(2, 21, -1)
+    values = in_order.view(torch.float8_e4m3fn).double() * token_scales.unsqueeze(-1)
+    assert_equal(values[..., :k], fp8_oracle.rounded_tokens(x))
+    assert not values[..., k:].nan_to_num().any()
 
 
-@each("gated", [False, True])
-@each(
-    "lossy_tokens lossy_rows",
-    [([], []), ([(1, 130)], []), ([], [(0, 0, 63)]), ([], [(-1, 1, 140)]), ([(0, 0), (1, 64)], [(0, 1, 32)])],
-)
-def test_fallback(gated, lossy_tokens, lossy_rows):
-    check_fallback((2, 131, 141, 96), lossy_tokens, lossy_rows, gated)
-
-
-@each("gated", [False, True])
-@each("dtype", [BF16, FP32])
-def test_fallback_quantizes_floats(gated, dtype):
-    check_fallback((2, 70, 141, 96), [(0, 69)], [(0, 1, 70)], gated, dtype, out_dtype=BF16)
-
-
-@each("lossy_tokens lossy_rows", [([(0, 16900)], []), ([], [(0, 0, 64)])])
-def test_fallback_scans_many_flags_and_tiles(lossy_tokens, lossy_rows):
-    check_fallback((1, 17000, 65, 64), lossy_tokens, lossy_rows)
+@each("k", [32, 96, 576, 1024, 8192 + 64])
+@each("scale_layout", ["plain", "cublas"])
+def test_prepare_brings_each_nvfp4_rows_largest_scale_between_32_and_64(k, scale_layout):
+    """Row r has no scale byte above r, except for its sign, and so the last row has NaN."""
+    scales = random_bytes((1, 128, k // 16))
+    scales = scales & 0x80 | (scales & 0x7F) % torch.arange(1, 129, dtype=torch.uint8)[:, None]
+    scales[0, :, -1] = torch.arange(128)
+    codes = random_fp4("nvfp4", (1, 128, k), DEVICE).codes
+    stored_scales = oracle.shuffle_scales(scales, scale_layout, 0xFF, separately=True).to(DEVICE)
+    w = FP4Tensor(codes, stored_scales, "nvfp4", 3.0, scale_layout=scale_layout)
+    _, _, row_scales, bases = prepared(torch.ones(1, 1, k, dtype=BF16, device=DEVICE), [w], abi.Kind.E4M3)
+    powers = 2 ** (oracle.SCALE_VALUES["nvfp4"][:128].clamp(min=2.0**-9).log2().floor() - 5)
+    assert_equal(row_scales.flatten(), 3 * powers.float())
+    assert_equal((bases.flatten()[:-1] << 8).short().view(FP16).double(), 1 / powers[:-1])

@@ -19,7 +19,7 @@ def choose(shape, output=Output.PLAIN_16_BITS):
     )
 
 
-@pytest.mark.parametrize("tile", grouped_config.TILES, ids=str)
+@pytest.mark.parametrize("tile", grouped_config.TILES + grouped_config.FP8_TILES, ids=str)
 def test_tiles_fit_shared_memory(tile):
     assert grouped_config.shared_bytes(tile, Output.ANY_OUTPUT) <= H100.shared_bytes
 

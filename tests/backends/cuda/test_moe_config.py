@@ -1,5 +1,6 @@
 """The choice of a route for whole MoE layers, for an H100's capacity. No GPU is needed."""
 
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4kit.backends.cuda.heuristics import grouped_config, moe_config, moe_costs
-from fp4kit.backends.cuda.heuristics.config import Capacity, Output, Shape
+from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Output, Shape
 from fp4kit.backends.cuda.heuristics.moe_config import GemmRoute, MoeGemvRoute, SlotGemvRoute
 
 H100 = Capacity(132, dict(enumerate((132, 132, 117, 120, 110, 102, 105, 120), 1)), 3.35e6)
@@ -25,7 +26,9 @@ def choose(tokens, *layer):
     return moe_costs.choose(*shapes(tokens, *layer), H100)
 
 
-@pytest.mark.parametrize("tile", moe_config.TILES + moe_config.GATHERING_TILES, ids=str)
+@pytest.mark.parametrize(
+    "tile", moe_config.gate_up_tiles(Shape(1, 1, 1, 64, decodings=tuple(Decoding))), ids=str
+)
 def test_tiles_fit_an_sm(tile):
     output = Output.PLAIN_16_BITS if tile.gathers_x else Output.SLOT_VALUES
     assert grouped_config.shared_bytes(tile, output) <= H100.shared_bytes
@@ -84,3 +87,15 @@ def test_slot_gemv_leaves_room_for_down_but_not_for_its_twin():
     gate_up, down = choose(1, *LAYERS[0])
     assert gate_up.shared_bytes > H100.shared_budget(2)
     assert gate_up.shared_bytes + down.shared_bytes + 1024 <= H100.shared_bytes
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_fp8_is_chosen_only_if_allowed_and_for_many_tokens(layer):
+    def in_fp8(tokens, decodings):
+        *matmuls, top_k = shapes(tokens, *layer)
+        route = moe_costs.choose(*(replace(own, decodings=decodings) for own in matmuls), top_k, H100)
+        return isinstance(route, GemmRoute) and (route.gate_up.fp8 or route.down.fp8)
+
+    assert in_fp8(8192, tuple(Decoding))
+    assert not in_fp8(8192, Shape.decodings)
+    assert not any(in_fp8(tokens, tuple(Decoding)) for tokens in (1, 16, 64))

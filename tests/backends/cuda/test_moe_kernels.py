@@ -70,7 +70,7 @@ def of_every_wgmma_n(tile):
     ],
 )
 def test_every_wgmma_n(tile, format, kind, out_dtype, arrangement, output):
-    if tile not in grouped_config.tiles_for(Output[output]):
+    if tile not in grouped_config.tiles_for(tile.decodings[0], Output[output]):
         pytest.skip("dispatch never pairs them")
     sizes = of_every_wgmma_n(tile)
     w = random_fp4(format, (len(sizes), tile.block_n + 2, 576), "cuda", scale_bytes=IN_WINDOW[format])

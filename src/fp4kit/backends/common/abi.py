@@ -18,7 +18,8 @@ class Kind(IntEnum):
     FLOAT32 = 2
     NVFP4 = 3
     MXFP4 = 4
-    FLOAT8 = 5
+    E4M3 = 5
+    E5M2 = 6
 
 
 class Layout(IntEnum):

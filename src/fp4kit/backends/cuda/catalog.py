@@ -41,7 +41,9 @@ def _hopper_kernels(chosen: list[variants.Variant]) -> Iterator[Kernel]:
     yield from (Kernel.of("interleave_x", x_source=source) for source in XSource)
     yield from fp8_launches.kernels()
     for variant, tile in itertools.product(chosen, gemm_config.GEMM_TILES):
-        if not tile.fp8 or variant.format is Kind.MXFP4:
+        if tile.suits(variant.source) and (
+            not tile.fp8 or variant.source.copies or variant.format is Kind.MXFP4
+        ):
             yield from (variant.gemm_kernel(tile, decoding) for decoding in tile.decodings)
 
 
@@ -58,8 +60,10 @@ def _moe_kernels(chosen: list[variants.Variant]) -> Iterator[Kernel]:
 def _grouped_kernels(variant: variants.Variant) -> Iterator[Kernel]:
     plain_outputs = (Output.PLAIN_16_BITS,) if variant.gated else (Output.PLAIN_16_BITS, Output.PLAIN_FLOAT32)
     for output in *plain_outputs, Output.ANY_OUTPUT:
-        for tile in grouped_config.tiles_for(output):
-            yield from (variant.grouped_kernel(tile, decoding, output) for decoding in tile.decodings)
+        for decoding in Decoding:
+            if decoding is not Decoding.TO_FP8 or variant.source.copies:
+                tiles = grouped_config.tiles_for(decoding, output)
+                yield from (variant.grouped_kernel(tile, decoding, output) for tile in tiles)
 
 
 def _layer_kernels(variant: variants.Variant) -> Iterator[Kernel]:
@@ -72,12 +76,13 @@ def _layer_kernels(variant: variants.Variant) -> Iterator[Kernel]:
     yield variant.moe_gemv_kernel("slot_gemv", moe_config.SLOT_GEMV_STAGES[variant.gated])
     if not variant.source.copies:
         return
+    tiles = moe_config.TILES + moe_config.FP8_TILES
     if variant.gated:
-        for tile in moe_config.TILES + moe_config.GATHERING_TILES:
-            yield variant.grouped_kernel(tile, Decoding.INTERLEAVED, Output.PLAIN_16_BITS)
+        for tile in tiles + moe_config.GATHERING_TILES + moe_config.FP8_GATHERING_TILES:
+            yield variant.grouped_kernel(tile, tile.decodings[-1], Output.PLAIN_16_BITS)
         return
     outputs = [Output.PLAIN_FLOAT32] + [Output.SLOT_VALUES] * (variant.source is XSource.COPY_BFLOAT16)
-    for tile, output in itertools.product(moe_config.TILES, outputs):
+    for tile, output in itertools.product(tiles, outputs):
         yield from (variant.grouped_kernel(tile, decoding, output) for decoding in tile.decodings)
 
 

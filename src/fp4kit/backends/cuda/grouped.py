@@ -48,7 +48,7 @@ def _plan_gemm(problem: Linear, gpu: GpuFacts) -> LinearPlan:
     runner, launches = grouped_launches.gemm(p, variant, tile, decoding, output, problem.device)
     sizes = linear_plans.sizes(p)
     reason = f"at {sizes}, these TMA and wgmma tiles are predicted to suit {p.batches} even groups"
-    explanation = Explanation("cuda", "grouped_gemm", reason, tuple(map(str, launches)))
+    explanation = Explanation("cuda", "grouped_gemm", reason, tuple(map(str, launches)), tile.fp8)
     return linear_plans.plan(problem, runner, explanation, None)
 
 

@@ -65,9 +65,10 @@ def plan_linear(problem: Linear) -> LinearPlan:
         return _plan_gemv(problem, p, variant, config, gemv_launches.x_is_aligned(p.x, p.k, variant.source))
 
     runner, launches = gemm_launches.gemm(p, shape, variant, config, device)
-    tiles = "FP8 tiles, which allow_fp8 permits," if config.tile.fp8 else "TMA and wgmma tiles"
+    in_fp8 = config.tile.fp8 and problem.prologue.fp8_activations
+    tiles = "FP8 tiles" if config.tile.fp8 else "TMA and wgmma tiles"
     reason = f"at {linear_plans.sizes(p)}, these {tiles} are the cost model's best that suit the operands"
-    explanation = Explanation("cuda", "gemm", reason, tuple(map(str, launches)))
+    explanation = Explanation("cuda", "gemm", reason, tuple(map(str, launches)), in_fp8)
     return linear_plans.plan(problem, runner, explanation, None)
 
 

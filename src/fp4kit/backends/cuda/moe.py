@@ -3,21 +3,29 @@
 A layer that is declined here is planned step by step.
 """
 
+from collections.abc import Callable
+
 import torch
 
 from ...core.plans import Explanation, Plan
 from ...core.problems import Linear, MoE
 from ...runtime import memory
+from ..common import abi
 from ..common.interface import Declined
 from ..common.linear_plans import tensors
 from .heuristics import moe_costs
-from .heuristics.config import Decoding, Output
+from .heuristics.config import Output
 from .heuristics.moe_config import TILES, GemmRoute, MoeGemvRoute, SlotGemvRoute
 from .jit import driver
-from .launch import grouped_launches, moe_launches, structs
+from .launch import grouped_launches, moe_launches
+from .launch.fp8_launches import Preparation
+from .launch.structs import Copy, Divisor, Part
 from .moe_layer import Layer
 
 MoEPlan = Plan[MoE, torch.Tensor]
+# The first half of a GemmRoute fills in the offsets, the experts' order and the slots' positions, and returns
+# the hidden values. It comes with the names of its launches.
+_FirstHalf = tuple[Callable[[MoE, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor], tuple[str, ...]]
 
 
 def plan_moe(problem: MoE) -> MoEPlan:
@@ -91,41 +99,21 @@ def _gemm_obstacle(layer: Layer) -> str | None:
 
 
 def _plan_grouped_gemm(layer: Layer, route: GemmRoute) -> MoEPlan:
-    routing, device = layer.routing, layer.device
-    first, second = layer.gate_up, layer.down
-    slots, k = first.p.m, first.p.k
-    new_hidden, new_values, new_result = layer.new_hidden, layer.new_values, layer.new_result
-    new_per_expert = memory.allocator((routing.experts,), torch.int32, device)
-    new_per_slot = memory.allocator((slots,), torch.int32, device)
-    new_copies = memory.allocator((slots, k), torch.int16, device)
-
-    gathers = route.gate_up.gathers_x
-    copy = structs.Copy.NOTHING if gathers else structs.Copy.INTERLEAVED_VECTORS
-    x_part = structs.Part(first.p.x.values, units=structs.Divisor.of(k // 8), copy=copy)
-    permute = moe_launches.permute(routing, [x_part], k, device)
-    interleaves_hidden = route.down_decoding is Decoding.INTERLEAVED
-    gate_up, gate_up_launches = grouped_launches.moe_gate_and_up(
-        first.p, routing.tokens, first.variant, route.gate_up, interleaves_hidden, device
+    second, new_values, new_result = layer.down, layer.new_values, layer.new_result
+    sort_and_multiply, first_launches = (_first_half_in_fp8 if route.gate_up.fp8 else _first_half)(
+        layer, route
     )
     output = Output.SLOT_VALUES if layer.problem.may_round_slots else Output.PLAIN_FLOAT32
-    down, _ = grouped_launches.moe_down(
-        second.p, second.variant, route.down, route.down_decoding, output, device
+    down, down_launches = grouped_launches.moe_down(
+        second.p, second.variant, route.down, route.down_decoding, output, layer.device
     )
-    unpermute = moe_launches.unpermute(layer.problem, routing, second.p.out)
+    unpermute = moe_launches.unpermute(layer.problem, layer.routing, second.p.out)
+    new_per_expert = memory.allocator((layer.routing.experts,), torch.int32, layer.device)
 
     def run(p: MoE) -> torch.Tensor:
-        offsets, order, positions = new_per_expert(), new_per_expert(), new_per_slot()
-        assert isinstance(p.x, torch.Tensor)
-        copies = None if gathers else new_copies()
-        x_rows = new_per_slot() if gathers else None
-        permute(p.ids, offsets, positions, p.x, None, None, copies, None, None, order, x_rows)
-
         # Each large tensor is freed as soon as the step that reads it has been launched.
-        hidden = new_hidden()
-        gate_up(
-            *tensors(Linear(p.x if copies is None else copies, p.gate, p.up), hidden), offsets, order, x_rows
-        )
-        del copies
+        offsets, order, positions = new_per_expert(), new_per_expert(), layer.new_per_slot()
+        hidden = sort_and_multiply(p, offsets, order, positions)
         values = new_values()
         down(*tensors(Linear(hidden, p.down), values), offsets, order, None)
         del hidden
@@ -133,11 +121,62 @@ def _plan_grouped_gemm(layer: Layer, route: GemmRoute) -> MoEPlan:
         unpermute(values, p.ids, p.weights, positions, result)
         return result
 
-    launches = (
-        f"permute: {permute}",
-        *(f"gate and up: {launch}" for launch in gate_up_launches),
-        f"down: {down}",
-        f"unpermute: {unpermute}",
+    launches = *first_launches, *(f"down: {launch}" for launch in down_launches), f"unpermute: {unpermute}"
+    reason = f"with {layer.routing.tokens} tokens, these TMA and wgmma tiles are predicted to be quickest"
+    return Plan(
+        run, Explanation("cuda", "grouped_gemm", reason, launches, route.gate_up.fp8 or route.down.fp8)
     )
-    reason = f"with {routing.tokens} tokens, these TMA and wgmma tiles are predicted to be quickest"
-    return Plan(run, Explanation("cuda", "grouped_gemm", reason, launches))
+
+
+def _first_half(layer: Layer, route: GemmRoute) -> _FirstHalf:
+    first, gathers = layer.gate_up, route.gate_up.gathers_x
+    slots, k = first.p.m, first.p.k
+    new_copies = memory.allocator((slots, k), torch.int16, layer.device)
+    copy = Copy.NOTHING if gathers else Copy.INTERLEAVED_VECTORS
+    x_part = Part(first.p.x.values, units=Divisor.of(k // 8), copy=copy)
+    permute = moe_launches.permute(layer.routing, [x_part], k, layer.device)
+    gate_up, launches = grouped_launches.moe_gate_and_up(
+        first.p, layer.routing.tokens, first.variant, route.gate_up, route.interleaves_hidden, layer.device
+    )
+
+    def run(p: MoE, offsets: torch.Tensor, order: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        assert isinstance(p.x, torch.Tensor)
+        copies = None if gathers else new_copies()
+        x_rows = layer.new_per_slot() if gathers else None
+        permute(p.ids, offsets, positions, p.x, None, None, copies, None, None, order, x_rows)
+        hidden = layer.new_hidden()
+        x = p.x if copies is None else copies
+        gate_up(*tensors(Linear(x, p.gate, p.up), hidden), offsets, order, x_rows)
+        return hidden
+
+    return run, (f"permute: {permute}", *(f"gate and up: {launch}" for launch in launches))
+
+
+def _first_half_in_fp8(layer: Layer, route: GemmRoute) -> _FirstHalf:
+    """Each token is rounded once, before it is repeated, so that moe_permute moves only its FP8 bytes."""
+    first, gathers = layer.gate_up, route.gate_up.gathers_x
+    unsorted = abi.LinearArgs.from_buffer_copy(first.p)
+    unsorted.m = layer.routing.tokens
+    prepare = Preparation(unsorted, 1, True, first.variant.fp8_kind, layer.device)
+    new_copies = memory.allocator((first.p.m, prepare.columns), torch.uint8, layer.device)
+    scales_part = Part(prepare.scales.tokens, units=Divisor.of(4), copy=Copy.BYTES)
+    x_part = Part(
+        prepare.x, units=Divisor.of(prepare.columns // 16), copy=Copy.NOTHING if gathers else Copy.VECTORS
+    )
+    permute = moe_launches.permute(layer.routing, [scales_part, x_part], first.p.k, layer.device)
+    gate_up, launches = grouped_launches.moe_gate_and_up(
+        first.p, unsorted.m, first.variant, route.gate_up, route.interleaves_hidden, layer.device, prepare
+    )
+
+    def run(p: MoE, offsets: torch.Tensor, order: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        hidden = layer.new_hidden()
+        operands = tensors(Linear(p.x, p.gate, p.up), hidden)
+        x, token_scales, row_scales = prepare(operands)
+        copies = None if gathers else new_copies()
+        sorted_scales, x_rows = layer.new_per_slot(), layer.new_per_slot()
+        permute(p.ids, offsets, positions, token_scales, x, None, sorted_scales, copies, None, order, x_rows)
+        gate_up(*operands, offsets, order, x_rows, x if copies is None else copies, sorted_scales, row_scales)
+        return hidden
+
+    names = f"quantize: {prepare.launch}", f"permute: {permute}"
+    return run, (*names, *(f"gate and up: {launch}" for launch in launches))

@@ -11,7 +11,7 @@ from ..common import abi, linear_plans, permute_plans
 from ..common.counting import ceil_div
 from ..common.interface import Declined, NeedsCopy
 from .grouped import require_hopper
-from .heuristics.config import Shape
+from .heuristics.config import Decoding, Shape
 from .traits import scales_end_on_words, tensor_core_obstacle, variant_of
 from .variants import Variant
 
@@ -45,6 +45,7 @@ class Layer:
         padded_n = 8 * ceil_div(problem.result_shape[-1], 8)
         self.new_hidden = memory.allocator((slots, inner), x.dtype, device)
         self.new_values = memory.allocator((slots, padded_n), values_dtype, device)
+        self.new_per_slot = memory.allocator((slots,), torch.int32, device)
         self.new_result = memory.allocator(problem.result_shape, problem.result_dtype, device)
 
         prologue = problem.prologue
@@ -73,6 +74,7 @@ class Layer:
             p.n,
             p.k,
             projections=1 + variant.gated,
+            decodings=tuple(Decoding) if problem.prologue.fp8_activations else Shape.decodings,
             gemv_stage_bytes=variant.gemv_stage_bytes if _may_read_whole_words(problem) else None,
             float32_out=out_dtype == torch.float32,
             has_windows=variant.has_windows,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..common.abi import FP4_KINDS, Kind, Layout
 from .heuristics.config import Decoding, Output, XSource
-from .heuristics.gemm_config import GemmTile
+from .heuristics.gemm_config import MXFP4_IN_FP8_PROMOTE_K, GemmTile
 from .heuristics.gemv_config import GEMV_WARPS
 from .heuristics.grouped_config import MAX_WAVES, staged_tokens
 from .jit.compiler import Kernel
@@ -39,6 +39,11 @@ class Variant:
     def has_windows(self) -> bool:
         """Whether each weight row has its own window of scales (kernels/common/scale_window.cuh)."""
         return self.format is Kind.MXFP4 and self.source is XSource.COPY_FLOAT16
+
+    @property
+    def fp8_kind(self) -> Kind:
+        """The type of x on FP8 tensor cores. Floats are rounded to E4M3, and MXFP4 is exact in E5M2."""
+        return Kind.E4M3 if self.source.copies else Kind.E5M2
 
     @property
     def suits_any_chip(self) -> bool:
@@ -80,7 +85,7 @@ class Variant:
         kind_of_16_bits = Kind.FLOAT16 if self.source is XSource.COPY_FLOAT16 else Kind.BFLOAT16
         return self._kernel(
             name,
-            kind=Kind.FLOAT8 if tile.fp8 else kind_of_16_bits,
+            kind=self.fp8_kind if tile.fp8 else kind_of_16_bits,
             decoding=decoding,
             block_m=tile.block_m,
             min_wgmma_n=tile.wgmma_ns.start,
@@ -90,7 +95,7 @@ class Variant:
             block_k=tile.block_k,
             stages=tile.stages,
             registers=tile.registers,
-            promote_k=tile.promote_k,
+            promote_k=MXFP4_IN_FP8_PROMOTE_K if tile.fp8 and not self.source.copies else tile.promote_k,
             **options,
             shared_bytes=tile.shared_bytes,
         )

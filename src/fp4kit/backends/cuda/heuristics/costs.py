@@ -35,8 +35,11 @@ CONSTANTS: Mapping[str, float] = {
     "gemm_10000_outputs": 0.7,
     "interleave_x": 0.721,
     "interleave_x_million_values": 1.04,
-    "fp8_prepare": 3.26,
-    "fp8_prepare_million_values": 0.306,
+    "fp8_prepare": 1.8,
+    "fp8_prepare_megabyte": 0.3,
+    "fp8_scan_million_weights": 0.02,
+    "fp8_scan_million_rows": 20.0,
+    "fp8_short_promotion_factor": 1.04,
     "split_k": 0.236,
     "split_k_cta": 0.0783,
     "split_k_10000_accumulators": 1.75,
@@ -57,12 +60,17 @@ WGMMA_US: Mapping[str, tuple[float, ...]] = {
     "32x192": (26.9, 23.4, 0.0895),
     "64x192": (28.9, 25.6, 0.0743),
     "128x192": (34.5, 32.4, 0.0754),
-    "152x128-fp8": (44.7, 0.0859),
+    "128x64-fp8": (43.0, 0.08),
+    "128x128-fp8": (39.0, 0.08),
+    "176x128-fp8": (44.0, 0.15),
+    "256x128-fp8": (51.0, 0.15),
 }
 
 BYTES_PER_WEIGHT = 0.55
 # Each further launch costs host time, and may be one more kernel to compile, so it must gain this much.
 LAUNCH_HANDICAP = 1.03
+# FP8 costs accuracy, and must not be slower than the exact kernels even where the prediction is off.
+FP8_HANDICAP = 1.05
 # With so few tokens, the host sets the pace unless a CUDA graph is used. So for these ranges of M, quantizing
 # the activations in a launch of their own must gain more.
 _QUANTIZING_HANDICAPS = {range(1, 17): 1.4, range(17, 33): 1.1}
@@ -92,7 +100,8 @@ def _choose_for_bucket(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig |
     def cost(candidate: GemvConfig | GemmConfig) -> float:
         prepares_x = isinstance(candidate, GemmConfig) and candidate.decoding is not Decoding.IN_ORDER
         further_launches = prepares_x + (candidate.workspace_bytes > 0)
-        return predicted_us(shape, candidate, gpu) * handicap**further_launches
+        in_fp8 = isinstance(candidate, GemmConfig) and candidate.tile.fp8
+        return predicted_us(shape, candidate, gpu) * handicap**further_launches * FP8_HANDICAP**in_fp8
 
     return min(candidates(shape, gpu), key=cost, default=None)
 
@@ -100,16 +109,21 @@ def _choose_for_bucket(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig |
 def predicted_us(shape: Shape, candidate: GemvConfig | GemmConfig, gpu: Capacity) -> float:
     if isinstance(candidate, GemvConfig):
         return _gemv_us(shape, candidate, gpu) + _reduce_kernel_us(candidate.workspace_bytes)
-    preparing = prepare_x_us(shape.batches * shape.m * shape.k, candidate.decoding)
+    preparing = prepare_us(shape, shape.batches * shape.m, candidate.decoding)
     return _gemm_us(shape, candidate, gpu) + preparing + _gemm_reduction_us(candidate)
 
 
-def prepare_x_us(values: int, decoding: Decoding) -> float:
-    """The time of the pass over x that a decoding needs before gemm."""
+def prepare_us(shape: Shape, tokens: int, decoding: Decoding) -> float:
+    """The time of the pass that a decoding needs before the matmul. In FP8, it also scans the weights."""
+    c, values = CONSTANTS, tokens * shape.k / 1e6
     if decoding is Decoding.IN_ORDER:
         return 0.0
-    kernel = "interleave_x" if decoding is Decoding.INTERLEAVED else "fp8_prepare"
-    return CONSTANTS[kernel] + values / 1e6 * CONSTANTS[f"{kernel}_million_values"]
+    if decoding is Decoding.INTERLEAVED:
+        return c["interleave_x"] + values * c["interleave_x_million_values"]
+    megabytes = values * (1.5 if shape.source is XSource.EXPAND_FP4 else 3)
+    rows = shape.batches * shape.projections * shape.n / 1e6
+    scan = rows * (c["fp8_scan_million_rows"] + shape.k * c["fp8_scan_million_weights"])
+    return c["fp8_prepare"] + megabytes * c["fp8_prepare_megabyte"] + scan
 
 
 def smooth_max(first_us: float, second_us: float) -> float:
@@ -151,6 +165,8 @@ def _gemm_us(shape: Shape, gemm: GemmConfig, gpu: Capacity) -> float:
     contention = c["gemm_multicast_contention_factor" if tiling.multicast else "gemm_contention_factor"]
     wgmmas = k_tiles * tile.block_k // (32 if tile.fp8 else 16) * tile.block_n / 64
     rate = _us_per_1000_wgmma(tile, gemm.decoding, tiling.wgmma_n)
+    if tile.fp8 and not shape.source.copies:
+        rate *= c["fp8_short_promotion_factor"]
     multiplying = wgmmas / 1000 * rate * (1 + contention * tiling.wgmma_n / 128 * utilization)
     mainloop = smooth_max(multiplying, c["gemm_memory_factor"] * _memory_us(shape, gpu))
 

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from ...common.counting import ceil_div
-from .config import MAX_CLUSTER, Capacity, Decoding, Shape, workspace_is_modest
+from .config import MAX_CLUSTER, Capacity, Decoding, Shape, XSource, workspace_is_modest
 
 # Tensor cores lose up to 1.25 * 2^-25 of the running sum for each column, so this many columns stay within
 # the numerical contract's 2^-13 on any data. After so many, a tile promotes its accumulators.
@@ -13,7 +14,10 @@ ACCURATE_K = 3072
 # A tile that has no registers for promotion may take this many columns if the output has 16 bits, because
 # the contract's bound is then larger (docs/numerics.md).
 _ACCURATE_K_FOR_16_BITS = 16384
-FP8_MIN_M = 256
+# FP8 tensor cores lose far more, so they promote sooner. docs/numerics.md has the bound for each of these.
+FP8_PROMOTE_K = 2048
+MXFP4_IN_FP8_PROMOTE_K = 512
+FP8_MIN_M = 256  # With fewer tokens, `allow_fp8` has no effect.
 _MULTICAST_MIN_BLOCK_M = 128
 
 
@@ -61,9 +65,14 @@ class GemmTile:
     def decodings(self) -> tuple[Decoding, ...]:
         return (Decoding.TO_FP8,) if self.fp8 else (Decoding.IN_ORDER, Decoding.INTERLEAVED)
 
+    def suits(self, source: XSource) -> bool:
+        """MXFP4 tokens in FP8 promote too often for the largest tile, whose totals are bfloat16."""
+        return not self.fp8 or source.copies or self.block_m < 256
+
     def is_accurate(self, columns: int, float32_out: bool) -> bool:
         """Whether one CTA can accumulate over so many columns of K within the numerical contract."""
-        return self.promote_k > 0 or columns <= (ACCURATE_K if float32_out else _ACCURATE_K_FOR_16_BITS)
+        longest = FP8_PROMOTE_K if self.fp8 else ACCURATE_K if float32_out else _ACCURATE_K_FOR_16_BITS
+        return self.promote_k > 0 or columns <= longest
 
     @property
     def shared_bytes(self) -> int:
@@ -72,8 +81,11 @@ class GemmTile:
         weight_bytes = self.block_n * self.block_k * 5 // 8  # 4 bits of code and 1 bit of multiplier for each
         barrier_bytes = 32 * self.stages + 8
         row_base_bytes = 3 * self.block_n
-        epilogue_bytes = 16 * self.consumer_warpgroups * (self.block_m + 16) if self.fp8 else 0
-        return self.stages * (x_bytes + weight_bytes) + barrier_bytes + row_base_bytes + epilogue_bytes
+        fp8_bytes = 16 * self.consumer_warpgroups * (self.block_m + 16) + 4096 if self.fp8 else 0
+        return self.stages * (x_bytes + weight_bytes) + barrier_bytes + row_base_bytes + fp8_bytes
+
+
+Fp8Tile = partial(GemmTile, promote_k=FP8_PROMOTE_K, fp8=True)
 
 
 @dataclass(frozen=True)
@@ -167,7 +179,10 @@ GEMM_TILES = (
     GemmTile(range(16, 33, 16), block_n=192, block_k=256, stages=4, registers=128),
     GemmTile(range(48, 65, 16), block_n=192, block_k=256, stages=3, registers=128),
     GemmTile(range(104, 129, 24), block_n=192, block_k=128, stages=4, registers=128, promote_k=0),
-    GemmTile(range(128, 153, 24), block_n=128, block_k=256, stages=3, registers=168, promote_k=512, fp8=True),
+    Fp8Tile(range(80, 129, 24), block_n=64, block_k=128, stages=8, registers=168),
+    Fp8Tile(range(80, 129, 24), block_n=128, block_k=256, stages=4, registers=168),
+    Fp8Tile(range(144, 177, 16), block_n=128, block_k=128, stages=6, registers=168),
+    Fp8Tile(range(192, 257, 32), block_n=128, block_k=128, stages=5, registers=168),
 )
 
 
@@ -177,7 +192,7 @@ def gemm_candidates(shape: Shape, gpu: Capacity) -> Iterator[GemmConfig]:
         # Tiles that are far too large or too small for M never win, and skipping them keeps planning quick.
         too_large = tile.wgmma_ns[0] > 1.5 * shape.m + 24
         too_small = tile.block_m < min(shape.m / 8, 128)
-        if not decodings or too_large or too_small:
+        if not decodings or too_large or too_small or not tile.suits(shape.source):
             continue
         for tiling, decoding in itertools.product(_tilings(shape, gpu, tile), decodings):
             yield from (each for each in _schedules(shape, gpu, tiling, decoding) if _is_sound(shape, each))

@@ -13,7 +13,7 @@ from statistics import NormalDist, fmean
 from ...common.counting import ceil_div
 from . import costs
 from .config import REMEMBERED_CHOICES, Capacity, Decoding, Output, Shape
-from .gemm_config import GemmTile
+from .gemm_config import Fp8Tile, GemmTile
 from .grouped_costs import Group, predicted_us
 
 # grouped_gemm needs each wgmma N of a tile to be a multiple of its first.
@@ -24,6 +24,10 @@ TILES = (
     GemmTile(range(32, 129, 32), block_n=128, block_k=128, stages=5, registers=168),
     GemmTile(range(32, 129, 32), block_n=192, block_k=128, stages=4, registers=128, promote_k=0),
     GemmTile(range(32, 257, 32), block_n=128, block_k=128, stages=3, registers=168, promote_k=0),
+)
+FP8_TILES = (
+    Fp8Tile(range(32, 129, 32), block_n=128, block_k=256, stages=4, registers=168),
+    Fp8Tile(range(32, 257, 32), block_n=128, block_k=128, stages=4, registers=168),
 )
 MAX_WAVES = 128  # A CTA's list has room for so many tiles.
 _TILE_LIST_BYTES = 16 * MAX_WAVES + 256  # See kernels/moe/grouped_scheduler.cuh. This includes padding.
@@ -78,16 +82,17 @@ def _shared_bytes(tile: GemmTile, staged_tokens: int) -> int:
     return tile.shared_bytes + _TILE_LIST_BYTES + 4 * staged_tokens * tile.block_n
 
 
-def tiles_for(output: Output) -> list[GemmTile]:
+def tiles_for(decoding: Decoding, output: Output) -> list[GemmTile]:
     """Each wgmma N has its own epilogue. With the general one, the largest tile compiles for minutes."""
-    return [tile for tile in TILES if output is not Output.ANY_OUTPUT or tile.block_m <= 128]
+    tiles = FP8_TILES if decoding is Decoding.TO_FP8 else TILES
+    return [tile for tile in tiles if output is not Output.ANY_OUTPUT or tile.block_m <= 128]
 
 
 def choose(
     outcomes: Outcomes, decoding: Decoding, output: Output, float32_out: bool, gpu: Capacity
 ) -> GemmTile:
     longest_k = max(group.k for group in outcomes[0])
-    tiles = (tile for tile in tiles_for(output) if tile.is_accurate(longest_k, float32_out))
+    tiles = (tile for tile in tiles_for(decoding, output) if tile.is_accurate(longest_k, float32_out))
     return min(tiles, key=lambda tile: mean_us(outcomes, tile, decoding, gpu))
 
 
@@ -98,17 +103,19 @@ def choose_tile(shape: Shape, decoding: Decoding, output: Output, gpu: Capacity)
 
 @functools.lru_cache(REMEMBERED_CHOICES)
 def choose_decoding(shape: Shape, output: Output, gpu: Capacity) -> Decoding:
-    """Decides whether a launch that interleaves x pays for itself by the quicker decoding."""
-    if Decoding.IN_ORDER not in shape.decodings:
-        return Decoding.INTERLEAVED
+    """Decides whether a launch that prepares x pays for itself by the quicker decoding."""
     outcomes = likely_outcomes(shape)
 
-    def total_us(decoding: Decoding) -> float:
+    def cost(decoding: Decoding) -> float:
         tile = choose_tile(shape, decoding, output, gpu)
-        return mean_us(outcomes, tile, decoding, gpu) + costs.prepare_x_us(shape.m * shape.k, decoding)
+        total_us = mean_us(outcomes, tile, decoding, gpu) + costs.prepare_us(shape, shape.m, decoding)
+        return (
+            total_us
+            * costs.LAUNCH_HANDICAP ** (decoding is not Decoding.IN_ORDER)
+            * costs.FP8_HANDICAP**tile.fp8
+        )
 
-    pays = total_us(Decoding.INTERLEAVED) * costs.LAUNCH_HANDICAP < total_us(Decoding.IN_ORDER)
-    return Decoding.INTERLEAVED if pays else Decoding.IN_ORDER
+    return min(shape.decodings, key=cost)
 
 
 def grid_size(max_tiles: int, gpu: Capacity) -> int:

@@ -29,6 +29,8 @@ WGMMA_US: Mapping[str, float] = {
     "128x128": 21.5,
     "128x192": 18.7,
     "256x128": 29.0,
+    "128x128-fp8": 25.0,
+    "256x128-fp8": 33.0,
 }
 
 
@@ -66,6 +68,6 @@ def _tile_us(tile: GemmTile, decoding: Decoding, wgmma_n: int, k: int) -> float:
     in_order = c["1000_wgmma_in_order"] * (decoding is Decoding.IN_ORDER)
     issuing = WGMMA_US[str(tile)] + in_order + c["1000_wgmma_token"] * wgmma_n
     rate = smooth_max(issuing, c["1000_wgmma_token_at_least"] * wgmma_n)
-    mainloop = k / 16 * tile.block_n / 64 * rate / 1000
+    mainloop = k / (32 if tile.fp8 else 16) * tile.block_n / 64 * rate / 1000
     epilogue = wgmma_n * tile.block_n / 10000 * c["10000_outputs"]
     return c["tile"] + mainloop + epilogue

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...common.counting import ceil_div, max_m_tiles
 from .config import Capacity, Decoding, Shape
-from .gemm_config import GemmTile
+from .gemm_config import Fp8Tile, GemmTile
 from .gemv_config import GEMV_BLOCK_K, GEMV_WARPS
 
 # These tiles do not promote their accumulators, because down's K is often a single k-tile. Each wgmma N has
@@ -28,6 +28,13 @@ GATHERING_TILES = tuple(
         (range(32, 193, 32), 128, 3),
     )
 )
+
+# With few tokens for each expert, reading the weights takes longer than any tensor cores, so these are large.
+FP8_TILES = (
+    Fp8Tile(range(32, 193, 32), block_n=192, block_k=128, stages=4, registers=128, promote_k=0),
+    Fp8Tile(range(32, 257, 32), block_n=128, block_k=128, stages=4, registers=168),
+)
+FP8_GATHERING_TILES = (Fp8Tile(range(32, 193, 32), 128, 128, stages=5, registers=128, gathers_x=True),)
 
 # kernels/moe/slot_gemv.cu has these limits.
 _MAX_TOP_K = 32
@@ -63,11 +70,15 @@ class MoeGemvRoute(NamedTuple):
 
 
 class GemmRoute(NamedTuple):
-    """Both matmuls on grouped_gemm. Gate and up always take x K-interleaved."""
+    """Both matmuls on grouped_gemm. Gate and up take x K-interleaved, or in FP8 if their tile is."""
 
     gate_up: GemmTile
     down: GemmTile
     down_decoding: Decoding  # Gate and up store the hidden values in the order that this needs.
+
+    @property
+    def interleaves_hidden(self) -> bool:
+        return self.down_decoding is Decoding.INTERLEAVED
 
 
 Route = SlotGemvRoute | MoeGemvRoute | GemmRoute
@@ -82,9 +93,21 @@ def gemv_routes(
         yield MoeGemvRoute(first, second)
 
 
-def down_decodings(down: Shape) -> tuple[Decoding, ...]:
+def down_decodings(down: Shape) -> list[Decoding]:
     """The hidden values can be K-interleaved only in whole chunks of 64 columns."""
-    return (Decoding.IN_ORDER,) if down.k % 64 else (Decoding.IN_ORDER, Decoding.INTERLEAVED)
+    return [
+        decoding for decoding in down.decodings if decoding is not Decoding.INTERLEAVED or down.k % 64 == 0
+    ]
+
+
+def gate_up_tiles(shape: Shape) -> list[GemmTile]:
+    in_fp8 = FP8_TILES + FP8_GATHERING_TILES if Decoding.TO_FP8 in shape.decodings else ()
+    return [*TILES, *GATHERING_TILES, *(tile for tile in in_fp8 if tile.is_accurate(shape.k, False))]
+
+
+def down_tiles(shape: Shape, decoding: Decoding) -> list[GemmTile]:
+    in_fp8 = (tile for tile in FP8_TILES if tile.is_accurate(shape.k, False))
+    return [*(in_fp8 if decoding is Decoding.TO_FP8 else TILES)]
 
 
 def _slot_gemv(shape: Shape, gpu: Capacity) -> GemvStep | None:

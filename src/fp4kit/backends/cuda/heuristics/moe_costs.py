@@ -37,6 +37,8 @@ CONSTANTS: Mapping[str, float] = {
     "10000_values": 0.244,
     "10000_hidden_values": 0.894,
     "10000_interleaved_values": 0.535,
+    "10000_fp8_values": 0.2,
+    "fp8_prepare_factor": 1.0,
     "1000_wgmma_in_order": 4.81,
     "1000_wgmma_token": 0.155,
     "1000_wgmma_token_at_least": 0.307,
@@ -54,6 +56,9 @@ WGMMA_US: Mapping[str, float] = {
     "64x128-gather": 19.4,
     "96x128-gather": 23.8,
     "192x128-gather": 31.5,
+    "192x192-fp8": 30.0,
+    "256x128-fp8": 36.0,
+    "192x128-fp8-gather": 38.0,
 }
 
 _FURTHER_LAUNCHES_US = 5.0  # This is an estimate for three, at the 1.7 us that a small launch costs.
@@ -102,14 +107,18 @@ def _choose_for_bucket(gate_up: Shape, down: Shape, top_k: int, gpu: Capacity, i
         """The two matmuls' times add up, so each tile can be chosen on its own."""
 
         def total_us(shape: Shape, tile: GemmTile) -> float:
-            return sum(_gemm_us(shape, tile, decoding, top_k, loads, gpu) for loads in routings)
+            us = sum(_gemm_us(shape, tile, decoding, top_k, loads, gpu) for loads in routings)
+            return us * costs.FP8_HANDICAP**tile.fp8
 
-        first = min(moe_config.TILES + moe_config.GATHERING_TILES, key=functools.partial(total_us, gate_up))
-        return GemmRoute(first, min(moe_config.TILES, key=functools.partial(total_us, down)), decoding)
+        first = min(moe_config.gate_up_tiles(gate_up), key=functools.partial(total_us, gate_up))
+        second = min(moe_config.down_tiles(down, decoding), key=functools.partial(total_us, down))
+        return GemmRoute(first, second, decoding)
 
     def mean_us(route: Route) -> float:
         further_us = _FURTHER_LAUNCHES_US * (in_steps and isinstance(route, GemmRoute))
-        return further_us + fmean(predicted_us(gate_up, down, top_k, route, loads, gpu) for loads in routings)
+        us = further_us + fmean(predicted_us(gate_up, down, top_k, route, loads, gpu) for loads in routings)
+        # Down is about a third of a layer, and so gets that much of the handicap.
+        return us * math.pow(costs.FP8_HANDICAP, (isinstance(route, GemmRoute) and route.down.fp8) / 3)
 
     gemm_routes = map(best_gemm_route, moe_config.down_decodings(down))
     routes: list[Route] = [*moe_config.gemv_routes(gate_up, down, top_k, gpu), *gemm_routes]
@@ -162,13 +171,14 @@ def _moe_gemv_us(shape: Shape, step: GemvStep, loads: Loads, gpu: Capacity) -> f
 def _gemm_us(
     shape: Shape, tile: GemmTile, down_decoding: Decoding, top_k: int, loads: Loads, gpu: Capacity
 ) -> float:
-    """For gate and up, the time includes the copies of x, or the pass that interleaves it."""
+    """The time includes the copies of x, and any pass that prepares it."""
     c = CONSTANTS
     gated = shape.projections > 1
     n_tiles = ceil_div(shape.n * shape.projections, tile.block_n)
     step = tile.wgmma_ns.step
     memory_factor = c["gemm_memory_factor" if tile.block_n <= 128 else "wide_gemm_memory_factor"]
-    token_bytes = shape.n * _value_bytes(shape) + 2 * shape.k * (not tile.gathers_x)
+    x_bytes = shape.k * (1 if tile.fp8 else 2) * (not tile.gathers_x)
+    token_bytes = shape.n * _value_bytes(shape) + x_bytes
 
     # 1. Add up the tiles. The groups run in the order of their size, so each is bound by its own limit.
     tiles = total_us = busy_us = 0.0
@@ -187,9 +197,12 @@ def _gemm_us(
     total_us += idle * busy_us / tiles * c["idle_wave_factor"]
 
     # 3. Add the work on x.
-    if tile.gathers_x:
-        return total_us + costs.prepare_x_us(shape.m // top_k * shape.k, Decoding.INTERLEAVED)
-    return total_us + gated * 2 * shape.m * shape.k / 1e6 * c["copied_megabyte"]
+    distinct_tokens = shape.m // top_k if gated else shape.m
+    if tile.fp8:
+        total_us += c["fp8_prepare_factor"] * costs.prepare_us(shape, distinct_tokens, Decoding.TO_FP8)
+    elif tile.gathers_x:
+        total_us += costs.prepare_us(shape, distinct_tokens, Decoding.INTERLEAVED)
+    return total_us + gated * shape.m * x_bytes / 1e6 * c["copied_megabyte"]
 
 
 def _tile_us(shape: Shape, tile: GemmTile, down_decoding: Decoding, wgmma_n: float) -> float:
@@ -201,10 +214,11 @@ def _tile_us(shape: Shape, tile: GemmTile, down_decoding: Decoding, wgmma_n: flo
     else:
         issuing += c["1000_wgmma_in_order"] * (down_decoding is Decoding.IN_ORDER)
         outputs_us = c["10000_values"] * _value_bytes(shape) / 2
+    outputs_us += tile.fp8 * c["10000_fp8_values"]
     rate = smooth_max(issuing, c["1000_wgmma_token_at_least"] * wgmma_n)
     rate += tile.gathers_x * c["1000_wgmma_gathered_token"] * wgmma_n
     return (
         c["tile"]
-        + shape.k / 16 * tile.block_n / 64 * rate / 1000
+        + shape.k / (32 if tile.fp8 else 16) * tile.block_n / 64 * rate / 1000
         + wgmma_n * tile.block_n / 10000 * outputs_us
     )

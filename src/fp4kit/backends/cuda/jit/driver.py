@@ -20,7 +20,7 @@ from .compiler import Kernel
 # An SM must be idle to change how it divides its memory between L1 and shared memory. These kernels run next
 # to matmuls that need the largest carveout, so they ask for it too, or they could not overlap those.
 _WITH_MAX_CARVEOUT = (
-    *("gemv", "gemv_reduce", "gemm_reduce", "interleave_x"),
+    *("gemv", "gemv_reduce", "gemm_reduce", "interleave_x", "fp8_prepare"),
     *("slot_gemv", "moe_gemv", "moe_permute", "moe_unpermute", "interleave_listed_x"),
 )
 _TENSOR_MAP_BYTES = 128  # This is also the alignment that cuda.h gives a descriptor.

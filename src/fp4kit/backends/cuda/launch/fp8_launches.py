@@ -1,130 +1,93 @@
-"""Sets up the kernels before and after an MXFP4 matmul on FP8 tensor cores. They are in kernels/fp8/."""
+"""Sets up kernels/fp8/fp8_prepare.cu, which comes before every matmul on FP8 tensor cores."""
 
 import itertools
 from collections.abc import Iterator
 
 import torch
 
+from ....runtime import memory
 from ...common import abi
-from ...common.abi import Kind, Layout
+from ...common.abi import FLOAT_KINDS, Kind, Layout
 from ...common.counting import ceil_div
 from ..jit.compiler import Kernel
 from ..jit.driver import Launch
-from . import generic_launches
-from .structs import Fp8Fallback, Fp8Schedule, Fp8Workspace
+from .structs import Divisor, Fp8Scales, Fp8Scan, Fp8Tokens
 
-_X_KINDS = Kind.MXFP4, Kind.BFLOAT16, Kind.FLOAT16, Kind.FLOAT32
-_SCALE_ALIGNMENTS = {Layout.PLAIN: (16, 4), Layout.CUBLAS: (4,), Layout.AITER: ()}
-_MAX_PREPARE_WARPS = 16
-_FALLBACK_CTAS = 127  # This is a prime, so that the tiles of one lossy row spread over all CTAs.
-
-# These two mirror workspace.cuh and convert_x.cuh.
-_ROWS_PER_FLAG = 8
-_WARP_BUFFER_BYTES = 1168
+_SCALE_ALIGNMENTS = {Layout.PLAIN: (16, 4, 2), Layout.CUBLAS: (4, 2), Layout.AITER: ()}
+_MIN_THREADS, _MAX_THREADS = 128, 512
+_VECTORS = 4  # A thread holds so many vectors of 8 values.
 
 
-def padded_k(k: int) -> int:
-    return 128 * ceil_div(k, 128)
+class Preparation:
+    """Converts x, whose batch has `x_batches` entries, to the FP8 type `kind`, and scans the weights."""
 
+    def __init__(
+        self, p: abi.LinearArgs, x_batches: int, gated: bool, kind: Kind, device: torch.device
+    ) -> None:
+        p = abi.LinearArgs.from_buffer_copy(p)
+        self.columns = 128 * ceil_div(p.k, 128)
+        has_batches = x_batches > 1  # In a grouped GEMM, every group reads the same x.
+        self.x = abi.Strided(0, has_batches * p.m * self.columns, self.columns, 1)
+        row_bytes = 8 * (1 + gated)
+        self.scales = Fp8Scales(
+            tokens=abi.Strided(0, has_batches * 4 * p.m, 4, 4),
+            rows=abi.Strided(0, p.n * row_bytes, row_bytes, 8),
+        )
+        self._new_x = memory.allocator((x_batches * p.m, self.columns), torch.uint8, device)
+        self._new_token_scales = memory.allocator((x_batches * p.m,), torch.float32, device)
+        self._new_row_scales = memory.allocator((p.batches * p.n, row_bytes), torch.uint8, device)
 
-def workspace(p: abi.LinearArgs, gated: bool) -> Fp8Workspace:
-    """Lays out one uint8 tensor, which need not be zeroed. `memory` has the strides of x in FP8."""
-    tokens = p.batches * p.m
-    rows = p.batches * p.n
-    pitch = padded_k(p.k)
-    layout = Fp8Workspace(memory=abi.Strided(0, p.m * pitch, pitch, 1))
-    end = tokens * pitch
+        passes = ceil_div(self.columns, 8 * _VECTORS * _MAX_THREADS)
+        needed = ceil_div(self.columns, 8 * _VECTORS * passes)
+        token_threads = 32 * ceil_div(needed, 32) if needed > 32 else max(16, 1 << (needed - 1).bit_length())
+        cta_tokens = max(1, _MIN_THREADS // token_threads)
+        threads = cta_tokens * token_threads
+        tokens = Fp8Tokens(self.x, Divisor.of(p.m), Divisor.of(token_threads), x_batches * p.m, passes)
+        scales, scan = Fp8Scales.from_buffer_copy(self.scales), _scan(p, gated, threads)
+        self.launch = Launch(
+            _kernel(Kind(p.x.kind), kind, bool(p.x.kind != Kind.MXFP4 and p.x.vectorized)),
+            device,
+            (p, tokens, scales, scan),
+            (*p.pointers[:-1], tokens.values, scales.tokens, scales.rows),
+            blocks=scan.ctas + ceil_div(tokens.count, cta_tokens),
+            threads=threads,
+        )
+        self._inputs = len(p.pointers) - 1
 
-    def reserve(size: int, alignment: int = 16) -> int:
-        nonlocal end
-        start = end + -end % alignment
-        end = start + size
-        return int(start)
-
-    layout.token_scales = reserve(4 * tokens)
-    for projection in range(1 + gated):
-        layout.row_scales[projection] = reserve(4 * rows)
-        layout.max_scales[projection] = reserve(rows)
-    layout.lossy_tokens = reserve(tokens)
-    for projection in range(1 + gated):
-        layout.lossy_rows[projection] = reserve(_row_groups(p), alignment=1)
-    layout.flags_end = end
-    return layout
-
-
-def prepare(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
-    """The launch takes the tensors of `p.pointers`, and then the workspace."""
-    p = abi.LinearArgs.from_buffer_copy(p)
-    layout = workspace(p, gated)
-    kind = Kind(p.x.kind)
-    warp_loads = ceil_div(p.k, 32 * 32 * _blocks_per_thread(kind))
-    passes = ceil_div(warp_loads, _MAX_PREPARE_WARPS)
-    warps = max(2, ceil_div(warp_loads, passes))
-    scan_ctas = ceil_div(_row_groups(p), warps)
-    schedule = Fp8Schedule(
-        row_groups=_row_groups(p),
-        scan_ends=(scan_ctas, (1 + gated) * scan_ctas),
-        scale_alignments=tuple(_scale_alignment(projection.weights, p.k) for projection in p.projections),
-        passes=passes,
-    )
-    return Launch(
-        _prepare_kernel(kind, _is_aligned(p.x), passes == 1),
-        device,
-        (p, layout, schedule),
-        (*p.pointers, layout.memory),
-        blocks=schedule.scan_ends[1] + p.batches * p.m,
-        threads=32 * warps,
-        shared_bytes=warps * _WARP_BUFFER_BYTES,
-    )
-
-
-def fallback(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
-    """The launch takes the same tensors as that of `prepare`."""
-    p = abi.LinearArgs.from_buffer_copy(p)
-    layout = workspace(p, gated)
-    tiles = generic_launches.tile_count(p, gated)
-    return Launch(
-        Kernel.of("fp8_fallback"),
-        device,
-        (p, layout, Fp8Fallback(tiles, gated)),
-        (*p.pointers, layout.memory),
-        blocks=min(tiles, _FALLBACK_CTAS),
-        threads=generic_launches.THREADS,
-    )
+    def __call__(self, tensors: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor, ...]:
+        """Takes the tensors of `p.pointers`, and returns x in FP8, the token scales and the row scales."""
+        prepared = self._new_x(), self._new_token_scales(), self._new_row_scales()
+        self.launch(*tensors[: self._inputs], *prepared)
+        return prepared
 
 
 def kernels() -> Iterator[Kernel]:
-    """Yields every kernel that `prepare` and `fallback` can launch."""
-    yield Kernel.of("fp8_fallback")
-    yield from itertools.starmap(_prepare_kernel, itertools.product(_X_KINDS, (True, False), (True, False)))
+    for x_kind, aligned in itertools.product(FLOAT_KINDS, (True, False)):
+        yield _kernel(x_kind, Kind.E5M2, aligned)
+        if x_kind is not Kind.FLOAT32:
+            yield _kernel(x_kind, Kind.E4M3, aligned)
+    yield _kernel(Kind.MXFP4, Kind.E5M2, False)
 
 
-def _prepare_kernel(kind: Kind, aligned: bool, one_pass: bool) -> Kernel:
-    return Kernel.of(
-        "fp8_prepare",
-        kind=kind,
-        blocks_per_thread=_blocks_per_thread(kind),
-        aligned=aligned,
-        one_pass=one_pass,
+def _kernel(x_kind: Kind, kind: Kind, aligned: bool) -> Kernel:
+    return Kernel.of("fp8_prepare", x_kind=x_kind, kind=kind, aligned=aligned, vectors=_VECTORS)
+
+
+def _scan(p: abi.LinearArgs, gated: bool, threads: int) -> Fp8Scan:
+    blocks = p.k // (16 if p.projections[0].weights.kind == Kind.NVFP4 else 32)
+    # A short row has fewer lanes, so that each still has several loads in flight.
+    lanes = 1 if blocks <= 32 else 2 if blocks <= 64 else 4
+    ctas = ceil_div(p.batches * p.n * lanes, threads)
+
+    def alignment(w: abi.Operand) -> int:
+        choices = _SCALE_ALIGNMENTS[Layout(w.scale_layout)]
+        return next((each for each in choices if blocks % each == 0 and w.scales.rows_aligned(each)), 1)
+
+    return Fp8Scan(
+        lanes=Divisor.of(lanes),
+        batch_rows=Divisor.of(p.n),
+        rows=p.batches * p.n,
+        projection_ctas=ctas,
+        ctas=(1 + gated) * ctas,
+        alignments=tuple(alignment(projection.weights) for projection in p.projections),
     )
-
-
-def _blocks_per_thread(kind: Kind) -> int:
-    """One block of codes is too little work to pay for a thread's setup, whereas one of floats is enough."""
-    return 2 if kind is Kind.MXFP4 else 1
-
-
-def _is_aligned(x: abi.Operand) -> bool:
-    if x.kind != Kind.MXFP4:
-        return bool(x.vectorized)
-    plain = x.code_layout == x.scale_layout == Layout.PLAIN
-    return bool(plain and x.values.rows_aligned(16) and x.scales.rows_aligned(1))
-
-
-def _scale_alignment(w: abi.Operand, k: int) -> int:
-    alignments = _SCALE_ALIGNMENTS[Layout(w.scale_layout)]
-    return next((each for each in alignments if k // 32 % each == 0 and w.scales.rows_aligned(each)), 1)
-
-
-def _row_groups(p: abi.LinearArgs) -> int:
-    return int(p.batches * ceil_div(p.n, _ROWS_PER_FLAG))

@@ -1,7 +1,7 @@
 """Sets up kernels/gemm/gemm.cu, with the launches before and after it that its config needs."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -15,18 +15,18 @@ from ..jit.compiler import Kernel
 from ..jit.driver import Launch, Pointer, TensorMap
 from ..variants import Variant
 from . import fp8_launches
-from .structs import Divisor, GemmSchedule
+from .structs import Divisor, Fp8Scales, GemmSchedule
 from .tensor_maps import code_map, x_map
 
 # A runner, and the launches that it makes, for `explain`.
 Launches = tuple[Runner, tuple[Launch, ...]]
-# A pointer into a workspace, and its offset there.
-_Part = tuple[Pointer, int]
+# This sets up a matmul for an x that an earlier launch prepares. It gets `p`, that x's strides and columns,
+# and in FP8 the strides of the scales. Its runner takes that x last, followed by any scales.
+Matmul = Callable[[abi.LinearArgs, abi.Strided | None, int, Fp8Scales | None], Launches]
 
 # These are the places of x, w and up's w among a runner's tensors. Each has its values there, then its
 # scales, and then its global scale.
 X, W, UP = 0, 3, 7
-_GLOBAL_SCALES = X + 2, W + 2, UP + 2
 
 INTERLEAVE_THREADS = 256
 _BAND_TOKENS = 1024  # So many tokens stay in L2 while all N passes.
@@ -37,11 +37,7 @@ def gemm(
     p: abi.LinearArgs, shape: Shape, variant: Variant, config: GemmConfig, device: torch.device
 ) -> Launches:
     matmul = _Gemm(shape, variant, config, device)
-    if config.decoding is Decoding.IN_ORDER:
-        return matmul.launches(p, None, p.k)
-    if config.decoding is Decoding.INTERLEAVED:
-        return after_interleaving_x(p, shape.batches, variant.source, device, matmul.launches)
-    return _in_fp8(matmul, p)
+    return after_preparing_x(p, shape.batches, variant, config.decoding, device, matmul.launches)
 
 
 class _Gemm:
@@ -54,13 +50,9 @@ class _Gemm:
         self.schedule = _schedule(shape, config)
 
     def launches(
-        self, p: abi.LinearArgs, prepared_x: abi.Strided | None, columns: int, parts: Sequence[_Part] = ()
+        self, p: abi.LinearArgs, prepared_x: abi.Strided | None, columns: int, fp8: Fp8Scales | None
     ) -> Launches:
-        """The runner takes the tensors of `p.pointers`.
-
-        If an earlier launch prepares x, it then takes the workspace that starts with `prepared_x`, whose rows
-        have `columns` values. `parts` are further pointers into that workspace.
-        """
+        """This is a `Matmul`. Its runner first takes the tensors of `p.pointers`."""
         config, tile = self.config, self.config.tile
         kernel = self.variant.gemm_kernel(tile, config.decoding)
         maps = TensorMap.storage(3)
@@ -74,8 +66,10 @@ class _Gemm:
         if prepared_x is None:
             aliases.append((X, x))
         else:
-            aliases += [(len(pointers), _Offset(*part)) for part in parts]
             pointers.append(x)
+        if fp8 is not None:
+            self.schedule.fp8 = fp8
+            pointers += [self.schedule.fp8.tokens, self.schedule.fp8.rows]
 
         reduce = self._reduce_launch(kernel, p) if config.workspace_bytes else None
         if reduce is not None:
@@ -106,22 +100,6 @@ class _Gemm:
         return Launch(kernel, self.device, arguments, (), blocks=blocks, threads=128, function="gemm_reduce")
 
 
-class _Offset:
-    """A pointer that lies `offset` bytes into the tensor that it is given."""
-
-    def __init__(self, pointer: Pointer, offset: int) -> None:
-        self._pointer = pointer
-        self._offset = offset
-
-    @property
-    def data(self) -> int:
-        return self._pointer.data - self._offset
-
-    @data.setter
-    def data(self, address: int) -> None:
-        self._pointer.data = address + self._offset
-
-
 def _schedule(shape: Shape, config: GemmConfig) -> GemmSchedule:
     tiling = config.tiling
     band_m_tiles = min(_BAND_TOKENS // tiling.wgmma_n, tiling.m_tiles)
@@ -145,44 +123,27 @@ def _schedule(shape: Shape, config: GemmConfig) -> GemmSchedule:
     )
 
 
-def _in_fp8(matmul: _Gemm, p: abi.LinearArgs) -> Launches:
-    gated, device = matmul.variant.gated, matmul.device
-    layout = fp8_launches.workspace(p, gated)
-    prepare = fp8_launches.prepare(p, gated, device)
-    fallback = fp8_launches.fallback(p, gated, device)
-    new_workspace = memory.allocator((layout.size,), torch.uint8, device)
-
-    # gemm reads the row scales that fp8_prepare has computed in place of the operands' global scales.
-    in_fp8 = abi.LinearArgs.from_buffer_copy(p)
-    in_fp8.x.global_scale = abi.Strided(0, 4 * p.m, 4, 4)
-    parts: list[_Part] = [(in_fp8.x.global_scale, layout.token_scales)]
-    for index, projection in enumerate(in_fp8.projections[: 1 + gated]):
-        projection.weights.global_scale = abi.Strided(0, 4 * p.n, 4, 4)
-        matmul.schedule.max_scales[index] = abi.Strided(0, p.n, 1, 1)
-        parts.append((projection.weights.global_scale, layout.row_scales[index]))
-        parts.append((matmul.schedule.max_scales[index], layout.max_scales[index]))
-    multiply, launches = matmul.launches(in_fp8, layout.memory, fp8_launches.padded_k(p.k), parts)
-
-    def run(*tensors: torch.Tensor | None) -> None:
-        workspace = new_workspace()
-        prepare(*tensors, workspace)
-        multiply(*[None if at in _GLOBAL_SCALES else tensor for at, tensor in enumerate(tensors)], workspace)
-        fallback(*tensors, workspace)
-
-    return run, (prepare, *launches, fallback)
-
-
-def after_interleaving_x(
+def after_preparing_x(
     p: abi.LinearArgs,
     batches: int,
-    source: XSource,
+    variant: Variant,
+    decoding: Decoding,
     device: torch.device,
-    matmul: Callable[[abi.LinearArgs, abi.Strided, int], Launches],
+    matmul: Matmul,
 ) -> Launches:
-    """Puts a launch of interleave_x before a matmul.
+    """Puts the launch before a matmul that its decoding needs, if any. `batches` counts those of x."""
+    if decoding is Decoding.IN_ORDER:
+        return matmul(p, None, p.k, None)
+    if decoding is Decoding.INTERLEAVED:
+        return _after_interleaving_x(p, batches, variant.source, device, matmul)
+    prepare = fp8_launches.Preparation(p, batches, variant.gated, variant.fp8_kind, device)
+    multiply, launches = matmul(p, prepare.x, prepare.columns, prepare.scales)
+    return lambda *tensors: multiply(*tensors, *prepare(tensors)), (prepare.launch, *launches)
 
-    `matmul` gets `p`, the strides of the interleaved x, and its columns. Its runner takes that tensor last.
-    """
+
+def _after_interleaving_x(
+    p: abi.LinearArgs, batches: int, source: XSource, device: torch.device, matmul: Matmul
+) -> Launches:
     columns = interleaved_columns(p.k)
     x = abi.Operand.from_buffer_copy(p.x)
     interleaved = abi.Strided(0, 2 * columns * p.m, 2 * columns, 2)
@@ -196,7 +157,7 @@ def after_interleaving_x(
         blocks=ceil_div(extent.size, INTERLEAVE_THREADS),
         threads=INTERLEAVE_THREADS,
     )
-    multiply, launches = matmul(p, interleaved, columns)
+    multiply, launches = matmul(p, interleaved, columns, None)
 
     def run(*tensors: torch.Tensor | None) -> None:
         interleaved_x = new_x()

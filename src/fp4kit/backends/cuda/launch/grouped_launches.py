@@ -20,8 +20,10 @@ from ..jit.compiler import Kernel
 from ..jit.driver import Launch, Pointer, TensorMap
 from ..variants import LISTED, Variant
 from . import generic_launches, structs
-from .gemm_launches import INTERLEAVE_THREADS, UP, Launches, W, X, after_interleaving_x, interleaved_columns
+from .fp8_launches import Preparation
+from .gemm_launches import INTERLEAVE_THREADS, UP, Launches, W, X, after_preparing_x, interleaved_columns
 from .moe_launches import shares_cache_lines
+from .structs import Fp8Scales
 from .tensor_maps import code_map, x_map
 
 
@@ -45,11 +47,8 @@ def gemm(
     output: Output,
     device: torch.device,
 ) -> Launches:
-    """If the decoding needs x interleaved, a first launch interleaves it."""
     matmul = partial(_matmul, variant, tile, decoding, output, device)
-    if decoding is Decoding.IN_ORDER:
-        return matmul(p, None, p.k)
-    return after_interleaving_x(p, 1, variant.source, device, matmul)
+    return after_preparing_x(p, 1, variant, decoding, device, matmul)
 
 
 def moe_gate_and_up(
@@ -59,21 +58,27 @@ def moe_gate_and_up(
     tile: GemmTile,
     interleaves_out: bool,
     device: torch.device,
+    prepare: Preparation | None = None,
 ) -> Launches:
     """`p.m` counts the slots. After the offsets, the runner takes moe_permute's order and its rows of x.
 
-    A tile that gathers takes x as it is stored, with `tokens` rows. Any other takes moe_permute's copies.
+    In 16 bits, a tile that gathers takes x as it is stored, with `tokens` rows. Any other takes moe_permute's
+    copies in its place. In FP8, the runner takes x as it is stored, and then what `prepare` has made, after
+    moe_permute has sorted the token scales and, unless the tile gathers, the tokens.
     """
 
-    def matmul(_: abi.LinearArgs, interleaved_x: abi.Strided | None, columns: int) -> Launches:
-        options = variant, tile, Decoding.INTERLEAVED, Output.PLAIN_16_BITS, device
-        return _matmul(*options, p, interleaved_x, columns, in_moe=True, interleaves_out=interleaves_out)
+    def matmul(_: abi.LinearArgs, x: abi.Strided | None, columns: int, fp8: Fp8Scales | None) -> Launches:
+        options = variant, tile, tile.decodings[-1], Output.PLAIN_16_BITS, device
+        return _matmul(*options, p, x, columns, fp8, in_moe=True, interleaves_out=interleaves_out)
 
+    if prepare is not None:
+        return matmul(p, prepare.x, prepare.columns, prepare.scales)
     if tile.gathers_x:
-        return after_interleaving_x(abi.LinearArgs(x=p.x, m=tokens, k=p.k), 1, variant.source, device, matmul)
+        stored = abi.LinearArgs(x=p.x, m=tokens, k=p.k)
+        return after_preparing_x(stored, 1, variant, Decoding.INTERLEAVED, device, matmul)
     p = abi.LinearArgs.from_buffer_copy(p)
     p.x.values = abi.Strided(0, 0, 2 * p.k, 2)
-    return matmul(p, None, p.k)
+    return matmul(p, None, p.k, None)
 
 
 def moe_down(
@@ -84,11 +89,12 @@ def moe_down(
     output: Output,
     device: torch.device,
 ) -> Launches:
-    """Gate and up have left x in the order that the decoding needs.
+    """Gate and up have left x in the order that a decoding to 16 bits needs, or in order for FP8.
 
     After the offsets, the runner takes moe_permute's order, and None in place of its rows of x.
     """
-    return _matmul(variant, tile, decoding, output, device, p, None, p.k, in_moe=True)
+    matmul = partial(_matmul, variant, tile, decoding, output, device, in_moe=True)
+    return after_preparing_x(p, 1, variant, decoding if tile.fp8 else Decoding.IN_ORDER, device, matmul)
 
 
 def _matmul(
@@ -100,6 +106,7 @@ def _matmul(
     p: abi.LinearArgs,
     interleaved_x: abi.Strided | None,
     columns: int,
+    fp8: Fp8Scales | None,
     in_moe: bool = False,
     interleaves_out: bool = False,
 ) -> Launches:
@@ -125,6 +132,9 @@ def _matmul(
     if interleaved_x is not None:
         x_at, x = len(pointers), interleaved_x
         pointers.append(args.interleaved_x)
+    if fp8 is not None:
+        args.fp8 = fp8
+        pointers += [args.fp8.tokens, args.fp8.rows]
     if not tile.gathers_x:
         aliases += _x_aliases(maps, x_at, x, columns, p.m, tile)
     max_tiles = _max_tiles(p, tile.block_m, tile.block_n // projections)

@@ -25,10 +25,14 @@ class GemvSchedule(ctypes.Structure):
     )
 
 
+class Fp8Scales(ctypes.Structure):
+    _fields_ = tuple(fields(Strided, "tokens rows"))
+
+
 class GemmSchedule(ctypes.Structure):
     _fields_ = (
         ("partials", Strided),
-        ("max_scales", Strided * 2),
+        ("fp8", Fp8Scales),
         *fields(Divisor, "k_tiles batch_tiles band_tiles band_m_tiles last_band_m_tiles"),
         *fields(Divisor, "stream_k_workers stream_k_iterations"),
         *fields(ctypes.c_int, "tiles full_bands stream_k_tiles tile_m shorter_tiles"),
@@ -43,6 +47,7 @@ def grouped_args(max_problems: int) -> type[ctypes.Structure]:
         _fields_ = (
             ("problems", LinearArgs * max_problems),
             *fields(Strided, "interleaved_x device_offsets order x_rows"),
+            ("fp8", Fp8Scales),
             ("listed_offsets", ctypes.c_int * max_problems),
             *fields(ctypes.c_int, "groups reads_weights_again interleaves_out"),
         )
@@ -50,31 +55,20 @@ def grouped_args(max_problems: int) -> type[ctypes.Structure]:
     return GroupedArgs
 
 
-class Fp8Workspace(ctypes.Structure):
+class Fp8Tokens(ctypes.Structure):
     _fields_ = (
-        ("memory", Strided),
-        ("token_scales", ctypes.c_int64),
-        *fields(ctypes.c_int64 * 2, "row_scales max_scales"),
-        ("lossy_tokens", ctypes.c_int64),
-        ("lossy_rows", ctypes.c_int64 * 2),
-        ("flags_end", ctypes.c_int64),
-    )
-
-    @property
-    def size(self) -> int:
-        return int(self.flags_end + -self.flags_end % 16)
-
-
-class Fp8Schedule(ctypes.Structure):
-    _fields_ = (
-        ("row_groups", ctypes.c_int),
-        *fields(ctypes.c_int * 2, "scan_ends scale_alignments"),
-        ("passes", ctypes.c_int),
+        ("values", Strided),
+        *fields(Divisor, "batch_tokens threads"),
+        *fields(ctypes.c_int, "count passes"),
     )
 
 
-class Fp8Fallback(ctypes.Structure):
-    _fields_ = (("tiles", ctypes.c_uint32), ("gated", ctypes.c_int))
+class Fp8Scan(ctypes.Structure):
+    _fields_ = (
+        *fields(Divisor, "lanes batch_rows"),
+        *fields(ctypes.c_int, "rows projection_ctas ctas"),
+        ("alignments", ctypes.c_int * 2),
+    )
 
 
 class Copy(IntEnum):

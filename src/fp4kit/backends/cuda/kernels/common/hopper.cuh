@@ -37,6 +37,14 @@ struct Barrier {
         ::"r"(address), "r"(parity) : "memory");
   }
 
+  // Returns at once, and says whether the phase of that parity is complete. If it is, this counts as a `wait`.
+  DEVICE bool test(u32 parity) const {
+    u32 done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(address), "r"(parity) : "memory");
+    return done;
+  }
+
   // Waits like `wait`, and also makes visible what other CTAs of the cluster have stored.
   DEVICE void wait_for_cluster(u32 parity) const {
     asm volatile(
@@ -105,6 +113,14 @@ DEVICE void sync_first_threads() {
 
 // Synchronizes one of the CTA's first four warpgroups, on a named barrier of its own.
 DEVICE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(2 + threadIdx.x / 128) : "memory"); }
+
+// Synchronizes like `sync_warpgroup`, and returns whether any of its threads passed true.
+DEVICE bool any_in_warpgroup(bool value) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(2 + threadIdx.x / 128), "r"(u32(value)) : "memory");
+  return any;
+}
 
 // Synchronizes the whole CTA. Unlike with __syncthreads, its warps may come from different places in the code.
 DEVICE void sync_all_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }

@@ -51,6 +51,9 @@ class ScaleAndBiasLoader {
     pin(bias_address);
   }
 
+  // After `locate`, this names a scale that stands in for the row's global scale.
+  DEVICE void replace_scale(const float* scale) { scale_address = reinterpret_cast<const u8*>(scale); }
+
   // Returns a value that depends on all the work of `locate`, for `pdl_wait_after`.
   DEVICE u64 dependency() const { return reinterpret_cast<u64>(scale_address) ^ reinterpret_cast<u64>(bias_address); }
 

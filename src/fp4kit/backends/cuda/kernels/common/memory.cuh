@@ -98,6 +98,11 @@ DEVICE void cp_async_4(u32 to_shared, const void* from) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(to_shared), "l"(from) : "memory");
 }
 
+DEVICE void cp_async_4_if(bool wanted, u32 to_shared, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
+               ::"r"(to_shared), "l"(from), "r"(u32(wanted)) : "memory");
+}
+
 // Closes a group of this thread's copies. An empty group counts too.
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

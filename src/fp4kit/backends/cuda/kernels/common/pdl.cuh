@@ -5,7 +5,8 @@
 // move such a load above the wait.
 //
 // There is one exception. An MoE layer's gate and up let its down start only after their own wait. So everything before
-// them has ended, and down may read anything but their outputs before it waits.
+// them has ended, and down may read anything but their outputs before it waits. That also holds with fp8_prepare
+// between them, except that its outputs must wait too.
 #pragma once
 #include "common/types.cuh"
 

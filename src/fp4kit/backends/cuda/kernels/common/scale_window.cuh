@@ -11,7 +11,7 @@
 // the excess turns every nonzero weight into an infinity on purpose. All the row's accumulators then stop being finite.
 // The epilogue notices that, and `recompute_output` computes those outputs again without tensor cores.
 #pragma once
-#include "common/linear_args.cuh"
+#include "common/recompute.cuh"
 
 __device__ constexpr bool has_row_windows(Kind format, Kind kind) { return format == MXFP4 && kind == FLOAT16; }
 
@@ -83,7 +83,7 @@ DEVICE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7F8
 // Both x and the output must be in their natural order along K and N. So a layer that has windows in float16 never
 // takes the route of moe.py that K-interleaves them, and other plans keep the original x in `p`.
 DEVICE void recompute_output(const LinearArgs& p, bool gated, int batch, int x_row, int token, int row) {
-  // 1. Look for a scale outside the window. With none, the activations are to blame, and the stored output is right.
+  // Look for a scale outside the window. With none, the activations are to blame, and the stored output is right.
   bool outside = false;
 #pragma unroll 1
   for (int projection = 0; projection <= gated; projection++) {
@@ -94,24 +94,5 @@ DEVICE void recompute_output(const LinearArgs& p, bool gated, int batch, int x_r
           *scale_address(p.projections[projection].weights, batch, row, block) - base > MAX_WINDOW_OFFSET<FLOAT16>;
     }
   }
-  if (!outside) return;
-
-  // 2. Take the dot product with each projection.
-  float result;
-#pragma unroll 1
-  for (int projection = 0; projection <= gated; projection++) {
-    double total = 0;
-#pragma unroll 1
-    for (int k = 0; k < p.k; k += 8) {
-      float x[8], w[8];
-      float sum = 0.f;
-      load_values(p.x, FLOAT16, batch, x_row, k, x);
-      load_values(p.projections[projection].weights, MXFP4, batch, row, k, w);
-      UNROLL for (int i = 0; i < 8; i++) sum = fmaf(x[i], w[i], sum);
-      total += sum;
-    }
-    const float value = apply_scales_and_bias(total, load_scale_and_bias(p, projection, batch, row), 1.f);
-    result = projection == 0 ? value : swiglu(p, result, value);
-  }
-  store_output(p, batch, token, row, result);
+  if (outside) store_output(p, batch, token, row, scalar_output(p, FLOAT16, MXFP4, gated, batch, x_row, row));
 }

@@ -35,10 +35,11 @@ constexpr u32 ALL_LANES = ~0u;
 constexpr bool CONVERTS_E2M1 = TARGET >= 100;
 
 // These two enumerations mirror those in abi.py.
-enum Kind : int { BFLOAT16, FLOAT16, FLOAT32, NVFP4, MXFP4, FLOAT8 };
+enum Kind : int { BFLOAT16, FLOAT16, FLOAT32, NVFP4, MXFP4, E4M3, E5M2 };
 enum Layout : int { PLAIN, CUBLAS, AITER };
 
 __device__ constexpr bool is_fp4(Kind kind) { return kind == NVFP4 || kind == MXFP4; }
+__device__ constexpr bool is_fp8(Kind kind) { return kind == E4M3 || kind == E5M2; }
 __device__ constexpr int block_size(Kind format) { return format == NVFP4 ? 16 : 32; }
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 

@@ -1,133 +1,167 @@
-// Converts one token to FP8 (convert.cuh) with a whole CTA.
+// Converts tokens to FP8, and finds their scales (scales.cuh).
 //
-// The token is padded with zeros to whole chunks of 128 columns. Each chunk is reordered to match the weights, of which
-// lane t of a quad decodes all of block t (gemm/weight_decoder.cuh):
+// A token is padded with zeros to a multiple of 128 columns. Each 128 are reordered to match the weights, of which
+// lane t of a quad decodes 32 in a row (gemm/weight_decoder.cuh):
 //
 //     column    32 t + 8 w + 4 h + j      Lane t decodes it, from its word w, as byte j of register h.
-//     position  32 w + 16 h + 4 t + j     Instruction w of the chunk expects it there.
+//     position  32 w + 16 h + 4 t + j     Instruction w expects it there.
+//
+// A token has from 16 threads to a whole CTA, and each holds VECTORS vectors of 8 values in registers. So a token is
+// read only once, unless it is too long for that and takes several passes.
 #pragma once
-#include "common/linear_args.cuh"
 #include "common/pdl.cuh"
-#include "fp8/workspace.cuh"
-#include "quantize/encode.cuh"
+#include "fp8/tables.cuh"
+#ifndef EVICT
+#define EVICT 1
+#endif
 
-// Each warp has one of these in dynamic shared memory.
-struct alignas(16) WarpBuffer {
-  u32 chunks[8][32 + 4];  // The padding avoids bank conflicts.
-  u32 max_scale, min_scale;
+// Mirrors structs.Fp8Tokens.
+struct Fp8Tokens {
+  Strided values;
+  Divisor batch_tokens;  // in one batch entry
+  Divisor threads;       // for one token: a power of two up to 32, or else a multiple of 32
+  u32 count;             // in all batch entries
+  u32 passes;
 };
 
-// Loads one block of the token as MXFP4. Blocks past the token's end are zeros.
-template <Kind TYPE>
-DEVICE Quantized<32> load_token_block(const Operand& x, u32 batch, u32 token, u32 block, u32 blocks) {
-  Quantized<32> loaded = {};
-  if (block >= blocks) return loaded;
-  if constexpr (TYPE == MXFP4) {
-    if (ALIGNED) {
-      loaded.codes = reinterpret_cast<const Codes<32>*>(x.values.at(batch, token))[block];
+// What decides a token's scale. Two of these combine by taking the larger of each field.
+struct Range {
+  u32 largest;   // the bits of the largest magnitude, or else the largest scale byte. NaN is the largest of either.
+  u32 smallest;  // the complement of the smallest scale byte that has a nonzero code
+
+  DEVICE void add(const Range& other) {
+    largest = max(largest, other.largest);
+    if (KIND == E5M2) smallest = max(smallest, other.smallest);
+  }
+};
+
+// Eight values of a token. They are loaded and converted in separate calls, so that a thread's loads overlap.
+class Vector {
+ public:
+  // Past the token's end, the values are zeros. x is read only once, so it leaves L2 to the converted tokens.
+  DEVICE void load(const Operand& x, u32 batch, u32 token, u32 column, u32 k) {
+    *this = {};
+    if (column >= k) return;
+    if constexpr (X_KIND == MXFP4) {
+      load_codes(x, batch, token, column, block.codes.words);
+      block.scale = *scale_address(x, batch, token, column / 32);
+    } else if constexpr (ALIGNED) {
+      const u8* const from = x.values.at(batch, token) + decltype(floats)::SIZE * column;
+      UNROLL for (int i = 0; i < decltype(floats)::WORDS; i += 4) {
+        const uint4 bits = load_streaming(from + 4 * i, EVICT ? evict_first_policy() : evict_normal_policy());
+        UNROLL for (int j = 0; j < 4; j++) floats.bits[i + j] = word(bits, j);
+      }
     } else {
-      load_codes(x, batch, token, 32 * block, loaded.codes.words);
+      load_bits<decltype(floats)::SIZE>(x, batch, token, column, floats.bits);
     }
-    loaded.scale = ALIGNED ? x.scales.at(batch, token)[block] : *scale_address(x, batch, token, block);
-    return loaded;
+  }
+
+  // The whole warp must call this, because four lanes share a block of MXFP4.
+  DEVICE void quantize_if_asked() {
+    if constexpr (KIND == E5M2 && X_KIND != MXFP4) {
+      float values[8];
+      floats.widen(values);
+      block = quantize_mxfp4(values, floats.amax(), EVEN_RULE_CARRY);
+    }
+  }
+
+  DEVICE Range range() const {
+    if (KIND == E4M3) return {__float_as_uint(floats.amax())};
+    return {block.scale, block.codes.words[0] & 0x77777777u ? ~block.scale : 0};
+  }
+
+  // Only E4M3 uses `inverse_scale`.
+  DEVICE uint2 to_fp8(const Range& token, float inverse_scale) const {
+    if (KIND == E5M2) {
+      return fp8_from_codes(block.codes.words[0], mxfp4_table(mxfp4_upper_table(block.scale, token.largest)));
+    }
+    float v[8];
+    floats.widen(v);
+    UNROLL for (float& value : v) value = __fmul_rn(value, inverse_scale);
+    return {round_to_four_e4m3(v[0], v[1], v[2], v[3]), round_to_four_e4m3(v[4], v[5], v[6], v[7])};
+  }
+
+ private:
+  Floats<X_KIND == MXFP4 ? BFLOAT16 : X_KIND, 8> floats;
+  Quantized<8> block;
+};
+
+// Combines the ranges of a token's threads. The whole CTA must call this.
+DEVICE Range range_of_token(Range range, const Divisor& threads) {
+  if (threads.value <= 32) {
+    for (u32 other = 1; other < threads.value; other *= 2) {
+      range.add({__shfl_xor_sync(ALL_LANES, range.largest, other), __shfl_xor_sync(ALL_LANES, range.smallest, other)});
+    }
+    return range;
+  }
+  const auto range_of_warp = [](const Range& own) {
+    return Range{__reduce_max_sync(ALL_LANES, own.largest), __reduce_max_sync(ALL_LANES, own.smallest)};
+  };
+  __shared__ Range warps[32];
+  range = range_of_warp(range);
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = range;
+  __syncthreads();
+  const u32 token_warps = threads.value / 32;
+  return range_of_warp(warps[threadIdx.x / threads * token_warps + min(threadIdx.x % 32, token_warps - 1)]);
+}
+
+// reference/fp8.py defines the scale of a float token.
+DEVICE float token_scale(const Range& range, float global_scale) {
+  if constexpr (KIND == E4M3) {
+    const float amax = __uint_as_float(range.largest);
+    return is_finite_magnitude(amax) ? fmaxf(__fdiv_rn(amax, 448.f), 0x1p-126f) : NOT_A_NUMBER;
   } else {
-    Floats<TYPE, 32> floats;
-    if (ALIGNED) {
-      const uint4* first = reinterpret_cast<const uint4*>(x.values.at(batch, token)) + floats.WORDS / 4 * block;
-      UNROLL for (int w = 0; w < floats.WORDS; w++) floats.bits[w] = word(first[w / 4], w % 4);
-    } else {
-      load_bits<floats.SIZE>(x, batch, token, 32 * block, floats.bits);
-    }
-    float values[32];
-    floats.widen(values);
-    return quantize_mxfp4(values, floats.amax(), EVEN_RULE_CARRY);
+    const bool loses_values = ~range.smallest < lowest_safe_byte(range.largest, global_scale);
+    return checked_scale(scale_value(MXFP4, range.largest) * global_scale, MXFP4_TO_FP8, loses_values);
   }
 }
 
-// Converts a warp's 32 blocks, which are 8 chunks, and stores the first `chunks` of those at `to`. They pass through
-// shared memory, so that the reordered stores are still coalesced.
-DEVICE void store_as_fp8(const Quantized<32>& block, u32 max_scale, WarpBuffer& buffer, u8* to, int chunks) {
-  const u32 lane = threadIdx.x % 32;
-  const uint2 table = fp8_table(min(max_scale - block.scale, MAX_FP8_SHIFT));
-  UNROLL for (int w = 0; w < 4; w++) {
-    const uint2 bytes = fp8_from_codes(block.codes.words[w], table);
-    u32* position = &buffer.chunks[lane / 4][8 * w + lane % 4];
-    position[0] = bytes.x;
-    position[4] = bytes.y;
-  }
-  __syncwarp();
-  UNROLL for (int half = 0; half < 2; half++) {
-    const int chunk = 4 * half + lane / 8;
-    const uint4 bytes = reinterpret_cast<const uint4*>(buffer.chunks[chunk])[lane % 8];
-    if (chunk < chunks) reinterpret_cast<uint4*>(to)[32 * half + lane] = bytes;
-  }
-  __syncwarp();
-}
-
-// `index` is batch * M + token.
-DEVICE void convert_token(const LinearArgs& p, const Fp8Workspace& workspace, u32 index, int passes) {
-  extern __shared__ WarpBuffer buffers[];
-  const u32 warp = threadIdx.x / 32;
-  const u32 lane = threadIdx.x % 32;
-  const u32 blocks = u32(p.k) / 32;
-  const u32 chunks = (blocks + 3) / 4;
-  const u32 batch = p.batches == 1 ? 0 : index / p.m;
-  const u32 token = index - batch * p.m;
-  // Returns the block that the warp's lane 0 holds as its `i`th in one pass.
-  const auto first_block_of = [&](int pass, int i) { return (pass * BLOCKS_PER_THREAD + i) * blockDim.x + 32 * warp; };
-  Quantized<32> held[BLOCKS_PER_THREAD];
+// `cta` counts the CTAs that convert tokens.
+DEVICE void convert_tokens(const LinearArgs& p, const Fp8Tokens& tokens, const Fp8Scales& scales, u32 cta) {
+  // 1. Find this thread's token. The last tokens come first, since they are the likeliest to be in L2 still, and the
+  // matmul then finds the first ones there. Spare threads take token 0, and store nothing.
+  const u32 from_end = cta * (blockDim.x / tokens.threads) + threadIdx.x / tokens.threads;
+  const u32 index = tokens.count - 1 - min(from_end, tokens.count - 1);
+  const u32 batch = index / tokens.batch_tokens;
+  const u32 token = index % tokens.batch_tokens;
+  const u32 thread = threadIdx.x % tokens.threads;
+  const u32 padded_k = from_end < tokens.count ? (p.k + 127) & ~127 : 0;
+  const auto column_of = [&](int pass, int i) { return 8 * ((pass * VECTORS + i) * tokens.threads.value + thread); };
+  Vector held[VECTORS];
   const auto load_pass = [&](int pass) {
-    UNROLL for (int i = 0; i < BLOCKS_PER_THREAD; i++) {
-      held[i] = load_token_block<KIND>(p.x, batch, token, first_block_of(pass, i) + lane, blocks);
-    }
+    UNROLL for (int i = 0; i < VECTORS; i++) held[i].load(p.x, batch, token, column_of(pass, i), p.k);
+    UNROLL for (Vector& vector : held) vector.quantize_if_asked();
   };
   pdl_wait();
-  const float global_scale = KIND == MXFP4 && threadIdx.x == 0 ? load_global_scale(p.x, batch, token) : 1.f;
+  const float global_scale = X_KIND == MXFP4 ? load_global_scale(p.x, batch, token) : 1.f;
 
-  // 1. Find the largest scale byte of all blocks, and the smallest of those with a nonzero code. The passes go
-  // backwards, so the first one is still in registers for step 3, and only very long tokens are read twice.
-  u32 max_scale = 0;
-  u32 min_scale = 256;
-  int pass = passes;
+  // 2. Find the token's scale. The passes go backwards, so that the first one is still in registers for step 3.
+  Range range = {};
+  int pass = tokens.passes;
 #pragma unroll 1
   do {
     load_pass(--pass);
-    UNROLL for (const Quantized<32>& block : held) {
-      max_scale = max(max_scale, block.scale);
-      if (any_nonzero(block.codes.words)) min_scale = min(min_scale, block.scale);
-    }
+    UNROLL for (const Vector& vector : held) range.add(vector.range());
   } while (pass > 0);
+  range = range_of_token(range, tokens.threads);
+  const float scale = token_scale(range, global_scale);
+  if (thread == 0 && padded_k > 0) *scales.token(batch, token) = scale;
 
-  // 2. Reduce them within each warp, and then across the warps.
-  max_scale = __reduce_max_sync(ALL_LANES, max_scale);
-  min_scale = __reduce_min_sync(ALL_LANES, min_scale);
-  if (lane == 0) {
-    buffers[warp].max_scale = max_scale;
-    buffers[warp].min_scale = min_scale;
-  }
-  __syncthreads();
-  const WarpBuffer& other = buffers[min(lane, blockDim.x / 32 - 1)];
-  const u32 token_max_scale = __reduce_max_sync(ALL_LANES, other.max_scale);
-
-  // 3. Convert and store the blocks.
-  u8* out = workspace.at(u64(index) * (128 * chunks));
-  pass = 0;
+  // 3. Convert and store the values. Lanes t and t ^ 1 swap a register, so that each has 8 adjacent bytes to store.
+  const float inverse_scale = __frcp_rn(scale);
+  const u32 t = thread / 4 % 4;
+  u8* const to = tokens.values.at(batch, token) + 32 * (thread % 4) + 16 * (t % 2) + 8 * (t / 2);
 #pragma unroll 1
   while (true) {
-    UNROLL for (int i = 0; i < BLOCKS_PER_THREAD; i++) {
-      const u32 first = first_block_of(pass, i);
-      store_as_fp8(held[i], token_max_scale, buffers[warp], out + 32 * first, int(chunks - first / 4));
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+      const uint2 own = held[i].to_fp8(range, inverse_scale);
+      const u32 other = __shfl_xor_sync(ALL_LANES, t % 2 ? own.x : own.y, 4);
+      const u32 start = column_of(pass, i) & ~127;
+      if (start < padded_k) {
+        *reinterpret_cast<uint2*>(to + start) = t % 2 ? uint2{other, own.y} : uint2{own.x, other};
+      }
     }
-    if (++pass == passes) break;
+    if (++pass == tokens.passes) break;
     load_pass(pass);
-  }
-
-  // 4. Store the token's row scale, and whether it is lossy.
-  if (warp > 0) return;
-  min_scale = __reduce_min_sync(ALL_LANES, other.min_scale);
-  if (lane == 0) {
-    const RowScale scale = row_scale_of(token_max_scale, global_scale);
-    workspace.at<float>(workspace.token_scales)[index] = scale.value;
-    workspace.at(workspace.lossy_tokens)[index] = scale.overflows || min_scale < scale.lowest_safe_byte;
   }
 }

@@ -1,11 +1,16 @@
-// Finds the max scales and row scales (convert.cuh) of eight weight rows, and which of them are lossy (workspace.cuh).
-// One warp does this, with four lanes to a row.
+// Finds each weight row's base and row scale (scales.cuh). A row has 1, 2 or 4 lanes, and a CTA takes one projection.
 #pragma once
-#include "common/linear_args.cuh"
 #include "common/pdl.cuh"
-#include "fp8/workspace.cuh"
+#include "fp8/tables.cuh"
 
-constexpr int LANES_PER_ROW = 32 / ROWS_PER_FLAG;
+// Mirrors structs.Fp8Scan.
+struct Fp8Scan {
+  Divisor lanes;       // for one row
+  Divisor batch_rows;  // in one batch entry
+  u32 rows;            // in all batch entries of one projection
+  u32 projection_ctas, ctas;
+  int alignments[2];  // for each projection, the bytes of scales that one aligned load can take
+};
 
 // Tracks the least and the largest of some bytes. The hardware compares 16-bit halves, so each byte takes its turn as
 // the upper byte of a half, which decides the comparison.
@@ -18,114 +23,107 @@ struct ByteRange {
     asm("max.u16x2 %0, %0, %1;" : "+r"(high) : "r"(largest));
   }
 
-  DEVICE void add(u8 byte) { add_halves(byte * 0x01000100u, byte * 0x01000100u); }
-
-  DEVICE void add(u32 bytes) {
+  // Each of these first clears the bits that `mask` lacks, which are the signs of NVFP4's scales.
+  DEVICE void add(u32 bytes, u32 mask) {
+    bytes &= mask;
     add_halves(bytes, bytes);
     add_halves(bytes << 8, bytes << 8);
   }
 
-  DEVICE void add(const uint4& bytes) {
-    add(bytes.x);
-    add(bytes.y);
-    add(bytes.z);
-    add(bytes.w);
+  DEVICE void add(u8 byte, u32 mask) { add(byte * 0x01010101u, mask); }
+  DEVICE void add(u16 bytes, u32 mask) { add(bytes * 0x00010001u, mask); }
+
+  DEVICE void add(const uint4& bytes, u32 mask) {
+    UNROLL for (int i = 0; i < 4; i++) add(word(bytes, i), mask);
   }
 
   DEVICE u32 least() const { return min(low >> 24, low >> 8 & 0xFF); }
   DEVICE u32 largest() const { return max(high >> 24, high >> 8 & 0xFF); }
 };
 
-// Returns the range of this lane's quarter of a row's scales. `Piece` is the type of one load.
+// Returns the range of this lane's share of a row's scales. `Piece` is the type of one load.
 template <typename Piece>
-DEVICE ByteRange scan_scales(const Operand& w, Layout layout, const u8* row, u32 blocks) {
+DEVICE ByteRange scan_scales(const Operand& w, Layout layout, const u8* row, u32 blocks, const Divisor& lanes) {
   constexpr u32 WIDTH = sizeof(Piece);
-  constexpr u32 STEP = LANES_PER_ROW * WIDTH;
   constexpr u32 IN_FLIGHT = WIDTH == 16 ? 4 : 8;
-  const i64 stride = WIDTH == 1 ? w.scales.column : 1;
+  const u32 step = lanes.value * WIDTH;
   ByteRange range;
 #pragma unroll 1
-  for (u32 first = threadIdx.x % LANES_PER_ROW * WIDTH; first < blocks; first += IN_FLIGHT * STEP) {
+  for (u32 first = threadIdx.x % lanes * WIDTH; first < blocks; first += IN_FLIGHT * step) {
     Piece pieces[IN_FLIGHT];
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
       // Past the row's end this reads the last piece again, which cannot change the range.
-      const i64 column = min(first + i * STEP, blocks - WIDTH);
-      pieces[i] = *reinterpret_cast<const Piece*>(row + scale_column(layout, column) * stride);
+      const u32 column = min(first + i * step, blocks - WIDTH);
+      pieces[i] = *reinterpret_cast<const Piece*>(row + scale_column(layout, column));
     }
-    UNROLL for (const Piece& piece : pieces) range.add(piece);
+    UNROLL for (const Piece& piece : pieces) range.add(piece, w.kind == NVFP4 ? 0x7F7F7F7Fu : ~0u);
   }
   return range;
 }
 
-// Returns whether any block of the row has both a scale below `byte` and a nonzero code. The whole warp must call it.
-DEVICE bool has_nonzero_block_below(const Operand& w, int batch, int row, u32 blocks, u32 byte) {
-  constexpr int IN_FLIGHT = 3;
-  const u8* scales = scale_row(w, w.scale_layout, batch, row);
-  const u8* row_codes = code_row(w, w.code_layout, batch, row);
-  bool found = false;
-#pragma unroll 1
-  for (u32 first = threadIdx.x % 32; first < blocks; first += 32 * IN_FLIGHT) {
-    u32 codes[IN_FLIGHT][4] = {};
-    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-      const i64 block = first + 32 * i;
-      if (block >= blocks || scales[scale_column(w.scale_layout, block) * w.scales.column] >= byte) continue;
-      const u8* from = row_codes + code_column(w.code_layout, 16 * block) * w.values.column;
-      if (w.vectorized) {
-        UNROLL for (int j = 0; j < 4; j++) codes[i][j] = reinterpret_cast<const u32*>(from)[j];
-      } else {
-        // `load_codes` would be unrolled here, and would take registers from the common path.
-#pragma unroll 1
-        for (int j = 0; j < 16; j++) codes[i][0] |= from[j * w.values.column];
-      }
-    }
-    UNROLL for (const auto& block : codes) found |= any_nonzero(block);
+// Returns whether any block of an MXFP4 row has both a scale below `byte` and a nonzero code. The whole warp must call.
+DEVICE bool has_nonzero_block_below(const Operand& w, u32 batch, u32 row, u32 blocks, u32 byte) {
+  u32 codes = 0;
+#pragma unroll 2
+  for (u32 block = threadIdx.x % 32; block < blocks; block += 32) {
+    if (*scale_address(w, batch, row, block) >= byte) continue;
+    const u8* const from = code_row(w, w.code_layout, batch, row) + code_column(w.code_layout, 16 * block);
+    const uint4 words = *reinterpret_cast<const uint4*>(from);
+    codes |= words.x | words.y | words.z | words.w;
   }
-  return __any_sync(ALL_LANES, found);
+  return __any_sync(ALL_LANES, codes & 0x77777777u);
 }
 
-// `group` is batch * ceil(N / 8) + row / 8. One aligned load can take `alignment` bytes of scales.
-DEVICE void scan_rows(const LinearArgs& p, const Fp8Workspace& workspace, int projection, u32 group, int alignment) {
-  // 1. Find this lane's row and prefetch its scales, while the previous kernel still runs.
+// reference/fp8.py defines this. A row of zeros is treated like one with the smallest scale.
+DEVICE RowScale nvfp4_row_scale(u32 largest_byte, float global_scale) {
+  const float largest = scale_value(NVFP4, max(largest_byte, 1));
+  const int exponent = int(__float_as_uint(largest) >> 23) - 127 - 5;
+  const float scale = isnan(largest) ? largest : __uint_as_float(exponent + 127 << 23) * global_scale;
+  return {checked_scale(scale, 1.f, underflows(scale, global_scale)), u32(15 - exponent) << 2 & 0xFF};
+}
+
+// The tensor-core kernels' conditions hold: rows of scales are contiguous, and rows of codes also start on 16 bytes.
+DEVICE void scan_rows(const LinearArgs& p, const Fp8Scan& scan, const Fp8Scales& scales) {
+  // 1. Find this lane's row and prefetch its scales, while the previous kernel still runs. Spare lanes take the last.
+  const int projection = blockIdx.x >= scan.projection_ctas;
   const Operand& w = p.projections[projection].weights;
-  const int lane = threadIdx.x % 32;
-  const int blocks = p.k / 32;
-  const int groups = ceil_div(p.n, ROWS_PER_FLAG);
-  const int batch = p.batches == 1 ? 0 : group / groups;
-  const int first_row = (group - batch * groups) * ROWS_PER_FLAG;
-  const int unclamped_row = first_row + lane / LANES_PER_ROW;
-  const int row = min(unclamped_row, p.n - 1);
-  const u8* scales = scale_row(w, w.scale_layout, batch, row);
-  if (alignment == 16 && lane % LANES_PER_ROW * 128 < blocks) prefetch_to_l2(scales + lane % LANES_PER_ROW * 128);
+  const u32 cta = blockIdx.x - projection * scan.projection_ctas;
+  const u32 unclamped = cta * (blockDim.x / scan.lanes) + threadIdx.x / scan.lanes;
+  const u32 batch = min(unclamped, scan.rows - 1) / scan.batch_rows;
+  const u32 row = min(unclamped, scan.rows - 1) % scan.batch_rows;
+  const u32 lane_in_row = threadIdx.x % scan.lanes;
+  const u32 blocks = w.kind == NVFP4 ? p.k / 16 : p.k / 32;
+  const int alignment = scan.alignments[projection];
+  const u8* const bytes = scale_row(w, w.scale_layout, batch, row);
+  if (w.scale_layout == PLAIN && 128 * lane_in_row < blocks) prefetch_to_l2(bytes + 128 * lane_in_row);
   pdl_wait();
 
-  // 2. Find the range of each row's scale bytes, with the widest loads that their layout allows.
+  // 2. Find the range of the row's scale bytes, with the widest loads that their layout allows.
   const float global_scale = load_global_scale(w, batch, row);
-  ByteRange range = alignment == 16         ? scan_scales<uint4>(w, PLAIN, scales, blocks)
-                    : w.scale_layout == AITER ? scan_scales<u8>(w, AITER, scales, blocks)
-                    : alignment == 4        ? scan_scales<u32>(w, w.scale_layout, scales, blocks)
-                                              : scan_scales<u8>(w, w.scale_layout, scales, blocks);
-  UNROLL for (int other = 1; other < LANES_PER_ROW; other *= 2) {
+  ByteRange range = alignment == 16  ? scan_scales<uint4>(w, PLAIN, bytes, blocks, scan.lanes)
+                    : alignment == 4 ? scan_scales<u32>(w, w.scale_layout, bytes, blocks, scan.lanes)
+                    : alignment == 2 ? scan_scales<u16>(w, w.scale_layout, bytes, blocks, scan.lanes)
+                                     : scan_scales<u8>(w, w.scale_layout, bytes, blocks, scan.lanes);
+  for (u32 other = 1; other < scan.lanes.value; other *= 2) {
     range.add_halves(__shfl_xor_sync(ALL_LANES, range.low, other), __shfl_xor_sync(ALL_LANES, range.high, other));
   }
-
-  // 3. The first lane of each row stores its row scale and its max scale.
-  const RowScale scale = row_scale_of(range.largest(), global_scale);
-  const bool is_leader = lane % LANES_PER_ROW == 0 && unclamped_row < p.n;
-  if (is_leader) {
-    const i64 index = i64(batch) * p.n + row;
-    workspace.at<float>(workspace.row_scales[projection])[index] = scale.value;
-    workspace.at(workspace.max_scales[projection])[index] = range.largest();
+  const bool stores = lane_in_row == 0 && unclamped < scan.rows;
+  if (w.kind == NVFP4) {
+    if (stores) *scales.row(batch, row, projection) = nvfp4_row_scale(range.largest(), global_scale);
+    return;
   }
 
-  // 4. Flag the lossy rows. Blocks whose scale is too small are rare, and are mostly zeros, which lose nothing. So the
-  // warp reads the codes of just those blocks to find out.
-  u32 lossy = __reduce_or_sync(ALL_LANES, u32(is_leader && scale.overflows) << lane / LANES_PER_ROW);
-  u32 suspects = __ballot_sync(ALL_LANES, is_leader && range.least() < scale.lowest_safe_byte);
+  // 3. MXFP4 blocks whose scale is too small are rare, and are mostly zeros, which lose nothing. So the warp reads the
+  // codes of just those blocks to find out.
+  const u32 safe_byte = lowest_safe_byte(range.largest(), global_scale);
+  bool loses_values = false;
+  u32 suspects = __ballot_sync(ALL_LANES, stores && range.least() < safe_byte);
   for (; suspects; suspects &= suspects - 1) {
-    const int leader = __ffs(suspects) - 1;
-    const int row_in_group = leader / LANES_PER_ROW;
-    const u32 byte = __shfl_sync(ALL_LANES, scale.lowest_safe_byte, leader);
-    lossy |= u32(has_nonzero_block_below(w, batch, first_row + row_in_group, blocks, byte)) << row_in_group;
+    const int lane = __ffs(suspects) - 1;
+    const auto of_lane = [&](u32 value) { return __shfl_sync(ALL_LANES, value, lane); };
+    const bool found = has_nonzero_block_below(w, of_lane(batch), of_lane(row), blocks, of_lane(safe_byte));
+    loses_values |= found && threadIdx.x % 32 == lane;
   }
-  if (lane == 0) workspace.at(workspace.lossy_rows[projection])[group] = lossy;
+  const float scale = checked_scale(scale_value(MXFP4, range.largest()) * global_scale, MXFP4_TO_FP8, loses_values);
+  if (stores) *scales.row(batch, row, projection) = {scale, range.largest()};
 }

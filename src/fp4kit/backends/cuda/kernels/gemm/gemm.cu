@@ -13,15 +13,15 @@
 //
 // Shared memory is a ring of stages (layout.cuh). Each stage holds one "k-tile", which is BLOCK_K columns of a tile:
 //
-//   | stage 0 | stage 1 | ... | stage STAGES-1 | barriers | row bases (MXFP4) | epilogue scales (FP8) |
+//   | stage 0 | stage 1 | ... | stage STAGES-1 | barriers | row bases | epilogue scales and tables (FP8) |
 //    \         \________________________________________________________________________
-//     | x, chunk 0       | x, chunk 1       | ... | codes                | multipliers   |
+//     | x, box 0         | x, box 1         | ... | codes                | multipliers   |
 //     | [BLOCK_M][128 B] | [BLOCK_M][128 B] |     | [BLOCK_N][BLOCK_K/2] | 4 B for each  |
 //     |                  |                  |     |                      | 32 weights    |
 //      '------------------------- written by TMA -----------------------' '- scale warp -'
 //
-// A "chunk" is the K of four wgmma instructions, which is one 128-byte swizzle row of x. Each stage has a full and an
-// empty barrier (pipeline.cuh), and a consumer overlaps the chunks in its registers:
+// A "chunk" is the K of four wgmma instructions, or of two in FP8's largest tiles. Each stage has a full and an empty
+// barrier (pipeline.cuh), and a consumer overlaps the chunks in its registers:
 //
 //                 .------------------------------ empty[stage] <------------------------------.
 //                 v                                                                            |
@@ -39,8 +39,8 @@
 // row therefore has a "window" of scales, which starts at its "row base". A scale outside the window deliberately
 // overflows the row's accumulators. The epilogue sees that, and scalar code computes those outputs again.
 //
-// With KIND = FLOAT8, this is the second of three kernels: fp8/fp8_prepare.cu converts x and scans the weights' scales
-// before it, and fp8/fp8_fallback.cu afterwards replaces the rare outputs that FP8 cannot represent.
+// In FP8, fp8/fp8_prepare.cu comes first. It converts x, and gives each token and each weight row a scale. The same
+// scalar code then replaces the rare outputs whose operands FP8 cannot represent (fp8/scales.cuh).
 //
 // Up to about 128 tokens the kernel is bound by instruction issue, and from there by the tensor cores and the power
 // limit. Decoding competes with wgmma for issue cycles and registers, so every instruction of the main loop counts.
@@ -50,7 +50,7 @@
 //   GATED                      Whether there are two projections, gate and up, which the epilogue joins by SwiGLU.
 //   CODE_LAYOUT, SCALE_LAYOUT  How the weights are stored (common/operand.cuh).
 //   SCALE_ALIGNMENT            The bytes of scales that one aligned load can take.
-//   KIND                       The type that the tensor cores multiply: BFLOAT16, FLOAT16 or FLOAT8.
+//   KIND                       The type in which the tensor cores get x: BFLOAT16, FLOAT16, E4M3 or E5M2.
 //   DECODING                   How codes become A fragments, and so the order that x must have (weight_decoder.cuh).
 //   BLOCK_M, BLOCK_K, STAGES   The tile and the ring. BLOCK_N is 64 * CONSUMER_WARPGROUPS / K_SLICES.
 //   MIN_WGMMA_N, WGMMA_N_STEP  There is a main loop for each wgmma N from MIN_WGMMA_N to BLOCK_M, in these steps.
@@ -69,14 +69,14 @@
 
 // An FP8 consumer has no registers to hold the epilogue's addresses and scales through the main loop. So it starts its
 // epilogue afterwards, and the scales wait in shared memory (fp8/epilogue_scales.cuh).
-constexpr bool LATE_EPILOGUE = KIND == FLOAT8;
+constexpr bool LATE_EPILOGUE = IN_FP8;
 
 DEVICE void start_epilogue(Epilogue& epilogue, const Schedule& schedule, const WorkUnit& work, bool with_row_scales) {
   epilogue.locate(schedule.tile(work.tile), threadIdx.x);
   epilogue.start_loads(with_row_scales);
 }
 
-// Walks the CTA's tiles a second time, to replace the outputs of rows that left their window (common/scale_window.cuh).
+// Walks the CTA's tiles a second time, to replace the rare outputs that the tensor cores could not compute.
 DEVICE void recompute_whole_tiles(Epilogue& epilogue, const Schedule& schedule) {
   WorkUnit work(schedule);
   do {
@@ -91,6 +91,7 @@ DEVICE void run_consumer(const LinearArgs& p, const Schedule& schedule, Stage st
   stage.advance(k_slice);
   WorkUnit work(schedule);
   WeightDecoder<DECODING> decoder;
+  if (IN_FP8) WeightDecoder<TO_FP8>::fill_tables();
   wait_for_barrier_init(schedule);
   pdl_wait();
 
@@ -101,7 +102,7 @@ DEVICE void run_consumer(const LinearArgs& p, const Schedule& schedule, Stage st
   //   none          not plain  through split_k.cuh, as a cluster of one
   //   all, split-K  any        through split_k.cuh
   //   stream-K      any        to stream_k.cuh's workspace. Whole tiles may follow only if the output is plain.
-  Epilogue epilogue(p);
+  Epilogue epilogue(p, schedule.fp8);
   const bool through_cluster = schedule.stream_k_tiles == 0 ? !schedule.plain_output : schedule.split_k.value > 1;
   bool overflowed = false;
 
@@ -115,7 +116,7 @@ DEVICE void run_consumer(const LinearArgs& p, const Schedule& schedule, Stage st
       stream_k_store_partials(acc, schedule, work.tile);
     } else {
       epilogue.store_tile(acc);
-      overflowed |= epilogue.may_have_left_window(acc_fragment(acc, 0));
+      overflowed |= epilogue.may_need_recompute(acc_fragment(acc, 0));
     }
   };
 
@@ -128,7 +129,7 @@ DEVICE void run_consumer(const LinearArgs& p, const Schedule& schedule, Stage st
       if (!LATE_EPILOGUE) {
         start_epilogue(epilogue, schedule, work, true);
       } else if (!through_cluster && work.is_whole_tile()) {
-        Fp8EpilogueScales().start_copies(p, schedule.tile(work.tile));
+        Fp8EpilogueScales().start_copies(p, schedule.fp8, schedule.tile(work.tile));
       }
 
       // 3. Run the main loop over this slice's share of the unit's k-tiles.

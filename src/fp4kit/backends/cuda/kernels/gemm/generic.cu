@@ -7,5 +7,5 @@
 extern "C" __global__ void __launch_bounds__(THREADS) fp4kit_generic(const __grid_constant__ LinearArgs p, int gated) {
   pdl_launch_dependents();
   pdl_wait();
-  multiply_tile(p, gated, tile_at(p, gated, blockIdx.x), false);
+  multiply_tile(p, gated, tile_at(p, gated, blockIdx.x));
 }

@@ -5,7 +5,6 @@
 // gated matmul, the weight panel has 32 rows of each projection.
 #pragma once
 #include "common/linear_args.cuh"
-#include "quantize/encode.cuh"
 
 constexpr int TILE = 64;  // both BLOCK_M and BLOCK_N
 constexpr int BLOCK_K = 32;
@@ -33,21 +32,15 @@ DEVICE Tile tile_at(const LinearArgs& p, bool gated, u32 index) {
 
 // Each thread expands 8 values of the operand's `row` into row `threadIdx.x / 4` of the panel. Past `rows` or `k` it
 // writes zeros.
-DEVICE void fill_panel(Panel& panel, const Operand& from, int batch, int row, int rows, int first_k, int k,
-                       bool quantize = false) {
+DEVICE void fill_panel(Panel& panel, const Operand& from, int batch, int row, int rows, int first_k, int k) {
   const int column = threadIdx.x % 4 * 8;
   float values[8] = {};
   if (row < rows && column < k - first_k) load_values(from, from.kind, batch, row, first_k + column, values);
-  if (quantize) {
-    const Quantized<8> block = quantize_mxfp4(values, EVEN_RULE_CARRY);
-    const float scale = scale_value(MXFP4, block.scale);
-    UNROLL for (int i = 0; i < 8; i++) values[i] = __fmul_rn(code_value(block.codes.words[0], i), scale);
-  }
   UNROLL for (int i = 0; i < 8; i++) panel[threadIdx.x / 4][column + i] = values[i];
 }
 
-// The whole CTA must call this. With `quantize_x`, float activations are first rounded to MXFP4 by the rule "even".
-DEVICE void multiply_tile(const LinearArgs& p, bool gated, Tile tile, bool quantize_x) {
+// The whole CTA must call this.
+DEVICE void multiply_tile(const LinearArgs& p, bool gated, Tile tile) {
   __shared__ Panel x_panel, w_panel;
   const int batch = tile.batch;
   const int first_token = tile.first_token;
@@ -60,7 +53,7 @@ DEVICE void multiply_tile(const LinearArgs& p, bool gated, Tile tile, bool quant
   float acc[PER_THREAD][PER_THREAD] = {};
   for (int k = 0; k < p.k; k += BLOCK_K) {
     // 1. Expand the k-tile of both operands.
-    fill_panel(x_panel, p.x, batch, first_token + panel_row, tile.end_token, k, p.k, quantize_x);
+    fill_panel(x_panel, p.x, batch, first_token + panel_row, tile.end_token, k, p.k);
     fill_panel(w_panel, p.projections[panel_row / tile_n].weights, batch, first_row + panel_row % tile_n, p.n, k, p.k);
     __syncthreads();
 

@@ -7,6 +7,8 @@
 #define GATHERS_X 0
 #endif
 
+constexpr bool IN_FP8 = is_fp8(KIND);
+
 // Threads and registers.
 constexpr int CONSUMER_THREADS = 128 * CONSUMER_WARPGROUPS;
 constexpr int GATHER_THREADS = GATHERS_X ? 128 : 0;
@@ -14,7 +16,8 @@ constexpr int GATHER_REGISTERS = GATHERS_X ? 40 : 0;
 constexpr int THREADS = CONSUMER_THREADS + 128 + GATHER_THREADS;
 constexpr int SLICE_THREADS = CONSUMER_THREADS / K_SLICES;  // the consumers that read one stage (sliced_k.cuh)
 constexpr int SCALE_WARPS = 3;
-constexpr int PRODUCER_REGISTERS = 56;
+// FP8's largest tiles need every register, and their short k-tiles have few scales.
+constexpr int PRODUCER_REGISTERS = IN_FP8 && BLOCK_K == 128 ? 40 : 56;
 constexpr int CONSUMER_REGISTERS =
     (THREADS / 128 * REGISTERS - PRODUCER_REGISTERS - GATHER_REGISTERS) / CONSUMER_WARPGROUPS / 8 * 8;
 
@@ -25,29 +28,34 @@ constexpr int PROJECTIONS = GATED ? 2 : 1;
 constexpr int BLOCK_N = 64 * CONSUMER_WARPGROUPS / K_SLICES;
 constexpr int OUTPUT_N = BLOCK_N / PROJECTIONS;
 
-// A k-tile consists of chunks, each with 128 bytes of every token. One TMA box fetches one chunk of x.
-constexpr int CHUNK_K = KIND == FLOAT8 ? 128 : 64;
+// A k-tile consists of chunks, each of which a consumer decodes at once.
+constexpr int CHUNK_K = IN_FP8 ? BLOCK_K / 2 : 64;
 constexpr int CHUNKS = BLOCK_K / CHUNK_K;
+constexpr int CHUNK_WGMMAS = CHUNK_K / (IN_FP8 ? 32 : 16);
 static_assert(CHUNKS >= 2, "a stage is released during the next one's first chunk, which must not also be its last");
-static_assert(CHUNKS % 2 == 0, "with multicast, the two CTAs of a pair load alternate chunks");
 
-// Offsets within a stage. The chunks of x come first.
-constexpr int X_CHUNK_BYTES = BLOCK_M * 128;
+// TMA fetches x in boxes, each with 128 bytes of every token.
+constexpr int X_BOX_K = IN_FP8 ? 128 : 64;
+constexpr int X_BOXES = BLOCK_K / X_BOX_K;
+
+// Offsets within a stage. The boxes of x come first.
+constexpr int X_BOX_BYTES = BLOCK_M * 128;
 constexpr int CODE_ROW_BYTES = BLOCK_K / 2;
-constexpr int CODES_OFFSET = CHUNKS * X_CHUNK_BYTES;
+constexpr int CODES_OFFSET = X_BOXES * X_BOX_BYTES;
 constexpr int MULTIPLIERS_OFFSET = CODES_OFFSET + BLOCK_N * CODE_ROW_BYTES;
 constexpr int STAGE_BYTES = MULTIPLIERS_OFFSET + BLOCK_N * BLOCK_K / 8;
 static_assert(BLOCK_K == 128 || BLOCK_K == 256, "a row of codes must be as long as a TMA swizzle");
 static_assert(STAGE_BYTES % 1024 == 0, "swizzles repeat every 1024 bytes");
 
 // Offsets of what follows the ring: 32 bytes of barriers for each stage and one barrier for split-K (pipeline.cuh), a
-// byte for each scale warp and smem row (producer_scales.cuh), and each consumer warp's fp8/epilogue_scales.cuh.
+// byte for each scale warp and smem row (producer_scales.cuh), each consumer warp's fp8/epilogue_scales.cuh, and the
+// tables of fp8/tables.cuh.
 constexpr int BARRIERS_OFFSET = STAGES * STAGE_BYTES;
 constexpr int ROW_BASES_OFFSET = BARRIERS_OFFSET + 32 * STAGES + 8;
 constexpr int EPILOGUE_SCALES_OFFSET = ROW_BASES_OFFSET + SCALE_WARPS * BLOCK_N;
-constexpr int EPILOGUE_SCALES_PER_WARP = KIND == FLOAT8 ? BLOCK_M + 16 : 0;
-constexpr int EPILOGUE_SCALES_BYTES = CONSUMER_THREADS / 32 * EPILOGUE_SCALES_PER_WARP * sizeof(float);
-static_assert(EPILOGUE_SCALES_OFFSET + EPILOGUE_SCALES_BYTES == SHARED_BYTES, "gemm_config.py sizes the shared memory");
+constexpr int EPILOGUE_SCALES_PER_WARP = IN_FP8 ? BLOCK_M + 16 : 0;
+constexpr int TABLES_OFFSET = EPILOGUE_SCALES_OFFSET + CONSUMER_THREADS / 32 * EPILOGUE_SCALES_PER_WARP * sizeof(float);
+static_assert(TABLES_OFFSET + (IN_FP8 ? 4096 : 0) == SHARED_BYTES, "gemm_config.py sizes the shared memory");
 
 extern __shared__ __align__(1024) u8 shared[];
 

@@ -14,13 +14,16 @@ DEVICE void pin(float (&acc)[COUNT]) {
   UNROLL for (float& value : acc) pin(value);
 }
 
-// Issues a chunk's four wgmma instructions as one group. Each takes the next 32 bytes of every token.
+// Issues a chunk's wgmma instructions as one group. Each takes the next 32 bytes of every token.
 template <int COUNT>
 DEVICE void issue_chunk(const Stage& stage, int chunk, const WeightFragments& weights, float (&acc)[COUNT],
                         bool accumulate) {
-  const u64 x = smem_descriptor(stage.address()) + chunk * X_CHUNK_BYTES / 16;
+  const int offset = chunk * CHUNK_K / X_BOX_K * X_BOX_BYTES + chunk * CHUNK_K % X_BOX_K;
+  const u64 x = smem_descriptor(stage.base) + u64(u32(stage.index)) * (STAGE_BYTES / 16) + offset / 16;
   wgmma_fence();
-  UNROLL for (int i = 0; i < 4; i++) wgmma<KIND>(acc, weights[i], x + 2 * i, accumulate || i > 0);
+  UNROLL for (int i = 0; i < CHUNK_WGMMAS; i++) {
+    wgmma<WEIGHT_KIND, KIND>(acc, weights[i], x + 2 * i, accumulate || i > 0);
+  }
   wgmma_commit();
 }
 
@@ -34,7 +37,7 @@ DEVICE void issue_chunk(const Stage& stage, int chunk, const WeightFragments& we
 // sets to zeros before its loop, and so their live range starts there.
 DEVICE void pretend_to_use(const WeightFragments& fragments, const Stage& stage) {
   if (__builtin_expect(stage.base == 1, 0)) {
-    UNROLL for (int i = 0; i < 16; i++) store_shared_4(stage.base, fragments[i / 4][i % 4]);
+    UNROLL for (int i = 0; i < 4 * CHUNK_WGMMAS; i++) store_shared_4(stage.base, fragments[i / 4][i % 4]);
   }
 }
 
@@ -48,37 +51,38 @@ DEVICE void mainloop(WeightDecoder<DECODING>& decoder, int k_tiles, Stage& stage
 
   Stage previous = stage;
   WeightFragments in_flight = {};  // only `pretend_to_use` reads these
-  int k_tile = 0;
+  bool is_first = true;
   do {
     const Stage current = stage;
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-      // 1. Decode this chunk. The tensor cores are working on the previous one.
+      // 1. Decode this chunk. The tensor cores are working on the previous one. The next stage's barrier takes tens of
+      // clocks to answer, so it is asked first.
+      const bool is_last = chunk + 1 == CHUNKS;
+      if (is_last) stage.advance(K_SLICES);
+      const bool next_is_full = is_last && stage.is_full();
       WeightFragments weights;
-      decoder.decode(weights);
+      decoder.decode(weights, chunk);
       pin(weights);
 
       // 2. Load the next chunk's codes, which may be in the next stage. They arrive while the warp waits to issue.
-      if (chunk + 1 < CHUNKS) {
-        decoder.load(stage, chunk + 1);
-      } else {
-        previous = stage;
-        stage.advance(K_SLICES);
-        if (k_tile + 1 < k_tiles) {
-          stage.wait_until_full();
-          decoder.load(stage, 0);
-        }
+      const bool has_next = !is_last || k_tiles > 1;
+      if (is_last) previous = current;
+      if (has_next) {
+        if (is_last && __builtin_expect(!next_is_full, 0)) stage.wait_until_full();
+        decoder.load(stage, (chunk + 1) % CHUNKS);
       }
 
       // 3. Issue this chunk, and wait for the previous one, whose registers the next decoding will take.
-      issue_chunk(current, chunk, weights, acc, accumulate || chunk > 0 || k_tile > 0);
+      issue_chunk(current, chunk, weights, acc, accumulate || chunk > 0 || !is_first);
       wgmma_wait<1>();
       if (MOE && chunk == 0) pretend_to_use(in_flight, stage);
-      UNROLL for (int i = 0; i < 16; i++) in_flight[i / 4][i % 4] = weights[i / 4][i % 4];
+      UNROLL for (int i = 0; i < 4 * CHUNK_WGMMAS; i++) in_flight[i / 4][i % 4] = weights[i / 4][i % 4];
 
       // 4. If the chunk that just finished was the last of its stage, release that stage to the producers.
-      if (chunk == 0 && k_tile > 0) previous.release();
+      if (chunk == 0 && !is_first) previous.release();
     }
-  } while (++k_tile < k_tiles);
+    is_first = false;
+  } while (--k_tiles > 0);
 
   // Drain: wait for the last chunk, and release its stage.
   wgmma_wait<0>();
@@ -86,18 +90,25 @@ DEVICE void mainloop(WeightDecoder<DECODING>& decoder, int k_tiles, Stage& stage
   pin(acc);
 }
 
-// Moves each accumulator into a running total in bfloat16. What that cannot hold stays behind, so nothing is lost, and
-// the accumulator is small again.
+// Moves each accumulator to a total in bfloat16. What that cannot hold stays behind, so nothing is lost, and the
+// accumulator is small again.
 template <int PAIRS>
 DEVICE void promote_to_bfloat16(float (&acc)[2 * PAIRS], u32 (&totals)[PAIRS]) {
   UNROLL for (int i = 0; i < PAIRS; i++) {
-    const float2 before = widen_pair(BFLOAT16, totals[i]);
-    const float2 total = {before.x + acc[2 * i], before.y + acc[2 * i + 1]};
     // The conversion saturates. Otherwise an infinite total would leave Inf - Inf behind, which is NaN.
-    asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(totals[i]) : "f"(total.x), "f"(total.y));
-    const float2 after = widen_pair(BFLOAT16, totals[i]);
-    acc[2 * i] = total.x - after.x;
-    acc[2 * i + 1] = total.y - after.y;
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(totals[i]) : "f"(acc[2 * i]), "f"(acc[2 * i + 1]));
+    const float2 total = widen_pair(BFLOAT16, totals[i]);
+    acc[2 * i] -= total.x;
+    acc[2 * i + 1] -= total.y;
+  }
+}
+
+template <int PAIRS>
+DEVICE void add_totals(float (&acc)[2 * PAIRS], const u32 (&totals)[PAIRS]) {
+  UNROLL for (int i = 0; i < PAIRS; i++) {
+    const float2 total = widen_pair(BFLOAT16, totals[i]);
+    acc[2 * i] += total.x;
+    acc[2 * i + 1] += total.y;
   }
 }
 
@@ -107,36 +118,29 @@ DEVICE void promote_to_bfloat16(float (&acc)[2 * PAIRS], u32 (&totals)[PAIRS]) {
 // PROMOTE_K columns, the accumulators are "promoted": ordinary additions move them to a second set of registers.
 template <int COUNT>
 DEVICE void promoting_mainloop(WeightDecoder<DECODING>& decoder, int k_tiles, Stage& stage, float (&acc)[COUNT]) {
-  static_assert(PROMOTE_K > 0 || (K_SLICES == 1 && KIND != FLOAT8),
-                "only the last branch allows a slice without k-tiles, and applies FP8's scale");
+  static_assert(PROMOTE_K > 0 || K_SLICES == 1, "only the last branch allows a slice without k-tiles");
   constexpr int PROMOTE_K_TILES = PROMOTE_K / BLOCK_K;
   if constexpr (PROMOTE_K == 0) {
     // The tile has no registers for a second set. gemm_config.py chooses it only where K is short enough.
     mainloop(decoder, k_tiles, stage, acc, true);
-  } else if constexpr (CONSUMER_REGISTERS < BLOCK_M + 96 && KIND != FLOAT8) {
-    // Two sets take BLOCK_M registers, and the rest of the loop takes about 96. This tile has registers for only half a
-    // second set, so the totals are bfloat16 pairs. COUNT is never 0, but it delays the assertion until this branch is
-    // instantiated.
+  } else if constexpr (CONSUMER_REGISTERS < BLOCK_M + (IN_FP8 ? 48 : 96)) {
+    // Two sets take BLOCK_M registers, and the rest of the loop takes about 96, or 48 in FP8. This tile has registers
+    // for only half a second set, so the totals are bfloat16 pairs. COUNT is never 0, but it delays the assertion until
+    // this branch is instantiated.
     static_assert(COUNT == 0 || K_SLICES == 1, "this branch needs at least one k-tile, and a slice may have none");
     u32 totals[COUNT / 2] = {};
-    while (true) {
-      mainloop(decoder, min(k_tiles, PROMOTE_K_TILES), stage, acc, true);
-      k_tiles -= PROMOTE_K_TILES;
-      if (k_tiles <= 0) break;
+    for (int done = 0;; done += PROMOTE_K_TILES) {
+      mainloop(decoder, min(k_tiles - done, PROMOTE_K_TILES), stage, acc, true);
+      if (done > 0) add_totals(acc, totals);
+      if (done + PROMOTE_K_TILES >= k_tiles) break;
       promote_to_bfloat16(acc, totals);
-    }
-    UNROLL for (int i = 0; i < COUNT / 2; i++) {
-      const float2 total = widen_pair(BFLOAT16, totals[i]);
-      acc[2 * i] += total.x;
-      acc[2 * i + 1] += total.y;
     }
   } else {
     // The tile has registers for a whole second set.
-    constexpr float SCALE = KIND == FLOAT8 ? FP8_ACC_SCALE : 1.f;
     float partial[COUNT] = {};
     for (; k_tiles > 0; k_tiles -= PROMOTE_K_TILES) {
       mainloop(decoder, min(k_tiles, PROMOTE_K_TILES), stage, partial, false);
-      UNROLL for (int i = 0; i < COUNT; i++) acc[i] = fmaf(partial[i], SCALE, acc[i]);
+      UNROLL for (int i = 0; i < COUNT; i++) acc[i] += partial[i];
     }
   }
 }
@@ -145,6 +149,8 @@ DEVICE void promoting_mainloop(WeightDecoder<DECODING>& decoder, int k_tiles, St
 // exist. The chunks of such a k-tile run in a rolled loop without overlap, which keeps the code small.
 template <int COUNT>
 DEVICE void chunked_mainloop(WeightDecoder<DECODING>& decoder, u32 chunks, Stage& stage, float (&acc)[COUNT]) {
+  // In FP8, a last chunk must not be added to the totals directly, and a k-tile has so few that little is wasted.
+  if (IN_FP8) return promoting_mainloop(decoder, ceil_div(chunks, CHUNKS), stage, acc);
   if (chunks >= CHUNKS) promoting_mainloop(decoder, chunks / CHUNKS, stage, acc);
   if (chunks % CHUNKS == 0) return;
   stage.wait_until_full();
@@ -152,7 +158,7 @@ DEVICE void chunked_mainloop(WeightDecoder<DECODING>& decoder, u32 chunks, Stage
   for (u32 chunk = 0; chunk < chunks % CHUNKS; chunk++) {
     WeightFragments weights;
     decoder.load(stage, chunk);
-    decoder.decode(weights);
+    decoder.decode(weights, chunk);
     pin(weights);
     issue_chunk(stage, chunk, weights, acc, true);
     wgmma_wait<0>();

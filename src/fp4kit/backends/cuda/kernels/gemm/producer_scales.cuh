@@ -5,18 +5,18 @@
 //
 //   NVFP4          The multipliers of its two blocks.
 //   MXFP4          The block's multiplier and its excess (common/scale_window.cuh).
-//   MXFP4 in FP8   The block's shift (fp8/convert.cuh).
+//   In FP8         What leads to each block's table (fp8/tables.cuh).
 //
 // The warps take whole stages in turn, so each has the time of three k-tiles to hide its loads' latency.
 #pragma once
 #include "common/pdl.cuh"
 #include "common/scale_window.cuh"
-#include "fp8/convert.cuh"
+#include "fp8/tables.cuh"
 #include "gemm/scheduler.cuh"
 
-// In float16 and FP8, an MXFP4 scale counts relative to a byte that belongs to its row. This "row base" is the base of
-// the row's window in float16, and the row's largest scale in FP8.
-constexpr bool HAS_ROW_BASES = FORMAT == MXFP4 && KIND != BFLOAT16;
+// In FP8, and for MXFP4 in float16, a scale counts relative to a byte that belongs to its row. In float16, this "row
+// base" is the base of the row's window.
+constexpr bool HAS_ROW_BASES = IN_FP8 || has_row_windows(FORMAT, KIND);
 
 // One load instruction of the warp covers the k-tile's scales of ROWS_PER_LOAD rows, and a stage takes LOADS of them.
 constexpr int SCALES_PER_K_TILE = BLOCK_K / block_size(FORMAT);
@@ -26,7 +26,8 @@ constexpr int ROWS_PER_LOAD = 32 / LANES_PER_ROW;
 constexpr int LOADS = BLOCK_N / ROWS_PER_LOAD;
 
 // A lane keeps as many loads in flight as a producer's registers can hold, or two thirds of that if it divides LOADS.
-constexpr int MAX_IN_FLIGHT = LOAD_BYTES <= 4 && SCALE_LAYOUT == PLAIN && !HAS_ROW_BASES ? 24 : 12;
+constexpr bool LOADS_ARE_CHEAP = LOAD_BYTES <= 4 && SCALE_LAYOUT == PLAIN && !HAS_ROW_BASES;
+constexpr int MAX_IN_FLIGHT = PRODUCER_REGISTERS < 56 ? 6 : LOADS_ARE_CHEAP ? 24 : 12;
 constexpr int LOADS_IN_FLIGHT = LOADS <= MAX_IN_FLIGHT ? LOADS : MAX_IN_FLIGHT * (LOADS % MAX_IN_FLIGHT ? 2 : 3) / 3;
 static_assert(LOADS % LOADS_IN_FLIGHT == 0 && LOADS_IN_FLIGHT % PROJECTIONS == 0);
 
@@ -66,15 +67,15 @@ DEVICE const u8* scale_source(const LinearArgs& p, const Tile& tile, int project
 }
 
 // Fills the warp's own table of row bases for a new tile.
-DEVICE void load_row_bases(const LinearArgs& p, const Strided* max_scales, const Tile& tile, u8* row_bases) {
+DEVICE void load_row_bases(const LinearArgs& p, const Fp8Scales& fp8, const Tile& tile, u8* row_bases) {
   u32 lane = threadIdx.x % 32;
   pin(lane);  // Without this, the compiler would hoist every load's offset out of the main loop, into registers.
   __syncwarp();
   UNROLL for (int first = 0; first < BLOCK_N; first += 32) {
     const u32 projection = first / OUTPUT_N;
     const u32 row = tile.first_row + first % OUTPUT_N + lane;
-    row_bases[first + lane] = KIND == FLOAT8 ? *max_scales[projection].at(tile.batch, 0, min(row, p.n - 1))
-                                             : row_window_base(p, projection, tile.batch, row);
+    row_bases[first + lane] = IN_FP8 ? fp8.row(tile.batch, min(row, p.n - 1), projection)->base
+                                     : row_window_base(p, projection, tile.batch, row);
   }
   __syncwarp();
 }
@@ -87,9 +88,10 @@ DEVICE u32 scale_byte(const uint4& scales, int index) {
 template <bool EXCESS>
 DEVICE u32 multiplier_word(const uint4& scales, int k32, u32 row_base) {
   if constexpr (FORMAT == NVFP4) {
-    return nvfp4_multipliers<KIND>(word(scales, k32 / 2) >> k32 % 2 * 16);
-  } else if constexpr (KIND == FLOAT8) {
-    return min(row_base - scale_byte(scales, k32), MAX_FP8_SHIFT);
+    const u32 two_bytes = word(scales, k32 / 2) >> k32 % 2 * 16;
+    return IN_FP8 ? nvfp4_table_offsets(two_bytes, row_base) : nvfp4_multipliers<KIND>(two_bytes);
+  } else if constexpr (IN_FP8) {
+    return mxfp4_upper_table(scale_byte(scales, k32), row_base);
   } else if constexpr (EXCESS) {
     return multiplier_and_excess<KIND>(scale_byte(scales, k32), row_base);
   } else {
@@ -125,10 +127,10 @@ class ScaleProducer {
 
   // Fills every SCALE_WARPSth stage of one work unit. `next` is this warp's next k-tile. On entry it counts from this
   // unit's first k-tile, and on return from the following unit's, so the turns carry on from one unit to the next.
-  DEVICE void fill_unit(const Strided* max_scales, const Tile& tile, int first_k_tile, int k_tiles, int& next,
+  DEVICE void fill_unit(const Fp8Scales& fp8, const Tile& tile, int first_k_tile, int k_tiles, int& next,
                         Stage& stage) const {
     while (next < k_tiles) {
-      fill_stage(max_scales, tile, first_k_tile + next, /*new_tile=*/next < SCALE_WARPS, stage);
+      fill_stage(fp8, tile, first_k_tile + next, /*new_tile=*/next < SCALE_WARPS, stage);
       stage.full().arrive();
       next += SCALE_WARPS;
       stage.advance(SCALE_WARPS);
@@ -142,7 +144,7 @@ class ScaleProducer {
   const u32 lane_row, lane_block;  // where this lane's scales start within one load
   u32 lane_offset;                 // where their multipliers go within a stage, for the load that starts at smem row 0
 
-  DEVICE void fill_stage(const Strided* max_scales, const Tile& tile, int k_tile, bool new_tile,
+  DEVICE void fill_stage(const Fp8Scales& fp8, const Tile& tile, int k_tile, bool new_tile,
                          const Stage& stage) const {
     u32 max_window_offset = 0;
 #pragma unroll 1
@@ -155,7 +157,7 @@ class ScaleProducer {
 
       // 2. Wait for the consumers to release the stage.
       if (first == 0) {
-        if (HAS_ROW_BASES && new_tile) load_row_bases(p, max_scales, tile, row_bases);
+        if (HAS_ROW_BASES && new_tile) load_row_bases(p, fp8, tile, row_bases);
         stage.wait_until_empty();
       }
 
@@ -170,7 +172,7 @@ class ScaleProducer {
     }
 
     // 4. If one did not, fill the stage again with excesses. Either way, tell the consumers which it was.
-    if constexpr (FORMAT == MXFP4 && KIND != FLOAT8) {
+    if constexpr (FORMAT == MXFP4 && !IN_FP8) {
       const bool has_excess = __any_sync(ALL_LANES, max_window_offset > MAX_WINDOW_OFFSET<KIND>);
 #pragma unroll 1
       for (int i = 0; has_excess && i < LOADS; i++) {
@@ -212,7 +214,7 @@ DEVICE void run_scale_producer(const LinearArgs& p, const Schedule& schedule, St
   stage.advance(scale_warp);
   int next_k_tile = scale_warp;
   while (true) {
-    producer.fill_unit(schedule.max_scales, tile, work.first_k_tile, work.k_tiles, next_k_tile, stage);
+    producer.fill_unit(schedule.fp8, tile, work.first_k_tile, work.k_tiles, next_k_tile, stage);
     if (!work.advance()) return;
     tile = schedule.tile(work.tile);
   }

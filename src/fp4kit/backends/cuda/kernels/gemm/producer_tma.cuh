@@ -1,7 +1,7 @@
 // gemm's TMA producer: one thread that fills the stages with activations and codes.
 //
 // The activations are most of what a tile with a large BLOCK_M reads from L2. So with multicast, each CTA of a pair
-// fetches every other chunk of them, for both. Only the two producers take part in this: each tells the other when its
+// fetches every other box of them, for both. Only the two producers take part in this: each tells the other when its
 // own stage is empty. A CTA waits for every byte that its peer sends it, so nothing is sent to a CTA that has exited.
 #pragma once
 #include "common/pdl.cuh"
@@ -12,9 +12,9 @@ struct TensorMaps {
 };
 
 // While L2 has many misses outstanding, its hits get slower too, so a CTA must not ask for much at once. Both limits
-// were tuned on an H100.
+// were tuned on an H100. FP8's short stages pass twice as quickly.
 constexpr int PREFETCHED_K_TILES = 512 / BLOCK_K;
-constexpr int MAX_STAGES_IN_FLIGHT = 4;
+constexpr int MAX_STAGES_IN_FLIGHT = IN_FP8 && BLOCK_K == 128 ? 8 : 4;
 
 // These two give a box's coordinates. To TMA, 16 rows of aiter's codes are one row, whose elements have 8 bytes.
 DEVICE int code_box_column(int k_tile) { return k_tile * (CODE_LAYOUT == AITER ? 2 * CODE_ROW_BYTES : CODE_ROW_BYTES); }
@@ -33,7 +33,7 @@ DEVICE void load_code_boxes(const TensorMap* maps, const Stage& stage, int k_til
 template <bool MULTICAST>
 DEVICE void tma_producer_loop(const TensorMaps& maps, const Schedule& schedule, Stage stage, WorkUnit work, Tile tile,
                               u64 policy) {
-  const u32 stage_bytes = BLOCK_N * CODE_ROW_BYTES + CHUNKS * 128 * schedule.tile_m;
+  const u32 stage_bytes = BLOCK_N * CODE_ROW_BYTES + X_BOXES * 128 * schedule.tile_m;
   const u32 rank = schedule.rank_in_pair();
   Stage oldest = stage;  // the first stage whose loads may not have landed
   int unchecked_stages = MAX_STAGES_IN_FLIGHT;  // So many stages are filled before the limit first applies.
@@ -56,14 +56,17 @@ DEVICE void tma_producer_loop(const TensorMaps& maps, const Schedule& schedule, 
       // 3. Load this CTA's own codes.
       load_code_boxes(maps.codes, stage, k_tile, tile.first_row, tile.batch, policy);
 
-      // 4. Load x. A multicast also writes to the peer's stage, so that one must be empty too.
+      // 4. Load x. A multicast also writes to the peer's stage, so that one must be empty too. If a k-tile has only one
+      // box, the two CTAs take the k-tiles in turn.
       if (MULTICAST) stage.peer_empty().wait(stage.parity);
-      UNROLL for (int i = 0; i < CHUNKS; i += 1 + MULTICAST) {
-        const u32 chunk = MULTICAST ? i + rank : i;
-        const u32 to = stage.address() + chunk * X_CHUNK_BYTES;
-        const u32 column = k_tile * BLOCK_K + CHUNK_K * chunk;
+      UNROLL for (int i = 0; i < X_BOXES; i += 1 + MULTICAST) {
+        const u32 box = MULTICAST && X_BOXES > 1 ? i + rank : i;
+        const u32 to = stage.address() + box * X_BOX_BYTES;
+        const u32 column = k_tile * BLOCK_K + X_BOX_K * box;
         if (MULTICAST) {
-          maps.x.load_multicast(to, stage.full(), column, tile.first_token, tile.batch);
+          if (X_BOXES > 1 || k_tile % 2 == rank) {
+            maps.x.load_multicast(to, stage.full(), column, tile.first_token, tile.batch);
+          }
         } else {
           maps.x.load(to, stage.full(), column, tile.first_token, tile.batch);
         }

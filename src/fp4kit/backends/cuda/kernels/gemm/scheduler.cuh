@@ -15,7 +15,7 @@
 // With multicast, the two CTAs of a cluster work on the same tokens and on adjacent rows. The schedule then counts such
 // a pair as one "worker", whose tiles have twice the rows. Without multicast, a worker is one CTA.
 #pragma once
-#include "common/operand.cuh"
+#include "fp8/scales.cuh"
 #include "gemm/pipeline.cuh"
 
 // Mirrors structs.GemmSchedule. The kernel relies on these guarantees, which heuristics/gemm_config.py gives:
@@ -23,9 +23,9 @@
 //   - With sliced-K, a worker has only one work unit.
 //   - If the output is not plain, either all tiles are shared, or none is and each CTA takes only one.
 struct Schedule {
-  Strided partials;       // the workspace of stream_k.cuh
-  Strided max_scales[2];  // for FP8, each weight row's largest scale byte (fp8/convert.cuh)
-  Divisor k_tiles;        // in one tile
+  Strided partials;  // the workspace of stream_k.cuh
+  Fp8Scales fp8;
+  Divisor k_tiles;  // in one tile
 
   // Tiles are rasterized in "bands" of a few tiles along M, like Triton's GROUP_M. A band passes through all N before
   // the next one starts, so its activations stay in L2.

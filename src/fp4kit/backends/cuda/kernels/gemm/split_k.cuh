@@ -89,9 +89,9 @@ DEVICE void split_k_reduce(Epilogue& epilogue, const Schedule& schedule) {
     if (schedule.plain_output) {
       UNROLL for (int i = 0; i < AT_ONCE; i++) epilogue.store_plain(j(i), totals[i], epilogue.token_scales(j(i)));
     } else {
-      UNROLL for (int i = 0; i < AT_ONCE; i++) epilogue.store_any(j(i), totals[i]);
+      UNROLL for (int i = 0; i < AT_ONCE; i++) epilogue.store_any(j(i), totals[i], epilogue.token_scales(j(i)));
     }
     if (start == first) first_total = totals[0];
   }
-  if (epilogue.may_have_left_window(first_total)) epilogue.recompute(first, end);
+  if (epilogue.may_need_recompute(first_total)) epilogue.recompute(first, end);
 }

@@ -40,7 +40,7 @@ extern "C" __global__ void __maxnreg__(80) fp4kit_gemm_reduce(
   const u32 first_worker = schedule.worker_of(tile * k_tiles);
   const u32 senders = schedule.worker_of((tile + 1) * k_tiles - 1) - first_worker + 1;
   const float4* const partials = partials_of(schedule, first_worker, tile, thread);
-  Epilogue epilogue(p);
+  Epilogue epilogue(p, schedule.fp8);
   epilogue.locate(schedule.tile(tile), thread);
   pdl_wait_after(end, senders, partials, epilogue.dependency());
 
@@ -71,10 +71,10 @@ extern "C" __global__ void __maxnreg__(80) fp4kit_gemm_reduce(
       if (schedule.plain_output) {
         epilogue.store_plain(start + i, totals[i], epilogue.token_scales(start + i));
       } else {
-        epilogue.store_any(start + i, totals[i]);
+        epilogue.store_any(start + i, totals[i], epilogue.token_scales(start + i));
       }
     }
     if (start == first) first_total = totals[0];
   }
-  if (epilogue.may_have_left_window(first_total)) epilogue.recompute(first, end);
+  if (epilogue.may_need_recompute(first_total)) epilogue.recompute(first, end);
 }

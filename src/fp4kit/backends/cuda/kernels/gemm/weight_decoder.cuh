@@ -2,21 +2,22 @@
 //
 // For each instruction, wgmma wants four registers from lane (g, t). In 16 bits they are columns 2t and 2t + 1 of rows
 // g and g + 8, and then columns 2t + 8 and 2t + 9 of the same rows. There are three decoders. Each has a `load`, which
-// reads shared memory, and a `decode`, which only computes, so that the main loop can issue wgmma between the two.
+// reads the stage, and a `decode`, which does not, so that the main loop can issue wgmma between the two.
 #pragma once
 #include "common/scale_window.cuh"
-#include "fp8/convert.cuh"
+#include "fp8/tables.cuh"
 #include "gemm/pipeline.cuh"
 
 // Mirrors config.Decoding.
 enum Decoding : int { IN_ORDER, INTERLEAVED, TO_FP8 };
 
 // A lane's part of operand A for one chunk, as [instruction][2 * (0 or 1 for the columns) + half].
-using WeightFragments = u32[4][4];
+using WeightFragments = u32[CHUNK_WGMMAS][4];
+constexpr Kind WEIGHT_KIND = !IN_FP8 ? KIND : FORMAT == NVFP4 ? E4M3 : E5M2;
 
 // Without this, the compiler could sink decoding instructions in between a chunk's wgmma instructions.
 DEVICE void pin(WeightFragments& fragments) {
-  UNROLL for (int i = 0; i < 16; i++) pin(fragments[i / 4][i % 4]);
+  UNROLL for (int i = 0; i < 4 * CHUNK_WGMMAS; i++) pin(fragments[i / 4][i % 4]);
 }
 
 // Where a lane finds its two rows in any stage. `column` is the first one that the lane reads within a chunk.
@@ -30,7 +31,9 @@ struct LaneOffsets {
       codes[half] = materialize((code_row_offset(smem_row) ^ code_k32_bits(column / 32)) + column % 32 / 2);
     }
     const u32 byte_in_word = FORMAT == NVFP4 ? column % 32 / 8 : 0;
-    multipliers = materialize(multiplier_offset(consumer_smem_row(threadIdx.x, 0), column / 32) + byte_in_word);
+    // Both offsets count from the stage's codes, so that no load needs an addition of its own.
+    const u32 first_word = multiplier_offset(consumer_smem_row(threadIdx.x, 0), column / 32);
+    multipliers = materialize(MULTIPLIERS_OFFSET - CODES_OFFSET + first_word + byte_in_word);
   }
 
   DEVICE u32 codes_at(const Stage& stage, int half, int k32) const {
@@ -47,7 +50,7 @@ struct LaneOffsets {
   }
 
   DEVICE u32 multipliers_at(const Stage& stage, int half, int k32) const {
-    return stage.address() + MULTIPLIERS_OFFSET + multipliers + multiplier_offset(consumer_smem_row(0, half), k32);
+    return stage.address() + CODES_OFFSET + multipliers + multiplier_offset(consumer_smem_row(0, half), k32);
   }
 };
 
@@ -97,7 +100,7 @@ struct WeightDecoder<IN_ORDER> {
     }
   }
 
-  DEVICE void decode(WeightFragments& fragments) const {
+  DEVICE void decode(WeightFragments& fragments, int) const {
     const auto multiplier_of = [&](int instruction, int half) {
       return instruction < 2 ? multipliers[half].x : multipliers[half].y;
     };
@@ -132,7 +135,7 @@ struct WeightDecoder<INTERLEAVED> {
     }
   }
 
-  DEVICE void decode(WeightFragments& fragments) const {
+  DEVICE void decode(WeightFragments& fragments, int) const {
     UNROLL for (int half = 0; half < 2; half++) {
       UNROLL for (int w = 0; w < 2; w++) {
         u32 raw[4];
@@ -146,28 +149,48 @@ struct WeightDecoder<INTERLEAVED> {
   }
 };
 
-// This decoder needs x as fp8/fp8_prepare.cu leaves it. Lane t takes one whole MXFP4 block, and looks its codes up in
-// the block's table of E5M2 bytes. It takes 18 instructions for each wgmma, which has twice the columns.
+// This decoder needs x as fp8/convert_x.cuh leaves it. Lane t takes 32 consecutive columns of every 128, one word of
+// codes for each wgmma, and looks them up in their block's table (fp8/tables.cuh). A chunk has all four words, or only
+// two where registers are scarce. It takes 18 instructions for each wgmma, which has twice the columns.
 template <>
 struct WeightDecoder<TO_FP8> {
   const LaneOffsets offsets{threadIdx.x % 4 * 32};
-  uint4 codes[2];  // [half]
-  u32 shifts[2];   // [half]
+  uint4 codes[2];      // [half]
+  u32 multipliers[2];  // [half]
+
+  // The consumers call this together, before the CTA first synchronizes.
+  static DEVICE void fill_tables() {
+    if (FORMAT == NVFP4) fill_nvfp4_tables(reinterpret_cast<uint2*>(shared + TABLES_OFFSET), CONSUMER_THREADS);
+  }
+
+  static DEVICE int first_word(int chunk) { return chunk * CHUNK_WGMMAS % 4; }
 
   DEVICE void load(const Stage& stage, int chunk) {
+    if (first_word(chunk) > 0) return;
     UNROLL for (int half = 0; half < 2; half++) {
-      codes[half] = load_shared_16(offsets.codes_at(stage, half, 4 * chunk));
-      shifts[half] = load_shared_4(offsets.multipliers_at(stage, half, 4 * chunk));
+      multipliers[half] = load_shared_4(offsets.multipliers_at(stage, half, chunk * CHUNK_K / 32));
+    }
+    UNROLL for (int half = 0; half < 2; half++) {
+      codes[half] = load_shared_16(offsets.codes_at(stage, half, chunk * CHUNK_K / 32));
     }
   }
 
-  DEVICE void decode(WeightFragments& fragments) const {
-    UNROLL for (int half = 0; half < 2; half++) {
-      const uint2 table = fp8_table(shifts[half]);
-      UNROLL for (int w = 0; w < 4; w++) {
-        const uint2 bytes = fp8_from_codes(word(codes[half], w), table);
-        fragments[w][half] = bytes.x;
-        fragments[w][2 + half] = bytes.y;
+  DEVICE void decode(WeightFragments& fragments, int chunk) const {
+    // 1. Get the tables. One NVFP4 block has two words, and its offset is one half of a multiplier.
+    uint2 tables[CHUNK_WGMMAS / 2][2];
+    UNROLL for (int i = 0; i < CHUNK_WGMMAS; i++) {
+      const u32 multiplier = multipliers[i % 2];
+      const u32 offset = first_word(chunk) + i < 2 ? multiplier & 0xFFFF : multiplier >> 16;
+      tables[i / 2][i % 2] =
+          FORMAT == NVFP4 ? load_shared_8(shared_address(shared) + TABLES_OFFSET + offset) : mxfp4_table(multiplier);
+    }
+
+    // 2. Look the codes up.
+    UNROLL for (int i = 0; i < CHUNK_WGMMAS; i++) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        const uint2 bytes = fp8_from_codes(word(codes[half], first_word(chunk) + i), tables[i / 2][half]);
+        fragments[i][half] = bytes.x;
+        fragments[i][2 + half] = bytes.y;
       }
     }
   }

@@ -24,12 +24,14 @@ DEVICE void wgmma_wait() {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)))
 
 // The size of `acc` selects N. The instruction computes acc += A B^T, or acc = A B^T unless `accumulate` is set.
-#define DEFINE_WGMMA(N, INPUTS, ACCUMULATE)                                                       \
-  template <Kind TYPE>                                                                            \
-  DEVICE void wgmma(float (&acc)[N / 2], const u32 (&a)[4], u64 b, bool accumulate) {             \
-    if constexpr (TYPE == BFLOAT16) ISSUE(N, INPUTS, ACCUMULATE, "k16.f32.bf16.bf16", "1, 1, 0"); \
-    if constexpr (TYPE == FLOAT16) ISSUE(N, INPUTS, ACCUMULATE, "k16.f32.f16.f16", "1, 1, 0");    \
-    if constexpr (TYPE == FLOAT8) ISSUE(N, INPUTS, ACCUMULATE, "k32.f32.e5m2.e5m2", "1, 1");      \
+#define DEFINE_WGMMA(N, INPUTS, ACCUMULATE)                                                             \
+  template <Kind A, Kind B>                                                                             \
+  DEVICE void wgmma(float (&acc)[N / 2], const u32 (&a)[4], u64 b, bool accumulate) {                   \
+    if constexpr (A == BFLOAT16) ISSUE(N, INPUTS, ACCUMULATE, "k16.f32.bf16.bf16", "1, 1, 0");          \
+    if constexpr (A == FLOAT16) ISSUE(N, INPUTS, ACCUMULATE, "k16.f32.f16.f16", "1, 1, 0");             \
+    if constexpr (A == E4M3) ISSUE(N, INPUTS, ACCUMULATE, "k32.f32.e4m3.e4m3", "1, 1");                 \
+    if constexpr (A == E5M2 && B == E4M3) ISSUE(N, INPUTS, ACCUMULATE, "k32.f32.e5m2.e4m3", "1, 1");    \
+    if constexpr (A == E5M2 && B == E5M2) ISSUE(N, INPUTS, ACCUMULATE, "k32.f32.e5m2.e5m2", "1, 1");    \
   }
 
 DEFINE_WGMMA(8, "{%4, %5, %6, %7}, %8", "%9")

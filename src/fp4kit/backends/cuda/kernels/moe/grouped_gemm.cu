@@ -7,7 +7,7 @@
 //   - Each tile chooses its own wgmma N, and TMA fetches only that many tokens. So groups of all sizes share a launch.
 //   - A last k-tile multiplies only the chunks that K has.
 //   - In an MoE layer, gate and up may gather their tokens, and down may store bfloat16 values (values_epilogue.cuh).
-//   - SwiGLU has an alpha, a limit and a shift (common/linear_args.cuh), and there is no FP8.
+//   - SwiGLU has an alpha, a limit and a shift (common/linear_args.cuh).
 //
 // The groups come in one of two forms. With MAX_PROBLEMS = 1, they are ranges of the rows of one x, between offsets on
 // the device, and group g uses batch entry g of the weights. With more, they are a "list" of unrelated matmuls of any
@@ -29,7 +29,7 @@
 #include "moe/producer_gather.cuh"
 #include "moe/values_epilogue.cuh"
 
-static_assert(KIND != FLOAT8 && (OUTPUT != SLOT_VALUES || (KIND == BFLOAT16 && !GATED)));
+static_assert(KIND != E5M2 && (OUTPUT != SLOT_VALUES || (KIND != FLOAT16 && !GATED)));
 
 // A box's height is part of its descriptor, so x has a descriptor for each wgmma N, unless it is gathered.
 struct GroupedTensorMaps {
@@ -52,11 +52,11 @@ DEVICE void run_tma_producer(const GroupedTensorMaps& maps, const GroupedArgs& a
     const u32 problem = IS_LIST ? tile.batch : 0;
     [[maybe_unused]] const u32 problem_start = IS_LIST ? GroupTokens(args.offsets(), problem).first : 0;
     const int k_tiles = args.k_tiles(tile);
-    const int total_chunks = args.chunks(tile);
+    const int total_boxes = args.x_boxes(tile);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; k_tile++) {
       // 2. Stay within MAX_STAGES_IN_FLIGHT as gemm does, and wait for the consumers to release the stage.
-      const int chunks = GATHERS_X ? 0 : min(CHUNKS, total_chunks - k_tile * CHUNKS);
+      const int boxes = GATHERS_X ? 0 : min(X_BOXES, total_boxes - k_tile * X_BOXES);
       if (unchecked_stages > 0) {
         unchecked_stages--;
       } else if (STAGES > MAX_STAGES_IN_FLIGHT) {
@@ -65,14 +65,14 @@ DEVICE void run_tma_producer(const GroupedTensorMaps& maps, const GroupedArgs& a
       }
       stage.wait_until_empty();
 
-      // 3. Load the codes, and those chunks of x that K has, unless they are gathered.
-      stage.full().arrive_expect_tx(BLOCK_N * CODE_ROW_BYTES + chunks * 128 * WGMMA_N_STEP * n_steps);
+      // 3. Load the codes, and those boxes of x that K has, unless they are gathered.
+      stage.full().arrive_expect_tx(BLOCK_N * CODE_ROW_BYTES + boxes * 128 * WGMMA_N_STEP * n_steps);
       load_code_boxes(maps.codes[problem], stage, k_tile, tile.first_row, tile.batch - problem, policy);
 #if !GATHERS_X
-      UNROLL for (int i = 0; i < CHUNKS; i++) {
-        if (i == chunks) break;
-        const u32 to = stage.address() + i * X_CHUNK_BYTES;
-        maps.x[n_steps - 1].load(to, stage.full(), k_tile * BLOCK_K + CHUNK_K * i, problem_start + tile.first_token, 0);
+      UNROLL for (int i = 0; i < X_BOXES; i++) {
+        if (i == boxes) break;
+        const u32 to = stage.address() + i * X_BOX_BYTES;
+        maps.x[n_steps - 1].load(to, stage.full(), k_tile * BLOCK_K + X_BOX_K * i, problem_start + tile.first_token, 0);
       }
 #endif
       stage.advance();
@@ -99,7 +99,7 @@ DEVICE void run_scale_producer(const GroupedArgs& args, const TileList& tiles, S
   for (u32 wave = 0; wave < tiles.size; wave++) {
     const Tile tile = tiles[wave];
     const ScaleProducer producer(args.problem(tile.batch), scale_warp);
-    producer.fill_unit(nullptr, tile, 0, args.k_tiles(tile), next_k_tile, stage);
+    producer.fill_unit(args.fp8, tile, 0, args.k_tiles(tile), next_k_tile, stage);
   }
 }
 
@@ -120,7 +120,15 @@ DEVICE void switch_wgmma_n(u32 tokens, Action action) {
 
 DEVICE void start_epilogue(Epilogue& epilogue, const Tile& tile) {
   epilogue.locate(tile, threadIdx.x);
-  epilogue.start_loads();
+  epilogue.start_loads(/*with_row_scales=*/!IN_FP8);
+}
+
+// Replaces the rare outputs of a tile that the tensor cores could not compute.
+DEVICE void recompute_tile(const GroupedArgs& args, const Tile& tile) {
+  const float factor = OUTPUT == SLOT_VALUES ? 1 / bfloat16_values_scale(FORMAT) : 1.f;
+  Epilogue epilogue(args.problem(tile.batch), args.fp8, IN_FP8 && GATED && args.interleaves_out);
+  epilogue.locate(tile, threadIdx.x);
+  epilogue.recompute(0, ACC_FRAGMENTS, reinterpret_cast<const u32*>(args.x_rows.data), factor);
 }
 
 // The assembler would serialize wgmma if it could not prove that the branches on a tile are uniform.
@@ -133,45 +141,56 @@ DEVICE Tile uniform_tile(const TileList& tiles, u32 wave) {
 DEVICE void run_values_consumer(const GroupedArgs& args, const TileList& tiles, Stage stage) {
   WeightDecoder<DECODING> decoder;
   ValuesEpilogue epilogue(args.problems[0]);
+  if (!IN_FP8) epilogue.locate_buffers();
   for (u32 wave = 0; wave < tiles.size; wave++) {
     const Tile tile = uniform_tile(tiles, wave);
-    epilogue.start_loads(tile);
+    if (IN_FP8) {
+      Fp8EpilogueScales().start_copies(args.problems[0], args.fp8, tile);
+    } else {
+      epilogue.start_loads(tile);
+    }
     switch_wgmma_n(tile.tokens, [&](auto wgmma_n) {
       typename decltype(wgmma_n)::Accumulators acc = {};
       chunked_mainloop(decoder, args.chunks(tile), stage, acc);
+      if (IN_FP8) {
+        epilogue.start_loads(tile);
+        epilogue.locate_buffers();
+      }
       epilogue.store_tile(tile, acc);
     });
+
+    // The barrier matters, because other threads may have stored the outputs that this one replaces. It also frees
+    // both buffers for the next tile.
+    if (IN_FP8 && any_in_warpgroup(Fp8EpilogueScales().any_is_lossy())) recompute_tile(args, tiles[wave]);
   }
 }
 
 DEVICE void run_consumer(const GroupedArgs& args, const TileList& tiles, Stage stage) {
   WeightDecoder<DECODING> decoder;
-  bool overflowed = false;
   for (u32 wave = 0; wave < tiles.size; wave++) {
     // 1. Read the tile.
     const Tile tile = uniform_tile(tiles, wave);
 
-    // 2. Start the epilogue's loads. The general epilogue has no registers to hold them through the main loop.
-    Epilogue epilogue(args.problem(tile.batch), GATED && DECODING == INTERLEAVED && args.interleaves_out);
-    if (OUTPUT != ANY_OUTPUT) start_epilogue(epilogue, tile);
+    // 2. Start the epilogue's loads. FP8 and the general epilogue have no registers to hold them that long.
+    constexpr bool LATE_EPILOGUE = IN_FP8 || OUTPUT == ANY_OUTPUT;
+    Epilogue epilogue(args.problem(tile.batch), args.fp8, GATED && DECODING != IN_ORDER && args.interleaves_out);
+    if (!LATE_EPILOGUE) start_epilogue(epilogue, tile);
+    if (IN_FP8) Fp8EpilogueScales().start_copies(args.problems[0], args.fp8, tile);
 
+    bool recomputes;
     switch_wgmma_n(tile.tokens, [&](auto wgmma_n) {
       // 3. Run the main loop.
       typename decltype(wgmma_n)::Accumulators acc = {};
       chunked_mainloop(decoder, args.chunks(tile), stage, acc);
 
-      // 4. Store the outputs. The producers are already filling stages for the next tile.
-      if (OUTPUT == ANY_OUTPUT) start_epilogue(epilogue, tile);
+      // 4. Store the outputs. The producers are already filling stages for the next tile. FP8 reads the tile again,
+      // so that no register holds it through the main loop.
+      if (LATE_EPILOGUE) start_epilogue(epilogue, IN_FP8 ? tiles[wave] : tile);
       epilogue.store_tile<OUTPUT>(acc);
-      overflowed |= epilogue.may_have_left_window(acc_fragment(acc, 0));
+      recomputes = epilogue.may_need_recompute(acc_fragment(acc, 0));
     });
-  }
-
-  // 5. In the rare case of an overflow, replace the outputs of rows that left their window (common/scale_window.cuh).
-  for (u32 wave = 0; overflowed && wave < tiles.size; wave++) {
-    Epilogue epilogue(args.problem(tiles[wave].batch));
-    epilogue.locate(tiles[wave], threadIdx.x);
-    epilogue.recompute(0, ACC_FRAGMENTS);
+    if (recomputes) recompute_tile(args, tiles[wave]);
+    __syncwarp();
   }
 }
 
@@ -183,6 +202,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   const int warp = warp_uniform(threadIdx.x / 32);
   const int producer_warp = warp - CONSUMER_THREADS / 32;
   init_barriers(first_stage, warp);
+  if (IN_FP8 && producer_warp < 0) WeightDecoder<TO_FP8>::fill_tables();
   const u32 used_maps = (GATHERS_X ? 0 : WGMMA_N_COUNT) + (IS_LIST ? args.groups : 1) * PROJECTIONS;
   if (threadIdx.x < used_maps) reinterpret_cast<const TensorMap*>(&maps)[threadIdx.x].prefetch_descriptor();
 

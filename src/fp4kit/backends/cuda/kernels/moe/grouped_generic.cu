@@ -26,5 +26,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   // 2. Write the outputs.
   fill_ungrouped_outputs(p, valid, offsets[p.batches - 1]);
-  if (valid && tile.batch >= 0) multiply_tile(p, gated, tile, false);
+  if (valid && tile.batch >= 0) multiply_tile(p, gated, tile);
 }

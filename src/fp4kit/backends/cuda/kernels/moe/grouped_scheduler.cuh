@@ -11,6 +11,7 @@
 //     wave 2   8   9  10  11
 #pragma once
 #include "common/warp.cuh"
+#include "fp8/scales.cuh"
 #include "gemm/layout.cuh"
 #include "moe/groups.cuh"
 
@@ -23,11 +24,12 @@ static_assert(MIN_WGMMA_N == WGMMA_N_STEP && K_SLICES == 1 && !MAY_MULTICAST);
 // Mirrors structs.grouped_args.
 struct GroupedArgs {
   LinearArgs problems[MAX_PROBLEMS];
-  Strided interleaved_x;
+  Strided interleaved_x;  // in 16 bits or in FP8
   Strided device_offsets;
   // These two come from moe_permute.cu. With an `order`, the offsets are known to be valid, and nothing will read the
   // outputs that belong to no group.
   Strided order, x_rows;
+  Fp8Scales fp8;
   u32 listed_offsets[MAX_PROBLEMS];
   u32 groups;
   int reads_weights_again;  // whether the weights should stay in L2
@@ -42,6 +44,7 @@ struct GroupedArgs {
   DEVICE const LinearArgs& problem(u32 group) const { return problems[IS_LIST ? group : 0]; }
   DEVICE int k_tiles(const Tile& tile) const { return ceil_div(problem(tile.batch).k, BLOCK_K); }
   DEVICE u32 chunks(const Tile& tile) const { return ceil_div(problem(tile.batch).k, CHUNK_K); }
+  DEVICE int x_boxes(const Tile& tile) const { return ceil_div(problem(tile.batch).k, X_BOX_K); }
 };
 
 // The tiles of one group.

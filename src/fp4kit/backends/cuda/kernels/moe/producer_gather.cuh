@@ -2,14 +2,14 @@
 // an MoE layer need not copy each token top_k times.
 //
 // Hopper's TMA fetches only ranges of rows. So these threads use cp.async, and write the swizzle that TMA would. That
-// slows the main loop by about a tenth, so it pays only if the copies would cost more. x must be K-interleaved.
+// slows the main loop by about a tenth, so it pays only if the copies would cost more. x must be reordered already.
 //
 // As in CUTLASS's Hopper kernels that feed wgmma by cp.async, the full barrier alone orders copies and reads.
 #pragma once
 #include "gemm/pipeline.cuh"
 #include "moe/grouped_scheduler.cuh"
 
-// Eight lanes copy one chunk of one token, so an instruction takes four whole cache lines, and the warpgroup takes 16
+// Eight lanes copy 128 bytes of one token, so an instruction takes four whole cache lines, and the warpgroup takes 16
 // tokens in each pass. Past the tile's tokens, a stage keeps older values, whose accumulators are never stored.
 DEVICE void run_gather_producer(const GroupedArgs& args, const TileList& tiles, Stage stage) {
   constexpr int PASSES = BLOCK_M / 16;
@@ -27,25 +27,25 @@ DEVICE void run_gather_producer(const GroupedArgs& args, const TileList& tiles, 
       if (16 * i < tokens_left) rows[i] = x_rows[16 * i];
     }
 
-    // 2. Copy them to each stage. A last k-tile has only some of its chunks.
-    const int chunks = args.chunks(tile);
+    // 2. Copy them to each stage. A last k-tile has only some of its boxes.
+    const int boxes = args.x_boxes(tile);
 #pragma unroll 1
-    for (int first_chunk = 0; first_chunk < chunks; first_chunk += CHUNKS) {
+    for (int first_box = 0; first_box < boxes; first_box += X_BOXES) {
       stage.wait_until_empty();
       const auto copy = [&](int first, int count) {
         UNROLL for (int i = 0; i < PASSES; i++) {
-          const u8* const from = x.at({rows[i], 0}, 128 * (first_chunk + first) + 16 * vector);
-          const u32 to = stage.address() + offset_in_stage + first * X_CHUNK_BYTES + 16 * 128 * i;
-          UNROLL for (int chunk = 0; chunk < count; chunk++) {
-            cp_async_16_if(16 * i < tokens_left, to + chunk * X_CHUNK_BYTES, from + 128 * chunk);
+          const u8* const from = x.at({rows[i], 0}, 128 * (first_box + first) + 16 * vector);
+          const u32 to = stage.address() + offset_in_stage + first * X_BOX_BYTES + 16 * 128 * i;
+          UNROLL for (int box = 0; box < count; box++) {
+            cp_async_16_if(16 * i < tokens_left, to + box * X_BOX_BYTES, from + 128 * box);
           }
         }
       };
-      if (first_chunk + CHUNKS <= chunks) {
-        copy(0, CHUNKS);
+      if (first_box + X_BOXES <= boxes) {
+        copy(0, X_BOXES);
       } else {
 #pragma unroll 1
-        for (int chunk = 0; first_chunk + chunk < chunks; chunk++) copy(chunk, 1);
+        for (int box = 0; first_box + box < boxes; box++) copy(box, 1);
       }
       stage.full().arrive_after_copies();
       stage.advance();

@@ -14,7 +14,11 @@
 
 class ValuesEpilogue {
  public:
-  DEVICE ValuesEpilogue(const LinearArgs& p) : p(p) {
+  DEVICE ValuesEpilogue(const LinearArgs& p) : p(p) {}
+
+  // The kernel calls this once, or else for each tile if it has no registers to hold the addresses.
+  DEVICE void locate_buffers() {
+    to_other_buffer = BUFFER_BYTES;
     // A buffer is [token][8] of uint4. Pairs of uint4 are swizzled by the lane t that has the token.
     const u32 buffer = shared_address(shared) + STAGING_OFFSET + threadIdx.x / 128 * 2 * BUFFER_BYTES;
     const u32 thread = threadIdx.x % 128;
@@ -29,7 +33,7 @@ class ValuesEpilogue {
       const RowPlace<u32> row = {min(tile.first_row + consumer_smem_row(threadIdx.x, half), p.n - 1), 0};
       scales[half] = 1.f;
       bias_bits[half] = 0;
-      if (down.weights.global_scale.data) {
+      if (!IN_FP8 && down.weights.global_scale.data) {
         scales[half] = __uint_as_float(load_global_4(Matrix(down.weights.global_scale, tile.batch).at(row, 0)));
       }
       if (down.bias.data) {
@@ -44,7 +48,9 @@ class ValuesEpilogue {
     // The biases must be too small by the same factor as the accumulators. Without the pins, the compiler could convert
     // them right after their loads, and the warp would stall there.
     const Kind bias_kind = p.projections[0].bias_kind;
+    if (IN_FP8) fp8.wait();
     UNROLL for (int half = 0; half < 2; half++) {
+      if (IN_FP8) scales[half] = fp8.row_scale(half) / bfloat16_values_scale(FORMAT);
       pin(scales[half]);
       pin(bias_bits[half]);
       biases[half] = bias_kind == FLOAT32 ? __uint_as_float(bias_bits[half]) : widen_pair(bias_kind, bias_bits[half]).x;
@@ -62,8 +68,9 @@ class ValuesEpilogue {
   static constexpr int STAGING_OFFSET = (TileList::END_OFFSET + 127) / 128 * 128;
 
   const LinearArgs& p;
+  const Fp8EpilogueScales fp8;
   u32 stage_to, stage_from;
-  int to_other_buffer = BUFFER_BYTES;
+  int to_other_buffer;
   float scales[2], biases[2];
   u32 bias_bits[2];
 
@@ -71,7 +78,12 @@ class ValuesEpilogue {
   template <int COUNT>
   DEVICE u32 outputs(const float (&acc)[COUNT], int token) const {
     const int first = token / 8 * 4 + token % 2;
-    return round_to_pair(BFLOAT16, fmaf(acc[first], scales[0], biases[0]), fmaf(acc[first + 2], scales[1], biases[1]));
+    const auto output = [&](int half) {
+      if (!IN_FP8) return fmaf(acc[first + 2 * half], scales[half], biases[half]);
+      const float2 pair = fp8.token_scales(token / 8);
+      return fmaf(acc[first + 2 * half] * scales[half], token % 2 ? pair.y : pair.x, biases[half]);
+    };
+    return round_to_pair(BFLOAT16, output(0), output(1));
   }
 
   template <typename T>
