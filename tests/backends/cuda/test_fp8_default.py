@@ -50,5 +50,13 @@ def test_the_default_rules_it_out(monkeypatch, name):
     assert not may_take_fp8(monkeypatch, CALLS[name])
 
 
+def test_groups_never_take_it(monkeypatch):
+    simulator.pretend(monkeypatch, GpuFacts.typical("sm_90"))
+    codes, scales = (torch.empty(2, 4096, columns, dtype=torch.uint8) for columns in (2048, 128))
+    x, w = torch.empty(4096, 4096, dtype=BF16), FP4Tensor(codes, scales, "mxfp4")
+    offsets = torch.tensor([2048, 4096], dtype=torch.int32)
+    assert "TO_FP8" not in str(explain(x, w, offsets=offsets, activations="mxfp4", allow_fp8=True))
+
+
 def test_it_can_be_asked_for(monkeypatch):
     assert may_take_fp8(monkeypatch, lambda x, w: linear(x, w, activations="mxfp4", allow_fp8=True))

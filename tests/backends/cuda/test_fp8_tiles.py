@@ -98,6 +98,8 @@ def test_lossy_rows_are_recomputed(force, tile, schedule):
     make_lossy(up, 130)
     x[:, :32] = 0
     check(x, gate, up, may_recompute=True)
+    x[7, 40] = torch.inf
+    assert linear(x, gate, **FP8)[7].isnan().all()
 
 
 @each_tile
@@ -125,6 +127,19 @@ def test_every_wgmma_n_of_groups(force, tile, format, out_dtype):
     arguments = x, w, offsets_of(sizes, "cuda"), random_floats(w.shape[:-1], BF16, "cuda") / 64
     result = grouped_linear(*arguments, **FP8, out_dtype=out_dtype)
     assert_fp8_contract(result, True, "grouped_linear", *arguments, may_recompute=format == "mxfp4")
+
+
+@pytest.mark.parametrize("tile", grouped_config.FP8_TILES, ids=str)
+@each("k", [96, 384, 640, 896])
+def test_a_nan_token_never_reaches_later_tiles_through_shared_memory(force, tile, k):
+    """K ends within a k-tile, whose other columns meet weights of zero."""
+    force.grouped_tile(tile)
+    force.multiprocessors(1)
+    x, w = gaussian(384, k).to(BF16), weights("nvfp4", 3, 2048, 1024)
+    offsets = offsets_of([128] * 3, "cuda")
+    grouped_linear(torch.full((384, 1024), torch.nan, dtype=BF16, device="cuda"), w, offsets, **FP8)
+    x[:128], w = torch.nan, weights("nvfp4", 3, 384, k)
+    assert_fp8_contract(grouped_linear(x, w, offsets, **FP8), True, "grouped_linear", x, w, offsets)
 
 
 def experts(format, count, k, inner, n):

@@ -31,7 +31,9 @@ def shape_of(problem: Linear, p: abi.LinearArgs, variant: Variant) -> Shape:
     if variant.source.copies and p.x.values.suits_tma(2, p.batches if problem.batch_axes else 1, p.m):
         decodings.append(Decoding.IN_ORDER)
     x_is_mxfp4 = variant.source is XSource.QUANTIZE_MXFP4 or p.x.kind == Kind.MXFP4
-    may_use_fp8 = problem.prologue.allow_fp8 and not float32_out and p.m >= gemm_config.FP8_MIN_M
+    may_use_fp8 = (
+        problem.prologue.allow_fp8 and not (float32_out or problem.grouped) and p.m >= gemm_config.FP8_MIN_M
+    )
     if problem.prologue.fp8_activations or (may_use_fp8 and x_is_mxfp4 and variant.format is Kind.MXFP4):
         decodings.append(Decoding.TO_FP8)
     return Shape(

@@ -117,8 +117,9 @@ def _choose_for_bucket(gate_up: Shape, down: Shape, top_k: int, gpu: Capacity, i
     def mean_us(route: Route) -> float:
         further_us = _FURTHER_LAUNCHES_US * (in_steps and isinstance(route, GemmRoute))
         us = further_us + fmean(predicted_us(gate_up, down, top_k, route, loads, gpu) for loads in routings)
-        # Down is about a third of a layer, and so gets that much of the handicap.
-        return us * math.pow(costs.FP8_HANDICAP, (isinstance(route, GemmRoute) and route.down.fp8) / 3)
+        # Gate and up are about two thirds of a layer, and so get that much of the handicap.
+        share_in_fp8 = (2 * route.gate_up.fp8 + route.down.fp8) / 3 if isinstance(route, GemmRoute) else 0
+        return us * math.pow(costs.FP8_HANDICAP, share_in_fp8)
 
     gemm_routes = map(best_gemm_route, moe_config.down_decodings(down))
     routes: list[Route] = [*moe_config.gemv_routes(gate_up, down, top_k, gpu), *gemm_routes]

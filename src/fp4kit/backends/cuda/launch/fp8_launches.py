@@ -42,22 +42,25 @@ class Preparation:
         token_threads = 32 * ceil_div(needed, 32) if needed > 32 else max(16, 1 << (needed - 1).bit_length())
         cta_tokens = max(1, _MIN_THREADS // token_threads)
         threads = cta_tokens * token_threads
-        tokens = Fp8Tokens(self.x, Divisor.of(p.m), Divisor.of(token_threads), x_batches * p.m, passes)
+        tokens = Fp8Tokens(
+            self.x, abi.Strided(), Divisor.of(p.m), Divisor.of(token_threads), x_batches * p.m, passes
+        )
         scales, scan = Fp8Scales.from_buffer_copy(self.scales), _scan(p, gated, threads)
         self.launch = Launch(
             _kernel(Kind(p.x.kind), kind, bool(p.x.kind != Kind.MXFP4 and p.x.vectorized)),
             device,
             (p, tokens, scales, scan),
-            (*p.pointers[:-1], tokens.values, scales.tokens, scales.rows),
+            (*p.pointers[:-1], tokens.offsets, tokens.values, scales.tokens, scales.rows),
             blocks=scan.ctas + ceil_div(tokens.count, cta_tokens),
             threads=threads,
         )
         self._inputs = len(p.pointers) - 1
 
     def __call__(self, tensors: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor, ...]:
-        """Takes the tensors of `p.pointers`, and returns x in FP8, the token scales and the row scales."""
+        """Takes the tensors of a `Runner`, and returns x in FP8, the token scales and the row scales."""
+        offsets = tensors[self._inputs + 1] if len(tensors) > self._inputs + 1 else None
         prepared = self._new_x(), self._new_token_scales(), self._new_row_scales()
-        self.launch(*tensors[: self._inputs], *prepared)
+        self.launch(*tensors[: self._inputs], offsets, *prepared)
         return prepared
 
 

@@ -57,7 +57,7 @@ def grouped_args(max_problems: int) -> type[ctypes.Structure]:
 
 class Fp8Tokens(ctypes.Structure):
     _fields_ = (
-        ("values", Strided),
+        *fields(Strided, "values offsets"),
         *fields(Divisor, "batch_tokens threads"),
         *fields(ctypes.c_int, "count passes"),
     )

@@ -13,7 +13,7 @@ from ..variants import Variant
 def x_map(
     maps: ctypes.Array[Any], index: int, x: abi.Strided, sizes: tuple[int, int, int], box_m: int
 ) -> TensorMap:
-    """A box is one chunk, which is 128 bytes of each of `box_m` tokens. `sizes` are K, M and the batches."""
+    """A box is 128 bytes of each of `box_m` tokens. `sizes` are K, M and the batches."""
     return TensorMap(
         maps,
         index,

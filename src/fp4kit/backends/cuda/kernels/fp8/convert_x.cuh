@@ -11,13 +11,11 @@
 #pragma once
 #include "common/pdl.cuh"
 #include "fp8/tables.cuh"
-#ifndef EVICT
-#define EVICT 1
-#endif
 
 // Mirrors structs.Fp8Tokens.
 struct Fp8Tokens {
   Strided values;
+  Strided offsets;       // those of a grouped GEMM, whose tokens past the last one are left out
   Divisor batch_tokens;  // in one batch entry
   Divisor threads;       // for one token: a power of two up to 32, or else a multiple of 32
   u32 count;             // in all batch entries
@@ -48,7 +46,7 @@ class Vector {
     } else if constexpr (ALIGNED) {
       const u8* const from = x.values.at(batch, token) + decltype(floats)::SIZE * column;
       UNROLL for (int i = 0; i < decltype(floats)::WORDS; i += 4) {
-        const uint4 bits = load_streaming(from + 4 * i, EVICT ? evict_first_policy() : evict_normal_policy());
+        const uint4 bits = load_streaming(from + 4 * i, evict_first_policy());
         UNROLL for (int j = 0; j < 4; j++) floats.bits[i + j] = word(bits, j);
       }
     } else {
@@ -119,20 +117,22 @@ DEVICE float token_scale(const Range& range, float global_scale) {
 // `cta` counts the CTAs that convert tokens.
 DEVICE void convert_tokens(const LinearArgs& p, const Fp8Tokens& tokens, const Fp8Scales& scales, u32 cta) {
   // 1. Find this thread's token. The last tokens come first, since they are the likeliest to be in L2 still, and the
-  // matmul then finds the first ones there. Spare threads take token 0, and store nothing.
+  // matmul then finds the first ones there. Spare threads get a K of 0, and so store nothing.
   const u32 from_end = cta * (blockDim.x / tokens.threads) + threadIdx.x / tokens.threads;
   const u32 index = tokens.count - 1 - min(from_end, tokens.count - 1);
   const u32 batch = index / tokens.batch_tokens;
   const u32 token = index % tokens.batch_tokens;
   const u32 thread = threadIdx.x % tokens.threads;
-  const u32 padded_k = from_end < tokens.count ? (p.k + 127) & ~127 : 0;
   const auto column_of = [&](int pass, int i) { return 8 * ((pass * VECTORS + i) * tokens.threads.value + thread); };
+  pdl_wait();
+  const u32 end = tokens.offsets.data ? reinterpret_cast<const u32*>(tokens.offsets.data)[p.batches - 1] : tokens.count;
+  const u32 k = from_end < tokens.count && index < end ? p.k : 0;
+  const u32 padded_k = (k + 127) & ~127;
   Vector held[VECTORS];
   const auto load_pass = [&](int pass) {
-    UNROLL for (int i = 0; i < VECTORS; i++) held[i].load(p.x, batch, token, column_of(pass, i), p.k);
+    UNROLL for (int i = 0; i < VECTORS; i++) held[i].load(p.x, batch, token, column_of(pass, i), k);
     UNROLL for (Vector& vector : held) vector.quantize_if_asked();
   };
-  pdl_wait();
   const float global_scale = X_KIND == MXFP4 ? load_global_scale(p.x, batch, token) : 1.f;
 
   // 2. Find the token's scale. The passes go backwards, so that the first one is still in registers for step 3.

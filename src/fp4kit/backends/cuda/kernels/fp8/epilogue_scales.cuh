@@ -10,16 +10,16 @@
 class Fp8EpilogueScales {
  public:
   DEVICE void start_copies(const LinearArgs& p, const Fp8Scales& scales, const Tile& tile) const {
-    const int lane = threadIdx.x % 32;
+    const int lane = thread % 32;
     const int half = lane % 2;
-    const int first = (K_SLICES == 1 ? 0 : threadIdx.x / SLICE_THREADS * (BLOCK_M / K_SLICES)) + lane;
+    const int first = (K_SLICES == 1 ? 0 : thread / SLICE_THREADS * (BLOCK_M / K_SLICES)) + lane;
     const float* const from = scales.token(tile.batch, tile.first_token + first);
     __syncwarp();  // Other lanes may still be reading the previous tile's scales.
     UNROLL for (int i = 0; i < BLOCK_M / K_SLICES; i += 32) {
       cp_async_4_if(i < int(tile.tokens) - first, shared_address(buffer + i + lane), from + i);
     }
     // The first two lanes of each quad copy the scales of the quad's two rows.
-    const int row = min(tile.first_row + consumer_smem_row(threadIdx.x, GATED ? 0 : half), p.n - 1);
+    const int row = min(tile.first_row + consumer_smem_row(thread, GATED ? 0 : half), p.n - 1);
     const RowScale* const of_row = scales.row(tile.batch, row, GATED ? half : 0);
     if (lane % 4 < 2) cp_async_4(shared_address(&row_scale(half)), &of_row->value);
     cp_async_commit();
@@ -34,16 +34,19 @@ class Fp8EpilogueScales {
   DEVICE bool any_is_lossy() const {
     bool lossy = false;
     UNROLL for (int i = KIND == E5M2 ? 0 : BLOCK_M; i < BLOCK_M + 16; i += 32) {
-      lossy |= buffer[min(i + threadIdx.x % 32, BLOCK_M + 15)] == LOSSY;
+      lossy |= buffer[min(i + thread % 32, BLOCK_M + 15)] == LOSSY;
     }
     return __any_sync(ALL_LANES, lossy);
   }
 
   // These two return the scale of one of this thread's two rows, and those of the two tokens of its fragment j.
-  DEVICE float& row_scale(int half) const { return buffer[BLOCK_M + threadIdx.x % 32 / 4 * 2 + half]; }
-  DEVICE float2 token_scales(int j) const { return reinterpret_cast<float2*>(buffer)[4 * j + threadIdx.x % 4]; }
+  DEVICE float& row_scale(int half) const { return buffer[BLOCK_M + thread % 32 / 4 * 2 + half]; }
+  DEVICE float2 token_scales(int j) const { return reinterpret_cast<float2*>(buffer)[4 * j + thread % 4]; }
 
  private:
+  // The whole warp must construct this. Without `materialize`, the assembler would compute a thread's addresses once
+  // for all tiles, and hold them in registers through the main loop.
+  const u32 thread = IN_FP8 ? materialize(threadIdx.x) : 0;
   float* const buffer =
-      reinterpret_cast<float*>(shared + EPILOGUE_SCALES_OFFSET) + threadIdx.x / 32 * EPILOGUE_SCALES_PER_WARP;
+      reinterpret_cast<float*>(shared + EPILOGUE_SCALES_OFFSET) + thread / 32 * EPILOGUE_SCALES_PER_WARP;
 };

@@ -14,7 +14,7 @@
 #include "fp8/scan_weights.cuh"
 
 // Few registers let several CTAs share an SM, so that some are loading while others compute.
-extern "C" __global__ void __maxnreg__(X_KIND == FLOAT32 ? 96 : VECTORS > 4 ? 72 : ALIGNED && KIND == E4M3 ? 48 : 56)
+extern "C" __global__ void __maxnreg__((ALIGNED && KIND == E4M3 ? 24 : 32) + VECTORS * (X_KIND == FLOAT32 ? 16 : 6))
     fp4kit_fp8_prepare(const __grid_constant__ LinearArgs p, const __grid_constant__ Fp8Tokens tokens,
                        const __grid_constant__ Fp8Scales scales, const __grid_constant__ Fp8Scan scan) {
   pdl_launch_dependents();

@@ -31,9 +31,11 @@ struct Fp8Scales {
     return reinterpret_cast<RowScale*>(rows.at(batch, row) + projection * sizeof(RowScale));
   }
 
+  // A token whose scale is NaN keeps its NaN in every output.
   DEVICE bool is_lossy(bool gated, u32 batch, u32 token_index, u32 row_index) const {
-    return *token(batch, token_index) == LOSSY || row(batch, row_index, 0)->value == LOSSY ||
-           row(batch, row_index, gated)->value == LOSSY;
+    const float token_scale = *token(batch, token_index);
+    const bool row_is_lossy = row(batch, row_index, 0)->value == LOSSY || row(batch, row_index, gated)->value == LOSSY;
+    return token_scale == LOSSY || (row_is_lossy && !isnan(token_scale));
   }
 };
 

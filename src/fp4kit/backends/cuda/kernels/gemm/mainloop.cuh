@@ -149,7 +149,7 @@ DEVICE void promoting_mainloop(WeightDecoder<DECODING>& decoder, int k_tiles, St
 // exist. The chunks of such a k-tile run in a rolled loop without overlap, which keeps the code small.
 template <int COUNT>
 DEVICE void chunked_mainloop(WeightDecoder<DECODING>& decoder, u32 chunks, Stage& stage, float (&acc)[COUNT]) {
-  // In FP8, a last chunk must not be added to the totals directly, and a k-tile has so few that little is wasted.
+  // The loop below adds straight to the totals, which FP8 tensor cores would truncate. So FP8 takes whole k-tiles.
   if (IN_FP8) return promoting_mainloop(decoder, ceil_div(chunks, CHUNKS), stage, acc);
   if (chunks >= CHUNKS) promoting_mainloop(decoder, chunks / CHUNKS, stage, acc);
   if (chunks % CHUNKS == 0) return;

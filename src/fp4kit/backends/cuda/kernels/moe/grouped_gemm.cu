@@ -5,7 +5,7 @@
 //   - The CTAs schedule themselves, because only the device knows the groups' sizes (grouped_scheduler.cuh). They take
 //     whole tiles, so there is no stream-K, split-K, sliced-K or multicast.
 //   - Each tile chooses its own wgmma N, and TMA fetches only that many tokens. So groups of all sizes share a launch.
-//   - A last k-tile multiplies only the chunks that K has.
+//   - In 16 bits, a last k-tile multiplies only the chunks that K has.
 //   - In an MoE layer, gate and up may gather their tokens, and down may store bfloat16 values (values_epilogue.cuh).
 //   - SwiGLU has an alpha, a limit and a shift (common/linear_args.cuh).
 //

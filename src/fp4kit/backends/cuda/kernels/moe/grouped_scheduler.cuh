@@ -44,7 +44,8 @@ struct GroupedArgs {
   DEVICE const LinearArgs& problem(u32 group) const { return problems[IS_LIST ? group : 0]; }
   DEVICE int k_tiles(const Tile& tile) const { return ceil_div(problem(tile.batch).k, BLOCK_K); }
   DEVICE u32 chunks(const Tile& tile) const { return ceil_div(problem(tile.batch).k, CHUNK_K); }
-  DEVICE int x_boxes(const Tile& tile) const { return ceil_div(problem(tile.batch).k, X_BOX_K); }
+  // FP8 multiplies whole k-tiles, so it needs TMA's zeros past K. Stale bytes could be NaN, which no weight cancels.
+  DEVICE int x_boxes(const Tile& tile) const { return IN_FP8 ? k_tiles(tile) * X_BOXES : chunks(tile); }
 };
 
 // The tiles of one group.

@@ -9,6 +9,8 @@
 #include "gemm/pipeline.cuh"
 #include "moe/grouped_scheduler.cuh"
 
+static_assert(!(GATHERS_X && IN_FP8) || X_BOXES == 1, "the rows of x are padded only to whole boxes");
+
 // Eight lanes copy 128 bytes of one token, so an instruction takes four whole cache lines, and the warpgroup takes 16
 // tokens in each pass. Past the tile's tokens, a stage keeps older values, whose accumulators are never stored.
 DEVICE void run_gather_producer(const GroupedArgs& args, const TileList& tiles, Stage stage) {

@@ -48,6 +48,7 @@ class ValuesEpilogue {
     // The biases must be too small by the same factor as the accumulators. Without the pins, the compiler could convert
     // them right after their loads, and the warp would stall there.
     const Kind bias_kind = p.projections[0].bias_kind;
+    const Fp8EpilogueScales fp8;
     if (IN_FP8) fp8.wait();
     UNROLL for (int half = 0; half < 2; half++) {
       if (IN_FP8) scales[half] = fp8.row_scale(half) / bfloat16_values_scale(FORMAT);
@@ -57,9 +58,9 @@ class ValuesEpilogue {
       biases[half] /= bfloat16_values_scale(FORMAT);
     }
     if constexpr (STAGED_TOKENS == 0) {
-      store_from_registers(tile, acc);
+      store_from_registers(tile, acc, fp8);
     } else {
-      store_through_shared(tile, acc);
+      store_through_shared(tile, acc, fp8);
     }
   }
 
@@ -68,7 +69,6 @@ class ValuesEpilogue {
   static constexpr int STAGING_OFFSET = (TileList::END_OFFSET + 127) / 128 * 128;
 
   const LinearArgs& p;
-  const Fp8EpilogueScales fp8;
   u32 stage_to, stage_from;
   int to_other_buffer;
   float scales[2], biases[2];
@@ -76,7 +76,7 @@ class ValuesEpilogue {
 
   // Returns the thread's two outputs for a token, which is counted from its lane's first.
   template <int COUNT>
-  DEVICE u32 outputs(const float (&acc)[COUNT], int token) const {
+  DEVICE u32 outputs(const float (&acc)[COUNT], int token, const Fp8EpilogueScales& fp8) const {
     const int first = token / 8 * 4 + token % 2;
     const auto output = [&](int half) {
       if (!IN_FP8) return fmaf(acc[first + 2 * half], scales[half], biases[half]);
@@ -93,7 +93,7 @@ class ValuesEpilogue {
   }
 
   template <int COUNT>
-  DEVICE void store_from_registers(const Tile& tile, const float (&acc)[COUNT]) const {
+  DEVICE void store_from_registers(const Tile& tile, const float (&acc)[COUNT], const Fp8EpilogueScales& fp8) const {
     const u32 column = tile.first_row + consumer_smem_row(threadIdx.x, 0);
     const u32 lane_token = threadIdx.x % 4 * 2;
     if (column >= p.n) return;
@@ -101,12 +101,12 @@ class ValuesEpilogue {
       // The tile has the smallest wgmma N that holds its tokens, so only that N's last step can lack some.
       const int token = i / 2 * 8 + i % 2;
       const bool exists = token < 2 * COUNT - WGMMA_N_STEP || lane_token + token < tile.tokens;
-      store_if(exists, tile.first_token + lane_token + token, column, outputs(acc, token));
+      store_if(exists, tile.first_token + lane_token + token, column, outputs(acc, token, fp8));
     }
   }
 
   template <int COUNT>
-  DEVICE void store_through_shared(const Tile& tile, const float (&acc)[COUNT]) {
+  DEVICE void store_through_shared(const Tile& tile, const float (&acc)[COUNT], const Fp8EpilogueScales& fp8) {
     const u32 column = tile.first_row + threadIdx.x / 128 * 64 + threadIdx.x % 8 * 8;
     const u32 thread_token = threadIdx.x % 128 / 8;
     const int tokens_left = column < p.n ? tile.tokens - thread_token : 0;
@@ -114,7 +114,7 @@ class ValuesEpilogue {
       // 1. Write one pass of the outputs to shared memory.
       UNROLL for (int i = 0; i < STAGED_TOKENS / 4 && first + 4 * i < 2 * COUNT; i++) {
         const int token = i / 2 * 8 + i % 2;
-        store_shared_4(stage_to + 128 * token, outputs(acc, first + token));
+        store_shared_4(stage_to + 128 * token, outputs(acc, first + token, fp8));
       }
       sync_warpgroup();
 
