@@ -125,7 +125,7 @@ def test_triton_kernel(gpu, kernel, monkeypatch, capsys, tmp_path):
         # Tiled scales reach tensor memory without passing through registers.
         has_tensor_memory = gpu.architecture in SM_100_FAMILY
         assert ("tcgen05.cp" in assembly) == (parameters.get("TMA_SCALES") != "0" and has_tensor_memory)
-    if kernel.name.endswith("gemm") and parameters.get("KIND") != "FLOAT32":
+    if kernel.name.endswith("gemm"):
         assert multiplications
     if gpu.is_amd:
         assert re.findall(r"\.(?:private_segment_fixed_size|vgpr_spill_count): +(\d+)", assembly) == [

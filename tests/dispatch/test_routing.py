@@ -159,6 +159,29 @@ def test_without_triton_many_tokens_get_the_reference_and_the_reason(monkeypatch
     assert "Triton is not installed" in explanation.reason
 
 
+@each("architecture", ARCHITECTURES)
+def test_float32_tokens_get_tensor_cores(monkeypatch, architecture, format):
+    plan_for(monkeypatch, architecture)
+    for m in 1, 512:
+        explanation = explain(blank(FP32, m, 4096), blank(format, 4096, 4096))
+        assert explanation.kernel == "decoding_gemm"
+        assert "ALIGNED_CODES=1" in explanation.launches[0]
+
+
+def test_without_triton_hopper_takes_float32_tokens_itself(monkeypatch):
+    plan_for(monkeypatch, "sm_90")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert choice(FP32, 1, "nvfp4") == "cuda generic"
+
+
+@each("architecture m kernel", [("sm_90", 1, "gemv"), ("sm_90", 512, "gemm"), ("sm_80", 1, "gemv")])
+def test_an_odd_number_of_blocks_stays_on_the_fast_kernels(monkeypatch, architecture, m, kernel):
+    trials = []
+    plan_for(monkeypatch, architecture, trials)
+    assert explain(blank(BF16, m, 4304), blank("nvfp4", 1152, 4304)).kernel == kernel
+    assert [self_test.sizes.k % 32 for _, _, self_test in trials] == [16] * (architecture != "sm_90")
+
+
 @st.composite
 def products(draw):
     def one_of(*values):

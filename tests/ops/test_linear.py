@@ -255,4 +255,5 @@ def test_real_shapes_stay_on_the_fast_kernels(format, k, kind, m, kernel):
     x = random_tokens(format if kind == "fp4" else kind, (m, k), "cuda")
     w = random_fp4(format, (192, k), "cuda")
     for explanation in explain(x, w), explain(x, w, up=w):
-        assert (explanation.backend, explanation.kernel) == ("cuda", "generic" if kind == FP32 else kernel)
+        assert explanation.kernel == ("decoding_gemm" if kind == FP32 else kernel)
+        assert "slow" not in explanation.reason

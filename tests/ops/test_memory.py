@@ -55,7 +55,7 @@ def test_products_on_cuda(format, storage, m, dtype):
     # Staged tokens, the result and partial sums. With one token this is far below the weights' scales.
     budget = 10 * 2 * m * (K + N)
     for call in lambda: linear(x, w), lambda: linear(x, w, activations=format), lambda: swiglu(x, w, w):
-        for self_test_bytes in 0 if runs_hopper_kernels() else SELF_TEST_BYTES, 0:
+        for self_test_bytes in 0 if runs_hopper_kernels() and dtype != FP32 else SELF_TEST_BYTES, 0:
             peak, kept = cuda_bytes(call)
             assert peak <= budget + self_test_bytes
             assert kept == 0

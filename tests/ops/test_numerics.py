@@ -109,7 +109,7 @@ def _by_expert(x, up, down, activations, out_dtype):
 
 
 def each_product(*ops):
-    """With a token count for each of the op's kernels. float32 tokens reach the general ones."""
+    """With a token count for each of the op's kernels."""
     counts = {by_linear: (3, 70, 600), by_swiglu: (3, 70, 600), by_groups: (3, 70), by_up: (1, 19)}
     cases = [(op, m) for op in ops or counts for m in counts.get(op, counts[by_up])]
     return pytest.mark.parametrize(("product", "m"), cases, ids=[f"{op.__name__}-{m}" for op, m in cases])
@@ -206,6 +206,15 @@ def test_every_bit_of_a_token_is_used(device, format, dtype, m):
     info = torch.finfo(FP16)
     x[0, :3] = torch.tensor([info.max, -info.max, info.smallest_normal * info.eps], dtype=dtype)
     assert_equal(linear(x, fp4_identity(format, 64, device), out_dtype=FP32), x.float())
+
+
+@each("m", [8, 64])
+def test_every_bit_of_a_tiny_float32_token_is_used(device, m):
+    # These reach from the smallest subnormal to where bfloat16 can hold a token's last bits.
+    x = torch.randint(2**27, (m, 64), dtype=torch.int32) >> torch.randint(27, (m, 64), dtype=torch.int32)
+    x, w = x.view(FP32).to(device), fp4_identity("mxfp4", 64, device)
+    w.scales.view(torch.uint8).fill_(127 + 40)
+    assert_equal(linear(x, w), x * 2.0**40)
 
 
 @few_and_many_tokens

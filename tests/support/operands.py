@@ -27,8 +27,8 @@ SCALE_LAYOUTS = ("plain", "cublas", "aiter")
 SHUFFLED_LAYOUTS = [("cublas", "plain"), ("aiter", "plain"), ("plain", "aiter"), ("aiter", "aiter")]
 ARRANGEMENTS = ("padded_rows", "odd_row_stride", "misaligned", "transposed", "column_strided")
 
-# A token count and dtype for each of the CUDA kernels.
-ROUTES = {"gemv": (3, BF16), "gemm": (70, BF16), "generic": (5, FP32)}
+# A token count and dtype for each kernel that Hopper takes.
+ROUTES = {"gemv": (3, BF16), "gemm": (70, BF16), "float32": (5, FP32)}
 each_route = pytest.mark.parametrize(("m", "dtype"), ROUTES.values(), ids=ROUTES)
 few_and_many_tokens = pytest.mark.parametrize("m", [3, 70])
 # On a GPU, a layer of experts has a route of its own for a token or two.

@@ -101,6 +101,11 @@ def _is_empty(problem: Any) -> bool:
     return any(0 in operand.shape for operand in operands(problem))
 
 
+def _reluctance(backend: Backend, problem: Any) -> str | None:
+    is_asked = isinstance(problem, Linear) and backend.name != forced.get()
+    return backend.reluctance(problem) if is_asked else None
+
+
 def _permits_fp8(problem: Any) -> bool:
     return isinstance(problem, Linear | MoE) and problem.prologue.fp8_activations
 
@@ -128,9 +133,11 @@ class Router:
             return self._plan_composite(problem, names[:1] if forced.get() else names)
         if _is_empty(problem):
             return self._on_reference(problem, "an input is empty")
-        for name in names:
+        # A back end that leaves a problem to the later ones is asked again if none of them takes it.
+        reluctant = [name for name in names if _reluctance(_BACKENDS[name], problem)]
+        for turn, name in enumerate((*names, *reluctant)):
             try:
-                plan = self._plan_on(_BACKENDS[name], problem)
+                plan = self._plan_on(_BACKENDS[name], problem, insist=turn >= len(names))
             except Declined as reason:
                 self._postponed |= isinstance(reason, selftest.Postponed)
                 passed_over.append(f"{name}: {reason}")
@@ -168,11 +175,11 @@ class Router:
         explanation = Explanation("reference", "torch", reason, in_fp8=in_fp8)
         return Plan(run, explanation, provisional=self._postponed)
 
-    def _plan_on(self, backend: Backend, problem: Any) -> Plan[Any, Any]:
-        is_linear, again = isinstance(problem, Linear), partial(self._plan_on, backend)
+    def _plan_on(self, backend: Backend, problem: Any, insist: bool = False) -> Plan[Any, Any]:
+        again = partial(self._plan_on, backend, insist=insist)
         if type(problem) not in backend.planners:
             raise Declined("it has no kernels for this op")
-        if is_linear and backend.name != forced.get() and (reluctance := backend.reluctance(problem)):
+        if not insist and (reluctance := _reluctance(backend, problem)):
             raise Declined(reluctance)
         if isinstance(problem, Quantization) and problem.scale_layout == "aiter" and problem.x.ndim > 2:
             return adapters.quantizing_as_one_matrix(problem, again)
@@ -186,6 +193,6 @@ class Router:
             return adapters.copying_to_out(problem, again)
         if plan.self_test is not None and not dry_run.is_active():
             selftest.require_pass(problem, plan.explanation, plan.self_test)
-        if is_linear and problem.out is not None:
+        if isinstance(problem, Linear) and problem.out is not None:
             return adapters.guarding_out(problem, plan, self._cached_plan)
         return plan

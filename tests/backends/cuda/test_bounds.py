@@ -32,7 +32,7 @@ from operands import (
     random_tokens,
 )
 
-from fp4kit import FP4Tensor, dequantize, explain, grouped_linear, linear, moe, quantize, swiglu
+from fp4kit import FP4Tensor, dequantize, explain, grouped_linear, linear, moe, quantize, swiglu, use_backend
 from fp4kit.backends.cuda.heuristics import gemm_config, grouped_config, moe_config
 from fp4kit.backends.cuda.heuristics.config import XSource
 from fp4kit.dispatch import plan_cache
@@ -147,10 +147,18 @@ def test_scales_that_start_and_end_anywhere_in_a_word(force, format, offset, n):
     check("gemm" if size % 4 else "gemv", random_floats((1, 96), BF16, "cpu"), w, on_gpu=on_gpu)
 
 
+@each("kind", [BF16, "nvfp4"])
+def test_odd_rows(route, kind):
+    check(route, random_tokens(kind, (7, 272), "cpu"), weights("nvfp4", (20, 272)))
+
+
 @each("format kind k", [("nvfp4", BF16, 80), ("nvfp4", "nvfp4", 16), ("mxfp4", FP32, 96)])
 @pytest.mark.usefixtures("force")
 def test_generic(format, kind, k):
-    check("generic", random_tokens(kind, (2, 65, k), "cpu"), weights(format, (2, 67, k)))
+    w = weights(format, (2, 67, k))
+    transposed = FP4Tensor(w.codes.mT.contiguous().cuda().mT, w.scales.cuda(), format, w.global_scale.cuda())
+    with use_backend("cuda"):
+        check("generic", random_tokens(kind, (2, 65, k), "cpu"), w, on_gpu=transposed)
 
 
 @each("tile", grouped_config.TILES)
@@ -169,7 +177,8 @@ def test_grouped_tiles(force, tile, format, kind):
 @pytest.mark.usefixtures("force")
 def test_bad_offsets(dtype, ends):
     x, w = random_floats((20, 96), dtype, "cuda"), weights("nvfp4", (3, 20, 96)).to("cuda")
-    assert grouped_linear(x, w, torch.tensor(ends, dtype=torch.int32, device="cuda")).cpu().isnan().all()
+    with use_backend("cuda"):  # This sends float32 tokens to grouped_generic.
+        assert grouped_linear(x, w, torch.tensor(ends, dtype=torch.int32, device="cuda")).cpu().isnan().all()
 
 
 @each(

@@ -62,6 +62,18 @@ def test_decoding_tiles(device, as_chip, force, architecture, tile, gated, split
     assert f"BLOCK_M={tile.block_m}, BLOCK_N={tile.block_n}" in check_linear("triton", x, weights)
 
 
+@pytest.mark.slow(quick=2)
+@each_tile(tiles(config.float32_tiles, *PORTABLE))
+@each("format gated", [("nvfp4", False), ("mxfp4", True)])
+def test_float32_tiles(device, as_chip, force, architecture, tile, format, gated):
+    as_chip(architecture)
+    force(tile, 1 + gated)
+    k = 2 * tile.block_k + 32
+    weights = [random_fp4(format, (tile.block_n // (1 + gated) + 8, k), device) for _ in range(1 + gated)]
+    launches = check_linear("triton", random_floats((tile.block_m + 1, k), FP32, device), weights)
+    assert f"BLOCK_M={tile.block_m}, BLOCK_N={tile.block_n}" in launches
+
+
 @pytest.mark.slow(quick=1, ci=6)
 @each_tile(tiles(config.panel_tiles, *PORTABLE))
 @each(

@@ -17,7 +17,13 @@ from .heuristics import costs, gemv_config
 from .heuristics.gemv_config import GEMV_MAX_M, GEMV_WARPS, GemvConfig
 from .jit import driver
 from .launch import gemm_launches, gemv_launches, generic_launches
-from .traits import require_fusable_activations, shape_of, tensor_core_obstacle, variant_of
+from .traits import (
+    multiplies_float32,
+    require_fusable_activations,
+    shape_of,
+    tensor_core_obstacle,
+    variant_of,
+)
 from .variants import Variant
 
 _MAX_M_BESIDE_FP4_CORES = 16
@@ -33,6 +39,8 @@ def reluctance(problem: Linear) -> str | None:
     has_fp4_cores = gpu_facts(problem.w.device).architecture in BLACKWELL
     if has_fp4_cores and problem.m > _MAX_M_BESIDE_FP4_CORES and problem.x_format == problem.w.format:
         return f"above {_MAX_M_BESIDE_FP4_CORES} tokens, FP4 tensor cores come first"
+    if multiplies_float32(problem):
+        return "only Triton's kernel multiplies float32 tokens on tensor cores"
     return None
 
 
@@ -88,11 +96,12 @@ def _gemv_self_test(problem: Linear, variant: Variant, real: GemvConfig, aligned
     # K is an odd multiple of this unit, so that rows of scales are no better aligned than the kernel needs.
     unit = max(FORMATS[problem.w.format].block * variant.scale_alignment, 128 if aligned_x else 64)
     k = unit * (ceil_div(_STREAMING_SELF_TEST_K if real.streams_x else _SELF_TEST_K, unit) | 1)
-    sizes = Sizes(5 if real.m_tiles == 1 else 9, _SELF_TEST_N, k)
+    odd_block = problem.w.shape[-1] % 32  # This is 16 if a row has an odd number of blocks.
+    sizes = Sizes(5 if real.m_tiles == 1 else 9, _SELF_TEST_N, k + odd_block)
     split_k = min(real.split_k, 2)
     plan = partial(_plan_self_test, variant=variant, real=replace(real, split_k=split_k), aligned_x=aligned_x)
     kernel = variant.gemv_kernel(real.m_tiles, real.stages, real.streams_x)
-    return SelfTest(kernel, sizes, plan, (split_k, aligned_x))
+    return SelfTest(kernel, sizes, plan, (split_k, aligned_x, odd_block))
 
 
 def _plan_self_test(problem: Linear, variant: Variant, real: GemvConfig, aligned_x: bool) -> LinearPlan:

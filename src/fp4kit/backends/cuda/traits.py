@@ -60,23 +60,31 @@ def require_fusable_activations(problem: Linear, obstacle: str | None) -> None:
         raise NeedsQuantizedX
 
 
+def multiplies_float32(problem: Linear) -> bool:
+    x = problem.x
+    return isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.prologue.activations is None
+
+
 def tensor_core_obstacle(problem: Linear) -> str | None:
     """Says why only the generic kernels can take a problem, or returns None."""
-    x, w, up = problem.x, problem.w, problem.projections[-1].w
-    if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and problem.prologue.activations is None:
-        return "float32 tokens keep float32 accuracy, which tensor cores lack"
-    if w.shape[-1] % 32:
-        return f"the tensor-core kernels need K to be a multiple of 32, and it is {w.shape[-1]}"
+    w, up = problem.w, problem.projections[-1].w
+    if multiplies_float32(problem):
+        return "the tensor-core kernels take no float32 tokens"
     if (w.code_layout, w.scale_layout) != (up.code_layout, up.scale_layout):
         return "gate and up are in different layouts"
+    may_be_odd = (w.format, w.code_layout) == ("nvfp4", "plain")
     for weights in (abi.operand(q, q.ndim - 2) for q, _ in problem.projections):
-        if not weights.values.suits_tma(1, math.prod(w.shape[:-2]), w.shape[-2]):
-            return "the rows of the weights' codes are not all contiguous, distinct and aligned to 16 bytes"
+        if not (_suits_tma(weights, w) or (may_be_odd and weights.values.rows_aligned(8))):
+            return "the rows of the weights' codes are not all contiguous, distinct and aligned to a block"
         if weights.scales.column != 1:
             return "the rows of the weights' scales are not contiguous"
         if not (weights.values.has_narrow_pitch and weights.scales.has_narrow_pitch):
             return "the weights' rows are 4 GiB or more apart"
     return None
+
+
+def _suits_tma(weights: abi.Operand, like: FP4Tensor) -> bool:
+    return bool(weights.values.suits_tma(1, math.prod(like.shape[:-2]), like.shape[-2]))
 
 
 def scales_end_on_words(problem: Linear) -> bool:
@@ -97,9 +105,13 @@ def variant_of(problem: Linear, p: abi.LinearArgs, gpu: GpuFacts) -> Variant:
         source = XSource.COPY_BFLOAT16
     else:
         source = XSource.COPY_FLOAT16
-    scales = [projection.weights.scales for projection in p.projections[: 1 + gated]]
-    offsets = (offset for s in scales for offset in (s.data, s.batch, s.row))
+    weights = [projection.weights for projection in p.projections[: 1 + gated]]
+    offsets = (
+        offset for each in weights for offset in (each.scales.data, each.scales.batch, each.scales.row)
+    )
     alignment = math.gcd(p.k // FORMATS[problem.w.format].block, *offsets)
+    if not all(_suits_tma(each, problem.w) for each in weights):
+        alignment = 1  # This makes it a variant that has odd rows.
     compiled = (SCALE_ALIGNMENTS if gpu.is_hopper else GEMV_SCALE_ALIGNMENTS)[w.scale_layout]
     best = next((each for each in compiled if alignment % each == 0), 1)
     return Variant(Kind(w.kind), source, gated, Layout(w.code_layout), Layout(w.scale_layout), best)

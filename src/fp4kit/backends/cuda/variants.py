@@ -36,6 +36,11 @@ class Variant:
         return 2048 + 128 * (2 * pieces + (self.scale_alignment < 4))
 
     @property
+    def has_odd_rows(self) -> bool:
+        """Whether rows of codes need to start on only 8 bytes (kernels/common/operand.cuh)."""
+        return self.format is Kind.NVFP4 and self.code_layout is Layout.PLAIN and self.scale_alignment == 1
+
+    @property
     def has_windows(self) -> bool:
         """Whether each weight row has its own window of scales (kernels/common/scale_window.cuh)."""
         return self.format is Kind.MXFP4 and self.source is XSource.COPY_FLOAT16

@@ -103,7 +103,7 @@ class Config(NamedTuple):
 # The tensor cores of these chips read operands from shared memory, which leaves registers for other tiles.
 _SHARED_MEMORY_MMA = "sm_90", *SM_100_FAMILY
 
-# The tiles of decoding_gemm. The first is slow, but takes float32 activations and misaligned codes.
+# The tiles of decoding_gemm. The first is slow, but takes misaligned codes.
 GENERAL_TILE = Tile(16, 64, 32, warps=4, stages=1, step_us=0.4, occupancy=3)
 _SMALL_M_TILES = (
     Tile(8, 64, 128, warps=4, stages=3, step_us=0.285, occupancy=4),
@@ -119,6 +119,11 @@ _SHARED_MEMORY_MMA_TILES = (
     Tile(64, 64, 64, warps=4, stages=4, step_us=0.283, occupancy=3),
     Tile(128, 64, 64, warps=4, stages=3, step_us=0.43, occupancy=2, aligned_out=True),
 )
+_FLOAT32_TILES = (
+    Tile(8, 64, 128, warps=4, stages=3, step_us=0.45, occupancy=3),
+    Tile(32, 128, 64, warps=8, stages=3, step_us=0.8),
+)
+_SHARED_MEMORY_MMA_FLOAT32_TILE = Tile(64, 128, 64, warps=8, stages=3, step_us=1.1)
 _AMD_TILES = (
     Tile(16, 64, 128, warps=4, stages=3, step_us=0.34, occupancy=3),
     Tile(32, 128, 64, warps=4, stages=3, step_us=0.36, occupancy=2),
@@ -168,6 +173,12 @@ def decoding_tiles(gpu: GpuFacts, two_dots: bool) -> tuple[Tile, ...]:
     if gpu.architecture in SM_100_FAMILY:
         return tuple(replace(tile, occupancy=2) if tile.block_m == 64 else tile for tile in tiles)
     return tiles
+
+
+def float32_tiles(gpu: GpuFacts) -> tuple[Tile, ...]:
+    if gpu.is_amd:
+        return _AMD_TILES[:1]
+    return *_FLOAT32_TILES, *[_SHARED_MEMORY_MMA_FLOAT32_TILE] * (gpu.architecture in _SHARED_MEMORY_MMA)
 
 
 def grouped_decoding_tiles(gpu: GpuFacts, two_dots: bool) -> tuple[Tile, ...]:

@@ -68,8 +68,10 @@ def _decodes_to(format: Kind, kind: Kind) -> bool:
 
 
 def _fast_tiles(gpu: GpuFacts, format: Kind, kind: Kind, grouped: bool) -> tuple[Tile, ...]:
+    if kind is Kind.FLOAT32:
+        return config.float32_tiles(gpu)
     tiles = config.grouped_decoding_tiles if grouped else config.decoding_tiles
-    return () if kind is Kind.FLOAT32 else tiles(gpu, two_dots=not _decodes_to(format, kind))
+    return tiles(gpu, two_dots=not _decodes_to(format, kind))
 
 
 def _kernel(format: Kind, kind: Kind, gated: bool, grouped: bool, tile: Tile) -> Kernel:
@@ -83,8 +85,7 @@ def _kernel(format: Kind, kind: Kind, gated: bool, grouped: bool, tile: Tile) ->
         block_m=tile.block_m,
         block_n=tile.block_n,
         block_k=tile.block_k,
-        # Float32 activations keep their accuracy over a long K only if each step is summed on its own.
-        promote_k=tile.block_k if kind is Kind.FLOAT32 else config.PROMOTE_K,
+        promote_k=config.PROMOTE_K,
     )
     unused = gemm.unused_pointers(grouped)
     return Kernel(
@@ -119,7 +120,7 @@ def _plan(problem: Linear, choice: Choice) -> LinearPlan:
 
     sizes = linear_plans.sizes(args)
     if choice.config.tile is GENERAL_TILE:
-        reason = "float32 activations, and codes that are not in aligned runs of 16 bytes, take a slow tile"
+        reason = "codes that are not in aligned runs of 16 bytes take a slow tile"
     elif in_panels:
         reason = f"at {sizes}, it pays to decode each weight once, a panel of rows at a time"
     else:

@@ -16,7 +16,7 @@ from ..jit.driver import Launch, Pointer, TensorMap
 from ..variants import Variant
 from . import fp8_launches
 from .structs import Divisor, Fp8Scales, GemmSchedule
-from .tensor_maps import code_map, x_map
+from .tensor_maps import code_maps, x_map
 
 # A runner, and the launches that it makes, for `explain`.
 Launches = tuple[Runner, tuple[Launch, ...]]
@@ -59,10 +59,8 @@ class _Gemm:
         x_source = p.x.values if prepared_x is None else prepared_x
         x = x_map(maps, 0, x_source, (columns, p.m, p.batches), config.tiling.tile_m)
         pointers: list[Pointer] = [*p.pointers]
-        aliases: list[tuple[int, Pointer]] = [
-            (W, code_map(maps, 1, p, 0, self.variant, tile)),
-            (UP, code_map(maps, 2, p, 1, self.variant, tile)),
-        ]
+        codes = code_maps(maps, 1, p, self.variant, tile)
+        aliases: list[tuple[int, Pointer]] = [*zip((W, UP), codes, strict=False)]
         if prepared_x is None:
             aliases.append((X, x))
         else:

@@ -24,7 +24,7 @@ from .fp8_launches import Preparation
 from .gemm_launches import INTERLEAVE_THREADS, UP, Launches, W, X, after_preparing_x, interleaved_columns
 from .moe_launches import shares_cache_lines
 from .structs import Fp8Scales
-from .tensor_maps import code_map, x_map
+from .tensor_maps import code_maps, x_map
 
 
 def generic(p: abi.LinearArgs, gated: bool, device: torch.device) -> Launch:
@@ -125,9 +125,8 @@ def _matmul(
     pointers: list[Pointer] = [*args.problems[0].pointers, args.device_offsets]
     if in_moe:
         pointers += [args.order, args.x_rows]
-    aliases: list[tuple[int, Pointer]] = [
-        (at, code_map(maps, x_maps + i, p, i, variant, tile)) for i, at in enumerate((W, UP)[:projections])
-    ]
+    codes = code_maps(maps, x_maps, p, variant, tile)
+    aliases: list[tuple[int, Pointer]] = [*zip((W, UP), codes, strict=False)]
     x_at, x = X, p.x.values
     if interleaved_x is not None:
         x_at, x = len(pointers), interleaved_x
@@ -164,7 +163,7 @@ def listed(ps: Sequence[abi.LinearArgs], tile: GemmTile, device: torch.device) -
     for index, p in enumerate(args.problems[: len(ps)]):
         w = p.projections[0].weights
         pointers += [p.x.values, p.x.scales]
-        aliases.append((len(pointers), code_map(maps, x_maps + index, p, 0, LISTED, tile)))
+        aliases.append((len(pointers), code_maps(maps, x_maps + index, p, LISTED, tile)[0]))
         pointers += [w.values, w.scales, p.out]
     aliases += _x_aliases(maps, len(pointers), interleaved_x, columns, offsets[-1], tile)
     pointers.append(args.interleaved_x)

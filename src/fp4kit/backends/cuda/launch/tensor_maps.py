@@ -25,7 +25,15 @@ def x_map(
     )
 
 
-def code_map(
+def code_maps(
+    maps: ctypes.Array[Any], first: int, p: abi.LinearArgs, variant: Variant, tile: GemmTile
+) -> list[TensorMap]:
+    """There is one for each projection, from `maps[first]` on, unless the kernel copies the codes itself."""
+    projections = 0 if variant.has_odd_rows else 1 + variant.gated
+    return [_code_map(maps, first + i, p, i, variant, tile) for i in range(projections)]
+
+
+def _code_map(
     maps: ctypes.Array[Any], index: int, p: abi.LinearArgs, projection: int, variant: Variant, tile: GemmTile
 ) -> TensorMap:
     """A box is one k-tile of one projection's rows."""

@@ -10,6 +10,7 @@ bytes, so the scales, which may have any layout and alignment, are loaded one st
 
 Accuracy. Tensor cores truncate as they accumulate. So every PROMOTE_K columns, their accumulators are
 "promoted": an ordinary float32 addition, which rounds, moves them to a second set, and they start from zero.
+float32 activations are cut into three bfloat16 terms, which hold them exactly. Each step then promotes.
 
 Bounds. The kernel is bound by the instructions that decode the weights.
 """
@@ -26,7 +27,7 @@ from .loads import code_pointers, load_code_step, load_float_step, load_scale_st
 from .operands import (
     BFLOAT16,
     FLOAT16,
-    MXFP4,
+    NVFP4,
     Gemm,
     block_size,
     byte_pointers,
@@ -110,8 +111,8 @@ def decoding_mainloop(
     PROMOTE_K: tl.constexpr,
 ) -> tl.tensor:
     """Returns the tile's accumulators, as [BLOCK_M, BLOCK_N]."""
-    # Weights are decoded to the activations' dtype, except that float16 cannot hold MXFP4's range.
-    W_KIND: tl.constexpr = BFLOAT16 if KIND == FLOAT16 and FORMAT == MXFP4 else KIND
+    # Weights are decoded to bfloat16, or for float16 activations to float16 if that holds their range.
+    W_KIND: tl.constexpr = FLOAT16 if KIND == FLOAT16 and FORMAT == NVFP4 else BFLOAT16
 
     # Point to the weights of step 0. With two projections, the tile's odd rows are those of up.
     gate = gemm.gate.weights
@@ -172,15 +173,30 @@ def _accumulate_steps(
 
 @triton.jit
 def _exact_dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """Returns `acc + w x`, and rounds neither operand."""
-    if w.dtype == tl.float32:
-        acc = tl.dot(w, x, acc, input_precision="ieee")
-    elif w.dtype == x.dtype:
+    """Returns `acc + w x`, and rounds neither operand. Unless w has the dtype of x, it is bfloat16."""
+    if w.dtype == x.dtype:
         acc = tl.dot(w, x, acc)
+    elif x.dtype == tl.float16:
+        high, low = _split(x.to(tl.float32))
+        acc = tl.dot(w, high, tl.dot(w, _upper_half(low), acc))
     else:
-        # Here w is bfloat16 and x is float16. A float16 is the exact sum of two bfloat16, so two dots do it.
-        wide = x.to(tl.float32)
-        high = (wide.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-        low = tl.where(high == wide, 0.0, wide - high)  # For an infinity, the subtraction would give NaN.
-        acc = tl.dot(w, high.to(tl.bfloat16), tl.dot(w, low.to(tl.bfloat16), acc))
+        # Each rest is scaled up, or else the last bits of a tiny value would fall below bfloat16's range.
+        high, rest = _split(x)
+        middle, rest = _split(rest * 256.0)
+        product = tl.dot(w, _upper_half(rest * 256.0))
+        product = tl.dot(w, middle, product * (1 / 256))
+        acc += tl.dot(w, high, product * (1 / 256))
     return acc
+
+
+@triton.jit
+def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a float32 cut off to bfloat16, and the exact rest."""
+    high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    # For an infinity, the subtraction would give NaN.
+    return _upper_half(x), tl.where(high == x, 0.0, x - high)
+
+
+@triton.jit
+def _upper_half(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)

@@ -28,6 +28,11 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
+  // Makes the phase also wait for this thread's earlier cp.async. The thread must arrive afterwards, as usual.
+  DEVICE void expect_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Returns once the phase of that parity is complete. The long time limit lets the warp sleep, whereas polling would
   // take issue cycles from the warps that decode.
   DEVICE void wait(u32 parity) const {

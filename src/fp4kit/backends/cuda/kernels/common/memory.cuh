@@ -94,6 +94,12 @@ DEVICE void cp_async_16_or_zeros(u32 to_shared, const void* from, u32 source_byt
                ::"r"(to_shared), "l"(from), "r"(source_bytes) : "memory");
 }
 
+// Copies if `source_bytes` is 8, and writes zeros if it is 0.
+DEVICE void cp_async_8_or_zeros(u32 to_shared, const void* from, u32 source_bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;"
+               ::"r"(to_shared), "l"(from), "r"(source_bytes) : "memory");
+}
+
 DEVICE void cp_async_4(u32 to_shared, const void* from) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(to_shared), "l"(from) : "memory");
 }

@@ -61,6 +61,12 @@ DEVICE Index scale_column(Layout layout, Index block) {
   return 256 * (block >> 3) + 64 * (block & 3) + 2 * (block >> 2 & 1);
 }
 
+// An NVFP4 row may have an odd number of blocks, and its codes then start on only 8 bytes. Its scales start on any byte,
+// so the kernels for such scales also take such codes. variants.py calls this `has_odd_rows`.
+__device__ constexpr bool has_odd_rows(Kind format, Layout code_layout, int scale_alignment) {
+  return format == NVFP4 && code_layout == PLAIN && scale_alignment == 1;
+}
+
 DEVICE u8* code_row(const Operand& q, Layout layout, i64 batch, i64 row) {
   const auto place = code_row_place(layout, row);
   return q.values.at(batch, place.group_start) + place.offset;

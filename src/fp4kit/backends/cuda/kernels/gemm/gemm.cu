@@ -20,6 +20,8 @@
 //     |                  |                  |     |                      | 32 weights    |
 //      '------------------------- written by TMA -----------------------' '- scale warp -'
 //
+// If the rows of codes start on only 8 bytes, the scale warps copy them in TMA's place (producer_codes.cuh).
+//
 // A "chunk" is the K of four wgmma instructions, or of two in FP8's largest tiles. Each stage has a full and an empty
 // barrier (pipeline.cuh), and a consumer overlaps the chunks in its registers:
 //

@@ -1,6 +1,6 @@
 // The sizes of a CTA and its tile, and where each thing lies in shared memory. gemm.cu has the drawing.
 #pragma once
-#include "common/types.cuh"
+#include "common/operand.cuh"
 
 // Only grouped_gemm has this parameter, which adds a warpgroup (moe/producer_gather.cuh).
 #ifndef GATHERS_X
@@ -37,6 +37,11 @@ static_assert(CHUNKS >= 2, "a stage is released during the next one's first chun
 // TMA fetches x in boxes, each with 128 bytes of every token.
 constexpr int X_BOX_K = IN_FP8 ? 128 : 64;
 constexpr int X_BOXES = BLOCK_K / X_BOX_K;
+
+// TMA fetches the codes in one box for each projection. It cannot fetch odd rows, so the scale warps copy those.
+constexpr bool ODD_ROWS = has_odd_rows(FORMAT, CODE_LAYOUT, SCALE_ALIGNMENT);
+constexpr int CODE_BOXES = ODD_ROWS ? 0 : PROJECTIONS;
+constexpr int CODE_BOX_BYTES = OUTPUT_N * BLOCK_K / 2;
 
 // Offsets within a stage. The boxes of x come first.
 constexpr int X_BOX_BYTES = BLOCK_M * 128;

@@ -12,6 +12,7 @@
 #include "common/pdl.cuh"
 #include "common/scale_window.cuh"
 #include "fp8/tables.cuh"
+#include "gemm/producer_codes.cuh"
 #include "gemm/scheduler.cuh"
 
 // In FP8, and for MXFP4 in float16, a scale counts relative to a byte that belongs to its row. In float16, this "row
@@ -58,7 +59,7 @@ DEVICE uint4 load_scales(const u8* address) {
 }
 
 // Returns the address of a load. Past N or K it is that of the last row or the last scales, which is harmless, because
-// TMA fills the codes there with zeros.
+// the codes past K are zeros, and the rows past N are never stored.
 DEVICE const u8* scale_source(const LinearArgs& p, const Tile& tile, int projection, u32 row_in_tile, u32 block) {
   const auto row = scale_row_place(SCALE_LAYOUT, min(tile.first_row + row_in_tile, p.n - 1));
   const u32 clamped_block = min(block, u32(p.k) / block_size(FORMAT) - LOAD_BYTES);
@@ -130,6 +131,7 @@ class ScaleProducer {
   DEVICE void fill_unit(const Fp8Scales& fp8, const Tile& tile, int first_k_tile, int k_tiles, int& next,
                         Stage& stage) const {
     while (next < k_tiles) {
+      if (ODD_ROWS) copy_codes(p, tile, first_k_tile + next, stage);
       fill_stage(fp8, tile, first_k_tile + next, /*new_tile=*/next < SCALE_WARPS, stage);
       stage.full().arrive();
       next += SCALE_WARPS;
@@ -215,7 +217,7 @@ DEVICE void run_scale_producer(const LinearArgs& p, const Schedule& schedule, St
   int next_k_tile = scale_warp;
   while (true) {
     producer.fill_unit(schedule.fp8, tile, work.first_k_tile, work.k_tiles, next_k_tile, stage);
-    if (!work.advance()) return;
+    if (!work.advance()) return finish_code_copies();
     tile = schedule.tile(work.tile);
   }
 }

@@ -20,10 +20,9 @@ constexpr int MAX_STAGES_IN_FLIGHT = IN_FP8 && BLOCK_K == 128 ? 8 : 4;
 DEVICE int code_box_column(int k_tile) { return k_tile * (CODE_LAYOUT == AITER ? 2 * CODE_ROW_BYTES : CODE_ROW_BYTES); }
 DEVICE int code_box_row(int row) { return CODE_LAYOUT == AITER ? row / 16 : row; }
 
-// Loads one box of codes for each projection.
 DEVICE void load_code_boxes(const TensorMap* maps, const Stage& stage, int k_tile, int row, int batch, u64 policy) {
-  UNROLL for (int i = 0; i < PROJECTIONS; i++) {
-    const u32 to = stage.address() + CODES_OFFSET + i * OUTPUT_N * CODE_ROW_BYTES;
+  UNROLL for (int i = 0; i < CODE_BOXES; i++) {
+    const u32 to = stage.address() + CODES_OFFSET + i * CODE_BOX_BYTES;
     maps[i].load(to, stage.full(), code_box_column(k_tile), code_box_row(row), batch, policy);
   }
 }
@@ -33,7 +32,7 @@ DEVICE void load_code_boxes(const TensorMap* maps, const Stage& stage, int k_til
 template <bool MULTICAST>
 DEVICE void tma_producer_loop(const TensorMaps& maps, const Schedule& schedule, Stage stage, WorkUnit work, Tile tile,
                               u64 policy) {
-  const u32 stage_bytes = BLOCK_N * CODE_ROW_BYTES + X_BOXES * 128 * schedule.tile_m;
+  const u32 stage_bytes = CODE_BOXES * CODE_BOX_BYTES + X_BOXES * 128 * schedule.tile_m;
   const u32 rank = schedule.rank_in_pair();
   Stage oldest = stage;  // the first stage whose loads may not have landed
   int unchecked_stages = MAX_STAGES_IN_FLIGHT;  // So many stages are filled before the limit first applies.
@@ -83,7 +82,7 @@ DEVICE void run_tma_producer(const TensorMaps& maps, const Schedule& schedule, S
   // 1. Prefetch the descriptors.
   if (elect_one()) {
     maps.x.prefetch_descriptor();
-    UNROLL for (int i = 0; i < PROJECTIONS; i++) maps.codes[i].prefetch_descriptor();
+    UNROLL for (int i = 0; i < CODE_BOXES; i++) maps.codes[i].prefetch_descriptor();
   }
 
   // 2. Choose the weights' L2 policy. CTAs that read the same weights drift apart over several waves, and the weights
@@ -95,7 +94,7 @@ DEVICE void run_tma_producer(const TensorMaps& maps, const Schedule& schedule, S
   const WorkUnit work(schedule);
   const Tile tile = schedule.tile(work.tile);
   if (elect_one()) {
-    UNROLL for (int i = 0; i < PROJECTIONS * PREFETCHED_K_TILES; i++) {
+    UNROLL for (int i = 0; i < CODE_BOXES * PREFETCHED_K_TILES; i++) {
       const int k_tile = i / PROJECTIONS;
       const int column = code_box_column(work.first_k_tile + k_tile);
       if (k_tile < work.k_tiles) {

@@ -5,6 +5,7 @@
 
 constexpr Kind KIND = mma_kind(X_SOURCE, FORMAT);
 constexpr bool WINDOWS = has_row_windows(FORMAT, KIND);
+constexpr bool ODD_ROWS = has_odd_rows(FORMAT, CODE_LAYOUT, SCALE_ALIGNMENT);
 constexpr int THREADS = 32 * WARPS;
 constexpr int OUTPUT_N = GATED ? 8 : 16;  // the output columns of one tile
 constexpr int BLOCK_K = 256;

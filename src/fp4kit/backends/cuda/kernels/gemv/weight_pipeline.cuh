@@ -16,6 +16,9 @@ constexpr int PIECES = LANE_SCALES / PIECE_BYTES;
 // changes from row to row, and must travel through the ring too.
 constexpr bool STORES_BYTE_OFFSETS = SCALE_ALIGNMENT < 4;
 
+// Eight lanes copy a row's 128 bytes of codes, with one copy each or else two.
+constexpr int CODE_COPY_BYTES = ODD_ROWS ? 8 : 16;
+
 // A stage has three parts:
 //   codes         [16 rows][8] uint4. Odd rows swap neighbouring uint4, which avoids bank conflicts.
 //   scale words   [half][piece][lane] u32.
@@ -47,9 +50,9 @@ class StepAddresses {
 
   DEVICE void seek(const u32 (&batches)[2], u32 tile, u32 k_tile) {
     const u32 lane = threadIdx.x % 32;
-    // Eight lanes copy one row's codes, so that each instruction takes whole cache lines.
+    // Neighbouring lanes copy one row's codes, so that each instruction takes whole cache lines.
     code_row = tile * ROWS + row_in_tile(lane / 8);
-    code_byte = BLOCK_K / 2 * k_tile + lane % 8 * 16;
+    code_byte = BLOCK_K / 2 * k_tile + lane % 8 * CODE_COPY_BYTES;
     // Each lane copies the scales that it will use itself.
     scale_row = tile * ROWS + row_in_tile(lane / 4);
     scale_index = (4 * k_tile + lane % 4) * LANE_SCALES;
@@ -68,16 +71,18 @@ class StepAddresses {
     scale_index += 4 * LANE_SCALES * k_tiles;
   }
 
-  // Calls `visit_codes(index, address)` for this lane's four copies of 16 bytes, and `visit_scales(index, address)` for
-  // each of its pieces of scales.
+  // Calls `visit_codes(offset in the stage from the first, address)` for each of this lane's copies of codes, and
+  // `visit_scales(index, address)` for each of its pieces of scales.
   template <typename VisitCodes, typename VisitScales>
   DEVICE void visit(VisitCodes visit_codes, VisitScales visit_scales) const {
     const u32 k = p.k;
     const u32 last_row = p.n - 1;
-    const u32 code_offset = code_column(CODE_LAYOUT, min(code_byte, k / 2 - 16));
-    UNROLL for (int i = 0; i < 4; i++) {
-      const auto row = code_row_place(CODE_LAYOUT, min(code_row + row_in_tile(4 * i % ROWS), last_row));
-      visit_codes(i, codes[i / 2 % MATRICES].at(row, code_offset));
+    UNROLL for (int byte = 0; byte < BLOCK_K / 2; byte += 8 * CODE_COPY_BYTES) {
+      const u32 code_offset = code_column(CODE_LAYOUT, min(code_byte + byte, k / 2 - CODE_COPY_BYTES));
+      UNROLL for (int i = 0; i < 4; i++) {
+        const auto row = code_row_place(CODE_LAYOUT, min(code_row + row_in_tile(4 * i % ROWS), last_row));
+        visit_codes(4 * i * 128 + byte, codes[i / 2 % MATRICES].at(row, code_offset));
+      }
     }
     UNROLL for (int piece = 0; piece < PIECES; piece++) {
       const u32 block = min(scale_index + piece * PIECE_BYTES, k / block_size(FORMAT) - PIECE_BYTES);
@@ -117,7 +122,7 @@ class Ring {
     const u32 lane = threadIdx.x % 32;
     const u32 g = lane / 4;
     const u32 t = lane % 4;
-    codes_to = materialize(address + lane / 8 * 128 + (lane % 8 ^ lane / 8 % 2) * 16);
+    codes_to = materialize(address + lane / 8 * 128 + (lane % 8 * CODE_COPY_BYTES ^ lane / 8 % 2 * 16));
     UNROLL for (int i = 0; i < 2; i++) codes_from[i] = materialize(address + g * 128 + ((2 * t + i) ^ g % 2) * 16);
     scale_words = materialize(address + STAGE_CODE_BYTES + 4 * lane);
   }
@@ -126,7 +131,9 @@ class Ring {
   template <Halves HALVES>
   DEVICE void fill(const StepAddresses<HALVES>& step, u64 policy) const {
     u32 byte_offsets = 0;
-    const auto copy_codes = [&](int i, const u8* codes) { cp_async_16(codes_to + 4 * i * 128, codes, policy); };
+    const auto copy_codes = [&](int offset, const u8* codes) {
+      ODD_ROWS ? cp_async_8_or_zeros(codes_to + offset, codes, 8) : cp_async_16(codes_to + offset, codes, policy);
+    };
     const auto copy_scales = [&](int index, const u8* piece) {
       const u32 byte_offset = PIECE_BYTES == 4 ? 0 : reinterpret_cast<u64>(piece) % 4;
       cp_async_4(scale_words + stage + 128 * index, piece - byte_offset);

@@ -44,12 +44,24 @@ class ResidentX {
       write_segments([&](u32, u32 k, uint4* segment, uint4(&out)[4]) { convert_copied(k, segment, out); });
     } else {
       write_segments([&](u32 token, u32 k, uint4*, uint4(&out)[4]) {
-        load_and_convert<X_SOURCE, KIND>(p.x, cta.batch, cta.first_token + token, k, out);
+        if constexpr (MAY_END_IN_PART) {
+          uint4 halves[2][2];
+          UNROLL for (int i = 0; i < 2; i++) {
+            const u32 column = min(k + 16 * i, p.k - 16);
+            load_and_convert<X_SOURCE, KIND>(p.x, cta.batch, cta.first_token + token, column, halves[i]);
+          }
+          UNROLL for (int i = 0; i < 4; i++) out[i] = halves[i / 2][i % 2];
+        } else {
+          load_and_convert<X_SOURCE, KIND>(p.x, cta.batch, cta.first_token + token, k, out);
+        }
       });
     }
   }
 
  private:
+  // Whether K may end in the middle of a thread's 32 values. It cannot if they are to be a block of MXFP4.
+  static constexpr bool MAY_END_IN_PART = ODD_ROWS && X_SOURCE != QUANTIZE_MXFP4;
+
   const LinearArgs& p;
   const Schedule& schedule;
   const CtaWork& cta;
@@ -109,6 +121,7 @@ class ResidentX {
       // 1. Convert this thread's 32 values. Columns past K are zeros.
       uint4 out[4] = {};
       if (k < p.k) convert_part(token, k, segment, out);
+      if (MAY_END_IN_PART && k + 16 == p.k) out[2] = out[3] = {};
 
       // 2. Once all eight lanes of the segment have read it, overwrite it.
       __syncwarp(0xFFu << (threadIdx.x & 24));

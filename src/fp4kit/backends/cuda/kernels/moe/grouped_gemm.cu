@@ -66,7 +66,7 @@ DEVICE void run_tma_producer(const GroupedTensorMaps& maps, const GroupedArgs& a
       stage.wait_until_empty();
 
       // 3. Load the codes, and those boxes of x that K has, unless they are gathered.
-      stage.full().arrive_expect_tx(BLOCK_N * CODE_ROW_BYTES + boxes * 128 * WGMMA_N_STEP * n_steps);
+      stage.full().arrive_expect_tx(CODE_BOXES * CODE_BOX_BYTES + boxes * 128 * WGMMA_N_STEP * n_steps);
       load_code_boxes(maps.codes[problem], stage, k_tile, tile.first_row, tile.batch - problem, policy);
 #if !GATHERS_X
       UNROLL for (int i = 0; i < X_BOXES; i++) {
@@ -83,7 +83,7 @@ DEVICE void run_tma_producer(const GroupedTensorMaps& maps, const GroupedArgs& a
 // Prefetches a CTA's first codes of down to L2. The last CTAs of gate and up leave most of the memory's bandwidth idle.
 DEVICE void prefetch_codes(const GroupedTensorMaps& maps, const GroupedArgs& args, const TileList& tiles) {
   constexpr int PREFETCHED_COLUMNS = 2048;  // This was tuned on an H100.
-  int left = PREFETCHED_COLUMNS / BLOCK_K;
+  int left = ODD_ROWS ? 0 : PREFETCHED_COLUMNS / BLOCK_K;
   for (u32 wave = 0; wave < tiles.size && left > 0; wave++) {
     const Tile tile = tiles[wave];
 #pragma unroll 1
@@ -101,6 +101,7 @@ DEVICE void run_scale_producer(const GroupedArgs& args, const TileList& tiles, S
     const ScaleProducer producer(args.problem(tile.batch), scale_warp);
     producer.fill_unit(args.fp8, tile, 0, args.k_tiles(tile), next_k_tile, stage);
   }
+  finish_code_copies();
 }
 
 // Works like `dispatch_wgmma_n`, but with one jump in place of a chain of branches. The kernels of an MoE layer take
@@ -203,8 +204,8 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   const int producer_warp = warp - CONSUMER_THREADS / 32;
   init_barriers(first_stage, warp);
   if (IN_FP8 && producer_warp < 0) WeightDecoder<TO_FP8>::fill_tables();
-  const u32 used_maps = (GATHERS_X ? 0 : WGMMA_N_COUNT) + (IS_LIST ? args.groups : 1) * PROJECTIONS;
-  if (threadIdx.x < used_maps) reinterpret_cast<const TensorMap*>(&maps)[threadIdx.x].prefetch_descriptor();
+  const int used_maps = (GATHERS_X ? 0 : WGMMA_N_COUNT) + (IS_LIST ? args.groups : 1) * CODE_BOXES;
+  if (int(threadIdx.x) < used_maps) reinterpret_cast<const TensorMap*>(&maps)[threadIdx.x].prefetch_descriptor();
 
   // 2. Find this CTA's tiles. That synchronizes the CTA, and so also makes the barriers safe to use. The previous
   // kernel may still be writing offsets on the device, so the CTA must wait for it first. Two kinds of launch can find

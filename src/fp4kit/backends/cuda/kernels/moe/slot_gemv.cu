@@ -156,7 +156,8 @@ DEVICE void load_x(const LinearArgs& p, const Schedule& schedule, u32 rows, u32 
     const u32 k = (segment - row * schedule.k_tiles.value) * BLOCK_K + 32 * part;
     uint4 values[4] = {};
     UNROLL for (int i = 0; i < 4; i++) {
-      if (k < p.k && wanted_rows >> row & 1) values[i] = reinterpret_cast<const uint4*>(x.at({row, 0}, 2 * k))[i];
+      const bool exists = (ODD_ROWS ? k + 8 * i : k) < p.k;
+      if (exists && wanted_rows >> row & 1) values[i] = reinterpret_cast<const uint4*>(x.at({row, 0}, 2 * k))[i];
     }
     u32 pairs[16];
     UNROLL for (int i = 0; i < 16; i++) pairs[i] = word(values[i / 4], i % 4);
