@@ -67,6 +67,7 @@ MISSING = {
     name: without_name(module, name)
     for module, name in (
         (GUARDS, "TensorGuards"),
+        ("torch.utils._python_dispatch", "TorchDispatchMode"),
         (GUARDS, "_empty_strided_cpu"),
         (GUARDS, "_empty_strided_cuda"),
         ("torch._C", "_are_functorch_transforms_active"),

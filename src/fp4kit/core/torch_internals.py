@@ -77,6 +77,14 @@ def current_raw_stream(device_index: int) -> int:
         return int(torch.cuda.current_stream(device_index).cuda_stream)
 
 
+def abandon_capture(device_index: int, pool: Any) -> None:
+    """Tells the allocator that a failed capture is over. Otherwise it never returns its cache to CUDA."""
+    # The RuntimeError comes from a release of torch that has already done this.
+    with contextlib.suppress(AttributeError, TypeError, RuntimeError):
+        torch._C._cuda_endAllocateToPool(device_index, pool)
+        torch._C._cuda_releasePool(device_index, pool)
+
+
 def _allocator(kind: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
     """`torch.empty_strided` on the current device of this kind, if possible without torch's dispatcher."""
     # The CPU's function is tried for both, as they share their code and importing must not start CUDA.
@@ -138,3 +146,7 @@ def parallel_for_address() -> int | None:
 # torch has no public pytree module. The fallback registers nothing, so torch.export then refuses an FP4Tensor
 # as an input, and all else works.
 pytree: Any = _find("torch.utils._pytree", SimpleNamespace(register_pytree_node=lambda *_, **__: None))
+
+# torch documents dispatch modes, but under a private name. With the fallback, tracing a decoding step fails,
+# and `generate` runs the step without a CUDA graph.
+DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)

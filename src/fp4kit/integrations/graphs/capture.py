@@ -1,0 +1,118 @@
+"""Captures and replays CUDA graphs. The tests replace this module's public functions where there is no GPU.
+
+All our graphs on a GPU share one memory pool, and cuBLAS's workspace lies in that pool too. torch frees that
+workspace at times of its own choosing, and only the pool keeps the memory valid for the graphs that use it.
+"""
+
+import contextlib
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ...core.torch_internals import abandon_capture
+
+
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    bytes: int  # The pool grew by this much for the graph's intermediate results.
+
+
+class Memory(NamedTuple):
+    available: int
+    total: int
+
+
+def is_supported(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def memory(device: torch.device) -> Memory:
+    free, total = torch.cuda.mem_get_info(device)
+    return Memory(free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total)
+
+
+def capture(run: Callable[[], object], device: torch.device) -> Graph:
+    """Captures a function that has run before, and that leaves its results in tensors that it was given."""
+    with _lock, torch.cuda.device(device):
+        return _pool(device).capture(run)
+
+
+class _Pool:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # torch hands out a few streams in turn, and few programs ask for those of high priority.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._failed: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point to these.
+        self._replayed = torch.cuda.Event()
+
+    def capture(self, run: Callable[[], object]) -> Graph:
+        torch.cuda.empty_cache()  # The allocator cannot free its cache during a capture.
+        reserved = torch.cuda.memory_reserved()
+        graph = torch.cuda.CUDAGraph()
+        sibling = next(iter(self._graphs), None)  # A pool lives only as long as one of its graphs.
+        pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
+        with torch.cuda.stream(self._stream), _without_collection():
+            with _spare_generator(self._device):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                run()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # This error would hide the cause, or a Ctrl-C.
+                    self._end(graph, pool)
+                raise
+            self._end(graph, pool)
+        self._graphs.add(graph)
+        return Graph(functools.partial(self._replay, graph), max(torch.cuda.memory_reserved() - reserved, 0))
+
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            abandon_capture(self._device.index, pool)
+            self._failed.append(graph)
+            self._graphs.clear()  # The pool may be unusable now, so the next capture starts another.
+            raise
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        """Graphs that share a pool must run one at a time, whatever their threads and streams."""
+        with _lock, torch.cuda.device(self._device):
+            self._replayed.wait()
+            graph.replay()
+            self._replayed.record()
+
+
+_lock = threading.RLock()
+_pool = functools.cache(_Pool)
+
+
+@contextlib.contextmanager
+def _spare_generator(device: torch.device) -> Iterator[None]:
+    """Lets a capture begin with a copy of the generator's state, as our graphs draw no random numbers.
+
+    torch locks that state against other threads during the capture, and for good if the capture fails.
+    """
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(state)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage collector could destroy an old graph, and CUDA would then abandon the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,121 @@
+"""Describes all that a model's Python code may consult, since a graph has frozen what that code decided.
+
+The values in tensors are left out. A graph reads them afresh, as long as the tensors stay where they are.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ...dispatch import routing
+from ...nn.overrides import HOOK_ATTRIBUTES
+from .tracing import place, storage
+
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+# A model with hooks gets no graph, and the generation config belongs to the loop.
+_IGNORED = frozenset({*HOOK_ATTRIBUTES, "_output_capturing_hooks_installed", "generation_config"})
+# Objects other than modules are followed this far. That reaches the settings in a nested config, but not all
+# of a trainer or a tokenizer that someone has attached to the model.
+_DEPTH = 3
+
+
+class Fingerprint:
+    """It holds no strong reference to the model or its tensors."""
+
+    def __init__(self, model: torch.nn.Module, functions: Iterable[Any] = ()) -> None:
+        self.settings: list[Any] = [*_global_settings(), *map(weakref.ref, functions)]
+        self.places: list[tuple[Any, ...]] = []
+        self.storages: list[int] = []
+        self._seen: set[int] = set()
+        self._classes: dict[type, None] = {}
+        self._visit(model, _DEPTH)
+        bases = dict.fromkeys(base for kind in self._classes for base in kind.__mro__)
+        files = dict.fromkeys(sys.modules.get(base.__module__) for base in bases)
+        for owner in *bases, *filter(None, files), torch.nn.functional:
+            members = list(vars(owner).values())
+            self.settings += [weakref.ref(own) for own in members if type(own) is FunctionType]
+        del self._seen, self._classes
+
+    def _visit(self, value: Any, depth: int) -> None:
+        add = self.settings.append
+        if type(value) in PLAIN_TYPES:
+            add(value)
+        elif isinstance(value, torch.Tensor):
+            add(type(value))
+            with contextlib.suppress(RuntimeError):  # Sparse tensors and some subclasses have no address.
+                address = storage(value)
+                self.places.append(place(value))
+                self.storages.append(address)
+            if type(value) not in (torch.Tensor, torch.nn.Parameter) and depth:
+                self._visit(vars(value), depth - 1)  # A subclass may keep its data in further tensors.
+        elif isinstance(value, dict):
+            add(len(value))
+            for name, item in list(value.items()):
+                if name not in _IGNORED:
+                    add(name if type(name) in PLAIN_TYPES else id(name))
+                    self._visit(item, depth)
+        elif isinstance(value, list | tuple | set | frozenset):
+            add(len(value))
+            for item in value:
+                self._visit(item, depth)
+        else:
+            add(_Identity(value))
+            if isinstance(value, torch.nn.Module):
+                self._classes[type(value)] = None
+                add(type(value))
+                depth = _DEPTH + 1
+            elif callable(value):
+                return
+            if depth and id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._visit(getattr(value, "__dict__", None), depth - 1)
+
+
+class _Identity:
+    """Equal only for one and the same object, even if a later object gets its address."""
+
+    __slots__ = "address", "reference"
+
+    def __init__(self, value: Any) -> None:
+        self.address = id(value)
+        self.reference = weakref.ref(value) if type(value).__weakrefoffset__ else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and (self.address, id(self.reference)) == (
+            other.address,
+            id(other.reference),  # Python gives a living object the same weak reference every time.
+        )
+
+
+def _global_settings() -> tuple[Any, ...]:
+    """The settings by which fp4kit and torch choose their kernels."""
+    cuda = torch.backends.cuda
+    return (
+        routing.forced.get(),
+        torch.are_deterministic_algorithms_enabled(),
+        cuda.matmul.fp32_precision,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.cudnn_sdp_enabled(),
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+    )
+
+
+@contextlib.contextmanager
+def restoring_attributes(model: torch.nn.Module) -> Iterator[None]:
+    """Afterwards, the modules' attributes and buffers are the objects that they were before."""
+    saved = [(own, dict(own)) for module in model.modules() for own in (vars(module), module._buffers)]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            attributes.update(before)
+            for name in attributes.keys() - before.keys():
+                del attributes[name]
