@@ -10,9 +10,9 @@ import fp4kit
 from fp4kit import gpumode, layouts, parallel
 
 PUBLIC = {
-    fp4kit: "Calibration Explanation FP4Experts FP4Linear FP4Tensor dequantize explain gpumode "
-    "grouped_linear layouts linear load_model moe parallel quantize quantize_model save_model swiglu "
-    "use_backend",
+    fp4kit: "Calibration Explanation FP4Experts FP4Linear FP4Tensor GenerationReport dequantize explain "
+    "gpumode grouped_linear last_generation layouts linear load_model moe parallel quantize quantize_model "
+    "release_graphs save_model swiglu use_backend",
     parallel: "load_model shard",
     gpumode: "moe_mxfp4 mxfp4_mm nvfp4_dual_gemm nvfp4_gemm nvfp4_gemv nvfp4_group_gemm",
     layouts: "from_aiter_codes from_aiter_scales from_cublas_scales from_gguf "
@@ -29,6 +29,8 @@ SIGNATURES = {
     "FP4Tensor": "(codes, scales, format, global_scale=None, *, scale_layout='plain', code_layout='plain')",
     "quantize": "(x, format='nvfp4', *, rule=None, global_scale=None, scale_layout='plain')",
     "use_backend": "(name)",
+    "last_generation": "(model)",
+    "release_graphs": "(model)",
     "dequantize": "(q, dtype=torch.float32)",
     "linear": f"(x, w, bias=None, *, {PRODUCT_KEYWORDS})",
     "swiglu": f"(x, gate, up, *, gate_bias=None, up_bias=None, {PRODUCT_KEYWORDS})",

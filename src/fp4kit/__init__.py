@@ -11,6 +11,7 @@ from . import gpumode, layouts, parallel
 from .core.plans import Explanation
 from .core.tensor import FP4Tensor
 from .dispatch.routing import use_backend
+from .integrations.graphs.store import GenerationReport, last_generation, release_graphs
 from .integrations.pretrained import load_model, quantize_model, save_model
 from .models.calibration.options import Calibration
 from .nn.experts import FP4Experts
@@ -23,10 +24,12 @@ __all__ = [
     "FP4Experts",
     "FP4Linear",
     "FP4Tensor",
+    "GenerationReport",
     "dequantize",
     "explain",
     "gpumode",
     "grouped_linear",
+    "last_generation",
     "layouts",
     "linear",
     "load_model",
@@ -34,6 +37,7 @@ __all__ = [
     "parallel",
     "quantize",
     "quantize_model",
+    "release_graphs",
     "save_model",
     "swiglu",
     "use_backend",

@@ -29,6 +29,7 @@ from ...models.migration import accept_old_states
 from ...models.recipe import Recipe
 from ...nn.save_guards import dequantized_models
 from .architecture import kept_dtype
+from .decoding import mixin
 from .key_mapping import HideKeys
 from .parameter_count import count_fp4_weights
 from .stored_states import accept_stored_states
@@ -129,6 +130,7 @@ class _Quantizer(HfQuantizer):
         config = self.quantization_config
         config._sharder = None
         vars(model)[_KBIT_FLAG] = True
+        mixin.install(model)
         if not fp4_modules(model):
             self.remove_quantization_config(model)
         elif config._quantizes:
@@ -153,6 +155,7 @@ class _Quantizer(HfQuantizer):
                 vars(module).pop(_KBIT_FLAG, None)
                 vars(module).pop("hf_quantizer", None)
                 dequantized_models.add(module)
+                mixin.uninstall(module)
                 for name in "quantization_config", "_is_quantized":  # T5's stacks have copies of the config.
                     vars(module.config).pop(name, None)
 
@@ -176,6 +179,7 @@ def adopt(model: Any, recipe: Recipe) -> None:
             untie(module, paths)
             vars(module)["hf_quantizer"] = _Quantizer(FP4Config(**_options(recipe)))
             vars(module)[_KBIT_FLAG] = True
+            mixin.install(module)
     for _, module in transformers_models(model):
         accept_old_states(module, recipe.activations, recipe.activation_rule)
 
