@@ -21,6 +21,7 @@ _PROJECTION = " ".join(f"gate_{name}" for name in (*_HELD.split(), "bias"))
 MEMBERS = {
     "FP4Tensor": "codes scales format global_scale scale_layout code_layout shape ndim device to",
     "Explanation": "backend kernel reason launches in_fp8",
+    "GenerationReport": "loop reason replays captures kept_bytes",
     "Calibration": "data tokenizer tokens seed device fold",
     "FP4Linear": f"{_HELD} fp4_weight activations activation_rule from_linear",
     "FP4Experts": f"gate {_PROJECTION} gating swiglu_alpha swiglu_limit activations activation_rule",
@@ -28,6 +29,7 @@ MEMBERS = {
 }
 SECTIONS = {name: ("api", name) for name in MEMBERS} | {
     "Explanation": ("api", "explain"),
+    "GenerationReport": ("generation", "Which loop ran"),
     "Calibration": ("calibration", "Options"),
     "FP4Config": ("models", "from_pretrained"),
 }
@@ -40,8 +42,8 @@ FLAGS = {
     "--trust-remote-code",
     "convert": f"--drop-unused-scales --dtype --trust-remote-code {_WRITING}",
     "inspect": "--all",
-    "generate": "--max-new-tokens --temperature --seed --chat --no-chat --compile --tokenizer --dtype "
-    "--activations --activation-rule --device --trust-remote-code",
+    "generate": "--max-new-tokens --temperature --seed --chat --no-chat --graph --no-graph --compile "
+    "--tokenizer --dtype --activations --activation-rule --device --trust-remote-code",
 }
 KERNEL_FLAGS = {
     "check": "--device --backend --summary",
@@ -71,6 +73,7 @@ def stack():
 
 
 def test_tensors_and_explanations(stack):
+    assert public(fp4kit.GenerationReport("plain")) == set(MEMBERS["GenerationReport"].split())
     assert public(stack) == set(MEMBERS["FP4Tensor"].split())
     assert public(fp4kit.explain(torch.ones(1, 32), stack[0])) == set(MEMBERS["Explanation"].split())
 

@@ -5,6 +5,7 @@ import re
 
 import folders
 import pytest
+import stand_in_graphs
 import torch
 from folders import DATA, run, succeed
 
@@ -225,3 +226,15 @@ def test_inspect_finds_bad_scales(key, new, status, said, tmp_path):
     result = run("inspect", folder)
     assert result.exit_code == status
     assert re.search(rf"{'Invalid' if status else 'Suspicious'}: {Q}: .*{said}", result.stdout)
+
+
+@pytest.mark.once_on_cpu
+def test_generate_says_which_loop_ran(quantized, device, monkeypatch):
+    if device == "cpu":
+        stand_in_graphs.install(monkeypatch)
+    arguments = "generate", quantized, "Hi", "--max-new-tokens", 6, "--dtype", "float32", "--device", device
+    replayed, plain = succeed(*arguments), succeed(*arguments, "--no-graph")
+    assert replayed.stdout == plain.stdout
+    assert replayed.stderr.endswith("a second, from a graph.\n")
+    assert "from a graph" not in plain.stderr
+    assert run(*arguments, "--no-graph", "--compile").exit_code == 2

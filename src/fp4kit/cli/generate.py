@@ -35,10 +35,11 @@ def generate_command(
     ] = 0,
     seed: Annotated[int, typer.Option(min=0, max=2**63, metavar="N", help="For a temperature above 0.")] = 0,
     chat: Annotated[bool, typer.Option(help="Use the tokenizer's chat template, if it has one.")] = True,
+    graph: Annotated[bool, typer.Option(help="On a GPU, replay the steps from a CUDA graph.")] = True,
     compiled: Annotated[
         bool,
         typer.Option(
-            "--compile", help="On a GPU, take a minute to compile the steps, which then run faster."
+            "--compile", help="On a GPU, take some time to compile the steps, which then run faster."
         ),
     ] = False,
     tokenizer_source: Annotated[
@@ -64,6 +65,8 @@ def generate_command(
         check_activations(activations, activation_rule)
     if not math.isfinite(temperature):
         raise typer.BadParameter("it must be finite", param_hint="--temperature")
+    if compiled and not graph:
+        raise typer.BadParameter("it needs a graph, so leave out --no-graph", param_hint="--compile")
     with reporting_errors():
         from ..integrations.hf import generation, loading, text_input
 
@@ -84,7 +87,9 @@ def generate_command(
             trust_remote_code=trust_remote_code,
         )
         if compiled:
-            model.generation_config.cache_implementation = "static"  # transformers then compiles the steps.
+            model.generation_config.cache_implementation = "static"  # This is how transformers asks for it.
+        if not graph:
+            model.generation_config.disable_compile = True
         torch.manual_seed(seed)
         generator = generation.Generator(model, tokenizer, max_new_tokens, temperature, _show)
         if tokens is None:
@@ -112,9 +117,11 @@ def _converse(chat: Any, device: torch.device) -> None:
 
 def _report(answer: Any, device: torch.device) -> None:
     typer.echo()
-    count = answer.tokens
-    rate = f", {(count - 1) / answer.seconds:.1f} a second after the first" if count > 1 else ""
-    typer.echo(f"{count} tokens on {device}{rate}.", err=True)
+    rate = f", {1 / answer.gap:.1f} a second" if answer.gap else ""
+    loop = ""
+    if (report := answer.report) is not None and (report.replays or device.type == "cuda"):
+        loop = f", in the plain loop: {report.reason}" if report.reason else f", from a {report.loop}"
+    typer.echo(f"{answer.tokens} tokens on {device}{rate}{loop}.", err=True)
 
 
 def _show(text: str) -> None:

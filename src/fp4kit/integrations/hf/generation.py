@@ -1,5 +1,7 @@
 """Streams the text that a model generates, for one prompt or for a chat."""
 
+import itertools
+import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -9,13 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from transformers import TextStreamer
 
+from ..graphs.store import GenerationReport, last_generation
 from .text_input import tokens_of_chat
 
 
 class Answer(NamedTuple):
     text: str
     tokens: int
-    seconds: float  # This is the time from the first token to the last.
+    gap: float | None  # This is the median time between tokens, which leaves out the capture of a graph.
+    report: GenerationReport | None
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,9 @@ class Generator:
         settings = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
         mask = torch.ones_like(tokens)
         model.generate(tokens, attention_mask=mask, max_new_tokens=self.limit, streamer=streamer, **settings)
-        return Answer(streamer.text, len(streamer.times) - 1, streamer.times[-1] - streamer.times[1])
+        gaps = [later - earlier for earlier, later in itertools.pairwise(streamer.times[1:])]
+        gap = statistics.median(gaps) if gaps else None
+        return Answer(streamer.text, len(streamer.times) - 1, gap, last_generation(model))
 
 
 class Chat:
