@@ -1,11 +1,13 @@
 """Graphs are kept between calls, within their memory, and a stale one is never replayed."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
 
 import generating
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -74,6 +76,23 @@ def test_a_changed_model_gets_a_new_graph(model, change):
 def test_a_patched_function_gets_a_new_graph(model, monkeypatch):
     monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: x.flip(-1))
     assert generating.compare(model).captures == 1
+
+
+def test_a_patch_that_is_not_a_plain_function(model, monkeypatch):
+    llama = transformers.models.llama.modeling_llama
+    original = llama.rotate_half
+    for factor in 2, 3:
+        monkeypatch.setattr(llama, "rotate_half", functools.partial(lambda by, x: by * original(x), factor))
+        assert generating.compare(model).captures == 1
+
+
+def test_a_sweep_over_numpys_numbers(model):
+    """A later number gets the address of an earlier one."""
+    captures = []
+    for scaling in np.array([0.1, 0.3, 0.5, 0.7, 0.1]):
+        model.model.layers[0].self_attn.scaling = scaling
+        captures.append(generating.compare(model).captures)
+    assert captures == [1, 1, 1, 1, 0]
 
 
 class Wrapper(torch.Tensor):

@@ -4,10 +4,11 @@ The values in tensors are left out. A graph reads them afresh, as long as the te
 """
 
 import contextlib
+import numbers
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from types import FunctionType
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,13 +23,14 @@ _IGNORED = frozenset({*HOOK_ATTRIBUTES, "_output_capturing_hooks_installed", "ge
 # Objects other than modules are followed this far. That reaches the settings in a nested config, but not all
 # of a trainer or a tokenizer that someone has attached to the model.
 _DEPTH = 3
+_METHODS = property, classmethod  # These hold code, but are not callable.
 
 
 class Fingerprint:
     """It holds no strong reference to the model or its tensors."""
 
     def __init__(self, model: torch.nn.Module, functions: Iterable[Any] = ()) -> None:
-        self.settings: list[Any] = [*_global_settings(), *map(weakref.ref, functions)]
+        self.settings: list[Any] = [*_global_settings(), *map(_identity, functions)]
         self.places: list[tuple[Any, ...]] = []
         self.storages: list[int] = []
         self._seen: set[int] = set()
@@ -38,13 +40,15 @@ class Fingerprint:
         files = dict.fromkeys(sys.modules.get(base.__module__) for base in bases)
         for owner in *bases, *filter(None, files), torch.nn.functional:
             members = list(vars(owner).values())
-            self.settings += [weakref.ref(own) for own in members if type(own) is FunctionType]
+            self.settings += [_identity(own) for own in members if callable(own) or isinstance(own, _METHODS)]
         del self._seen, self._classes
 
     def _visit(self, value: Any, depth: int) -> None:
         add = self.settings.append
         if type(value) in PLAIN_TYPES:
             add(value)
+        elif isinstance(value, numbers.Number):  # NumPy's scalars are among these.
+            add((type(value), value))
         elif isinstance(value, torch.Tensor):
             add(type(value))
             with contextlib.suppress(RuntimeError):  # Sparse tensors and some subclasses have no address.
@@ -64,7 +68,7 @@ class Fingerprint:
             for item in value:
                 self._visit(item, depth)
         else:
-            add(_Identity(value))
+            add(_identity(value))
             if isinstance(value, torch.nn.Module):
                 self._classes[type(value)] = None
                 add(type(value))
@@ -76,20 +80,13 @@ class Fingerprint:
                 self._visit(getattr(value, "__dict__", None), depth - 1)
 
 
-class _Identity:
-    """Equal only for one and the same object, even if a later object gets its address."""
-
-    __slots__ = "address", "reference"
-
-    def __init__(self, value: Any) -> None:
-        self.address = id(value)
-        self.reference = weakref.ref(value) if type(value).__weakrefoffset__ else None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and (self.address, id(self.reference)) == (
-            other.address,
-            id(other.reference),  # Python gives a living object the same weak reference every time.
-        )
+def _identity(value: Any) -> Any:
+    """A token that is equal only for one and the same object, even if a later object gets its address."""
+    if type(value) is SimpleNamespace:  # It allows no weak reference, and its attributes describe it fully.
+        return SimpleNamespace
+    # Python gives a living object the same weak reference every time. Any other object has to be kept alive.
+    holder = weakref.ref(value) if type(value).__weakrefoffset__ else value
+    return id(holder), holder
 
 
 def _global_settings() -> tuple[Any, ...]:
