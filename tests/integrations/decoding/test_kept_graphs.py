@@ -95,6 +95,12 @@ def test_a_sweep_over_numpys_numbers(model):
     assert captures == [1, 1, 1, 1, 0]
 
 
+def test_an_attribute_that_contains_itself(model):
+    model.notes = {"children": []}
+    model.notes["children"].append(model.notes)
+    assert [generating.compare(model).captures for _ in range(2)] == [1, 0]
+
+
 class Wrapper(torch.Tensor):
     """It keeps its data in another tensor, as other libraries' quantized weights do."""
 

@@ -34,6 +34,7 @@ class Fingerprint:
         self.places: list[tuple[Any, ...]] = []
         self.storages: list[int] = []
         self._seen: set[int] = set()
+        self._enclosing: set[int] = set()
         self._classes: dict[type, None] = {}
         self._visit(model, _DEPTH)
         bases = dict.fromkeys(base for kind in self._classes for base in kind.__mro__)
@@ -57,16 +58,22 @@ class Fingerprint:
                 self.storages.append(address)
             if type(value) not in (torch.Tensor, torch.nn.Parameter) and depth:
                 self._visit(vars(value), depth - 1)  # A subclass may keep its data in further tensors.
+        elif id(value) in self._enclosing:  # The container holds itself.
+            add(None)
         elif isinstance(value, dict):
+            self._enclosing.add(id(value))
             add(len(value))
             for name, item in list(value.items()):
                 if name not in _IGNORED:
                     add(name if type(name) in PLAIN_TYPES else id(name))
                     self._visit(item, depth)
+            self._enclosing.remove(id(value))
         elif isinstance(value, list | tuple | set | frozenset):
+            self._enclosing.add(id(value))
             add(len(value))
-            for item in value:
+            for item in list(value):
                 self._visit(item, depth)
+            self._enclosing.remove(id(value))
         else:
             add(_identity(value))
             if isinstance(value, torch.nn.Module):
