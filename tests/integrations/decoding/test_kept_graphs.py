@@ -165,6 +165,16 @@ def test_learned_prompts(model, kind):
     generating.assert_same(generating.generate(adapted), generating.generate(adapted, disable_compile=True))
 
 
+def test_a_longer_call_compiles_nothing_again(model, device):
+    """transformers notes the length of the longest static cache on the model."""
+    config = transformers.CompileConfig(backend="eager")
+    options = generating.prompt(device) | {"cache_implementation": "static", "compile_config": config}
+    for limit, captures in (8, 1), (9, 0):
+        model.generate(**options, max_new_tokens=limit)
+        assert fp4kit.last_generation(model).captures == captures
+    assert generating.compare(model).captures == 0
+
+
 def test_a_huge_limit_allocates_no_huge_cache(device):
     model = generating.model("llama", device)
 

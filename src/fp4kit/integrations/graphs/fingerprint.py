@@ -18,8 +18,10 @@ from ...nn.overrides import HOOK_ATTRIBUTES
 from .tracing import place, storage
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
-# A model with hooks gets no graph, and the generation config belongs to the loop.
-_IGNORED = frozenset({*HOOK_ATTRIBUTES, "_output_capturing_hooks_installed", "generation_config"})
+# A model with hooks gets no graph at all, and the step does not read what `generate` keeps on the model.
+_IGNORED = frozenset(
+    {*HOOK_ATTRIBUTES, "_output_capturing_hooks_installed", "generation_config", "_previous_max_cache_length"}
+)
 # Objects other than modules are followed this far. That reaches the settings in a nested config, but not all
 # of a trainer or a tokenizer that someone has attached to the model.
 _DEPTH = 3
@@ -62,11 +64,11 @@ class Fingerprint:
             add(None)
         elif isinstance(value, dict):
             self._enclosing.add(id(value))
-            add(len(value))
-            for name, item in list(value.items()):
-                if name not in _IGNORED:
-                    add(name if type(name) in PLAIN_TYPES else id(name))
-                    self._visit(item, depth)
+            items = [(name, item) for name, item in list(value.items()) if name not in _IGNORED]
+            add(len(items))
+            for name, item in items:
+                add(name if type(name) in PLAIN_TYPES else id(name))
+                self._visit(item, depth)
             self._enclosing.remove(id(value))
         elif isinstance(value, list | tuple | set | frozenset):
             self._enclosing.add(id(value))
