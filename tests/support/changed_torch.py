@@ -72,6 +72,7 @@ MISSING = {
         (GUARDS, "_empty_strided_cuda"),
         ("torch._C", "_are_functorch_transforms_active"),
         ("torch._C", "_is_tracing"),
+        ("torch.overrides", "_get_current_function_mode_stack"),
         ("torch._C", "_len_torch_dispatch_stack"),
         ("torch._C", "_is_any_autocast_enabled"),
         ("torch.utils._python_dispatch", "_disable_current_modes"),

@@ -47,6 +47,15 @@ def may_have_tangents() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+_function_modes = _find("torch.overrides:_get_current_function_mode_stack", lambda: [None])
+_DeviceMode = _find("torch.utils._device:DeviceContext", ())
+
+
+def may_have_function_modes() -> bool:
+    """False only if no `TorchFunctionMode` is active, other than the one that sets the default device."""
+    return not all(isinstance(mode, _DeviceMode) for mode in _function_modes())
+
+
 def may_have_global_hooks() -> bool:
     """False only if no forward or backward hook is registered for all modules."""
     module = torch.nn.modules.module

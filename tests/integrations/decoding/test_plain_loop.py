@@ -90,6 +90,18 @@ def test_modes(model, device):
     assert fp4kit.last_generation(model).loop == "plain"
 
 
+def test_a_function_mode(model, device):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return 2 * result if func is torch.nn.functional.embedding else result
+
+    with torch.device(device):  # This is a function mode too, but a harmless one.
+        generating.compare(model)
+    with Doubling():
+        assert "function mode" in reason(model)
+
+
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook", "globally"])
 @pytest.mark.slow(quick=1, ci=3)
 def test_a_hook_sees_every_step(model, register):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin
 
-from ....core.torch_internals import has_dispatch_modes, may_have_global_hooks
+from ....core.torch_internals import has_dispatch_modes, may_have_function_modes, may_have_global_hooks
 from ....nn.shards import Shard
 from ...graphs import capture
 from .static_cache import unknown_layer
@@ -49,8 +49,8 @@ def in_call(model: Any, config: Any, cache: Any, new_tokens: int, synced_gpus: b
         return f"fewer than {_FEWEST_TOKENS} tokens are asked for"
     if torch.is_autocast_enabled(device.type):
         return "autocast is on"
-    if has_dispatch_modes():
-        return "a dispatch mode is watching the operators"
+    if has_dispatch_modes() or may_have_function_modes():
+        return "a dispatch mode or a function mode is watching the operators"
     return None
 
 
