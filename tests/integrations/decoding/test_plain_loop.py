@@ -125,6 +125,20 @@ def test_a_replaced_forward(model, owner, monkeypatch):
     generating.compare(model)
 
 
+def test_inputs_that_the_user_prepares(model):
+    original = model.prepare_inputs_for_generation
+
+    @functools.wraps(original)
+    def fade(*args, **kwargs):
+        for layer in kwargs.get("cache", kwargs.get("past_key_values")).layers:
+            if layer.is_initialized:
+                layer.values = 0.9 * layer.values
+        return original(*args, **kwargs)
+
+    model.prepare_inputs_for_generation = fade
+    assert "prepare_inputs_for_generation" in reason(model)
+
+
 def test_a_module_of_the_users_own(model):
     class Probe(torch.nn.Module):
         def forward(self, x):

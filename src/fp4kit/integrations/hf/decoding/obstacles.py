@@ -59,12 +59,16 @@ def in_cache(cache: Any) -> str | None:
     return None if kind is None else f"the model's cache needs a {kind}"
 
 
-def in_model(model: Any, original: type) -> str | None:
+def in_model(model: Any, original: Any) -> str | None:
     """`original` is the model's class without our mixin."""
     for name in _LOOP_METHODS:
         method = getattr(original, name)
         if method is not getattr(GenerationMixin, name) or name in vars(model) or not _is_model_code(method):
             return f"the model has its own {name}"
+    # It is given the dynamic cache, which is empty while a graph runs. PEFT wraps it on the instance.
+    preparers = original.prepare_inputs_for_generation, model.prepare_inputs_for_generation
+    if not all(map(_is_model_code, preparers)):
+        return "prepare_inputs_for_generation is not from transformers or PEFT"
     # A model that fails on a static cache may do so only at some lengths, which one check would not find.
     if not getattr(model, "_can_compile_fullgraph", False) and model.config.model_type not in _ALSO_TESTED:
         return f"transformers does not declare that {original.__name__} works on a static cache"
