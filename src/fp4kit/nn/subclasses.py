@@ -33,7 +33,12 @@ def _subclass(mixin: type, original: type) -> Any:
         """Tells pickle how to rebuild the subclass, which it cannot find by name."""
         return _blank, (mixin, original), module.__getstate__()
 
-    members = {"__module__": original.__module__, "__reduce_ex__": reduce}
+    # transformers looks up which outputs a model can record by the full name of its class.
+    members = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__reduce_ex__": reduce,
+    }
     return type(original.__name__, (mixin, original), members)
 
 

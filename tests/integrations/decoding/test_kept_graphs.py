@@ -247,6 +247,14 @@ def test_saving_and_loading(model, device, tmp_path):
         assert generating.compare(loaded).captures == 1
 
 
+def test_a_nested_class_still_returns_its_hidden_states(device):
+    class Nested(transformers.LlamaModel, transformers.GenerationMixin):
+        pass
+
+    model = fp4kit.quantize_model(Nested(tiny.config("llama")).to(device))
+    assert len(model(**generating.prompt(device), output_hidden_states=True).hidden_states) == 3
+
+
 def test_dense_models_are_left_alone(model):
     assert isinstance(model, transformers.LlamaForCausalLM)
     assert type(model.dequantize()) is transformers.LlamaForCausalLM
