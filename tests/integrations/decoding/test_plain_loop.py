@@ -59,6 +59,19 @@ def test_there_is_no_report_before_the_first_call(model):
         fp4kit.last_generation("a name")
 
 
+def test_a_running_or_refused_call_leaves_the_report_alone(model):
+    report, seen = generating.compare(model), []
+    with pytest.raises(ValueError, match="no_such_option"):
+        generating.generate(model, no_such_option=1)
+
+    def look(input_ids, scores):
+        seen.append(fp4kit.last_generation(model))
+        return scores
+
+    generating.generate(model, logits_processor=[look])
+    assert seen == [report] * generating.NEW_TOKENS
+
+
 def test_a_device_without_graphs(device, monkeypatch):
     monkeypatch.undo()
     assert "on cpu" in reason(generating.model("llama", "cpu"))

@@ -13,7 +13,7 @@ import torch
 from transformers import CompileConfig, DynamicCache, GenerationMixin
 
 from ....nn.subclasses import mix_in, mix_out
-from ...graphs.store import GenerationReport, store_of
+from ...graphs.store import GenerationReport, last_generation, store_of
 from . import loop, obstacles
 from .step_graph import fingerprint_of
 
@@ -25,8 +25,11 @@ _WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cud
 class GraphDecoding:
     @functools.wraps(GenerationMixin.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _report_plain(self, "the call is neither greedy decoding nor sampling")  # Those two replace this.
-        return super().generate(*args, **kwargs)  # type: ignore[misc]
+        earlier = last_generation(self)
+        result = super().generate(*args, **kwargs)  # type: ignore[misc]
+        if last_generation(self) is earlier:  # `_sample` would have left a report.
+            _report_plain(self, "the call is neither greedy decoding nor sampling")
+        return result
 
     def _sample(
         self: Any,
