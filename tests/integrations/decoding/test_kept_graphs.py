@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import pickle
+import types
 import weakref
 
 import generating
@@ -99,6 +100,23 @@ def test_an_attribute_that_contains_itself(model):
     model.notes = {"children": []}
     model.notes["children"].append(model.notes)
     assert [generating.compare(model).captures for _ in range(2)] == [1, 0]
+
+
+def test_a_namespace_that_holds_the_model_does_not_keep_it_alive(device):
+    model = generating.model("llama", device)
+    model.context = types.SimpleNamespace(model=model)
+    generating.compare(model)
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_replaced_weights_are_freed(model):
+    reference = weakref.ref(model.model.layers[0].self_attn.q_proj.fp4_weight.codes.untyped_storage())
+    model.model.layers = model.model.layers[1:]
+    gc.collect()
+    assert reference() is None
 
 
 class Wrapper(torch.Tensor):

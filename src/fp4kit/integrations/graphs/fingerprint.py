@@ -91,8 +91,9 @@ class Fingerprint:
 
 def _identity(value: Any) -> Any:
     """A token that is equal only for one and the same object, even if a later object gets its address."""
-    if type(value) is SimpleNamespace:  # It allows no weak reference, and its attributes describe it fully.
-        return SimpleNamespace
+    # A namespace allows no weak reference and may hold the model. Its attributes are compared in any case.
+    if type(value) is SimpleNamespace:
+        return id(value)
     # Python gives a living object the same weak reference every time. Any other object has to be kept alive.
     holder = weakref.ref(value) if type(value).__weakrefoffset__ else value
     return id(holder), holder
