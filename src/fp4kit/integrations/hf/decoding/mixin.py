@@ -1,8 +1,9 @@
 """Gives one model our decoding loop, through a subclass of its class.
 
-The subclass overrides `_sample`, as transformers' own models with a special loop do. The `custom_generate`
-argument would be the public way, but `generate` then drops the tokenizer that stop strings need. An attribute
-on the model would have to refer to the model, which would keep its memory after `del`.
+The subclass overrides `_sample`, as transformers' own models with a special loop do. `generate` looks that
+method up on the class, so setting it on the model would do nothing. The `custom_generate` argument would be
+the public way, but `generate` then drops the tokenizer that stop strings need. A `generate` that was set on
+the model would refer to the model, and that cycle would keep its memory after `del`.
 """
 
 import functools
@@ -48,7 +49,7 @@ class GraphDecoding:
         reason = reason or obstacles.in_model(self, _original(type(self)))
         if reason is None and config.cache_implementation == "static":
             cache = DynamicCache(config=self.config.get_text_config(decoder=True))
-            # transformers may be able to compile a step that an earlier call could not capture.
+            # If an earlier capture failed, leave the call to transformers, which can still compile the step.
             reason = next(iter(store_of(self).refusals(fingerprint_of(self)).values()), None)
         if (reason := reason or obstacles.in_cache(cache)) is None:
             arguments = input_ids, logits_processor, stopping_criteria, config, streamer

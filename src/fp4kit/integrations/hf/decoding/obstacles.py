@@ -17,6 +17,7 @@ _FEWEST_TOKENS = 4
 _MODEL_PACKAGES = "transformers", "transformers_modules", "kernels", "torch", "peft", "fp4kit"
 # transformers leaves these hooks on a model that has once returned its hidden states. They are then idle.
 _IDLE_HOOKS = "transformers.utils.output_capturing"
+# transformers does not declare these fit for a static cache, but our tests show that they are.
 _ALSO_TESTED = "falcon_h1", "falcon_mamba", "mamba", "mamba2"
 _LOOP_METHODS = "_sample", "_has_unfinished_sequences", "_update_model_kwargs_for_generation"
 

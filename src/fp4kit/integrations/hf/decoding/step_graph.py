@@ -100,7 +100,11 @@ class StepGraph:
     def _trace(
         self, model: Any, before: Fingerprint, step: Callable[[], None], reset: Callable[[], None]
     ) -> tracing.Trace:
-        """Traces the step twice, to find state that Python keeps, and runs the trace, to find gaps in it."""
+        """Traces the step, and refuses it unless the trace can stand in for the model.
+
+        Two traces differ if Python keeps state between steps. Running a trace gives other logits if the model
+        has launched a kernel that the trace could not see.
+        """
         writable = [self.logits, *self.buffers.tensors(), *self._inputs.values()]
         traces = []
         with restoring_attributes(model):

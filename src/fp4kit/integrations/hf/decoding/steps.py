@@ -58,6 +58,7 @@ class Steps:
 
     def start(self, arguments: dict[str, Any]) -> None:
         """Launches the next step, if that does no harm should it prove to be unwanted."""
+        # A returned cache can leave out an unwanted token's keys, but cannot undo a recurrent state.
         if self._graph is None or (self._returns_cache and static_cache.is_recurrent(self._cache)):
             return
         # A position beyond a table of embeddings would stop the GPU with an assertion.
@@ -118,7 +119,7 @@ class Steps:
         cache = self._cache
         length = self._length = static_cache.cached_length(cache)
         inputs = Inputs.of(arguments, cache, length)
-        if had_room:
+        if had_room:  # The last graph was not full, so it must have refused these inputs.
             raise CannotCapture("the model's inputs change their form from step to step")
         room = min(max(self._steps_left, 1), _ROOM if self._compile_options is None else _COMPILED_ROOM)
         capacity = capacity_for(1 if length is None else length + room)
