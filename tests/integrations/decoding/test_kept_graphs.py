@@ -112,6 +112,15 @@ def test_a_namespace_that_holds_the_model_does_not_keep_it_alive(device):
     assert reference() is None
 
 
+def test_an_object_with_slots(model):
+    class Options:
+        __slots__ = ("scale",)
+
+    model.options = Options()
+    for model.options.scale in 1, 2:
+        assert generating.compare(model).captures == 1
+
+
 def test_replaced_weights_are_freed(model):
     reference = weakref.ref(model.model.layers[0].self_attn.q_proj.fp4_weight.codes.untyped_storage())
     model.model.layers = model.model.layers[1:]

@@ -8,7 +8,7 @@ import numbers
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -87,16 +87,25 @@ class Fingerprint:
             if depth and id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._visit(getattr(value, "__dict__", None), depth - 1)
+                self._visit(_slots(value) or None, depth - 1)
 
 
 def _identity(value: Any) -> Any:
-    """A token that is equal only for one and the same object, even if a later object gets its address."""
-    # A namespace allows no weak reference and may hold the model. Its attributes are compared in any case.
-    if type(value) is SimpleNamespace:
+    """A token that tells an object from a later one at the same address."""
+    if type(value).__weakrefoffset__:
+        reference = weakref.ref(value)  # Python gives a living object the same one every time.
+        return id(reference), reference
+    # These may hold weights, which must not be kept alive. Their attributes tell them apart instead.
+    if isinstance(value, SimpleNamespace) or hasattr(type(value), "__slots__"):
         return id(value)
-    # Python gives a living object the same weak reference every time. Any other object has to be kept alive.
-    holder = weakref.ref(value) if type(value).__weakrefoffset__ else value
-    return id(holder), holder
+    return id(value), value
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    """The attributes that are not in the object's `__dict__`."""
+    bases = (base for base in type(value).__mro__ if "__slots__" in vars(base))
+    names = (name for base in bases for name, own in vars(base).items() if type(own) is MemberDescriptorType)
+    return {name: getattr(value, name, None) for name in names}
 
 
 def _global_settings() -> tuple[Any, ...]:
