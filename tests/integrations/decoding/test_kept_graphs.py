@@ -202,6 +202,12 @@ def test_a_longer_call_compiles_nothing_again(model, device):
     assert generating.compare(model).captures == 0
 
 
+def test_the_patches_of_torchs_compiler_need_no_new_graph(model, monkeypatch):
+    for name in "__init__", "__setstate__":
+        monkeypatch.setattr(torch.nn.Module, name, functools.partialmethod(getattr(torch.nn.Module, name)))
+    assert generating.compare(model).captures == 0
+
+
 def test_a_huge_limit_allocates_no_huge_cache(device):
     model = generating.model("llama", device)
 

@@ -25,6 +25,8 @@ _IGNORED = frozenset(
 # Objects other than modules are followed this far. That reaches the settings in a nested config, but not all
 # of a trainer or a tokenizer that someone has attached to the model.
 _DEPTH = 3
+# The first `torch.compile` of a process patches these on all modules. They play no part in a step.
+_CONSTRUCTORS = "__init__", "__setstate__"
 _METHODS = property, classmethod  # These hold code, but are not callable.
 
 
@@ -42,7 +44,7 @@ class Fingerprint:
         bases = dict.fromkeys(base for kind in self._classes for base in kind.__mro__)
         files = dict.fromkeys(sys.modules.get(base.__module__) for base in bases)
         for owner in *bases, *filter(None, files), torch.nn.functional:
-            members = list(vars(owner).values())
+            members = [own for name, own in list(vars(owner).items()) if name not in _CONSTRUCTORS]
             self.settings += [_identity(own) for own in members if callable(own) or isinstance(own, _METHODS)]
         del self._seen, self._classes
 
