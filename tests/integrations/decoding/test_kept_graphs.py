@@ -15,6 +15,7 @@ import torch
 
 import fp4kit
 from fp4kit.integrations.graphs import capture, store
+from fp4kit.integrations.graphs.fingerprint import Fingerprint
 
 pytestmark = [pytest.mark.once_on_cpu, pytest.mark.slow(ci=2)]
 transformers = tiny.transformers
@@ -121,11 +122,14 @@ def test_an_object_with_slots(model):
         assert generating.compare(model).captures == 1
 
 
-def test_replaced_weights_are_freed(model):
+def test_a_fingerprint_keeps_no_weight_alive(device):
+    model = generating.model("llama", device)
     reference = weakref.ref(model.model.layers[0].self_attn.q_proj.fp4_weight.codes.untyped_storage())
-    model.model.layers = model.model.layers[1:]
+    before = Fingerprint(model)
+    del model.model.layers[0]
     gc.collect()
     assert reference() is None
+    assert Fingerprint(model).settings != before.settings
 
 
 class Wrapper(torch.Tensor):
