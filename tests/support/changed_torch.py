@@ -67,10 +67,12 @@ MISSING = {
     name: without_name(module, name)
     for module, name in (
         (GUARDS, "TensorGuards"),
+        ("torch.utils._python_dispatch", "TorchDispatchMode"),
         (GUARDS, "_empty_strided_cpu"),
         (GUARDS, "_empty_strided_cuda"),
         ("torch._C", "_are_functorch_transforms_active"),
         ("torch._C", "_is_tracing"),
+        ("torch.overrides", "_get_current_function_mode_stack"),
         ("torch._C", "_len_torch_dispatch_stack"),
         ("torch._C", "_is_any_autocast_enabled"),
         ("torch.utils._python_dispatch", "_disable_current_modes"),

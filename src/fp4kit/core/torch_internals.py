@@ -47,6 +47,15 @@ def may_have_tangents() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+_function_modes = _find("torch.overrides:_get_current_function_mode_stack", lambda: [None])
+_DeviceMode = _find("torch.utils._device:DeviceContext", ())
+
+
+def may_have_function_modes() -> bool:
+    """False only if no `TorchFunctionMode` is active, other than the one that sets the default device."""
+    return not all(isinstance(mode, _DeviceMode) for mode in _function_modes())
+
+
 def may_have_global_hooks() -> bool:
     """False only if no forward or backward hook is registered for all modules."""
     module = torch.nn.modules.module
@@ -75,6 +84,14 @@ def current_raw_stream(device_index: int) -> int:
         return torch._C._cuda_getCurrentRawStream(device_index)
     except (AttributeError, TypeError):
         return int(torch.cuda.current_stream(device_index).cuda_stream)
+
+
+def abandon_capture(device_index: int, pool: Any) -> None:
+    """Tells the allocator that a failed capture is over. Otherwise it never returns its cache to CUDA."""
+    # The RuntimeError comes from a release of torch that has already done this.
+    with contextlib.suppress(AttributeError, TypeError, RuntimeError):
+        torch._C._cuda_endAllocateToPool(device_index, pool)
+        torch._C._cuda_releasePool(device_index, pool)
 
 
 def _allocator(kind: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
@@ -138,3 +155,7 @@ def parallel_for_address() -> int | None:
 # torch has no public pytree module. The fallback registers nothing, so torch.export then refuses an FP4Tensor
 # as an input, and all else works.
 pytree: Any = _find("torch.utils._pytree", SimpleNamespace(register_pytree_node=lambda *_, **__: None))
+
+# torch documents dispatch modes, but under a private name. With the fallback, tracing a decoding step fails,
+# and `generate` runs the step without a CUDA graph.
+DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
