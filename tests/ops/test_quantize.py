@@ -267,6 +267,31 @@ def test_mse_codes_are_the_nearest_for_their_scales(device, format):
     assert_equal(oracle.unpack(q.codes), torch.from_numpy(oracle.round_to_codes((x / divisors).numpy())))
 
 
+@each("dtype", FLOAT_DTYPES)
+def test_mse_on_any_bits(device, format, dtype):
+    any_bits = torch.randint(256, (67, 96 * dtype.itemsize), dtype=torch.uint8).view(dtype)
+    for x in blocks_of_many_sizes(dtype, "cpu"), blocks_of_many_sizes(dtype, "cpu", 126), any_bits:
+        check(x.to(device), format, "mse")
+
+
+@each("dtype", [BF16, FP16])
+def test_mse_with_every_bit_pattern_as_the_block_maximum(device, format, dtype):
+    x = one_block_each(every_bit_pattern(dtype), format).to(device)
+    check(x, format, "mse", 0.37 if format == "nvfp4" else None)
+
+
+def test_mse_breaks_ties_between_scales(device, format):
+    """Sparse blocks of small integers have equal errors under several scales."""
+    x = torch.randint(-24, 25, (4096, 32)) * (torch.rand(4096, 32) < 0.1)
+    check(x.float().to(device), format, "mse", 1.0 if format == "nvfp4" else None)
+
+
+@each("global_scale", [2.0**-149, 1e-42, 2.0**-126, 1e-20, 3, 1e20, 1e36, torch.finfo(FP32).max])
+def test_mse_with_an_extreme_global_scale(device, global_scale):
+    x = (2 * torch.rand(279, 64) - 1) * torch.tensor([[2.0**exponent] for exponent in range(-151, 128)])
+    check((x * 1.99).to(device), "nvfp4", "mse", global_scale)
+
+
 @pytest.mark.gpu
 @each("rule", [None, "mse"])
 @each("dtype", FLOAT_DTYPES)

@@ -12,14 +12,8 @@ from ...core.problems import Quantization
 from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from . import abi
-from .interface import Declined
 
 SELF_TEST_SIZES = Sizes(0, 48, 320)
-
-
-def require_direct_rule(problem: Quantization) -> None:
-    if problem.rule == "mse":
-        raise Declined('there is no kernel for the rule "mse"')
 
 
 def quantization_allocator(problem: Quantization) -> Callable[[torch.Tensor | None], FP4Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...runtime.device import GpuFacts
 from ..common import linear_lists
-from ..common.abi import FLOAT_KINDS, FP4_KINDS, Kind, Layout
+from ..common.abi import FLOAT_KINDS, Kind, Layout
 from . import convert, variants
 from .heuristics import gemm_config, grouped_config, moe_config
 from .heuristics.config import Decoding, Output, XSource
@@ -18,9 +18,7 @@ def kernels(gpu: GpuFacts, every_variant: bool = True) -> Iterator[Kernel]:
     """Without `every_variant`, the matmuls are only those for plain weights with aligned scales."""
     yield from map(Kernel.of, ("dequantize", "read_only"))
     yield from (Kernel.of("amax", kind=kind) for kind in FLOAT_KINDS)
-    yield from itertools.starmap(
-        convert.quantize_kernel, itertools.product(FLOAT_KINDS, FP4_KINDS, (False, True))
-    )
+    yield from convert.quantize_kernels()
     chosen = [v for v in variants.every_variant() if gpu.is_hopper or v.suits_any_chip]
     if not every_variant:
         plain = Layout.PLAIN, Layout.PLAIN, max(v.scale_alignment for v in chosen)

@@ -1,6 +1,7 @@
 """Plans quantize and dequantize."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -53,9 +54,17 @@ def plan_dequantization(problem: Dequantization) -> Plan[Dequantization, torch.T
     return Plan(run, explanation, _self_test(Kernel.of("dequantize"), device, plan_dequantization))
 
 
-def quantize_kernel(kind: abi.Kind, format: abi.Kind, large: bool = False) -> Kernel:
+def quantize_kernel(
+    kind: abi.Kind, format: abi.Kind, large: bool = False, least_squares: bool = False
+) -> Kernel:
     rows = _max_rows_per_thread(kind, format) if large else 1
-    return Kernel.of("quantize", kind=kind, format=format, rows=rows)
+    return Kernel.of("quantize", kind=kind, format=format, rows=rows, least_squares=least_squares)
+
+
+def quantize_kernels() -> Iterator[Kernel]:
+    for kinds in itertools.product(abi.FLOAT_KINDS, abi.FP4_KINDS):
+        yield from (quantize_kernel(*kinds, large) for large in (False, True))
+        yield quantize_kernel(*kinds, least_squares=True)
 
 
 def _max_rows_per_thread(kind: abi.Kind, format: abi.Kind) -> int:
@@ -64,9 +73,9 @@ def _max_rows_per_thread(kind: abi.Kind, format: abi.Kind) -> int:
 
 
 def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
-    conversions.require_direct_rule(problem)
     rows = extent(problem.x.shape, 1).rows
-    return _plan_quantization(problem, large=problem.x.numel() >= _LARGE_ELEMENTS and rows >= _LARGE_ROWS)
+    large = problem.x.numel() >= _LARGE_ELEMENTS and rows >= _LARGE_ROWS
+    return _plan_quantization(problem, large and problem.rule != "mse")
 
 
 def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization, FP4Tensor]:
@@ -79,6 +88,7 @@ def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization,
     real = extent(x.shape, spec.block)
     padded = extent(q.scales.shape, 1)
     kinds = abi.KINDS[x.dtype], abi.KINDS[format]
+    kernel = quantize_kernel(*kinds, large, least_squares=rule == "mse")
     rows_per_thread = _max_rows_per_thread(*kinds) if large else 1
     amax = _amax_launch(x) if spec is NVFP4 and global_scale is None else None
     partial_count = _partial_count(x)
@@ -91,11 +101,11 @@ def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization,
         rows=real.rows,
         blocks=real.columns,
         partial_count=partial_count,
-        rule_carry=MX_RULE_CARRY.get(rule or "even", 0),
+        rule_carry=MX_RULE_CARRY.get(rule or "even", MX_RULE_CARRY["even"]),  # "mse" starts from "even".
         padding_byte=conversions.padding_byte(scale_layout),
     )
     launch = Launch(
-        quantize_kernel(*kinds, large),
+        kernel,
         device,
         (arguments,),
         (arguments.x.values, *arguments.q.pointers, arguments.partial_maxima),
@@ -113,7 +123,7 @@ def _plan_quantization(problem: Quantization, large: bool) -> Plan[Quantization,
         return q
 
     launches = tuple(str(step) for step in (amax, launch) if step)
-    self_test = _self_test(quantize_kernel(*kinds, large), device, partial(_plan_quantization, large=large))
+    self_test = _self_test(kernel, device, partial(_plan_quantization, large=large))
     return Plan(
         run, Explanation("cuda", "quantize", f"writes {scale_layout} scales directly", launches), self_test
     )

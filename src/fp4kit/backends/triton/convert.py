@@ -28,7 +28,8 @@ _MAX_SIZE = 2**30  # The kernels count rows and columns in 32 bits.
 
 
 def plan_quantization(problem: Quantization) -> Plan[Quantization, FP4Tensor]:
-    conversions.require_direct_rule(problem)
+    if problem.rule == "mse":
+        raise Declined('there is no kernel for the rule "mse"')
     x = problem.x
     floats = matrices(x)
     if not floats.vectorized:

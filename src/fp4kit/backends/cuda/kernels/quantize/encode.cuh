@@ -164,18 +164,19 @@ DEVICE u16 round_to_e4m3(float value) {
 #endif
 }
 
-// Quantizes one block, and may change `values` as it does so.
-DEVICE Quantized<16> quantize_nvfp4(float (&values)[16], float amax, float global_scale) {
-  // 1. Give the block a NaN scale if it cannot be represented.
+// Returns the scale byte that maps amax to the largest code, or NaN if the block cannot be represented.
+DEVICE u32 nvfp4_scale(float amax, float global_scale) {
   const bool usable_global = global_scale > 0.f && is_finite_magnitude(global_scale);
-  if (!is_finite_magnitude(amax) || (amax != 0.f && !usable_global)) return {{}, 0x7F};
+  if (!is_finite_magnitude(amax) || (amax != 0.f && !usable_global)) return 0x7F;
+  return round_to_e4m3(amax == 0.f ? 1.f : fmaxf(__fdiv_rn(amax, __fmul_rn(6.f, global_scale)), 0x1p-9f));
+}
 
-  // 2. Choose the scale that maps amax to the largest code.
-  const float ratio = amax == 0.f ? 1.f : fmaxf(__fdiv_rn(amax, __fmul_rn(6.f, global_scale)), 0x1p-9f);
-  const u16 scale = round_to_e4m3(ratio);
-
-  // 3. Move an extreme divisor and its values away from overflow and underflow. The floor of 2^-90 stands in for a
+// `scale` may be any positive byte, except NaN.
+DEVICE Codes<16> nvfp4_codes(const float (&block)[16], float amax, u32 scale, float global_scale) {
+  // 1. Move an extreme divisor and its values away from overflow and underflow. The floor of 2^-90 stands in for a
   // divisor of zero, since it saturates every nonzero value too.
+  float values[16];
+  UNROLL for (int i = 0; i < 16; i++) values[i] = block[i];
   float divisor = __fmul_rn(scale_value(NVFP4, scale), global_scale);
   if (!(divisor > 0x1p-60f && fmaxf(divisor, amax) < 0x1p60f)) {
     const float shift = divisor < 1.f ? 0x1p64f : 0x1p-64f;
@@ -183,7 +184,7 @@ DEVICE Quantized<16> quantize_nvfp4(float (&values)[16], float amax, float globa
     UNROLL for (float& value : values) value = copysignf(fminf(fabsf(value) * shift, 8.f * divisor), value);
   }
 
-  // 4. Divide by multiplying with a reciprocal in two parts, high + low. Ties between codes depend on the quotient's
+  // 2. Divide by multiplying with a reciprocal in two parts, high + low. Ties between codes depend on the quotient's
   // last bit. For all 2^23 significands of the divisor, this product lies on the same side of each tie as the correctly
   // rounded quotient. The term with 2^-48 is needed for the significand whose bits are all ones.
   const float twice = 2.f * divisor;
@@ -192,5 +193,5 @@ DEVICE Quantized<16> quantize_nvfp4(float (&values)[16], float amax, float globa
   const auto half_quotient_minus = [=](float magnitude, float n) {
     return fmaf(magnitude, high, __fmul_rn(magnitude, low)) - n;
   };
-  return {round_to_codes(values, half_quotient_minus), scale};
+  return round_to_codes(values, half_quotient_minus);
 }

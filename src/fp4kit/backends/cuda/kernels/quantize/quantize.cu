@@ -4,13 +4,15 @@
 // instructions as encoding 16 values. With enough rows to share that cost, the kernel is bound by memory.
 //
 // Parameters:
-//   KIND    The type of x.
-//   FORMAT  NVFP4 or MXFP4.
-//   ROWS    1, 2 or 4.
+//   KIND           The type of x.
+//   FORMAT         NVFP4 or MXFP4.
+//   ROWS           1, 2 or 4.
+//   LEAST_SQUARES  1 for the rule "mse". Its search is bound by instructions, so it takes only one row.
 #include "common/operand.cuh"
 #include "common/pdl.cuh"
 #include "quantize/encode.cuh"
 #include "quantize/global_scale.cuh"
+#include "quantize/least_squares.cuh"
 
 constexpr int BLOCK = block_size(FORMAT);
 using Block = Floats<KIND, BLOCK>;
@@ -28,13 +30,19 @@ struct Quantization {
 };
 
 template <Kind TO>
-DEVICE auto quantize_block(const Floats<KIND, block_size(TO)>& block, float global_scale, u32 rule_carry) {
+DEVICE Quantized<block_size(TO)> quantize_block(const Floats<KIND, block_size(TO)>& block, float global_scale,
+                                                u32 rule_carry) {
   float values[block_size(TO)];
   block.widen(values);
-  if constexpr (TO == NVFP4) {
-    return quantize_nvfp4(values, block.amax(), global_scale);
+  const float amax = block.amax();
+  const u32 scale = TO == NVFP4 ? nvfp4_scale(amax, global_scale) : mxfp4_scale(amax, rule_carry);
+  if (scale == (TO == NVFP4 ? 0x7F : 0xFF)) return {{}, scale};
+  if constexpr (LEAST_SQUARES) {
+    return least_squares<TO>(values, amax, scale, global_scale);
+  } else if constexpr (TO == NVFP4) {
+    return {nvfp4_codes(values, amax, scale, global_scale), scale};
   } else {
-    return quantize_mxfp4(values, block.amax(), rule_carry);
+    return {mxfp4_codes(values, scale), scale};
   }
 }
 
