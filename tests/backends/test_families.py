@@ -5,13 +5,16 @@ Like cuda/test_bounds.py, these are for compute-sanitizer, and results are check
 
 import oracle
 import pytest
+import torch
 from operands import (
     BF16,
+    FP32,
     assert_equal,
     assert_linear_contract,
     assert_moe_contract,
     assert_same_bytes,
     each,
+    offsets_of,
     random_experts,
     random_floats,
     random_fp4,
@@ -20,7 +23,7 @@ from operands import (
     random_tokens,
 )
 
-from fp4kit import dequantize, explain, linear, moe, quantize, use_backend
+from fp4kit import dequantize, explain, grouped_linear, linear, moe, quantize, use_backend
 from fp4kit.backends import triton
 from fp4kit.backends.triton import launch
 from fp4kit.dispatch import plan_cache
@@ -42,6 +45,16 @@ def layer(device):
     assert_moe_contract(result.cpu(), x, *stacks, ids, shares)
 
 
+def gradient(device):
+    rows, w = random_floats((19, 24), FP32, "cpu"), random_fp4("nvfp4", (2, 24, 96), "cpu")
+    x = torch.zeros(19, 96, device=device, requires_grad=True)
+    grouped_linear(x, w.to(device), offsets_of((0, 19), device)).backward(rows.to(device))
+    matrix = oracle.decode(w)[1]
+    assert (
+        (x.grad.cpu() - rows.double() @ matrix).abs() <= 2.0**-18 * rows.double().abs() @ matrix.abs()
+    ).all()
+
+
 def listed(device):
     problem = random_list([(3, 8, 64), (131, 136, 320)], device)
     results = plan_cache.linear_list.plan(problem).run(problem)
@@ -61,6 +74,7 @@ def portable(device):
         for sizes in (70, 72, 96), (3, 24, 4160), (515, 24, 96):
             product(device, BF16, "nvfp4", *sizes)
         layer(device)
+        gradient(device)
         listed(device)
         conversions(device)
 

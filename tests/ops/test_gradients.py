@@ -123,6 +123,44 @@ def test_moe_with_empty_and_repeated_slots(device, format, dtype, gating):
     )
 
 
+@each("dtype", [FP32, BF16, FP16])
+@each("tokens", [(), (3, 50)])
+def test_moe_without_biases(device, format, dtype, tokens):
+    """Without a bias in down, the routing weights' gradient comes from the hidden values."""
+    stacks = [gaussian(format, shape, device) for shape in ((5, 64, 128), (5, 64, 128), (5, 72, 64))]
+    ids, weights = random_routing(tokens, device)
+    ids.view(-1)[1::7] = -1
+
+    def exact(x, weights):
+        rows = x.view(-1, 128), stacks, ids.view(-1, ids.shape[-1]), weights.view(-1, ids.shape[-1])
+        return dense_moe(*rows, [x.new_zeros(1)] * 3, "swiglu").view(*tokens, 72)
+
+    x = random_floats((*tokens, 128), dtype, device)
+    assert_gradients(lambda x, weights: moe(x, *stacks, ids, weights), exact, x, weights)
+
+
+@pytest.mark.gpu
+def test_the_backward_pass_of_moe_repeats_its_bits_and_needs_neither_the_host_nor_dense_weights():
+    stacks = [gaussian("nvfp4", (64, 512, 512), "cuda") for _ in range(3)]
+    x, ids = random_floats((40, 512), BF16, "cuda"), torch.randint(64, (40, 4), device="cuda")
+    leaves = x.requires_grad_(), torch.rand(40, 4, device="cuda", requires_grad=True)
+    upstream = torch.randn_like(x)
+
+    def step():
+        return torch.autograd.grad(moe(x, *stacks, ids, leaves[1]), leaves, upstream)
+
+    first, before = step(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated() - before < stacks[0].codes.nbytes
+    for pair in zip(first, second, strict=True):
+        assert_same_bytes(*pair)
+
+
 def test_quantizing_the_tokens_counts_as_the_identity(device, format):
     w, x = gaussian(format, (72, 128), device), random_floats((5, 128), FP32, device)
     assert_gradients(lambda x: linear(x, w, activations=format), lambda x: x @ oracle.decode(w).T, x)

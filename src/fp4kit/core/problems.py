@@ -240,6 +240,28 @@ class Unpermute(NamedTuple):
         return (*self.ids.shape[:-1], self.values.shape[-1])
 
 
+class InputGradient(NamedTuple):
+    """`gradient w`, batched or grouped as the forward pass was."""
+
+    gradient: torch.Tensor
+    w: FP4Tensor
+    offsets: torch.Tensor | None
+    result_dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.gradient.device
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return (*self.gradient.shape[:-1], self.w.shape[-1])
+
+    @property
+    def has_row_scales(self) -> bool:
+        """Whether the global scale may differ among the rows of a matrix, which the product sums over."""
+        return self.w.global_scale is not None and math.prod(self.w.global_scale.shape[-1:]) > 1
+
+
 class Quantization(NamedTuple):
     x: torch.Tensor
     format: str

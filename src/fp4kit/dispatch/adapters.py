@@ -11,7 +11,16 @@ from ..backends.common import abi, conversions, linear_plans
 from ..backends.common.interface import Planner
 from ..backends.common.linear_plans import LinearPlan
 from ..core.plans import Explanation, Plan
-from ..core.problems import Dequantization, Linear, MoE, Problem, Quantization, Unpermute, map_operands
+from ..core.problems import (
+    Dequantization,
+    InputGradient,
+    Linear,
+    MoE,
+    Problem,
+    Quantization,
+    Unpermute,
+    map_operands,
+)
 from ..core.tensor import FP4Tensor
 
 _HasOut = TypeVar("_HasOut", Linear, MoE, Unpermute)
@@ -149,6 +158,8 @@ def _with_dense_input(problem: Any) -> Any:
     )
     if isinstance(problem, Unpermute):
         return problem
+    if isinstance(problem, InputGradient):
+        return problem._replace(gradient=_dense(problem.gradient))
     x = problem.x
     problem = problem._replace(x=_dense_fp4(x) if isinstance(x, FP4Tensor) else _dense(x))
     if isinstance(problem, Quantization) and problem.global_scale is not None:

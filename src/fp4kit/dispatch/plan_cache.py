@@ -10,6 +10,7 @@ from ..core.plans import Plan, Result
 from ..core.problems import (
     Dequantization,
     Epilogue,
+    InputGradient,
     Linear,
     LinearList,
     MoE,
@@ -127,4 +128,6 @@ linear_list = PlanCache[LinearList, list[torch.Tensor]](validation.check_linear_
 moe = PlanCache[MoE, torch.Tensor](validation.check_moe)
 quantize = PlanCache[Quantization, FP4Tensor](validation.check_quantization)
 dequantize = PlanCache[Dequantization, torch.Tensor](validation.check_dequantization)
-ALL = linear, linear_list, moe, quantize, dequantize
+# The forward pass has checked the operands of a gradient.
+input_gradient = PlanCache[InputGradient, torch.Tensor](lambda problem: None)
+ALL = linear, linear_list, moe, quantize, dequantize, input_gradient

@@ -25,6 +25,7 @@ from ..core.checks import check_name
 from ..core.plans import Explanation, Plan
 from ..core.problems import (
     Dequantization,
+    InputGradient,
     Linear,
     LinearList,
     MoE,
@@ -43,6 +44,7 @@ _REFERENCES: dict[type, Callable[[Any], Any]] = {
     Linear: reference.linear,
     Quantization: lambda problem: reference.quantize(**problem._asdict()),
     Dequantization: lambda problem: reference.dequantize(**problem._asdict()),
+    InputGradient: reference.input_gradient,
     Permute: reference.permute,
     Unpermute: reference.unpermute,
 }

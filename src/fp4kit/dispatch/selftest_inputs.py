@@ -12,6 +12,7 @@ from ..core.formats import FORMATS
 from ..core.plans import Sizes
 from ..core.problems import (
     Dequantization,
+    InputGradient,
     Linear,
     LinearList,
     Permute,
@@ -31,6 +32,8 @@ _AITER_ROWS = 16
 _BAND = 8
 _SCALE_BYTES = {"nvfp4": (0, 0x7F), "mxfp4": (112, 138)}
 _X_SCALE_BYTES = {"nvfp4": (0, 0x7F), "mxfp4": (112, 132)}
+# An input gradient sums over the rows, so all their bands lie close together.
+_GRADIENT_SCALE_BYTES = {"nvfp4": (0x38, 0x48), "mxfp4": (124, 132)}
 _NAN_BYTE = {"nvfp4": 0x7F, "mxfp4": 0xFF}
 
 
@@ -61,6 +64,8 @@ def like(problem: Any, sizes: Sizes, seed: int) -> Any:
         fillers = (Sizes(tokens, 24, 192) for tokens in range(2, linear_lists.capacity(len(problem))))
         entries = sizes, Sizes(5, 2 * sizes.n, 192), *fillers
         return LinearList(_list_entry(problem[0], own, random) for own in entries)
+    if isinstance(problem, InputGradient):
+        return _input_gradient(problem, sizes, random)
     if isinstance(problem, Permute | Unpermute):
         return _routed(problem, sizes, random)
     shape = _BATCH, sizes.n, sizes.k
@@ -80,10 +85,9 @@ def like(problem: Any, sizes: Sizes, seed: int) -> Any:
 def _linear(problem: Linear, sizes: Sizes, random: "_Random") -> Linear:
     batch = matrices = (_BATCH,) * problem.batch_axes
     x, m = problem.x, sizes.m
-    if problem.grouped:  # One group is empty, and the last rows belong to no group.
-        ends = 3, 3, 3 + m, 12 + m
-        problem = problem._replace(offsets=torch.tensor(ends, dtype=torch.int32, device="cpu"))
-        m, matrices = ends[-1] + 2, (len(ends),)
+    if problem.grouped:
+        offsets, m = _groups(m)
+        problem, matrices = problem._replace(offsets=offsets), (len(offsets),)
     if isinstance(x, FP4Tensor) and x.code_layout == "aiter":
         m += -m % _AITER_ROWS
     x_shape = *batch, m, sizes.k
@@ -104,6 +108,22 @@ def _linear(problem: Linear, sizes: Sizes, random: "_Random") -> Linear:
         x = random.floats(x_shape).to(x.dtype)
     projection = small(problem.projection)
     return problem._replace(x=x, projection=projection, up=problem.up and small(problem.up), out=None)
+
+
+def _groups(largest: int) -> tuple[torch.Tensor, int]:
+    """The offsets and the number of rows. One group is empty, and the last rows belong to no group."""
+    ends = 3, 3, 3 + largest, 12 + largest
+    return torch.tensor(ends, dtype=torch.int32, device="cpu"), ends[-1] + 2
+
+
+def _input_gradient(problem: InputGradient, sizes: Sizes, random: "_Random") -> InputGradient:
+    offsets, m = _groups(sizes.m)
+    shape = len(offsets), sizes.n, sizes.k
+    w = random.fp4(problem.w, random.bands(problem.w, shape, _GRADIENT_SCALE_BYTES))
+    if w.global_scale is not None and w.global_scale.dim() and not problem.has_row_scales:
+        w.global_scale = w.global_scale[:, :1]
+    gradient = random.floats((m, sizes.n)).to(problem.gradient.dtype)
+    return InputGradient(gradient, w, offsets, problem.result_dtype)
 
 
 def _list_entry(real: Linear, sizes: Sizes, random: "_Random") -> Linear:

@@ -10,21 +10,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..core.problems import (
-    DEFAULT_PROLOGUE,
-    Dequantization,
-    Epilogue,
-    Linear,
-    Projection,
-    Prologue,
-    float_dtype,
-)
+from ..core.problems import Epilogue, InputGradient, Linear, Projection, float_dtype
 from ..core.tensor import FP4Tensor
 from ..dispatch import plan_cache
 from ..dispatch.guards import ORDINARY_TYPES
-from ..reference import gated
 from . import library, unfused_moe
-from .library import LINEAR, MOE, InputGradient
+from .library import LINEAR, MOE
+from .moe_gradients import moe_gradients
 from .schema import Schema
 
 _Gradients = tuple[torch.Tensor | None, ...]
@@ -123,7 +115,9 @@ def _linear_gradients(
         projection = getattr(problem, field)
         if "x" in trained:
             rounded = output.to(float_dtype(problem.x))
-            term = library.input_gradient(InputGradient(rounded, projection.w, problem.offsets))
+            term = library.input_gradient(
+                InputGradient(rounded, projection.w, problem.offsets, rounded.dtype)
+            )
             results["x"] = results["x"] + term if "x" in results else term
         if f"{field}_bias" in trained:
             sums = _sum_over_tokens(output, problem)
@@ -134,38 +128,16 @@ def _linear_gradients(
 def _sum_over_tokens(gradient: torch.Tensor, problem: Linear) -> torch.Tensor:
     """The result has one sum for each row of the weights."""
     if problem.offsets is not None:
-        groups = unfused_moe.group_of_each(gradient.shape[0], problem.offsets)
-        members = groups == torch.arange(problem.w.shape[0], device=groups.device).unsqueeze(1)
-        # A matmul has a fixed order, unlike index_add, and neither TF32 nor autocast degrades float64.
-        return members.double() @ gradient.double()
+        return unfused_moe.sum_by_group(gradient, problem.offsets)
     tokens = gradient if problem.batch_axes else gradient.unsqueeze(0).flatten(0, -2)
     return tokens.sum(-2, dtype=torch.float32)
 
 
 def _moe_backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:
-    """Runs the layer again in separate steps, and lets autograd differentiate those."""
     if torch.is_grad_enabled():
         _refuse()
     arguments, trained = _restore(ctx, MOE)
-    leaves = {name: arguments[name].detach().requires_grad_() for name in trained}
-    problem = MOE.build(arguments | leaves)
-    x = problem.x
-    if isinstance(x, FP4Tensor):
-        x = library.dequantize(Dequantization(x, torch.bfloat16))
-    # Quantizing an FP4 x a second time could change it, as the rule "ceil" does.
-    x_prologue = DEFAULT_PROLOGUE if isinstance(problem.x, FP4Tensor) else problem.prologue
-
-    def mlp(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-        def project(x: torch.Tensor, projection: Projection, prologue: Prologue) -> torch.Tensor:
-            return linear(Linear(x, projection, prologue=prologue, epilogue=_IN_FLOAT32, offsets=offsets))
-
-        gate, up = (project(rows, own, x_prologue) for own in (problem.gate, problem.up))
-        return project(gated(gate, up, problem.epilogue.gating).to(x.dtype), problem.down, problem.prologue)
-
-    with torch.enable_grad():
-        result = unfused_moe.moe(x, problem.ids, problem.weights, problem.experts, mlp)
-    gradients = torch.autograd.grad(result, list(leaves.values()), gradient.float())
-    return tuple(map(dict(zip(trained, gradients, strict=True)).get, arguments))
+    return tuple(map(moe_gradients(MOE.build(arguments), gradient, trained).get, arguments))
 
 
 def _refuse(*_: Any) -> NoReturn:

@@ -3,9 +3,8 @@
 `schema` derives their arguments from the problems, and `autograd` gives them their backward passes.
 """
 
-import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -14,27 +13,17 @@ from .. import reference
 from ..core import swizzles, validation
 from ..core.formats import FORMATS, NVFP4
 from ..core.plans import Result
-from ..core.problems import Dequantization, Linear, MoE, Problem, Quantization, operands
+from ..core.problems import Dequantization, InputGradient, Linear, MoE, Problem, Quantization, operands
 from ..core.tensor import FP4Tensor, exports_e8m0_as_bytes
 from ..core.torch_internals import (
     has_dispatch_modes,
     has_functorch_transforms,
-    is_any_autocast_enabled,
     is_jit_tracing,
     may_have_tangents,
 )
 from ..dispatch import plan_cache
 from ..dispatch.plan_cache import PlanCache
 from .schema import Schema
-
-
-class InputGradient(NamedTuple):
-    """`gradient w`, batched or grouped as the forward pass was."""
-
-    gradient: torch.Tensor
-    w: FP4Tensor
-    offsets: torch.Tensor | None
-
 
 LINEAR = Schema(Linear)
 MOE = Schema(MoE)
@@ -118,7 +107,7 @@ def input_gradient(problem: InputGradient) -> torch.Tensor:
     return result
 
 
-def _fake_result(problem: Linear | MoE) -> torch.Tensor:
+def _fake_result(problem: Linear | MoE | InputGradient) -> torch.Tensor:
     return torch.empty(problem.result_shape, dtype=problem.result_dtype, device=problem.device)
 
 
@@ -143,33 +132,16 @@ def _fake_dequantize(problem: Dequantization) -> torch.Tensor:
 
 
 def _run_input_gradient(problem: InputGradient) -> torch.Tensor:
-    """Dequantizes one matrix at a time for torch's own matmul, so that memory stays bounded."""
-    gradient, w = problem.gradient, problem.w
-    dtype = torch.float32 if gradient.is_cpu else gradient.dtype  # Most CPUs only emulate 16-bit matmuls.
-
-    def product(rows: torch.Tensor, matrix: FP4Tensor) -> torch.Tensor:
-        return rows.to(dtype) @ run(
-            Dequantization(matrix, dtype), plan_cache.dequantize, plan_cache.dequantize.run
-        )
-
-    is_cast = is_any_autocast_enabled()
-    with torch.autocast(gradient.device.type, enabled=False) if is_cast else contextlib.nullcontext():
-        if problem.offsets is None and w.ndim == 2:
-            return product(gradient, w).to(gradient.dtype).contiguous()
-        result = gradient.new_zeros((*gradient.shape[:-1], w.shape[-1]))
-        parts: Any = enumerate(range(len(w)))
-        if (
-            problem.offsets is not None
-            and (parts := reference.groups(problem.offsets, len(gradient))) is None
-        ):
-            return result.fill_(torch.nan)
-        for matrix, rows in parts:
-            result[rows] = product(gradient[rows], w[matrix])
-    return result
+    """Only groups have a kernel. All else takes the reference's steps, with a kernel to dequantize."""
+    if problem.offsets is not None:
+        plan = plan_cache.input_gradient.plan(problem)
+        if plan.explanation.backend != "reference":
+            return plan.run(problem)
+    return reference.input_gradient(problem, _dequantized)
 
 
-def _fake_input_gradient(problem: InputGradient) -> torch.Tensor:
-    return problem.gradient.new_empty((*problem.gradient.shape[:-1], problem.w.shape[-1]))
+def _dequantized(q: FP4Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return run(Dequantization(q, dtype), plan_cache.dequantize, plan_cache.dequantize.run)
 
 
 def _register(
@@ -190,4 +162,4 @@ _register("_linear", LINEAR, plan_cache.linear.run, _fake_result)
 _register("_moe", MOE, plan_cache.moe.run, _fake_result)
 _register("_quantize", _QUANTIZE, _run_quantize, _fake_quantize, returns="Tensor[]")
 _register("_dequantize", _DEQUANTIZE, plan_cache.dequantize.run, _fake_dequantize)
-_register("_input_gradient", _INPUT_GRADIENT, _run_input_gradient, _fake_input_gradient)
+_register("_input_gradient", _INPUT_GRADIENT, _run_input_gradient, _fake_result)

@@ -27,3 +27,11 @@ def group_of_each(rows: int, offsets: torch.Tensor) -> torch.Tensor:
     """The group of each row. Rows past the last offset get the number of groups."""
     numbers = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
     return torch.searchsorted(offsets.contiguous(), numbers, right=True)
+
+
+def sum_by_group(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """The sum of each group's rows, in float64."""
+    groups = group_of_each(rows.shape[0], offsets)
+    members = groups == torch.arange(offsets.shape[0], device=groups.device).unsqueeze(1)
+    # A matmul has a fixed order, unlike index_add, and neither TF32 nor autocast degrades float64.
+    return members.double() @ rows.double()

@@ -2,6 +2,7 @@
 
 from .decoding import dequantize
 from .encoding import automatic_global_scale, quantize
+from .input_gradient import input_gradient
 from .matmul import gated, groups, linear
 from .moe_permute import check_ids, permute, sort_slots, unpermute
 
@@ -11,6 +12,7 @@ __all__ = [
     "dequantize",
     "gated",
     "groups",
+    "input_gradient",
     "linear",
     "permute",
     "quantize",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import reference
-from ..core.problems import Gating, Linear, MoE, Projection, Unpermute, float_dtype
+from ..core.problems import Gating, InputGradient, Linear, MoE, Projection, Unpermute, float_dtype
 from ..core.tensor import FP4Tensor
 from . import fp8
 
@@ -151,6 +151,16 @@ def expect_unpermute(problem: Unpermute) -> Expected:
     exact = problem._replace(values=problem.values.double(), result_dtype=torch.float64, out=None)
     sizes = reference.unpermute(exact._replace(values=exact.values.abs(), weights=exact.weights.abs()))
     return _rounded(reference.unpermute(exact), _ACTIVATION_ERROR * sizes, problem.result_dtype)
+
+
+def expect_input_gradient(problem: InputGradient) -> Expected:
+    """The bound allows for weights that are rounded to the gradient's dtype."""
+    exact = problem._replace(gradient=problem.gradient.double(), result_dtype=torch.float64)
+    sizes = reference.input_gradient(
+        exact._replace(gradient=exact.gradient.abs()), lambda w, dtype: reference.dequantize(w, dtype).abs()
+    )
+    share = max(torch.finfo(problem.gradient.dtype).eps, _FLOAT32_SUM_ERROR)
+    return _rounded(reference.input_gradient(exact), share * sizes, problem.result_dtype)
 
 
 def _blank(problem: Linear | MoE, rows: int, columns: Index) -> tuple[torch.Tensor, torch.Tensor]:

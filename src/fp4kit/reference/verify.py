@@ -9,6 +9,7 @@ import torch
 from .. import reference
 from ..core.problems import (
     Dequantization,
+    InputGradient,
     Linear,
     LinearList,
     MoE,
@@ -19,7 +20,16 @@ from ..core.problems import (
     map_operands,
 )
 from ..core.tensor import FP4Tensor
-from .bounds import ALL, Dequantize, Expected, Index, Standard, expect, expect_unpermute
+from .bounds import (
+    ALL,
+    Dequantize,
+    Expected,
+    Index,
+    Standard,
+    expect,
+    expect_input_gradient,
+    expect_unpermute,
+)
 
 Parts = Callable[[int, int], list[tuple[Index, Index]]]  # the rows and columns to check of an [m, n] result
 
@@ -59,6 +69,9 @@ def verify_result(
     if isinstance(problem, Unpermute):
         _require_kind("the result", result, problem.result_shape, problem.result_dtype)
         return _require_within_bound(expect_unpermute(problem).worst_share(result))
+    if isinstance(problem, InputGradient):
+        _require_kind("the result", result, problem.result_shape, problem.result_dtype)
+        return _require_within_bound(expect_input_gradient(problem).worst_share(result))
     if isinstance(problem, Dequantization):
         _require_same_bytes("the result", result, reference.dequantize(problem.q, problem.dtype))
         return None

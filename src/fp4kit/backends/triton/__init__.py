@@ -12,10 +12,18 @@ import importlib.util
 from collections.abc import Iterator
 from functools import partial
 
-from ...core.problems import Dequantization, Linear, LinearList, Permute, Quantization, Unpermute
+from ...core.problems import (
+    Dequantization,
+    InputGradient,
+    Linear,
+    LinearList,
+    Permute,
+    Quantization,
+    Unpermute,
+)
 from ...runtime.device import BLACKWELL, GpuFacts
 from ..common.interface import Backend, for_gpus
-from . import convert, linear_list, moe_permute, native, portable, vendor
+from . import convert, input_gradient, linear_list, moe_permute, native, portable, vendor
 from .compiler import Kernel
 
 
@@ -23,6 +31,7 @@ def catalog(gpu: GpuFacts) -> Iterator[Kernel]:
     """Yields every kernel that the planners can ask for on this GPU."""
     yield from portable.kernels(gpu)
     yield from linear_list.kernels(gpu, native=False)
+    yield from input_gradient.kernels(gpu)
     yield from convert.kernels()
     yield from moe_permute.kernels()
     if _native_obstacle(gpu) is None:
@@ -60,6 +69,7 @@ PORTABLE = Backend(
     {
         Linear: portable.plan_linear,
         LinearList: partial(linear_list.plan_list, native=False),
+        InputGradient: input_gradient.plan_input_gradient,
         Permute: moe_permute.plan_permute,
         Unpermute: moe_permute.plan_unpermute,
         Quantization: convert.plan_quantization,

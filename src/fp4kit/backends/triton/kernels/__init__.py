@@ -4,7 +4,7 @@ Every GEMM computes out[M, N] = x[M, K] w[N, K]^T, where x is the activations an
 computes one BLOCK_M x BLOCK_N tile of `out`, and a "step" of its main loop takes BLOCK_K columns. An FP4
 operand consists of "codes" (E2M1, two in a byte), one scale byte for each "block" of 16 or 32 columns, and
 optionally a float32 "global scale" for each row. A gated GEMM has two projections, gate and up, which its
-epilogue combines.
+epilogue combines. Only input_gradient_gemm.py, for the backward pass, sums over N instead.
 
 The GEMMs are in the files named *_gemm.py, and they are built from these parts:
 
