@@ -46,7 +46,9 @@ def made_up_result(m, ours, cublas, humming=None, suite=Suite.LLAMA):
 
 @pytest.mark.heavy
 @pytest.mark.once_on_cpu
-@pytest.mark.parametrize("suite", [suite for suite in Suite if suite not in suites.CPU_SUITES])
+@pytest.mark.parametrize(
+    "suite", [suite for suite in Suite if suite not in (*suites.CPU_SUITES, Suite.OFFLINE)]
+)
 def test_suite_is_checked_and_timed(suite, device):
     device = torch.device(device)
     on_kernels = machine.has_gpu_kernels(device)
@@ -104,7 +106,8 @@ def test_a_wrong_baseline_is_reported_and_the_others_go_on(suite):
 
 
 @pytest.mark.parametrize(
-    "suite", [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, *suites.MOE_SUITES)]
+    "suite",
+    [suite for suite in Suite if suite not in (*suites.QUANTIZE_SUITES, *suites.MOE_SUITES, Suite.OFFLINE)],
 )
 def test_baselines_do_the_same_arithmetic(suite):
     case = last_case(suite).shrunk()

@@ -26,6 +26,7 @@ from .workloads import Weights, Workload
 
 SHRINK_FACTOR = 16
 _CPU_SIZE = 4096
+_TRAINED_MOE = "Qwen3-30B-A3B"
 
 # These are the shapes of the GPU MODE tasks: M, N, K and, for the GEMV, the batch size.
 _TASK_SHAPES: dict[Suite, list[tuple[int, int, int] | tuple[int, int, int, int]]] = {
@@ -70,6 +71,9 @@ class Case:
     routing: Routing = Routing.EVEN  # This matters only in an MoE layer.
 
     def __str__(self) -> str:
+        if self.suite is Suite.OFFLINE:
+            op = "moe" if self.is_moe else "linear"
+            return f"{op} {self.m}x{self.n}x{self.k}" if self.m else f"mse {self.n}x{self.k} {self.format}"
         if self.suite in QUANTIZE_SUITES:
             return f"{self.n}x{self.k} {self.format}"
         shape = f"{self.m}x{self.n}x{self.k}"
@@ -80,14 +84,18 @@ class Case:
         return f"{shape} L={self.batch}" if self.batch > 1 else shape
 
     @property
+    def is_moe(self) -> bool:
+        return self.layer in model_layers.MOE
+
+    @property
     def variant(self) -> str:
         """What tells the case from others of the same layer and shape."""
-        return f"{self.format}, {self.routing}" if self.suite in MOE_SUITES else self.format
+        return f"{self.format}, {self.routing}" if self.is_moe else self.format
 
     @property
     def weight_rows(self) -> int:
         """How many rows of weights a token meets, over a whole batch, a dual GEMM or all its experts."""
-        if self.suite in MOE_SUITES:
+        if self.is_moe:
             return 3 * self.moe_layer.top_k * self.n  # Gate, up and down have the same number of weights.
         return self.batch * self.n * (2 if self.suite is Suite.DUAL_GEMM else 1)
 
@@ -134,10 +142,12 @@ class Case:
                 # The largest of these Gaussians would give about this global scale.
                 scale = torch.full((), 0.002, device=operands.device) if self.format == "nvfp4" else None
                 return workloads.of(Quantization(operands.gaussian(n, k), self.format, global_scale=scale))
+            case Suite.OFFLINE if not m:
+                return workloads.of(Quantization(operands.gaussian(n, k), self.format, "mse"))
         # With the weights' seed, the activations would equal the weights' first rows.
         inputs = type(operands)(operands.device, seed=1)
         x = inputs.activations(self.token_type, m, k)
-        if self.suite in MOE_SUITES:
+        if self.is_moe:
             weights = weights or moe.weights(operands, self.moe_layer)
             return moe.workload(inputs, self.moe_layer, x, weights, self.routing, self.prologue)
         w = weights[0] if weights else operands.quantized(self.format, n, k)
@@ -163,6 +173,14 @@ def _cases(suite: Suite, tokens: Collection[int], dtype: str) -> list[Case]:
         ]
     if suite is Suite.QUANTIZE:
         return [Case(suite, format, 0, 8192, 8192) for format in FORMATS]
+    if suite is Suite.OFFLINE:
+        layer = model_layers.MOE[_TRAINED_MOE]
+        return [
+            *(Case(suite, format, 0, 8192, 8192) for format in FORMATS),
+            Case(suite, "nvfp4", 256, 4096, 4096),
+            Case(suite, "nvfp4", 2048, 14336, 4096),
+            Case(suite, layer.format, 2048, layer.inner, layer.hidden, layer=_TRAINED_MOE),
+        ]
     if suite is Suite.GROUP_GEMM:
         return [
             Case(suite, "nvfp4", sum(ms), n, k, token_type="nvfp4", groups=ms) for ms, n, k in _GROUP_SHAPES

@@ -12,7 +12,7 @@ from .. import reference
 from ..core.formats import FORMATS
 from ..core.problems import MoE, Projection, Quantization
 from ..reference.verify import reason
-from . import machine, timing
+from . import machine, offline, timing
 from .baselines import humming
 from .baselines.job import Baseline, BaselineMaker, Job, stacks_of
 from .cases import Case
@@ -105,6 +105,9 @@ class Runner:
                 MoESample.of(workload.problem, result.in_fp8) if isinstance(workload.problem, MoE) else None
             )
             result.error_share = verify(workload, workload.weights[0].device, layer.dequantize, sample)
+            if case.suite is Suite.OFFLINE:
+                self._time_offline(result, workload)
+                return result
             result.timings[OURS] = layer.time(workload, timer)
             if case.prologue.fp8_activations:
                 _compare_with_weight_only(result, workload, sample, layer, timer)
@@ -121,6 +124,13 @@ class Runner:
         else:
             self._time_baselines(result, workload.problem, sample, layer, timer)
         return result
+
+    def _time_offline(self, result: Result, workload: Workload) -> None:
+        ours, baselines = offline.calls(workload)
+        if "dense" not in self._baselines:
+            baselines.pop("dense", None)
+        for name, call in ({OURS: ours} | baselines).items():
+            result.timings[name] = timing.time_eager(self._device, call)
 
     def _time_baselines(
         self, result: Result, problem: Any, sample: MoESample | None, layer: Layer, timer: Timer

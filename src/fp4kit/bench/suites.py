@@ -19,6 +19,7 @@ class Suite(StrEnum):
     MOE = "moe"
     MOE_FP8 = "moe-fp8"
     SWEEP = "sweep"
+    OFFLINE = "offline"
     CPU = "cpu"
     CPU_QUANTIZE = "cpu-quantize"
 
@@ -51,6 +52,7 @@ TITLES = {
     Suite.MOE: "an MoE layer, {token_type} activations; the dense baseline is torch's grouped GEMM",
     Suite.MOE_FP8: "an MoE layer, FP8 activations from {token_type}",
     Suite.SWEEP: "linear on layers of other models, {token_type} activations",
+    Suite.OFFLINE: 'eager calls: quantize by the rule "mse", and forward and backward passes together',
     Suite.CPU: "linear on Llama-8B's attention output layer, {token_type} activations",
     Suite.CPU_QUANTIZE: "bf16 input, global scale given",
 }
@@ -60,7 +62,7 @@ FP8_SUITES = (*LLAMA_FP8_FORMATS, Suite.MOE_FP8)  # These pass `activations="fp8
 MOE_SUITES = (Suite.MOE, Suite.MOE_FP8)
 CPU_SUITES = [Suite.CPU, Suite.CPU_QUANTIZE]
 DEFAULT_SUITES: list[Suite] = [
-    suite for suite in Suite if suite not in (Suite.MOE_FP8, Suite.SWEEP, *CPU_SUITES)
+    suite for suite in Suite if suite not in (Suite.MOE_FP8, Suite.SWEEP, Suite.OFFLINE, *CPU_SUITES)
 ]
 QUANTIZE_SUITES = (Suite.QUANTIZE, Suite.CPU_QUANTIZE)
 DTYPE_SUITES = (*LLAMA_FORMATS, *LLAMA_FP8_FORMATS, *MOE_SUITES, Suite.SWEEP, Suite.CPU)

@@ -1,4 +1,4 @@
-"""Two ways to time a call: replayed from a CUDA graph with a cold L2, or by the wall clock."""
+"""The ways to time a call: replayed from a CUDA graph with a cold L2, or by the wall clock."""
 
 import itertools
 import math
@@ -23,6 +23,7 @@ _ENOUGH_CALLS, _ENOUGH_GRAPH_US = 24, 5e3
 _MIN_REPLAYS, _MAX_REPLAYS, _ENOUGH_US = 3, 9, 30e3
 # A burst is far shorter than the driver's queue of launches, so the host never waits for the GPU.
 _HOST_BURSTS, _HOST_BURST_CALLS = 5, 20
+_EAGER_BURST_CALLS, _EAGER_SAMPLING_US = 10, 100e3
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,18 @@ def time_wall_clock(
 
     sample()
     return Timing(_median(sample, least_us))
+
+
+def time_eager(device: torch.device, call: Call) -> Timing:
+    """Calls follow one another as in a training loop, so the slower of the host and the GPU sets the time."""
+    count = _EAGER_BURST_CALLS if device.type == "cuda" else 1
+
+    def burst() -> None:
+        for _ in range(count):
+            call()
+
+    least_us = _EAGER_SAMPLING_US if device.type == "cuda" else 0
+    return Timing(time_wall_clock(device, lambda _: burst, 0, least_us).us / count)
 
 
 def cold_copies(weight_bytes: int, l2_bytes: int) -> int:

@@ -28,7 +28,7 @@ def bench_command(
             "--suite",
             metavar="NAME",
             help=f"{', '.join(_SUITE_NAMES)}. Repeat for several.",
-            show_default="a GPU's but moe-fp8, sweep and model, or on a CPU its two",
+            show_default="a GPU's but moe-fp8, sweep, offline and model, or on a CPU its two",
         ),
     ] = None,
     tokens: Annotated[

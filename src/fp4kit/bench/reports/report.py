@@ -33,6 +33,8 @@ FP8_WIDTH = 132  # The tables of FP8 activations have more columns.
 _SAVED_FIELDS = "kernel", "explanation", "in_fp8", "error_share", "failures", "weight_bytes"
 # The MoE summary has a mean over each of these ranges of M: batched decoding, and prefill.
 _MOE_BANDS = (16, 256), (2048, MAX_TOKENS)
+# A mean over thread counts, or over unrelated ops, would say nothing.
+_WITHOUT_MEANS = *CPU_SUITES, Suite.OFFLINE
 
 Figures = dict[str, float]
 
@@ -77,7 +79,7 @@ def table(results: Sequence[Result]) -> Table:
     headers["speedup_over_one_thread"] = "over 1 thread"
     keys = [key for key in headers if key in measured]
 
-    shape = "shape" if suite in QUANTIZE_SUITES else "MxNxK"
+    shape = "shape" if suite in (*QUANTIZE_SUITES, Suite.OFFLINE) else "MxNxK"
     threads = ["threads"] if suite in CPU_SUITES else []
     grid = new_table(
         shape, *threads, "kernel", *(headers[key] for key in keys), left=[shape], folded="kernel"
@@ -88,9 +90,10 @@ def table(results: Sequence[Result]) -> Table:
     def kernel(result: Result) -> Text:
         return Text("FAILED", "bold red") if OURS in result.failures else Text(result.kernel)
 
-    if suite in CPU_SUITES:  # These have no means, because a mean over thread counts would say nothing.
+    if suite in _WITHOUT_MEANS:
         for result in results:
-            grid.add_row(str(result.case), str(result.case.threads), kernel(result), *cells(figures(result)))
+            count = [str(result.case.threads)] if threads else []
+            grid.add_row(str(result.case), *count, kernel(result), *cells(figures(result)))
         return grid
 
     groups = list(_by_m(results).values())
@@ -162,7 +165,7 @@ def document(results: Sequence[Result], setting: dict[str, Any]) -> dict[str, An
     ]
     means = []
     for suite, members in groupby(results, lambda result: result.case.suite):
-        if suite in CPU_SUITES:
+        if suite in _WITHOUT_MEANS:
             continue
         whole = list(members)
         for m, group in (_by_m(whole) | {None: whole}).items():
