@@ -127,8 +127,8 @@ class Runner:
 
     def _time_offline(self, result: Result, workload: Workload) -> None:
         ours, baselines = offline.calls(workload)
-        if "dense" not in self._baselines:
-            baselines.pop("dense", None)
+        if dense := baselines.pop("dense", None):  # It takes the name that torch's matmul has in this run.
+            baselines |= {name: dense for name in self._baselines if name not in (HUMMING, HUMMING_FP8)}
         for name, call in ({OURS: ours} | baselines).items():
             result.timings[name] = timing.time_eager(self._device, call)
 

@@ -52,7 +52,7 @@ TITLES = {
     Suite.MOE: "an MoE layer, {token_type} activations; the dense baseline is torch's grouped GEMM",
     Suite.MOE_FP8: "an MoE layer, FP8 activations from {token_type}",
     Suite.SWEEP: "linear on layers of other models, {token_type} activations",
-    Suite.OFFLINE: 'eager calls: quantize by the rule "mse", and forward and backward passes together',
+    Suite.OFFLINE: 'the rule "mse", and forward with backward passes; eager calls, by the wall clock',
     Suite.CPU: "linear on Llama-8B's attention output layer, {token_type} activations",
     Suite.CPU_QUANTIZE: "bf16 input, global scale given",
 }

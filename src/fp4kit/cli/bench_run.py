@@ -66,7 +66,7 @@ def run_cases(
         console.print(f"Compiling the kernels{ending}")
         with precompile.in_background(cases, device):
             if runner.HUMMING in baselines:
-                humming.precompile(cases, device)
+                humming.precompile((case for case in cases if case.suite is not Suite.OFFLINE), device)
 
     results: list[runner.Result] = []
 
