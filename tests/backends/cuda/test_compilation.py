@@ -47,13 +47,14 @@ def test_a_second_request_comes_from_the_disk_cache(tmp_path, monkeypatch):
     assert compiler.image(first, H100) == cubin
 
 
-def test_an_edited_header_misses_the_cache(tmp_path, monkeypatch):
+def test_only_an_edited_header_that_a_kernel_includes_misses_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FP4KIT_CACHE_DIR", str(tmp_path))
     compiler.image(Kernel.of("read_only"), H100)
     sources = compiler._sources()
-    monkeypatch.setitem(sources, b"common/types.cuh", sources[b"common/types.cuh"] + b"\n")
-    compiler.image(Kernel.of("read_only"), H100)
-    assert len(list(tmp_path.iterdir())) == 2
+    for header, entries in (b"gemm/layout.cuh", 1), (b"common/types.cuh", 2):
+        monkeypatch.setitem(sources, header, sources[header] + b"\n")
+        compiler.image(Kernel.of("read_only"), H100)
+        assert len(list(tmp_path.iterdir())) == entries
 
 
 def test_python_and_cuda_agree_on_the_structures(monkeypatch):

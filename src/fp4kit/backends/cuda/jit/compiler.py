@@ -1,6 +1,7 @@
 """Compiles the package's .cu files with NVRTC, which needs neither a toolkit nor a GPU."""
 
 import functools
+import re
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -53,7 +54,7 @@ def image(kernel: Kernel, gpu: GpuFacts, compiled: Compiled | None = None) -> by
     version = _succeeded(nvrtc.nvrtcVersion())
     if _is_virtual(gpu):
         _require_driver(version, gpu)
-    inputs = repr((_options(kernel, gpu), version, _sources()))
+    inputs = repr((_options(kernel, gpu), version, _with_includes(_file_of(kernel))))
     return cache.load_or_build(kernel.name, inputs, build)
 
 
@@ -144,6 +145,16 @@ def _sources() -> dict[bytes, bytes]:
     """Returns every source file by its path below `kernels/`, which is also how an #include names it."""
     files = sorted(file for file in _KERNELS.glob("*/*") if file.suffix in (".cu", ".cuh"))
     return {file.relative_to(_KERNELS).as_posix().encode(): file.read_bytes() for file in files}
+
+
+def _with_includes(path: bytes) -> dict[bytes, bytes]:
+    """Returns a file and all that it includes. Editing any other file leaves its kernels in the cache."""
+    found, pending = {}, [path]
+    while pending:
+        if (path := pending.pop()) not in found:
+            found[path] = _sources()[path]
+            pending += re.findall(rb'#include "(.+?)"', found[path])
+    return found
 
 
 def _file_of(kernel: Kernel) -> bytes:
