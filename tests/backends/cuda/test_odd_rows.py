@@ -59,12 +59,13 @@ def test_every_source_of_x(route, kind, arrangement):
         assert_linear_contract(linear(x, w), x, w)
 
 
-@each("m kernel", [(1, "gemv"), (200, "gemm")])
+@each("kernel", ["gemv", "gemm"])
 @each("activations", [None, "mxfp4"])
-def test_a_slice_of_columns_that_starts_at_an_odd_block(m, kernel, activations):
+def test_a_slice_of_columns_that_starts_at_an_odd_block(force, kernel, activations):
+    force.route(kernel)
     whole = random_fp4("nvfp4", (64, 272), "cuda")
     w = FP4Tensor(whole.codes[:, 8:], whole.scales[:, 1:], "nvfp4", whole.global_scale)
-    x = random_floats((m, 256), BF16, "cuda")
+    x = random_floats((3, 256), BF16, "cuda")
     assert explain(x, w, activations=activations).kernel == kernel
     tokens = x if activations is None else quantize(x, activations)
     assert_linear_contract(linear(x, w, activations=activations), tokens, w)
