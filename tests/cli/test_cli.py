@@ -168,10 +168,11 @@ def test_the_default_run_on_a_cpu(monkeypatch, tmp_path):
     assert "over 1 thread" in result.output
     cases = json.loads(path.read_text())["cases"]
     assert [case["m"] for case in cases[::3]] == [1, 16, 512, 1, 16, 512, 0, 0]
-    assert seen == [1, 1, 2, 2, 3, 3] * 8  # ours, then the baseline's
+    assert seen == [1, 1, 1, 2, 2, 2, 3, 3, 3] * 6 + [1, 1, 2, 2, 3, 3] * 2  # ours, then the baselines'
     for one, two in zip(cases[::3], cases[1::3], strict=True):
         assert two["speedup_over_one_thread"] == one["fp4kit_us"] / two["fp4kit_us"]
         assert ("speedup_over_torch" if one["m"] else "speedup_over_torchao") in one
+        assert ("speedup_over_torch_bf16" in one) == bool(one["m"])
 
 
 def test_bench_without_baselines():

@@ -26,6 +26,7 @@ from .workloads import Call, Weights, Workload, kernel_name
 OURS = "fp4kit"
 WEIGHT_ONLY = "w4a16"  # In a case with FP8 activations, this is our own call without them.
 HUMMING, HUMMING_FP8 = "humming", "humming_w4a8"
+TORCH_BF16 = "torch_bf16"
 _CPU_SAMPLING_US = 1e6
 
 Quantizer = Callable[[Quantization, Timer], Timing]  # the baseline of a quantizing case
@@ -164,7 +165,9 @@ class Runner:
 
 
 def _is_comparable(case: Case, baseline: str) -> bool:
-    """Humming gets the same kind of activations as we do."""
+    """Humming gets the same kind of activations as we do. Only the CPU's suite has torch's bf16."""
+    if baseline == TORCH_BF16:
+        return case.suite is Suite.CPU
     if baseline == HUMMING_FP8:
         return case.prologue.fp8_activations and humming.takes_fp8(case.format)
     return not (baseline == HUMMING and case.prologue.fp8_activations)

@@ -55,6 +55,7 @@ def run_cases(
     baselines: dict[str, job.BaselineMaker] = {}
     if wanted["dense"]:
         baselines["cublas" if device.type == "cuda" else "torch"] = dense.prepare
+        baselines[runner.TORCH_BF16] = partial(dense.prepare, bf16=True)
     if on_kernels and is_timed("humming", "humming-kernels", extras.install_command("humming")):
         baselines[runner.HUMMING] = humming.prepare
         baselines[runner.HUMMING_FP8] = partial(humming.prepare, fp8=True)
@@ -144,6 +145,8 @@ def _describe(console: Console, device: torch.device, cases: Collection[Case]) -
             "Wall-clock microseconds a call, with warm caches. Results are checked first.\n"
             f"torch: its {matmul}, on weights dequantized beforehand. {_SPEEDUP}"
         )
+        if any(case.suite is Suite.CPU for case in cases):
+            console.print("torch_bf16: the same in bfloat16, which is slow on a CPU that has to emulate it.")
         return {**description, "method": "wall-clock"}
     console.print(
         "Microseconds a whole call, replayed from a CUDA graph with a cold L2. Results are checked first.\n"

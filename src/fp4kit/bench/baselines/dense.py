@@ -20,10 +20,10 @@ from .job import Baseline, Job
 _MAX_MEMORY_SHARE = 0.25
 
 
-def prepare(stacks: Sequence[Projection], dequantize: Dequantize) -> Baseline:
+def prepare(stacks: Sequence[Projection], dequantize: Dequantize, bf16: bool = False) -> Baseline:
+    """A CPU gets bf16 only on request. Many only emulate it, which makes that baseline too easy to beat."""
     device = stacks[0].w.device
-    # Most CPUs only emulate bf16, which would make this baseline too easy to beat.
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = torch.bfloat16 if bf16 or device.type == "cuda" else torch.float32
     weight_bytes = sum(math.prod(stack.w.shape) for stack in stacks) * dtype.itemsize
     if device.type == "cuda":
         _require_room(weight_bytes, torch.cuda.get_device_properties(device).total_memory)
