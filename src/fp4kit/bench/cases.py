@@ -190,6 +190,10 @@ def _cases(suite: Suite, tokens: Collection[int], dtype: str) -> list[Case]:
         return [replace(Case(suite, format, *shape), token_type=x_type) for shape in _TASK_SHAPES[suite]]
     if suite in MOE_SUITES:
         layers = [(name, layer.inner, layer.hidden, layer.format) for name, layer in model_layers.MOE.items()]
+    elif suite is Suite.ODD_K:
+        layers = [(*model_layers.SIGLIP_FC2, "nvfp4")]
+    elif suite is Suite.FLOAT32:
+        layers, x_type = [(*model_layers.LLAMA_8B[1], "nvfp4")], "float32"
     elif suite is Suite.SWEEP:
         layers = model_layers.SWEEP
     else:

@@ -23,6 +23,7 @@ class MoELayer(NamedTuple):
 
 
 # Each layer has a name, N and K.
+SIGLIP_FC2 = "SigLIP fc2", 1152, 4304
 LLAMA_8B = [
     ("Llama-8B qkv", 6144, 4096),
     ("Llama-8B o", 4096, 4096),

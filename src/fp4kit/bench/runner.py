@@ -18,7 +18,7 @@ from .baselines.job import Baseline, BaselineMaker, Job, stacks_of
 from .cases import Case
 from .floor import floor_us
 from .operands import Operands, clone, nbytes
-from .suites import QUANTIZE_SUITES, Suite
+from .suites import QUANTIZE_SUITES, WITHOUT_HUMMING, Suite
 from .timing import Timer, Timing
 from .verification import MoESample, verify
 from .workloads import Call, Weights, Workload, kernel_name
@@ -26,7 +26,8 @@ from .workloads import Call, Weights, Workload, kernel_name
 OURS = "fp4kit"
 WEIGHT_ONLY = "w4a16"  # In a case with FP8 activations, this is our own call without them.
 HUMMING, HUMMING_FP8 = "humming", "humming_w4a8"
-TORCH_BF16 = "torch_bf16"
+TORCH_BF16, CUBLAS_FLOAT32 = "torch_bf16", "cublas_float32"
+_ONLY_IN = {TORCH_BF16: Suite.CPU, CUBLAS_FLOAT32: Suite.FLOAT32}
 _CPU_SAMPLING_US = 1e6
 
 Quantizer = Callable[[Quantization, Timer], Timing]  # the baseline of a quantizing case
@@ -129,7 +130,7 @@ class Runner:
     def _time_offline(self, result: Result, workload: Workload) -> None:
         ours, baselines = offline.calls(workload)
         if dense := baselines.pop("dense", None):  # It takes the name that torch's matmul has in this run.
-            baselines |= {name: dense for name in self._baselines if name not in (HUMMING, HUMMING_FP8)}
+            baselines |= {name: dense for name in self._baselines if _is_comparable(result.case, name)}
         for name, call in ({OURS: ours} | baselines).items():
             result.timings[name] = timing.time_eager(self._device, call)
 
@@ -175,9 +176,11 @@ class Runner:
 
 
 def _is_comparable(case: Case, baseline: str) -> bool:
-    """Humming gets the same kind of activations as we do. Only the CPU's suite has torch's bf16."""
-    if baseline == TORCH_BF16:
-        return case.suite is Suite.CPU
+    """Humming gets the same kind of activations as we do."""
+    if baseline in _ONLY_IN:
+        return case.suite is _ONLY_IN[baseline]
+    if case.suite in WITHOUT_HUMMING:
+        return baseline not in (HUMMING, HUMMING_FP8)
     if baseline == HUMMING_FP8:
         return case.prologue.fp8_activations and humming.takes_fp8(case.format)
     return not (baseline == HUMMING and case.prologue.fp8_activations)

@@ -19,6 +19,8 @@ class Suite(StrEnum):
     MOE = "moe"
     MOE_FP8 = "moe-fp8"
     SWEEP = "sweep"
+    ODD_K = "odd-k"
+    FLOAT32 = "float32"
     OFFLINE = "offline"
     CPU = "cpu"
     CPU_QUANTIZE = "cpu-quantize"
@@ -52,6 +54,8 @@ TITLES = {
     Suite.MOE: "an MoE layer, {token_type} activations; the dense baseline is torch's grouped GEMM",
     Suite.MOE_FP8: "an MoE layer, FP8 activations from {token_type}",
     Suite.SWEEP: "linear on layers of other models, {token_type} activations",
+    Suite.ODD_K: "linear on a SigLIP layer, whose K is an odd number of NVFP4 blocks",
+    Suite.FLOAT32: "linear on Llama-8B's attention output layer, NVFP4 weights, float32 activations",
     Suite.OFFLINE: 'the rule "mse", and forward with backward passes; eager calls, by the wall clock',
     Suite.CPU: "linear on Llama-8B's attention output layer, {token_type} activations",
     Suite.CPU_QUANTIZE: "bf16 input, global scale given",
@@ -61,8 +65,9 @@ LLAMA_FP8_FORMATS = {Suite.LLAMA_FP8: "nvfp4", Suite.LLAMA_MXFP4_FP8: "mxfp4"}
 FP8_SUITES = (*LLAMA_FP8_FORMATS, Suite.MOE_FP8)  # These pass `activations="fp8"`.
 MOE_SUITES = (Suite.MOE, Suite.MOE_FP8)
 CPU_SUITES = [Suite.CPU, Suite.CPU_QUANTIZE]
+WITHOUT_HUMMING = (Suite.ODD_K, Suite.FLOAT32, Suite.OFFLINE)
 DEFAULT_SUITES: list[Suite] = [
-    suite for suite in Suite if suite not in (Suite.MOE_FP8, Suite.SWEEP, Suite.OFFLINE, *CPU_SUITES)
+    suite for suite in Suite if suite not in (Suite.MOE_FP8, Suite.SWEEP, *WITHOUT_HUMMING, *CPU_SUITES)
 ]
 QUANTIZE_SUITES = (Suite.QUANTIZE, Suite.CPU_QUANTIZE)
 DTYPE_SUITES = (*LLAMA_FORMATS, *LLAMA_FP8_FORMATS, *MOE_SUITES, Suite.SWEEP, Suite.CPU)
@@ -78,6 +83,8 @@ LAYER_TOKENS = {
     Suite.MOE: (1, 4, 16, 64, 256, 2048, 8192),
     Suite.MOE_FP8: (256, 2048, 8192),
     Suite.SWEEP: (1, 3, 8, 13, 24, 33, 57, 100, 129, 200, 384, 777, 2049, 8192),
+    Suite.ODD_K: (1, 16, 512),
+    Suite.FLOAT32: (1, 16, 512),
     Suite.CPU: (1, 16, 512),
 }
 MAX_TOKENS = 16384

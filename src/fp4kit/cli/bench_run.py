@@ -55,7 +55,9 @@ def run_cases(
     baselines: dict[str, job.BaselineMaker] = {}
     if wanted["dense"]:
         baselines["cublas" if device.type == "cuda" else "torch"] = dense.prepare
-        baselines[runner.TORCH_BF16] = partial(dense.prepare, bf16=True)
+        baselines[runner.TORCH_BF16] = partial(dense.prepare, dtype=torch.bfloat16)
+    if wanted["dense"] and device.type == "cuda":
+        baselines[runner.CUBLAS_FLOAT32] = partial(dense.prepare, dtype=torch.float32)
     if on_kernels and is_timed("humming", "humming-kernels", extras.install_command("humming")):
         baselines[runner.HUMMING] = humming.prepare
         baselines[runner.HUMMING_FP8] = partial(humming.prepare, fp8=True)
@@ -67,7 +69,7 @@ def run_cases(
         console.print(f"Compiling the kernels{ending}")
         with precompile.in_background(cases, device):
             if runner.HUMMING in baselines:
-                humming.precompile((case for case in cases if case.suite is not Suite.OFFLINE), device)
+                humming.precompile((c for c in cases if c.suite not in suites.WITHOUT_HUMMING), device)
 
     results: list[runner.Result] = []
 

@@ -20,23 +20,25 @@ from .job import Baseline, Job
 _MAX_MEMORY_SHARE = 0.25
 
 
-def prepare(stacks: Sequence[Projection], dequantize: Dequantize, bf16: bool = False) -> Baseline:
+def prepare(
+    stacks: Sequence[Projection], dequantize: Dequantize, dtype: torch.dtype | None = None
+) -> Baseline:
     """A CPU gets bf16 only on request. Many only emulate it, which makes that baseline too easy to beat."""
     device = stacks[0].w.device
-    dtype = torch.bfloat16 if bf16 or device.type == "cuda" else torch.float32
-    weight_bytes = sum(math.prod(stack.w.shape) for stack in stacks) * dtype.itemsize
+    chosen = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+    weight_bytes = sum(math.prod(stack.w.shape) for stack in stacks) * chosen.itemsize
     if device.type == "cuda":
         _require_room(weight_bytes, torch.cuda.get_device_properties(device).total_memory)
 
     def dense(w: FP4Tensor) -> torch.Tensor:
         # `dequantize` keeps its float32 result, which for a stack of experts would be too large.
-        return reference.dequantize(w, dtype) if w.ndim == 3 else dequantize(w).to(dtype)
+        return reference.dequantize(w, chosen) if w.ndim == 3 else dequantize(w).to(chosen)
 
     first = [dense(stack.w) for stack in stacks]
     copy = cache(lambda index: [w.clone() for w in first] if index else first)
 
     def time(job: Job, timer: Timer) -> Timing:
-        xs = [x.to(dtype) for x in job.xs]
+        xs = [x.to(chosen) for x in job.xs]
         if isinstance(job.problem, MoE):
             layer = _moe_layer(job.problem, xs[0], job.gating, *(stack.bias for stack in stacks))
             return job.time(timer, lambda index, ids: [partial(layer, *copy(index), ids)], weight_bytes)
