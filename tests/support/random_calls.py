@@ -205,7 +205,7 @@ def grouped_linear(draw, setting, sizes):
 
 def moe(draw, setting, sizes):
     experts, n, k = sizes.matrices, sizes.n * setting.n_unit, sizes.k * setting.k_unit
-    inner, top_k = max(32, min(setting.k_unit, 128)) * draw.randint(1, 3), draw.choice((1, 2, 2, 3, 4, 8))
+    inner, top_k = min(setting.k_unit, 128) * draw.randint(1, 3), draw.choice((1, 2, 2, 3, 4, 8))
     tokens = (2, sizes.m // 2) if draw.chance(0.2) and sizes.m % 2 == 0 else (sizes.m,)
     exponent, spread = draw.choice((0, 0, draw.randint(-60, 60))), draw.choice((2, 8, 24))
 
@@ -214,7 +214,7 @@ def moe(draw, setting, sizes):
         return _weights(draw, setting, shape, exponent, spread, -4, format=format)
 
     gate, up = _gate_and_up(draw, setting, (experts, inner, k), weights)
-    down = weights((experts, n, inner), draw.choice((*[None] * 8, "nvfp4", "mxfp4")))
+    down = weights((experts, n, inner), draw.choice((*[None] * 8, "nvfp4", None if inner % 32 else "mxfp4")))
     ids = (torch.rand(*tokens, top_k) ** draw.choice((1, 1, 4)) * experts).long()
     ids[torch.rand(ids.shape) < draw.choice((0, 0, 0.1, 0.9))] = draw.choice((-1, -(2**31)))
     routing = (

@@ -13,8 +13,8 @@ from .layers import ExpertsLayer, Layer, LinearLayer, Part
 from .recipe import matches
 
 COLUMN, GATHERED, ROW, EXPERTS = STYLES = "column", "column-gather", "row", "experts"
-# A shard is whole blocks of both formats. NVFP4's 16 would do, but fast GPU kernels need K in multiples of
-# 32.
+# A shard is whole blocks of both formats. NVFP4's 16 would do, but the fast Triton kernels need K in
+# multiples of 32.
 _UNIT = max(format.block for format in FORMATS.values())
 _ATTENTION = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
 # A model splits the results of these layers itself, which fails on one rank's part of them.

@@ -36,6 +36,10 @@ def with_a_nan_row(shape):
     return w
 
 
+def without_first_block(w):
+    return FP4Tensor(w.codes[..., 8:], w.scales[..., 1:], "nvfp4", w.global_scale)
+
+
 def test_gemm_tiles(force, gemm_tile):
     gated = gemm_config.GEMM_TILES.index(gemm_tile) % 2
     for k, schedule in (48, {}), (4304, {"multicast": True}), (4304, {"split_k": 3}), (1040, {"stream_k": 2}):
@@ -63,12 +67,21 @@ def test_every_source_of_x(route, kind, arrangement):
 @each("activations", [None, "mxfp4"])
 def test_a_slice_of_columns_that_starts_at_an_odd_block(force, kernel, activations):
     force.route(kernel)
-    whole = random_fp4("nvfp4", (64, 272), "cuda")
-    w = FP4Tensor(whole.codes[:, 8:], whole.scales[:, 1:], "nvfp4", whole.global_scale)
+    w = without_first_block(random_fp4("nvfp4", (64, 272), "cuda"))
     x = random_floats((3, 256), BF16, "cuda")
     assert explain(x, w, activations=activations).kernel == kernel
     tokens = x if activations is None else quantize(x, activations)
     assert_linear_contract(linear(x, w, activations=activations), tokens, w)
+
+
+@each("kernel", ["gemv", "gemm"])
+def test_one_matrix_for_a_whole_batch(force, kernel):
+    force.route(kernel)
+    one = random_fp4("nvfp4", (1, 64, 288), "cuda")
+    w = FP4Tensor(one.codes.expand(3, -1, -1), one.scales.expand(3, -1, -1), "nvfp4", one.global_scale)
+    x = random_floats((3, 5, 288), BF16, "cuda")
+    assert explain(x, w).kernel == kernel
+    assert_linear_contract(linear(x, w), x, w)
 
 
 def test_fp8_activations(force):
@@ -98,4 +111,15 @@ def test_layers_of_experts(force, moe_route, m, k, inner):
     explanation = explain(x, stacks[0], up=stacks[1], down=stacks[2], topk_ids=ids)
     assert explanation.kernel == ("grouped_gemm" if moe_route == "copied" else moe_route)
     assert "generic" not in " ".join(explanation.launches)
+    assert_moe_contract(moe(x, *stacks, ids, shares), x, *stacks, ids, shares)
+
+
+@each("moe_route", ["gathered", "copied"])
+def test_gate_and_up_of_a_layer_that_start_at_an_odd_block(force, moe_route):
+    force.moe(moe_route)
+    gate, up, down = random_experts("nvfp4", "cuda", 4, 336, 64, 24)
+    stacks = without_first_block(gate), without_first_block(up), down
+    x, (ids, shares) = random_floats((300, 320), BF16, "cuda"), random_routing((300,), "cuda", 4)
+    launches = " ".join(explain(x, stacks[0], up=stacks[1], down=down, topk_ids=ids).launches)
+    assert ("GATHERS_X=1" in launches) == (moe_route == "gathered")
     assert_moe_contract(moe(x, *stacks, ids, shares), x, *stacks, ids, shares)

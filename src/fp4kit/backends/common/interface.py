@@ -22,7 +22,8 @@ class Backend:
     # The planner for each type of problem. It gets only valid problems that are not empty, and may raise the
     # exceptions below.
     planners: Mapping[type, Planner]
-    # This gives a reason to leave a problem to the later back ends. A forced back end is not asked.
+    # This gives a reason to leave a problem to the later back ends, if any of them takes it. A forced back
+    # end is not asked.
     reluctance: Callable[[Linear], str | None] = lambda problem: None
 
 

@@ -69,13 +69,13 @@ def tensor_core_obstacle(problem: Linear) -> str | None:
     """Says why only the generic kernels can take a problem, or returns None."""
     w, up = problem.w, problem.projections[-1].w
     if multiplies_float32(problem):
-        return "the tensor-core kernels take no float32 tokens"
+        return "its tensor-core kernels take no float32 tokens"
     if (w.code_layout, w.scale_layout) != (up.code_layout, up.scale_layout):
         return "gate and up are in different layouts"
     may_be_odd = (w.format, w.code_layout) == ("nvfp4", "plain")
     for weights in (abi.operand(q, q.ndim - 2) for q, _ in problem.projections):
         if not (_suits_tma(weights, w) or (may_be_odd and weights.values.rows_aligned(8))):
-            return "the rows of the weights' codes are not all contiguous, distinct and aligned to a block"
+            return "the rows of codes are not all contiguous, distinct and aligned to 16 bytes (NVFP4: 8)"
         if weights.scales.column != 1:
             return "the rows of the weights' scales are not contiguous"
         if not (weights.values.has_narrow_pitch and weights.scales.has_narrow_pitch):

@@ -37,7 +37,7 @@ class Variant:
 
     @property
     def has_odd_rows(self) -> bool:
-        """Whether rows of codes need to start on only 8 bytes (kernels/common/operand.cuh)."""
+        """Whether rows of codes may start on any multiple of 8 bytes (kernels/common/operand.cuh)."""
         return self.format is Kind.NVFP4 and self.code_layout is Layout.PLAIN and self.scale_alignment == 1
 
     @property

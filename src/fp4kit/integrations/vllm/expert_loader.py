@@ -17,7 +17,7 @@ from .scheme import SCALES, Scheme
 BIAS = "bias"
 # vLLM's names for the three projections.
 ROLES = GATE, UP, DOWN = "w1", "w3", "w2"
-# Shares are multiples of this, as the tensor-core kernels need. vLLM cuts gpt-oss's experts likewise.
+# Shares are multiples of this, as MXFP4 and most GPU kernels need. vLLM cuts gpt-oss's experts likewise.
 _SHARE_UNIT = 32
 
 

@@ -61,8 +61,8 @@ DEVICE Index scale_column(Layout layout, Index block) {
   return 256 * (block >> 3) + 64 * (block & 3) + 2 * (block >> 2 & 1);
 }
 
-// An NVFP4 row may have an odd number of blocks, and its codes then start on only 8 bytes. Its scales start on any byte,
-// so the kernels for such scales also take such codes. variants.py calls this `has_odd_rows`.
+// "Odd rows" have an odd number of NVFP4 blocks, so their codes start on only 8 bytes and their scales on any byte.
+// Every kernel that takes NVFP4 scales at any byte therefore takes such codes too. variants.py repeats this rule.
 __device__ constexpr bool has_odd_rows(Kind format, Layout code_layout, int scale_alignment) {
   return format == NVFP4 && code_layout == PLAIN && scale_alignment == 1;
 }

@@ -82,7 +82,7 @@ DEVICE RowScale nvfp4_row_scale(u32 largest_byte, float global_scale) {
   return {checked_scale(scale, 1.f, underflows(scale, global_scale)), u32(15 - exponent) << 2 & 0xFF};
 }
 
-// The tensor-core kernels' conditions hold: rows of scales are contiguous, and rows of codes also start on 16 bytes.
+// The tensor-core kernels' conditions hold: rows are contiguous, and MXFP4's rows of codes start on 16 bytes.
 DEVICE void scan_rows(const LinearArgs& p, const Fp8Scan& scan, const Fp8Scales& scales) {
   // 1. Find this lane's row and prefetch its scales, while the previous kernel still runs. Spare lanes take the last.
   const int projection = blockIdx.x >= scan.projection_ctas;

@@ -1,6 +1,5 @@
-// generic: the matmul for whatever the tensor-core kernels do not take, such as float32 activations, or weights of any
-// strides, alignment and K. Each CTA computes one tile of generic.cuh. Everything is a run-time argument, so the kernel
-// compiles only once.
+// generic: the matmul for whatever the tensor-core kernels do not take, such as weights of any strides and alignment.
+// Each CTA computes one tile of generic.cuh. Everything is a run-time argument, so the kernel compiles only once.
 #include "common/pdl.cuh"
 #include "gemm/generic.cuh"
 

@@ -20,7 +20,7 @@ constexpr bool STORES_BYTE_OFFSETS = SCALE_ALIGNMENT < 4;
 constexpr int CODE_COPY_BYTES = ODD_ROWS ? 8 : 16;
 
 // A stage has three parts:
-//   codes         [16 rows][8] uint4. Odd rows swap neighbouring uint4, which avoids bank conflicts.
+//   codes         [16 rows][8] uint4. Every second row swaps neighbouring uint4, which avoids bank conflicts.
 //   scale words   [half][piece][lane] u32.
 //   byte offsets  [lane] u32, with 4 bits for each scale word, if STORES_BYTE_OFFSETS.
 constexpr int STAGE_CODE_BYTES = 16 * 128;
