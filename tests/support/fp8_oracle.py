@@ -11,7 +11,9 @@ import oracle
 import torch
 
 WORST_SUM_ERROR = 2.0**-2  # Hopper's FP8 accumulator meets this share of sum|x w| on any data.
-USUAL_SUM_ERROR = 2.0**-11  # It meets this one on Gaussian data.
+# It meets this one on Gaussian data. Cutting each product to 14 bits below the running sum, as it does, costs
+# the worst of two million NVFP4 outputs about 2^-10.5.
+USUAL_SUM_ERROR = 2.0**-10
 # Where the magnitudes span many binades, a few products make up sum|x w|, and all the others are truncated
 # beside them. The errors of K products add up to about sqrt(K) * 2^-13 of the largest.
 HEAVY_TAILED_SUM_ERROR = 2.0**-7

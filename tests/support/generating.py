@@ -49,7 +49,8 @@ def _build(model_type, head, settings):
 
 def prompt(device, rows=2, length=7, seed=1):
     """The first of several rows is padded on the left."""
-    tokens = torch.randint(3, tiny.VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    tokens = torch.randint(3, tiny.VOCABULARY, (rows, length), generator=generator, device="cpu")
     mask = torch.ones_like(tokens)
     if rows > 1:
         mask[0, :3] = 0

@@ -20,7 +20,7 @@ _SUM_ERROR = 2.0**-13
 _FLOAT32_SUM_ERROR = 2.0**-18
 # Hopper's FP8 accumulator truncates. It meets the first of these on any data, and the second on Gaussians.
 FP8_WORST_SUM_ERROR = 2.0**-2
-FP8_USUAL_SUM_ERROR = 2.0**-11
+FP8_USUAL_SUM_ERROR = 2.0**-10
 _STEEPEST_SILU_SLOPE = 1.1
 _ACTIVATION_ERROR = 2.0**-20  # Its few float32 roundings show where the biases outweigh the sums.
 # A slot's result may be rounded to the nearest bfloat16, after a division by 256 that keeps it finite.

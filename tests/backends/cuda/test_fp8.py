@@ -75,7 +75,8 @@ def test_each_of_a_ctas_tiles_gets_its_own_row_scales(force, tile, multicast):
     check(quantized(2, 1100, 256), quantized(2, 2310, 256), quantized(2, 2310, 256))
 
 
-def test_every_wgmma_n(force, tile):
+def test_every_wgmma_n(force, tile, monkeypatch):
+    monkeypatch.setattr(gemm_config, "FP8_MIN_M", 1)
     force.gemm(tile)
     for wgmma_n in tile.wgmma_ns:
         check(quantize(gaussian(2 * wgmma_n, 1024), "mxfp4"), quantized(130, 1024), quantized(130, 1024))

@@ -70,6 +70,7 @@ def test_another_thread_may_draw_random_numbers_during_a_capture(x):
 
 
 def test_a_graph_outlives_its_siblings_and_cublas_workspaces(x):
+    squaring(x)  # This graph dies at once, and leaves its workspace to the later ones.
     _, first = squaring(x)
     wide = torch.randn(16, 2**16, device="cuda")  # cuBLAS splits such a sum, and then needs its workspace.
     y = wide @ wide.T

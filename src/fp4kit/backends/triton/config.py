@@ -120,10 +120,10 @@ _SHARED_MEMORY_MMA_TILES = (
     Tile(128, 64, 64, warps=4, stages=3, step_us=0.43, occupancy=2, aligned_out=True),
 )
 _FLOAT32_TILES = (
-    Tile(8, 64, 128, warps=4, stages=3, step_us=0.45, occupancy=3),
-    Tile(32, 128, 64, warps=8, stages=3, step_us=0.8),
+    Tile(16, 64, 128, warps=4, stages=3, step_us=0.76, occupancy=3),
+    Tile(32, 128, 64, warps=8, stages=3, step_us=0.98),
 )
-_SHARED_MEMORY_MMA_FLOAT32_TILE = Tile(64, 128, 64, warps=8, stages=3, step_us=1.1)
+_SHARED_MEMORY_MMA_FLOAT32_TILE = Tile(64, 128, 64, warps=8, stages=3, step_us=1.41)
 _AMD_TILES = (
     Tile(16, 64, 128, warps=4, stages=3, step_us=0.34, occupancy=3),
     Tile(32, 128, 64, warps=4, stages=3, step_us=0.36, occupancy=2),

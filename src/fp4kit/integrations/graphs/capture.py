@@ -1,14 +1,14 @@
 """Captures and replays CUDA graphs. The tests replace this module's public functions where there is no GPU.
 
-All our graphs on a GPU share one memory pool, and cuBLAS's workspace lies in that pool too. torch frees that
-workspace at times of its own choosing, and only the pool keeps the memory valid for the graphs that use it.
+All our graphs on a GPU share one memory pool, and cuBLAS's workspace lies in that pool too. torch gives that
+workspace to later captures as well, and frees it at times of its own choosing. Only the pool keeps the memory
+valid for the graphs that use it, so a pool is never released.
 """
 
 import contextlib
 import functools
 import gc
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -47,16 +47,24 @@ class _Pool:
         self._device = device
         # torch hands out a few streams in turn, and few programs ask for those of high priority.
         self._stream = torch.cuda.Stream(device, priority=-1)
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self._failed: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point to these.
+        self._handle: Any = None
+        # A pool lives as long as one of its graphs, so each has a tiny one here. Failed graphs stay too,
+        # because torch's allocators may still point to them.
+        self._kept: list[torch.cuda.CUDAGraph] = []
         self._replayed = torch.cuda.Event()
 
     def capture(self, run: Callable[[], object]) -> Graph:
         torch.cuda.empty_cache()  # The allocator cannot free its cache during a capture.
         reserved = torch.cuda.memory_reserved()
+        if self._handle is None:
+            handle = torch.cuda.graph_pool_handle()
+            self._kept.append(self._record(lambda: torch.zeros(1, device=self._device), handle))
+            self._handle = handle
+        graph = self._record(run, self._handle)
+        return Graph(functools.partial(self._replay, graph), max(torch.cuda.memory_reserved() - reserved, 0))
+
+    def _record(self, run: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        sibling = next(iter(self._graphs), None)  # A pool lives only as long as one of its graphs.
-        pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
         with torch.cuda.stream(self._stream), _without_collection():
             with _spare_generator(self._device):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -67,16 +75,15 @@ class _Pool:
                     self._end(graph, pool)
                 raise
             self._end(graph, pool)
-        self._graphs.add(graph)
-        return Graph(functools.partial(self._replay, graph), max(torch.cuda.memory_reserved() - reserved, 0))
+        return graph
 
     def _end(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
             abandon_capture(self._device.index, pool)
-            self._failed.append(graph)
-            self._graphs.clear()  # The pool may be unusable now, so the next capture starts another.
+            self._kept.append(graph)
+            self._handle = None  # The pool may be unusable now, so the next capture starts another.
             raise
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> None:

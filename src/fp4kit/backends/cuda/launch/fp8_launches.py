@@ -15,7 +15,8 @@ from .structs import Divisor, Fp8Scales, Fp8Scan, Fp8Tokens
 
 _SCALE_ALIGNMENTS = {Layout.PLAIN: (16, 4, 2), Layout.CUBLAS: (4, 2), Layout.AITER: ()}
 _MIN_THREADS, _MAX_THREADS = 128, 512
-_VECTORS = 4  # A thread holds so many vectors of 8 values.
+# A thread holds so many vectors of 8 values. On an H200, twice as many are quicker for tokens above this K.
+_VECTORS, _LONG_K = 4, 8192
 
 
 class Preparation:
@@ -37,8 +38,10 @@ class Preparation:
         self._new_token_scales = memory.allocator((x_batches * p.m,), torch.float32, device)
         self._new_row_scales = memory.allocator((p.batches * p.n, row_bytes), torch.uint8, device)
 
-        passes = ceil_div(self.columns, 8 * _VECTORS * _MAX_THREADS)
-        needed = ceil_div(self.columns, 8 * _VECTORS * passes)
+        aligned = bool(p.x.kind != Kind.MXFP4 and p.x.vectorized)
+        vectors = _vectors(kind, aligned, p.k)
+        passes = ceil_div(self.columns, 8 * vectors * _MAX_THREADS)
+        needed = ceil_div(self.columns, 8 * vectors * passes)
         token_threads = 32 * ceil_div(needed, 32) if needed > 32 else max(16, 1 << (needed - 1).bit_length())
         cta_tokens = max(1, _MIN_THREADS // token_threads)
         threads = cta_tokens * token_threads
@@ -47,7 +50,7 @@ class Preparation:
         )
         scales, scan = Fp8Scales.from_buffer_copy(self.scales), _scan(p, gated, threads)
         self.launch = Launch(
-            _kernel(Kind(p.x.kind), kind, bool(p.x.kind != Kind.MXFP4 and p.x.vectorized)),
+            _kernel(Kind(p.x.kind), kind, aligned, vectors),
             device,
             (p, tokens, scales, scan),
             (*p.pointers[:-1], tokens.offsets, tokens.values, scales.tokens, scales.rows),
@@ -65,15 +68,20 @@ class Preparation:
 
 
 def kernels() -> Iterator[Kernel]:
-    for x_kind, aligned in itertools.product(FLOAT_KINDS, (True, False)):
-        yield _kernel(x_kind, Kind.E5M2, aligned)
-        if x_kind is not Kind.FLOAT32:
-            yield _kernel(x_kind, Kind.E4M3, aligned)
-    yield _kernel(Kind.MXFP4, Kind.E5M2, False)
+    for x_kind, kind, aligned in itertools.product(FLOAT_KINDS, (Kind.E5M2, Kind.E4M3), (True, False)):
+        if (x_kind, kind) != (Kind.FLOAT32, Kind.E4M3):
+            choices = sorted({_vectors(kind, aligned, k) for k in (_LONG_K, 2 * _LONG_K)})
+            yield from (_kernel(x_kind, kind, aligned, vectors) for vectors in choices)
+    yield _kernel(Kind.MXFP4, Kind.E5M2, False, _VECTORS)
 
 
-def _kernel(x_kind: Kind, kind: Kind, aligned: bool) -> Kernel:
-    return Kernel.of("fp8_prepare", x_kind=x_kind, kind=kind, aligned=aligned, vectors=_VECTORS)
+def _vectors(kind: Kind, aligned: bool, k: int) -> int:
+    """Only the leanest variant has the registers for more."""
+    return 2 * _VECTORS if kind is Kind.E4M3 and aligned and k > _LONG_K else _VECTORS
+
+
+def _kernel(x_kind: Kind, kind: Kind, aligned: bool, vectors: int) -> Kernel:
+    return Kernel.of("fp8_prepare", x_kind=x_kind, kind=kind, aligned=aligned, vectors=vectors)
 
 
 def _scan(p: abi.LinearArgs, gated: bool, threads: int) -> Fp8Scan:

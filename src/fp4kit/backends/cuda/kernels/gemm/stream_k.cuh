@@ -22,7 +22,8 @@ DEVICE void stream_k_store_partials(const float (&acc)[COUNT], const Schedule& s
 
 // Each CTA of 128 threads stands in for one consumer warpgroup of one stream-K tile, and takes a range of its
 // fragments. The kernel is bound by L2's latency. It needs so few registers that it is already resident when gemm ends.
-extern "C" __global__ void __maxnreg__(80) fp4kit_gemm_reduce(
+// An FP8 tile leaves it no room anyway.
+extern "C" __global__ void __maxnreg__(IN_FP8 ? 96 : 80) fp4kit_gemm_reduce(
     const __grid_constant__ LinearArgs p, const __grid_constant__ Schedule schedule, const u32 fragments_per_cta) {
   pdl_launch_dependents();
 
