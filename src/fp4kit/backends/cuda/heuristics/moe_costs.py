@@ -37,8 +37,8 @@ CONSTANTS: Mapping[str, float] = {
     "10000_values": 0.244,
     "10000_hidden_values": 0.894,
     "10000_interleaved_values": 0.535,
-    "10000_fp8_values": 0.2,
-    "fp8_prepare_factor": 1.0,
+    "10000_fp8_values": 0.203,
+    "fp8_prepare_factor": 1.5,
     "1000_wgmma_in_order": 4.81,
     "1000_wgmma_token": 0.155,
     "1000_wgmma_token_at_least": 0.307,
@@ -56,9 +56,9 @@ WGMMA_US: Mapping[str, float] = {
     "64x128-gather": 19.4,
     "96x128-gather": 23.8,
     "192x128-gather": 31.5,
-    "192x192-fp8": 30.0,
-    "256x128-fp8": 36.0,
-    "192x128-fp8-gather": 38.0,
+    "192x192-fp8": 23.8,
+    "256x128-fp8": 35.0,
+    "192x128-fp8-gather": 33.9,
 }
 
 _FURTHER_LAUNCHES_US = 5.0  # This is an estimate for three, at the 1.7 us that a small launch costs.
