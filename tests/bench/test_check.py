@@ -1,14 +1,16 @@
 import math
 
 import pytest
+import simulator
 import torch
 
 from fp4kit import gpumode, use_backend
 from fp4kit.bench import check_cases
-from fp4kit.bench.operands import Operands
+from fp4kit.bench.operands import BlankOperands, Operands
 from fp4kit.core.problems import Epilogue, Linear, Projection
 from fp4kit.ops import functional
 from fp4kit.reference import bounds
+from fp4kit.runtime.device import GpuFacts
 
 CPU = torch.device("cpu")
 
@@ -28,6 +30,14 @@ def test_case_passes(case, device):
     assert outcome.failure is None
     assert outcome.kernel
     assert (outcome.error_share is None) == (case.op in ("quantize", "dequantize"))
+
+
+def test_the_fp8_cases_are_large_enough_for_hoppers_fp8_kernels(monkeypatch):
+    simulator.pretend(monkeypatch, GpuFacts.typical("sm_90"))
+    cases = [case for case in check_cases.cases() if "16 to fp8" in case.variant]
+    in_fp8 = [case for case in cases if case.build(BlankOperands(CPU)).explain().in_fp8]
+    assert in_fp8 == cases
+    assert {case.op for case in cases} == {"linear", "swiglu", "grouped_linear", "moe"}
 
 
 def test_every_task_has_a_case():

@@ -59,7 +59,7 @@ class Sizes(NamedTuple):
 def sizes(device):
     """Hopper rounds only large matmuls. No size fills a tile, and the reference takes K in two steps."""
     with use_backend("reference") if device == "cpu" else contextlib.nullcontext():
-        yield Sizes(37, 40, 1088, 96) if device == "cpu" else Sizes(1000, 2056, 2112, 1088)
+        yield Sizes(37, 40, 1088, 96) if device == "cpu" else Sizes(1000, 2056, 3136, 1088)
 
 
 def scale_byte(format, value):

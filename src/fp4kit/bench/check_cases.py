@@ -9,6 +9,7 @@ import torch
 from ..core.formats import FORMATS, FP8
 from ..core.problems import GATINGS, Dequantization, Linear, Projection, Prologue, Quantization
 from ..reference.verify import reason
+from ..runtime.device import is_gpu
 from . import gpumode_tasks, moe, workloads
 from .model_layers import MoELayer
 from .operands import Operands
@@ -19,9 +20,9 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 # None of these sizes fills a tile. K is an odd multiple of 64, as in real layers.
 _FEW, _MANY, _N, _K = 3, 200, 328, 576
 _BATCH = 3
-# Hopper takes its FP8 kernels only for large matmuls.
-_FP8_M, _FP8_N, _FP8_K, _FP8_INNER = 1000, 1352, 1088, 448
-_FP8_OFFSETS = (0, 1, 540, 540, 757, 990)
+# Hopper takes its FP8 kernels only for large matmuls. On a CPU, those cases keep the usual N and K.
+_FP8_M, _FP8_N, _FP8_K, _FP8_INNER = 1000, 2056, 3136, 448
+_FP8_OFFSETS = (1, 540, 540, 990)
 _VENDOR_N, _VENDOR_K = 384, 1024  # The vendors' layouts need whole tiles.
 _EXPERTS, _TOP_K, _INNER = 6, 3, 192
 _OFFSETS = (0, 1, 140, 140, 157, 190)  # Some groups are empty, and the last rows are in no group.
@@ -143,14 +144,14 @@ def _linear(
 
     def build(operands: Operands) -> Workload:
         n, k = (_N, _K) if layout == "plain" else (_VENDOR_N, _VENDOR_K)
-        ends = _OFFSETS
-        if activations == FP8:
+        ends: tuple[int, ...] = _OFFSETS
+        if activations == FP8 and is_gpu(operands.device):
             n, k, ends = _FP8_N, _FP8_K, _FP8_OFFSETS
         x = operands.activations(_DTYPES.get(x_type, x_type), *batch, m, k, scale_layout=layout)
         prologue = Prologue.of(activations)
         if op == "grouped_linear":
-            w = moe.matrices(operands, format, _EXPERTS, n, k)
-            projection = Projection(w, operands.gaussian(_EXPERTS, n) if bias else None)
+            w = moe.matrices(operands, format, len(ends), n, k)
+            projection = Projection(w, operands.gaussian(len(ends), n) if bias else None)
             offsets = torch.tensor(ends, dtype=torch.int32, device=operands.device)
             return workloads.of(Linear(x, projection, prologue=prologue, offsets=offsets))
         weights = [operands.quantized(format, *batch, n, k, scale_layout=layout) for _ in range(2)]
@@ -164,10 +165,10 @@ def _linear(
 def _moe(x_type: str, format: str, gating: str, m: int, fp8: bool = False) -> Case:
     """No case has FP4 hidden values, since their last bit can change a code, which no bound covers."""
     gpt_oss = gating == "gpt-oss"
-    k, inner = (_FP8_K, _FP8_INNER) if fp8 else (_K, _INNER)
-    layer = MoELayer(_EXPERTS, _TOP_K, k, inner, format, gating, interleaved=gpt_oss, biased=gpt_oss)
 
     def build(operands: Operands) -> Workload:
+        k, inner = (_FP8_K, _FP8_INNER) if fp8 and is_gpu(operands.device) else (_K, _INNER)
+        layer = MoELayer(_EXPERTS, _TOP_K, k, inner, format, gating, interleaved=gpt_oss, biased=gpt_oss)
         x = operands.activations(_DTYPES.get(x_type, x_type), m, k)
         weights = moe.weights(operands, layer)
         return moe.workload(operands, layer, x, weights, prologue=Prologue(fp8_activations=fp8))
