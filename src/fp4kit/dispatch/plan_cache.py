@@ -14,10 +14,13 @@ from ..core.problems import (
     Linear,
     LinearList,
     MoE,
+    Permute,
+    Permuted,
     Problem,
     Projection,
     Prologue,
     Quantization,
+    Unpermute,
 )
 from ..core.tensor import FP4Tensor
 from ..core.torch_internals import tensor_guards_work
@@ -114,6 +117,8 @@ def _signature(values: Iterable[Any], eager: bool) -> Hashable:
             parts.append((tensors, value.format, value.scale_layout, value.code_layout))
         elif isinstance(value, _OPTIONS):
             parts.append(value)
+        elif type(value) is int:
+            parts.append((int, value))  # Without its type, 1 would pass for True.
         elif isinstance(value, torch.Tensor):  # It is a subclass, in an eager call.
             raise _NeedsOperator
         elif isinstance(value, _PARTS):
@@ -128,6 +133,8 @@ linear_list = PlanCache[LinearList, list[torch.Tensor]](validation.check_linear_
 moe = PlanCache[MoE, torch.Tensor](validation.check_moe)
 quantize = PlanCache[Quantization, FP4Tensor](validation.check_quantization)
 dequantize = PlanCache[Dequantization, torch.Tensor](validation.check_dequantization)
-# The forward pass has checked the operands of a gradient.
+# These are the steps of a backward pass, whose operands the forward pass has checked.
 input_gradient = PlanCache[InputGradient, torch.Tensor](lambda problem: None)
-ALL = linear, linear_list, moe, quantize, dequantize, input_gradient
+permute = PlanCache[Permute, Permuted](lambda problem: None)
+unpermute = PlanCache[Unpermute, torch.Tensor](lambda problem: None)
+ALL = linear, linear_list, moe, quantize, dequantize, input_gradient, permute, unpermute

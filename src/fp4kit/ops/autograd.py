@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..core.problems import Epilogue, InputGradient, Linear, Projection, float_dtype
+from ..core.problems import Epilogue, InputGradient, Linear, MoE, Projection, float_dtype
 from ..core.tensor import FP4Tensor
 from ..dispatch import plan_cache
 from ..dispatch.guards import ORDINARY_TYPES
@@ -29,12 +29,24 @@ def linear(problem: Linear) -> torch.Tensor:
 
     torch.library's autograd takes several times as much host time as an autograd.Function.
     """
-    x, up = problem.x, problem.up
-    is_plain = type(x) in ORDINARY_TYPES and problem.out is None and not library.is_traced(problem)
-    if not (is_plain and isinstance(x, torch.Tensor) and x.requires_grad):
+    if not _is_eager_training(problem):
         return library.linear(problem)
-    inputs = x, problem.projection.bias, None if up is None else up.bias
+    up = problem.up
+    inputs = problem.x, problem.projection.bias, None if up is None else up.bias
     return _EagerLinear.apply(*inputs, problem)  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
+
+
+def moe(problem: MoE) -> torch.Tensor:
+    """Does for an MoE layer what `linear` does for a matmul."""
+    if not _is_eager_training(problem):
+        return library.moe(problem)
+    return _EagerMoE.apply(*MOE.flatten(problem))  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
+
+
+def _is_eager_training(problem: Linear | MoE) -> bool:
+    x = problem.x
+    is_plain = type(x) in ORDINARY_TYPES and problem.out is None and not library.is_traced(problem)
+    return is_plain and isinstance(x, torch.Tensor) and x.requires_grad
 
 
 class _EagerLinear(torch.autograd.Function):
@@ -65,6 +77,20 @@ class _EagerLinear(torch.autograd.Function):
         problem = Linear(x, projections[0], projections[1], ctx.prologue, offsets=offsets)
         trained = list(itertools.compress(_EAGER_INPUTS, ctx.needs_input_grad))
         return *map(_linear_gradients(problem, gradient, trained).get, _EAGER_INPUTS), None
+
+
+class _EagerMoE(torch.autograd.Function):
+    """It takes the operator's arguments, so that the two share their backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        result = library.run(MOE.unflatten(inputs), plan_cache.moe, library.moe)
+        _save(ctx, inputs, result)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:
+        return _moe_backward(ctx, gradient)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

@@ -198,7 +198,7 @@ def moe(
         epilogue,
         out,
     )
-    return library.run(problem, plan_cache.moe, library.moe)
+    return library.run(problem, plan_cache.moe, autograd.moe)
 
 
 def explain(

@@ -4,11 +4,11 @@ A slot's result is linear in its routing weight. So the gradients go through the
 weights, which are applied in the sums over the slots.
 """
 
-import math
 from collections.abc import Container
+from functools import partial
 
 import torch
-from torch.nn.functional import embedding_bag, silu
+from torch.nn.functional import silu
 
 from .. import reference
 from ..core.problems import (
@@ -19,8 +19,11 @@ from ..core.problems import (
     InputGradient,
     Linear,
     MoE,
+    Permute,
+    Permuted,
     Projection,
     Prologue,
+    Unpermute,
 )
 from ..core.tensor import FP4Tensor
 from ..dispatch import plan_cache
@@ -45,53 +48,63 @@ def moe_gradients(problem: MoE, gradient: torch.Tensor, trained: Container[str])
     def project_back(rows: torch.Tensor, projection: Projection) -> torch.Tensor:
         return library.input_gradient(InputGradient(rows.to(dtype), projection.w, offsets, torch.float32))
 
-    # Sort the slots, and give each its token and that token's gradient.
-    order, offsets, positions = reference.sort_slots(ids, problem.experts)
-    tokens = order // max(ids.shape[-1], 1)
-    x_rows, d_values = (torch.atleast_2d(own).flatten(0, -2).index_select(0, tokens) for own in (x, gradient))
+    # Sort the slots, and give each its token and that token's gradient. Empty slots come last, in no group.
+    x_rows, offsets, positions = _permute(Permute(x, ids, problem.experts))
+    d_values = _permute(Permute(gradient, ids, problem.experts)).tokens
+    assert isinstance(x_rows, torch.Tensor)
+    assert isinstance(d_values, torch.Tensor)
 
     # Compute the hidden values again, and go back through down and the gating.
-    gate, up = (project(x_rows, own, x_prologue).requires_grad_() for own in (problem.gate, problem.up))
-    del x_rows
-    with torch.enable_grad():
-        hidden = _gated(gate, up, problem.epilogue.gating)
     d_hidden = project_back(d_values, problem.down)
-    d_gate, d_up = torch.autograd.grad(hidden, (gate, up), d_hidden)
-    del gate, up
+    gate, up = (project(x_rows, own, x_prologue) for own in (problem.gate, problem.up))
+    hidden, d_gate, d_up = _gating(gate, up, d_hidden, problem.epilogue.gating)
+    del x_rows, gate, up
 
     results: dict[str, torch.Tensor] = {}
-    is_empty = (ids < 0) | (ids >= problem.experts)
     if "weights" in trained:
         # A weight's gradient is the dot product of the slot's result and `d_values`. If nothing is rounded or
         # added in between, the same product can be taken before down, which then need not run again.
         if problem.prologue.activations is None and problem.down.bias is None and gradient.dtype == dtype:
-            dots = (hidden * d_hidden).sum(-1)
+            dots = hidden.mul_(d_hidden).sum(-1)
         else:
-            dots = project(hidden.detach().to(dtype), problem.down, problem.prologue).mul_(d_values).sum(-1)
-        dots = dots.index_select(0, positions).view(ids.shape)
-        results["weights"] = dots.masked_fill(is_empty, 0).to(problem.weights.dtype)
+            dots = project(hidden.to(dtype), problem.down, problem.prologue).mul_(d_values).sum(-1)
+        results["weights"] = dots.index_select(0, positions).view(ids.shape).to(problem.weights.dtype)
     del hidden, d_hidden
 
     # Add up the slots: by expert for the biases, and by token for x.
-    weights = problem.weights.float().masked_fill(is_empty, 0).flatten()
     for field, output in ("gate", d_gate), ("up", d_up), ("down", d_values):
         if f"{field}_bias" in trained:
-            bias = getattr(problem, field).bias
-            sums = sum_by_group(output * weights.index_select(0, order).unsqueeze(1), offsets)
+            weights = problem.weights.float().masked_fill(ids < 0, 0).flatten()
+            weights = weights.scatter(0, positions.long(), weights)
+            sums, bias = sum_by_group(output * weights.unsqueeze(1), offsets), getattr(problem, field).bias
             results[f"{field}_bias"] = sums.sum_to_size(bias.shape).to(bias.dtype)
     if "x" in trained:
-        starts = (
-            torch.arange(math.prod(ids.shape[:-1]), dtype=positions.dtype, device=ids.device) * ids.shape[-1]
-        )
-        # An embedding bag gathers, weighs and adds each token's rows in one pass, in a fixed order.
         through_gate, through_up = (
-            embedding_bag(positions, project_back(*own), starts, mode="sum", per_sample_weights=weights)
+            _unpermute(
+                Unpermute(project_back(*own), ids, problem.weights, positions, problem.experts, torch.float32)
+            )
             for own in ((d_gate, problem.gate), (d_up, problem.up))
         )
-        results["x"] = (through_gate + through_up).to(dtype).view(x.shape)
+        results["x"] = through_gate.add_(through_up).to(dtype)
     return results
 
 
-def _gated(gate: torch.Tensor, up: torch.Tensor, gating: Gating | None) -> torch.Tensor:
-    """Plain SwiGLU takes a third of the passes over memory that the general formula does."""
-    return silu(gate) * up if gating in (None, Gating()) else reference.gated(gate, up, gating)
+def _gating(
+    gate: torch.Tensor, up: torch.Tensor, d_hidden: torch.Tensor, gating: Gating | None
+) -> tuple[torch.Tensor, ...]:
+    """The hidden values, and the gradients of gate and up."""
+    if gating in (None, Gating()):  # Plain SwiGLU takes a third of the general formula's passes over memory.
+        activated = silu(gate)
+        return activated * up, torch.ops.aten.silu_backward.default(d_hidden * up, gate), d_hidden * activated
+    with torch.enable_grad():
+        hidden = reference.gated(gate.requires_grad_(), up.requires_grad_(), gating)
+    return hidden.detach(), *torch.autograd.grad(hidden, (gate, up), d_hidden)
+
+
+def _permute(problem: Permute) -> Permuted:
+    """Permuting and unpermuting have no operators, so a tracer gets the reference's steps."""
+    return library.run(problem, plan_cache.permute, partial(reference.permute, checked=False))
+
+
+def _unpermute(problem: Unpermute) -> torch.Tensor:
+    return library.run(problem, plan_cache.unpermute, reference.unpermute)

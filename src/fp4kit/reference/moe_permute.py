@@ -8,9 +8,11 @@ import torch
 from ..core.problems import Permute, Permuted, Unpermute
 
 
-def permute(problem: Permute) -> Permuted:
+def permute(problem: Permute, checked: bool = True) -> Permuted:
+    """Checking the ids reads them, which a tracer cannot do."""
     x, ids, experts = problem.x, problem.ids, problem.experts
-    check_ids(ids, experts)
+    if checked:
+        check_ids(ids, experts)
     order, offsets, positions = sort_slots(ids, experts)
     top_k = max(ids.shape[-1], 1)
 

@@ -26,9 +26,11 @@ class _Tile(NamedTuple):
     block_k: int
     warps: int
     stages: int
+    registers: int = 255  # With fewer, more programs share an SM, and decode while others multiply.
 
 
-_HOPPER_TILE = _Tile(128, 64, 128, 4, 3)  # It was tuned on an H100.
+_HOPPER_TILE = _Tile(128, 64, 128, 8, 3, 128)  # It was tuned on an H100.
+_HOPPER_ROUNDING_TILE = _Tile(128, 64, 128, 4, 3)  # Rounding the weights takes more registers.
 _PORTABLE_TILE = _Tile(64, 32, 128, 4, 2)  # It fits the registers and the shared memory of every chip.
 _GENERAL_TILE = _Tile(64, 16, 64, 4, 2)  # It takes float32, and operands that are not aligned.
 
@@ -50,17 +52,22 @@ def kernels(gpu: GpuFacts) -> Iterator[Kernel]:
 
 def _kernel(gpu: GpuFacts, format: Kind, kind: Kind, aligned: bool, row_scales: bool) -> Kernel:
     aligned = bool(aligned) and kind is not Kind.FLOAT32
-    tile = _GENERAL_TILE if not aligned else _HOPPER_TILE if gpu.is_hopper else _PORTABLE_TILE
+    rounded = row_scales or (format is Kind.MXFP4 and kind is Kind.FLOAT16)
+    tile = _PORTABLE_TILE if aligned else _GENERAL_TILE
+    if aligned and gpu.is_hopper:
+        tile = _HOPPER_ROUNDING_TILE if rounded else _HOPPER_TILE
     values = constants(
         format=format,
         kind=kind,
         aligned=aligned,
-        rounded=row_scales or (format is Kind.MXFP4 and kind is Kind.FLOAT16),
+        rounded=rounded,
         block_m=tile.block_m,
         block_n=tile.block_n,
         block_k=tile.block_k,
     )
-    return Kernel("input_gradient_gemm", "input_gradient_gemm", values, tile.warps, tile.stages, 255)
+    return Kernel(
+        "input_gradient_gemm", "input_gradient_gemm", values, tile.warps, tile.stages, tile.registers
+    )
 
 
 def _plan(problem: InputGradient, kernel: Kernel) -> Plan[InputGradient, torch.Tensor]:
