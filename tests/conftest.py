@@ -16,7 +16,7 @@ from fp4kit.runtime.device import BLACKWELL, gpu_facts
 pytest.register_assert_rewrite("operands")
 import operands  # noqa: E402
 
-VARIANTS = {v.name: v for v in (variants.AVX512, variants.AVX2, variants.NEON, variants.PORTABLE)}
+VARIANTS = {v.name: v for v in (*variants.available(), variants.NEON)}
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores.

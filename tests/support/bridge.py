@@ -27,7 +27,7 @@ _direct_call = calls.Call.__call__
 
 def install(monkeypatch, variant, sanitizers):
     bridge = _bridge(variant, sanitizers)
-    monkeypatch.setattr(compiler, "library", lambda name, _: bridge.library(name))
+    monkeypatch.setattr(compiler, "library", bridge.library)
 
     def call(self, *tensors, **options):
         pointers = [(word, t) for word, t in zip(self._pointer_words, tensors, strict=True) if t is not None]
@@ -57,7 +57,6 @@ class _Bridge:
         self._compiler = shlex.split(ARM_COMPILER) if emulated else compiler._compiler()
         if sanitizers:
             self._compiler += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g"]
-        self._variant = variant
         self._folder = tempfile.TemporaryDirectory()
         self._lock = threading.Lock()
         program = Path(self._folder.name, "bridge")
@@ -67,11 +66,11 @@ class _Bridge:
         self._process = None
         atexit.register(self._folder.cleanup)
 
-    def library(self, name):
-        path = Path(self._folder.name, f"{name}.so")
+    def library(self, name, variant):
+        path = Path(self._folder.name, f"{name}-{variant.name}.so")
         with self._lock:
             if not path.exists():
-                path.write_bytes(compiler.build(name, self._variant, self._compiler))
+                path.write_bytes(compiler.build(name, variant, self._compiler))
         return _Library(path)
 
     def call(self, function, word_count, pointers, words, _, threads):

@@ -25,6 +25,7 @@ def restart(monkeypatch, tmp_path):
 
     def forget():
         monkeypatch.setattr(compiler, "_libraries", {})
+        monkeypatch.setattr(compiler, "_unbuildable", set())
         for dispatcher in plan_cache.ALL:
             monkeypatch.setattr(dispatcher, "_plans", {})
 
@@ -164,8 +165,28 @@ def test_a_wrong_kernel_is_caught_on_a_cpu_that_we_have_not_run(monkeypatch):
 def test_the_instruction_sets_of_each_cpu(monkeypatch, machine, capability, names):
     monkeypatch.setattr("platform.machine", lambda: machine)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     assert [variant.name for variant in variants.available()] == names.split()
     assert variants.is_proven() == (machine == "x86_64")
+
+
+@each(
+    "capability features permitted best",
+    [
+        ("AVX512", "avx512_bf16 amx_tile amx_bf16", True, "amx"),
+        ("AVX512", "avx512_bf16 amx_tile amx_bf16", False, "avx512_bf16"),
+        ("AVX512", "avx512_bf16 amx_tile", True, "avx512_bf16"),
+        ("AVX512", "avx512_bf16", True, "avx512_bf16"),
+        ("AVX2", "avx512_bf16 amx_tile amx_bf16", True, "avx2"),
+        ("DEFAULT", "avx512_bf16 amx_tile amx_bf16", True, "portable"),
+    ],
+)
+def test_the_bf16_units_of_each_cpu(monkeypatch, capability, features, permitted, best):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True))
+    monkeypatch.setattr(variants, "_request_amx", lambda: permitted)
+    assert variants.available()[0].name == best
 
 
 @each("name", ["gcc", "clang"])
@@ -173,9 +194,13 @@ def test_the_sources_compile_without_warnings(name, tmp_path):
     if not shutil.which(name):
         pytest.skip(f"needs {name}")
     compiler.write_sources(tmp_path)
-    for variant in variants.available():
+    bf16_gemm = tmp_path / "bf16_gemm.c"
+    builds = [(variant, set(tmp_path.glob("*.c")) - {bf16_gemm}) for variant in variants.available()]
+    if variants.is_proven():
+        builds += [(variants.AMX.using(unit), {bf16_gemm}) for unit in variants.AMX.bf16_units]
+    for variant, files in builds:
         checks = ["-std=gnu11", "-fsyntax-only", "-Wall", "-Werror", *variant.flags]
-        subprocess.run([name, *checks, *tmp_path.glob("*.c")], check=True)
+        subprocess.run([name, *checks, *files], check=True)
 
 
 def test_python_and_c_agree_on_the_structures(tmp_path):
@@ -193,6 +218,9 @@ def test_python_and_c_agree_on_the_structures(tmp_path):
             structs.Unpermute: "UnpermuteArguments",
         },
     }
+    flags = {"bf16_gemm.c": variants.AMX.using(variants.AMX.bf16_units[0]).flags}
+    if variants.is_proven():
+        names_by_file["bf16_gemm.c"] = {structs.Bf16Gemm: "Arguments"}
 
     def in_c(structure, field):
         """Python spells out the epilogue's tile, since each call sets its fields."""
@@ -208,4 +236,5 @@ def test_python_and_c_agree_on_the_structures(tmp_path):
         ]
         with (tmp_path / file).open("a") as source:
             source.writelines(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
-        subprocess.run([*compiler._compiler(), "-std=gnu11", "-fsyntax-only", tmp_path / file], check=True)
+        checks = "-std=gnu11", "-fsyntax-only", *flags.get(file, ())
+        subprocess.run([*compiler._compiler(), *checks, tmp_path / file], check=True)

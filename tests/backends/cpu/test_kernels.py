@@ -40,7 +40,7 @@ pytestmark = [pytest.mark.cpu_kernels_only, pytest.mark.usefixtures("poisoned_al
 @pytest.fixture(params=["gemv", "gemm", "panels"])
 def m(request, device, monkeypatch):
     """Gives an M for each kernel. Panels are made small, so that every axis has several of them."""
-    variant = dataclasses.replace(variants.chosen(), panel_min_m=30)
+    variant = dataclasses.replace(variants.chosen(), panel_min_m=30, bf16_units=())
     monkeypatch.setattr(variants, "chosen", lambda: variant)
     for name, size in ("MAX_M", 16), ("MAX_N", 32), ("MAX_K", 1024):
         monkeypatch.setattr(panels, name, size)
@@ -123,6 +123,15 @@ def test_an_infinite_activation_meets_no_padding(device, format, m):
         x = torch.ones(m, 32)
         x[:, column] = math.inf
         assert_equal(linear(x, w), torch.full((m, 3), math.inf))
+
+
+def test_the_sigmoid_keeps_float32_accuracy_over_its_whole_range(device):
+    ends = torch.tensor([-1e30, -100, -88.73, -88.72, 100, 1e30, math.inf, -math.inf, math.nan])
+    gates = torch.cat((torch.linspace(-88, 88, 20001), ends))
+    x, w = torch.zeros(1, 32), constant_fp4("mxfp4", (len(gates), 32), device, 1, 1)
+    result = swiglu(x, w, w, gate_bias=gates, up_bias=torch.ones_like(gates))[0]
+    exact = gates.double() / (1 + (-gates.double()).exp())
+    torch.testing.assert_close(result.double(), exact, rtol=2.0**-22, atol=2.0**-120, equal_nan=True)
 
 
 def test_a_very_long_sum_does_not_drift(device):

@@ -27,12 +27,13 @@ class Call:
         arguments: ctypes.Structure,
         pointers: Sequence[abi.Strided],
         elements: int,
+        variant: variants.Variant | None = None,
     ) -> None:
         """`pointers` are the parts of `arguments` that get an address. `elements` measures the work."""
         self._name = function
         self._parallel_for = parallel_for_address()
         self._max_threads = max(1, elements // _ELEMENTS_PER_THREAD) if self._parallel_for else 1
-        self._variant = variants.chosen()
+        self._variant = variant or variants.chosen()
         self._function = getattr(compiler.library(source, self._variant), f"fp4kit_{function}")
         self._function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
         self._function.restype = None
@@ -59,5 +60,7 @@ class Call:
         if integers:
             for name, value in integers.items():
                 words[self._integer_words[name]] = value
-        threads = min(torch.get_num_threads(), self._max_threads)
-        self._function(words.buffer_info()[0], self._parallel_for, threads)
+        self._function(words.buffer_info()[0], self._parallel_for, self.threads())
+
+    def threads(self) -> int:
+        return min(torch.get_num_threads(), self._max_threads)

@@ -39,6 +39,7 @@ _TIMEOUT_SECONDS = 300
 # This holds each loaded library, or the reason why it could not be built. It has no lock, because a forked
 # child could find the lock held. So threads that miss at the same time each compile.
 _libraries: dict[tuple[str, Variant], ctypes.CDLL | str] = {}
+_unbuildable: set[tuple[str, Variant]] = set()  # `can_build` has failed on these.
 
 
 class _Failure(Exception):
@@ -64,6 +65,16 @@ def library(name: str, variant: Variant) -> ctypes.CDLL:
     if isinstance(found, str):
         raise Declined(found)
     return found
+
+
+def can_build(name: str, variant: Variant) -> bool:
+    """Tries a library that other kernels can stand in for. It does not warn, as old compilers fail here."""
+    if (name, variant) not in _libraries and (name, variant) not in _unbuildable:
+        try:
+            _libraries[name, variant] = _load(_image(name, variant))
+        except (_Failure, OSError):
+            _unbuildable.add((name, variant))
+    return isinstance(_libraries.get((name, variant)), ctypes.CDLL)
 
 
 def build(name: str, variant: Variant, compiler: Sequence[str]) -> bytes:

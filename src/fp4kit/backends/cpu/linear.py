@@ -1,4 +1,4 @@
-"""Plans linear and swiglu, dense or grouped: kernels/linear.c and kernels/grouped.c, or at large M panels."""
+"""Plans linear and swiglu, dense or grouped: kernels/linear.c and kernels/grouped.c, bf16_gemm or panels."""
 
 import sys
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ...runtime import memory
 from ..common import abi, linear_plans
 from ..common.interface import NeedsQuantizedX
 from ..common.linear_plans import LinearPlan
-from . import panels, structs, variants
+from . import bf16_gemm, panels, structs, variants
 from .calls import Call
 
 PACK_BYTES = 8 << 20  # This limits the buffer of packed activations, unless a single row is larger.
@@ -32,6 +32,8 @@ class _PackingBuffer(NamedTuple):
 def plan_linear(problem: Linear) -> LinearPlan:
     if problem.prologue.activations is not None:
         raise NeedsQuantizedX
+    if unit := bf16_gemm.unit_for(problem):
+        return (_plan_grouped_bf16 if problem.grouped else _plan_dense_bf16)(problem, unit)
     if problem.grouped:
         return _plan_grouped(problem, variants.chosen().panel_min_m)
     return _plan_dense(problem, in_panels=problem.m >= variants.chosen().panel_min_m)
@@ -64,13 +66,7 @@ def _plan_grouped(problem: Linear, panel_min_m: int) -> LinearPlan:
     """Groups of `panel_min_m` rows or more take panels, and one call into C takes all the others."""
     args = linear_plans.describe(problem)
     m = args.m
-    packed = _packing_buffer(args, 1)
-    arguments = structs.Grouped(
-        args, packed.strides, offsets=abi.Strided(column=4), pack_m=packed.m, panel_min_m=sys.maxsize
-    )
-    pointers = *arguments.linear.pointers, arguments.offsets, arguments.packed
-    call = Call("grouped", "grouped", arguments, pointers, m * args.n * args.k)
-    new_packed = packed.allocate
+    call, new_packed = _grouped_call(args)
     panel_gemm = panels.PanelGemm(args, problem.gated) if m >= panel_min_m else None
 
     def matmul(problem: Linear, out: torch.Tensor) -> None:
@@ -83,10 +79,7 @@ def _plan_grouped(problem: Linear, panel_min_m: int) -> LinearPlan:
             if large := [(group, rows) for group, rows in groups if rows.stop - rows.start >= panel_min_m]:
                 panel_gemm(problem._replace(offsets=None), out, large)
             return
-        # `reference.groups` raises the error for bad offsets, but is too slow to call in every decode step.
-        bounds = [0, *offsets.tolist(), m]
-        if bounds != sorted(bounds):
-            reference.groups(offsets, m)
+        _check_offsets(offsets, m)
         call(*tensors, new_packed())
 
     launches = [str(call)]
@@ -98,6 +91,49 @@ def _plan_grouped(problem: Linear, panel_min_m: int) -> LinearPlan:
     self_test = variants.self_test("grouped", _SELF_TEST_SIZES, replan, mode=self_test_min_m)
     reason = f"{args.batches} groups, {linear_plans.sizes(args)}"
     return _plan(problem, matmul, Explanation("cpu", "grouped", reason, tuple(launches)), self_test)
+
+
+def _plan_dense_bf16(problem: Linear, unit: variants.Bf16Unit) -> LinearPlan:
+    args = linear_plans.describe(problem)
+    gemm = bf16_gemm.Bf16Gemm(problem, args, unit)
+    explanation = Explanation("cpu", "bf16_gemm", linear_plans.sizes(args), (str(gemm),))
+    self_test = variants.self_test("bf16_gemm", _SELF_TEST_SIZES, partial(_plan_dense_bf16, unit=unit))
+    return _plan(problem, gemm, explanation, self_test)
+
+
+def _plan_grouped_bf16(problem: Linear, unit: variants.Bf16Unit) -> LinearPlan:
+    """One call into C takes the groups that are too small for bf16_gemm, and another takes the rest."""
+    args = linear_plans.describe(problem)
+    call, new_packed = _grouped_call(args)
+    gemm = bf16_gemm.Bf16Gemm(problem, args, unit)
+
+    def matmul(problem: Linear, out: torch.Tensor) -> None:
+        assert problem.offsets is not None
+        _check_offsets(problem.offsets, args.m)
+        call(*linear_plans.tensors(problem, out), new_packed(), panel_min_m=unit.min_m)
+        gemm(problem, out)
+
+    launches = str(call), f"for the groups of {unit.min_m} rows or more, {gemm}"
+    reason = f"{args.batches} groups, {linear_plans.sizes(args)}"
+    self_test = variants.self_test("grouped", _SELF_TEST_SIZES, partial(_plan_grouped_bf16, unit=unit), unit)
+    return _plan(problem, matmul, Explanation("cpu", "grouped", reason, launches), self_test)
+
+
+def _grouped_call(args: abi.LinearArgs) -> tuple[Call, Callable[[], torch.Tensor]]:
+    """Returns the call of kernels/grouped.c, and the allocator of its packing buffer."""
+    packed = _packing_buffer(args, 1)
+    arguments = structs.Grouped(
+        args, packed.strides, offsets=abi.Strided(column=4), pack_m=packed.m, panel_min_m=sys.maxsize
+    )
+    pointers = *arguments.linear.pointers, arguments.offsets, arguments.packed
+    return Call("grouped", "grouped", arguments, pointers, args.m * args.n * args.k), packed.allocate
+
+
+def _check_offsets(offsets: torch.Tensor, m: int) -> None:
+    # `reference.groups` raises the error for bad offsets, but is too slow to call in every decode step.
+    bounds = [0, *offsets.tolist(), m]
+    if bounds != sorted(bounds):
+        reference.groups(offsets, m)
 
 
 def _plan(

@@ -17,6 +17,14 @@ class Grouped(ctypes.Structure):
     )
 
 
+class Bf16Gemm(ctypes.Structure):
+    _fields_ = (
+        ("linear", LinearArgs),
+        *fields(Strided, "offsets packed acc"),
+        *fields(ctypes.c_int64, "pack_m block_m block_n min_m acc_threads"),
+    )
+
+
 class Pack(ctypes.Structure):
     _fields_ = (
         ("source", Operand),

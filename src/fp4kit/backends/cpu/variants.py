@@ -1,5 +1,6 @@
 """The instruction sets that the kernels are built for, and which of them this CPU has."""
 
+import ctypes
 import functools
 import platform
 import sys
@@ -13,11 +14,24 @@ from ...core.plans import Plan, SelfTest, Sizes
 
 
 @dataclass(frozen=True)
+class Bf16Unit:
+    """Instructions that multiply bfloat16. Only kernels/bf16_gemm.c is built with their flags."""
+
+    name: str
+    min_m: int  # From this M on, bf16_gemm is faster than the float32 kernels.
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Variant:
     name: str
     gemv_max_m: int  # It must equal GEMV_MAX_M in kernels/gemv.h.
     panel_min_m: int  # From this M on, BLAS is as fast as gemm. It is measured on Zen 4, and guessed for Arm.
     flags: tuple[str, ...] = ()
+    bf16_units: tuple[Bf16Unit, ...] = ()  # The fastest comes first.
+
+    def using(self, unit: Bf16Unit) -> "Variant":
+        return replace(self, name=unit.name, flags=(*self.flags, *unit.flags))
 
 
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
@@ -27,19 +41,39 @@ AVX2 = Variant("avx2", gemv_max_m=4, panel_min_m=96, flags=("-DAVX2", *_AVX2_FLA
 NEON = Variant("neon", gemv_max_m=6, panel_min_m=64, flags=("-DNEON",))
 PORTABLE = Variant("portable", gemv_max_m=4, panel_min_m=8)
 
+_AMX_UNIT = Bf16Unit("amx", min_m=4, flags=("-DAMX", "-mamx-tile", "-mamx-bf16"))
+_AVX512_BF16_UNIT = Bf16Unit("avx512_bf16", min_m=9, flags=("-mavx512bf16",))
+AMX = replace(AVX512, name="amx", bf16_units=(_AMX_UNIT, _AVX512_BF16_UNIT))
+AVX512_BF16 = replace(AVX512, name="avx512_bf16", bf16_units=(_AVX512_BF16_UNIT,))
+
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+
 
 def available() -> tuple[Variant, ...]:
     """Returns this CPU's variants, fastest first. It asks torch, so ATEN_CPU_CAPABILITY applies here too."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return NEON, PORTABLE
     vectors = {"AVX512": (AVX512, AVX2), "AVX2": (AVX2,)}.get(torch.backends.cpu.get_cpu_capability(), ())
+    features = torch.cpu.get_capabilities()
+    if AVX512 in vectors and features.get("avx512_bf16"):
+        vectors = AVX512_BF16, *vectors
+        if features.get("amx_tile") and features.get("amx_bf16") and _request_amx():
+            vectors = AMX, *vectors
     return *vectors, PORTABLE
+
+
+def _request_amx() -> bool:
+    """Linux kills a process that uses AMX without asking. The permission covers all threads, and forks."""
+    if sys.platform != "linux":
+        return False
+    arguments = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return bool(ctypes.CDLL(None).syscall(*arguments) == 0)
 
 
 @functools.cache
 def chosen() -> Variant:
     variant = available()[0]
-    if variant is AVX512 and torch.backends.mkl.is_available() and _is_amd():
+    if variant in (AVX512, AVX512_BF16) and torch.backends.mkl.is_available() and _is_amd():
         return replace(variant, panel_min_m=sys.maxsize)  # There, MKL is slower than gemm at any size.
     return variant
 

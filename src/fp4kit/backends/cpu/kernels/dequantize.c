@@ -10,7 +10,7 @@ typedef struct {
   Extent extent;
 } Arguments;
 
-static void dequantize_task(const void* context, i64 index) {
+static void dequantize_task(const void* context, i64 index, i64 thread) {
   const Arguments* args = context;
   const Chunk chunk = chunk_at(&args->extent, index);
   const float scale = global_scale(&args->q, chunk.batch, chunk.row);

@@ -1,4 +1,4 @@
-// The grouped GEMM, for all the groups that are too small for panels.c.
+// The grouped GEMM, for all the groups that are too small for panels.c or bf16_gemm.c.
 //
 // Layout. As in linear.c, the activations are packed into a buffer, in as many passes as they need. Each group is cut
 // into M tiles of up to BLOCK_M rows. A pass collects the M tiles of many groups, so the threads are woken once for all
@@ -39,7 +39,7 @@ typedef struct {
 } Padding;
 
 // This task packs the rows of one M tile, for the first micro-kernel that they all suit.
-static void pack_task(const void* context, i64 index) {
+static void pack_task(const void* context, i64 index, i64 thread) {
   const Pass* pass = context;
   const LinearArgs* args = &pass->arguments->linear;
   MTile* m_tile = &pass->m_tiles[index];
@@ -53,7 +53,7 @@ static void pack_task(const void* context, i64 index) {
 }
 
 // This task computes one tile. `index` counts [M tile, N tile].
-static void tile_task(const void* context, i64 index) {
+static void tile_task(const void* context, i64 index, i64 thread) {
   const Pass* pass = context;
   const LinearArgs* args = &pass->arguments->linear;
   const Strided* packed = &pass->arguments->packed;
@@ -101,7 +101,7 @@ static void add_group(Pass* pass, Threads threads, i64 group, i64 start, i64 siz
 }
 
 // This task writes zeros to one row past the last offset.
-static void zero_task(const void* context, i64 index) {
+static void zero_task(const void* context, i64 index, i64 thread) {
   const Padding* padding = context;
   const LinearArgs* args = padding->linear;
   for (i64 n = 0; n < args->n; n += LANES) {

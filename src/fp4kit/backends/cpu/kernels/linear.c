@@ -27,7 +27,7 @@ typedef struct {
 } Pass;
 
 // This task packs one row of x.
-static void pack_task(const void* context, i64 index) {
+static void pack_task(const void* context, i64 index, i64 thread) {
   const Pass* pass = context;
   const LinearArgs* args = &pass->arguments->linear;
   const i64 batch = index / pass->m;
@@ -39,7 +39,7 @@ static void pack_task(const void* context, i64 index) {
 }
 
 // This task computes one tile. `index` counts [batch, M tile, N tile].
-static void tile_task(const void* context, i64 index) {
+static void tile_task(const void* context, i64 index, i64 thread) {
   const Pass* pass = context;
   const LinearArgs* args = &pass->arguments->linear;
   const Strided* packed = &pass->arguments->packed;

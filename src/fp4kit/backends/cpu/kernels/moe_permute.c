@@ -70,7 +70,7 @@ static void sort_slots(const Routing* routing, int32_t* offsets, int32_t* positi
   for (int slot = 0; slot < slots; slot++) positions[slot] = positions[slot] < 0 ? next++ : offsets[positions[slot]]++;
 }
 
-static void permute_task(const void* context, i64 slot) {
+static void permute_task(const void* context, i64 slot, i64 thread) {
   const PermuteArguments* args = context;
   const i64 token = slot / args->routing.top_k;
   const i64 position = ((const int32_t*)args->positions.data)[slot];
@@ -80,7 +80,7 @@ static void permute_task(const void* context, i64 slot) {
   }
 }
 
-static void unpermute_task(const void* context, i64 token) {
+static void unpermute_task(const void* context, i64 token, i64 thread) {
   const UnpermuteArguments* args = context;
   const int32_t* positions = (const int32_t*)args->positions.data;
   for (i64 first_n = 0; first_n < args->n; first_n += STEP) {

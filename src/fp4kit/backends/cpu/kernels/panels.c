@@ -23,13 +23,13 @@ typedef struct {
   Tile tile;
 } EpilogueArguments;
 
-static void pack_task(const void* context, i64 row) {
+static void pack_task(const void* context, i64 row, i64 thread) {
   const PackArguments* args = context;
   pack_row((float*)element(&args->panel, 0, row, 0), &args->source, args->batch, args->first_row + row, args->first_k,
            args->columns);
 }
 
-static void epilogue_task(const void* context, i64 row) {
+static void epilogue_task(const void* context, i64 row, i64 thread) {
   const EpilogueArguments* args = context;
   const float* acc[2] = {0};
   for (int i = 0; i < projection_count(&args->linear); i++) acc[i] = (const float*)element(&args->acc, i, row, 0);

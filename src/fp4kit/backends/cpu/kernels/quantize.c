@@ -23,7 +23,7 @@ typedef struct {
   _Atomic int32_t* bits;  // These are the bits of the largest finite magnitude so far.
 } AmaxSearch;
 
-static void amax_task(const void* context, i64 index) {
+static void amax_task(const void* context, i64 index, i64 thread) {
   const AmaxSearch* search = context;
   const Operand* x = &search->arguments->x;
   const Chunk chunk = chunk_at(&search->arguments->extent, index);
@@ -49,14 +49,14 @@ static void amax_task(const void* context, i64 index) {
 
 // The global scale maps the amax to the largest code, 6, times the largest scale, 448. A tensor of zeros gets 1, and
 // a ratio that underflows becomes the smallest subnormal. This is a task because tasks never flush subnormals.
-static void global_scale_task(const void* context, i64 index) {
+static void global_scale_task(const void* context, i64 index, i64 thread) {
   const AmaxSearch* search = context;
   const int32_t bits = atomic_load(search->bits);
   const float ratio = LOAD(float, &bits) / (6 * 448);
   STORE(search->arguments->q.global_scale.data, bits == 0 ? 1 : ratio == 0 ? 0x1p-149f : ratio);
 }
 
-static void quantize_task(const void* context, i64 index) {
+static void quantize_task(const void* context, i64 index, i64 thread) {
   const Arguments* args = context;
   const Chunk chunk = chunk_at(&args->extent, index);
   const Kind format = args->q.kind;

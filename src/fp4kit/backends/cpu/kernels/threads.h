@@ -13,8 +13,9 @@ typedef struct {
   i64 count;
 } Threads;
 
-// A task's result must not depend on the thread that runs it.
-typedef void (*Task)(const void* context, i64 index);
+// `thread` is below the number of threads, and no two tasks have the same one at the same time. It can thus choose a
+// task's scratch, but a task's result must not depend on it.
+typedef void (*Task)(const void* context, i64 index, i64 thread);
 
 typedef struct {
   Task task;
@@ -24,7 +25,7 @@ typedef struct {
   _Alignas(128) _Atomic i64 next;  // This is the first task that no thread has claimed. It has its own cache line.
 } Queue;
 
-// Each thread runs this until the queue is empty. The range that torch assigns to the thread is ignored.
+// Each thread runs this until the queue is empty. The range that torch assigns to the thread only numbers it.
 static void drain_queue(i64 begin, i64 end, void* shared) {
   Queue* queue = shared;
 
@@ -39,12 +40,12 @@ static void drain_queue(i64 begin, i64 end, void* shared) {
   for (i64 first = atomic_load(&queue->next); first < queue->tasks;) {
     const i64 last = first + ceil_div(queue->tasks - first, 2 * queue->threads - 1);
     if (!atomic_compare_exchange_weak(&queue->next, &first, last)) continue;
-    for (; first < last; first++) queue->task(queue->context, first);
+    for (; first < last; first++) queue->task(queue->context, first, begin);
   }
   fesetenv(&previous);
 }
 
-// Calls task(context, i) for every i below `tasks`, and returns when all have ended.
+// Calls task(context, i, thread) for every i below `tasks`, and returns when all have ended.
 static void run_tasks(Threads threads, Task task, const void* context, i64 tasks) {
   Queue queue = {.task = task, .context = context, .tasks = tasks, .threads = MIN(threads.count, tasks), .next = 0};
   if (queue.threads > 1) threads.parallel_for(0, queue.threads, 1, drain_queue, &queue);
