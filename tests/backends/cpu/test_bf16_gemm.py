@@ -46,21 +46,20 @@ pytestmark = [
 ]
 
 MIN_M = 5
-UNITS = {unit.name: unit for unit in variants.AMX.bf16_units}
 EMULATION = "-DAVX512", "-Wno-psabi", f"-I{Path(bridge.__file__).with_name('emulated_x86')}"
 
 
-def choose(monkeypatch, variant, *units):
-    monkeypatch.setattr(variants, "chosen", lambda: dataclasses.replace(variant, bf16_units=units))
+def choose(monkeypatch, variant, unit):
+    monkeypatch.setattr(variants, "chosen", lambda: dataclasses.replace(variant, bf16_unit=unit))
     for plans in plan_cache.ALL:
         monkeypatch.setattr(plans, "_plans", {})
 
 
-@pytest.fixture(autouse=True, params=UNITS)
+@pytest.fixture(autouse=True, params=[variants.AMX, variants.AVX512_BF16], ids=lambda own: own.name)
 def unit(request, monkeypatch):
     """Puts the unit in place, with tiles so small that every axis has several of them."""
-    unit, variant = dataclasses.replace(UNITS[request.param], min_m=MIN_M), variants.available()[0]
-    if UNITS[unit.name] not in variant.bf16_units:
+    unit, variant = dataclasses.replace(request.param.bf16_unit, min_m=MIN_M), variants.available()[0]
+    if request.param not in variants.available():
         defines = (flag for flag in unit.flags if flag.startswith("-D"))
         unit = dataclasses.replace(unit, flags=(*defines, *EMULATION))
     choose(monkeypatch, variant, unit)
@@ -99,7 +98,6 @@ def test_other_problems_keep_the_float32_kernels():
 def test_a_unit_that_the_compiler_does_not_know_is_passed_over(monkeypatch, unit):
     unknown = variants.Bf16Unit("unknown", MIN_M, ("-mno-such-unit",))
     x, w = tokens(7, 64), random_fp4("nvfp4", (8, 64), "cpu")
-    choose(monkeypatch, variants.chosen(), unknown, unit)
     assert f"in {unit.name} code" in explain(x, w).launches[0]
     choose(monkeypatch, variants.chosen(), unknown)
     assert explain(x, w).kernel == "gemm"
@@ -243,10 +241,10 @@ def test_every_thread_count_gives_the_same_bits():
     assert_same_bytes(*results)
 
 
-@pytest.mark.slow
-def test_no_access_leaves_a_tensor(monkeypatch, format):
+@pytest.mark.slow(ci=1)
+def test_no_access_leaves_a_tensor(monkeypatch, format, unit):
     bridge.install(monkeypatch, variants.available()[0], "address,undefined")
-    choose(monkeypatch, variants.chosen(), *variants.chosen().bf16_units)
+    choose(monkeypatch, variants.chosen(), unit)
     for k in 512, 512 + oracle.BLOCK[format]:
         x, w = tokens(53, k), random_fp4(format, (67, k), "cpu")
         x[-1, -1] = 2.0**-130

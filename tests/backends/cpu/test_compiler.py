@@ -189,6 +189,13 @@ def test_the_bf16_units_of_each_cpu(monkeypatch, capability, features, permitted
     assert variants.available()[0].name == best
 
 
+@each("cpu_name name", [("AMD EPYC", "avx512_bf16"), ("Intel Xeon", "avx512")])
+def test_only_amd_chooses_avx512_bf16(monkeypatch, cpu_name, name):
+    monkeypatch.setattr(variants, "available", lambda: (variants.AVX512_BF16, variants.AVX512))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": cpu_name})
+    assert variants.chosen.__wrapped__().name == name
+
+
 @each("name", ["gcc", "clang"])
 def test_the_sources_compile_without_warnings(name, tmp_path):
     if not shutil.which(name):
@@ -197,7 +204,7 @@ def test_the_sources_compile_without_warnings(name, tmp_path):
     bf16_gemm = tmp_path / "bf16_gemm.c"
     builds = [(variant, set(tmp_path.glob("*.c")) - {bf16_gemm}) for variant in variants.available()]
     if variants.is_proven():
-        builds += [(variants.AMX.using(unit), {bf16_gemm}) for unit in variants.AMX.bf16_units]
+        builds += [(own.using(own.bf16_unit), {bf16_gemm}) for own in (variants.AMX, variants.AVX512_BF16)]
     for variant, files in builds:
         checks = ["-std=gnu11", "-fsyntax-only", "-Wall", "-Werror", *variant.flags]
         subprocess.run([name, *checks, *files], check=True)
@@ -218,7 +225,7 @@ def test_python_and_c_agree_on_the_structures(tmp_path):
             structs.Unpermute: "UnpermuteArguments",
         },
     }
-    flags = {"bf16_gemm.c": variants.AMX.using(variants.AMX.bf16_units[0]).flags}
+    flags = {"bf16_gemm.c": variants.AMX.using(variants.AMX.bf16_unit).flags}
     if variants.is_proven():
         names_by_file["bf16_gemm.c"] = {structs.Bf16Gemm: "Arguments"}
 

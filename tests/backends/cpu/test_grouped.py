@@ -45,7 +45,7 @@ EVERY_KERNEL = 2, 0, 35, 29, 1, PANEL_MIN_M, 7
 @pytest.fixture(autouse=True)
 def _small_panels(cpu_setup, monkeypatch):
     """Makes panels small, so that every axis has several of them. bf16_gemm has tests of its own."""
-    variant = dataclasses.replace(variants.chosen(), panel_min_m=PANEL_MIN_M, bf16_units=())
+    variant = dataclasses.replace(variants.chosen(), panel_min_m=PANEL_MIN_M, bf16_unit=None)
     monkeypatch.setattr(variants, "chosen", lambda: variant)
     for name, size in ("MAX_M", 16), ("MAX_N", 32), ("MAX_K", 256):
         monkeypatch.setattr(panels, name, size)

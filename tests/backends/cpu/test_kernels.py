@@ -40,7 +40,7 @@ pytestmark = [pytest.mark.cpu_kernels_only, pytest.mark.usefixtures("poisoned_al
 @pytest.fixture(params=["gemv", "gemm", "panels"])
 def m(request, device, monkeypatch):
     """Gives an M for each kernel. Panels are made small, so that every axis has several of them."""
-    variant = dataclasses.replace(variants.chosen(), panel_min_m=30, bf16_units=())
+    variant = dataclasses.replace(variants.chosen(), panel_min_m=30, bf16_unit=None)
     monkeypatch.setattr(variants, "chosen", lambda: variant)
     for name, size in ("MAX_M", 16), ("MAX_N", 32), ("MAX_K", 1024):
         monkeypatch.setattr(panels, name, size)

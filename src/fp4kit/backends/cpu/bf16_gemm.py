@@ -8,7 +8,7 @@ from ..common.counting import ceil_div
 from . import compiler, structs, variants
 from .calls import Call
 
-# These are the largest sizes of a tile. They are tuned on Emerald Rapids.
+# These are the largest sizes of a tile. Its accumulators and a chunk of its tokens then fit in L2 together.
 BLOCK_M, BLOCK_N = 256, 256
 PACK_BYTES = 8 << 20  # This limits the buffer of packed tokens.
 # AMX rounds a sum once for every 32 columns, and the contract's 2^-13 allows for 2048 roundings in all.
@@ -17,13 +17,15 @@ _STRIP_M, _K_STEP = 16, 32  # kernels/bf16_operands.h explains both.
 
 
 def unit_for(problem: Linear) -> variants.Bf16Unit | None:
-    """Returns the fastest of the CPU's units that suits the problem, and that the compiler knows."""
+    """Returns the CPU's BF16 unit, if it suits the problem and the compiler knows it."""
     x = problem.x
     if not isinstance(x, torch.Tensor) or x.dtype != torch.bfloat16 or x.shape[-1] > MAX_K:
         return None
     variant = variants.chosen()
-    suited = (unit for unit in variant.bf16_units if problem.m >= unit.min_m)
-    return next((unit for unit in suited if compiler.can_build("bf16_gemm", variant.using(unit))), None)
+    unit = variant.bf16_unit
+    if unit is None or problem.m < unit.min_m:
+        return None
+    return unit if compiler.can_build("bf16_gemm", variant.using(unit)) else None
 
 
 class Bf16Gemm:

@@ -28,7 +28,7 @@ class Variant:
     gemv_max_m: int  # It must equal GEMV_MAX_M in kernels/gemv.h.
     panel_min_m: int  # From this M on, BLAS is as fast as gemm. It is measured on Zen 4, and guessed for Arm.
     flags: tuple[str, ...] = ()
-    bf16_units: tuple[Bf16Unit, ...] = ()  # The fastest comes first.
+    bf16_unit: Bf16Unit | None = None
 
     def using(self, unit: Bf16Unit) -> "Variant":
         return replace(self, name=unit.name, flags=(*self.flags, *unit.flags))
@@ -41,16 +41,17 @@ AVX2 = Variant("avx2", gemv_max_m=4, panel_min_m=96, flags=("-DAVX2", *_AVX2_FLA
 NEON = Variant("neon", gemv_max_m=6, panel_min_m=64, flags=("-DNEON",))
 PORTABLE = Variant("portable", gemv_max_m=4, panel_min_m=8)
 
+# AMX overtakes gemv at this M on Emerald Rapids. AVX-512 BF16 starts where gemv ends, which is a guess.
 _AMX_UNIT = Bf16Unit("amx", min_m=4, flags=("-DAMX", "-mamx-tile", "-mamx-bf16"))
-_AVX512_BF16_UNIT = Bf16Unit("avx512_bf16", min_m=9, flags=("-mavx512bf16",))
-AMX = replace(AVX512, name="amx", bf16_units=(_AMX_UNIT, _AVX512_BF16_UNIT))
-AVX512_BF16 = replace(AVX512, name="avx512_bf16", bf16_units=(_AVX512_BF16_UNIT,))
+_AVX512_BF16_UNIT = Bf16Unit("avx512_bf16", min_m=7, flags=("-mavx512bf16",))
+AMX = replace(AVX512, name="amx", bf16_unit=_AMX_UNIT)
+AVX512_BF16 = replace(AVX512, name="avx512_bf16", bf16_unit=_AVX512_BF16_UNIT)
 
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 def available() -> tuple[Variant, ...]:
-    """Returns this CPU's variants, fastest first. It asks torch, so ATEN_CPU_CAPABILITY applies here too."""
+    """Returns this CPU's variants, newest first. It asks torch, so ATEN_CPU_CAPABILITY applies here too."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return NEON, PORTABLE
     vectors = {"AVX512": (AVX512, AVX2), "AVX2": (AVX2,)}.get(torch.backends.cpu.get_cpu_capability(), ())
@@ -73,6 +74,8 @@ def _request_amx() -> bool:
 @functools.cache
 def chosen() -> Variant:
     variant = available()[0]
+    if variant is AVX512_BF16 and not _is_amd():
+        return AVX512  # On Emerald Rapids, vdpbf16ps is slower than multiplying in float32.
     if variant in (AVX512, AVX512_BF16) and torch.backends.mkl.is_available() and _is_amd():
         return replace(variant, panel_min_m=sys.maxsize)  # There, MKL is slower than gemm at any size.
     return variant

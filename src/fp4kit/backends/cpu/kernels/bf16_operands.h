@@ -1,8 +1,8 @@
 // Turns both operands of bf16_gemm.c into bfloat16, in which an FP4 code times its block scale is exact.
 //
 // Layout. One vector of bfloat16 holds a "K step" of 32 columns. Element j is column 4 * (j % 8) + j / 8, because the
-// codes decode most quickly into that order. The weights stay row-major. The tokens are packed in "strips" of 16, in the
-// VNNI layout: vector p of a K step holds elements 2p and 2p + 1 of all 16 tokens.
+// codes decode most quickly into that order. The weights stay row-major. The tokens are packed in "strips" of 16, in
+// the VNNI layout: vector p of a K step holds elements 2p and 2p + 1 of all 16 tokens.
 //
 // Range. The BF16 instructions flush subnormal inputs and results to zero. A token's element of at least 2^-78 is a
 // multiple of 2^-85, and a weight whose scale is at least 2^-40 is a multiple of 2^-41. Their products, and all sums of
@@ -13,10 +13,10 @@
 
 #define K_STEP 32
 #define STRIP_M 16
-#define BF16_NR 32  // So many rows of weights are decoded together.
-#ifndef BF16_KC
-#define BF16_KC 512  // So many columns are decoded together. It must be a multiple of 256.
-#endif
+
+// So many rows and columns of weights are decoded together, which fits in L1. The columns must be a multiple of 256.
+#define BF16_NR 32
+#define BF16_KC 512
 
 #define MIN_TOKEN_BITS ((127 - 78) << 7)
 #define MIN_E8M0_BYTE (127 - 40)
@@ -91,7 +91,8 @@ INLINE void decode_bf16_row(Kind format, u16* to, const Operand* w, i64 batch, i
   }
 
   const i64 steps = ceil_div(columns, K_STEP);
-  _Pragma("GCC unroll 4") for (i64 step = 0; step < steps; step++) {
+#pragma GCC unroll 4
+  for (i64 step = 0; step < steps; step++) {
     STORE(to + step * K_STEP, decode_k_step(format, codes + step * (K_STEP / 2), scales + step * (K_STEP >> shift)));
   }
 }

@@ -40,24 +40,17 @@ NOINLINE void accumulate_bf16_tile(const Operand* w, Tile tile, i64 k, const u16
   begin_multiplying();
   for (i64 first_k = 0; first_k < k; first_k += BF16_KC) {
     const int columns = MIN(k - first_k, BF16_KC);
-    const u8* ahead = (const u8*)(x + packed_offset(strips, 0, first_k + BF16_KC < k ? first_k + BF16_KC : 0, 0));
     for (i64 n = 0; n < tile.n; n += BF16_NR) {
-#ifdef NO_DECODE
-      if (!n && !first_k)
-#endif
       decode_bf16_weights(decoded, w, tile.batch, tile.first_n + n, tile.n - n, first_k, columns);
-#ifndef NO_MULTIPLY
       for (i64 strip = 0; strip < strips; strip += 2) {
         const u16* tokens = x + packed_offset(strips, strip, first_k, columns);
         StripSums* sums = acc + n / BF16_NR * strips + strip;
         if (strip + 1 < strips) {
-          multiply_strips(2, decoded, tokens, whole_k_steps(columns), sums, ahead);
+          multiply_strips(2, decoded, tokens, whole_k_steps(columns), sums);
         } else {
-          multiply_strips(1, decoded, tokens, whole_k_steps(columns), sums, ahead);
+          multiply_strips(1, decoded, tokens, whole_k_steps(columns), sums);
         }
-        ahead += 8 * columns;
       }
-#endif
     }
   }
   end_multiplying();
@@ -86,7 +79,6 @@ INLINE void compute_bf16_tile(const LinearArgs* args, Tile tile, const u16* x, S
     accumulate_bf16_tile(&args->projections[i].weights, tile, args->k, x, acc + i * blocks * strips);
   }
 
-#ifndef NO_EPILOGUE
   for (i64 strip = 0; strip < strips; strip++) {
     for (i64 block = 0; block < blocks; block++) {
       const Tile part = {
@@ -104,5 +96,4 @@ INLINE void compute_bf16_tile(const LinearArgs* args, Tile tile, const u16* x, S
       epilogue(args, part, (const float* const[]){(float*)sums[0], (float*)sums[1]}, BF16_NR);
     }
   }
-#endif
 }

@@ -15,7 +15,7 @@ INLINE Floats at_most(Floats values, float limit) {
   return (Floats)blend(values > limit, (Ints)splat(limit), (Ints)values);
 }
 
-// Returns 1 + e^x, with a relative error under 2^-22. Calling expf for each lane would take a large part of a bf16_gemm.
+// Returns 1 + e^x, with a relative error under 2^-22. Calling expf for each lane would be slow beside bf16_gemm.c.
 INLINE Floats one_plus_exp(Floats x) {
   // Beyond these limits the result is 1 or infinite anyway.
   x = -at_most(-at_most(x, 89), 80);
@@ -26,7 +26,7 @@ INLINE Floats one_plus_exp(Floats x) {
   const Floats n = shifted - 0x1.8p23f;
   const Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
 
-  // Sum the Taylor series of e^r, and scale it. 2^n itself may overflow where the result does not, so 2^(n - 1) is used.
+  // Sum the Taylor series of e^r, and scale it. 2^n may overflow where the result does not, so 2^(n - 1) is used.
   const float coefficients[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
   Floats series = splat(1.f / 5040);
   UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(coefficients[i]));

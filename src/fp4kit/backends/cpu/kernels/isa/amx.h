@@ -1,4 +1,4 @@
-// The micro-kernel of bf16_tile.h for AMX. The weights are the A operand of tdpbf16ps, and the tokens are its B operand.
+// The micro-kernel of bf16_tile.h for AMX. The weights are the A operand of tdpbf16ps, and the tokens are B.
 //
 // Tile registers 0 to 3 hold 2 x 2 accumulators, 4 and 5 hold 16 rows of weights each, and 6 and 7 hold a strip each.
 
@@ -15,46 +15,26 @@ INLINE void begin_multiplying(void) {
 // Releasing the registers spares the system from saving them at each context switch.
 INLINE void end_multiplying(void) { _tile_release(); }
 
-#ifdef NO_STREAM
-#define LOAD_X _tile_loadd
-#else
-#define LOAD_X _tile_stream_loadd
-#endif
-#ifdef STREAM_C
-#define LOAD_C _tile_stream_loadd
-#else
-#define LOAD_C _tile_loadd
-#endif
-
-INLINE void multiply_strips(int strips, const Bf16Weights w, const u16* x, i64 columns, StripSums acc[], const u8* ahead) {
+INLINE void multiply_strips(int strips, const Bf16Weights w, const u16* x, i64 columns, StripSums acc[]) {
   // GCC does not know that a tile load reads memory, so it could otherwise delay the stores before it.
   __asm__ volatile("" ::: "memory");
 
-  LOAD_C(0, acc[0][0], 64);
-  LOAD_C(1, acc[0][16], 64);
+  _tile_loadd(0, acc[0][0], 64);
+  _tile_loadd(1, acc[0][16], 64);
   if (strips == 2) {
-    LOAD_C(2, acc[1][0], 64);
-    LOAD_C(3, acc[1][16], 64);
+    _tile_loadd(2, acc[1][0], 64);
+    _tile_loadd(3, acc[1][16], 64);
   }
 
   // The tokens are loaded with the streaming hint, so that they do not push the weights out of L1.
   for (i64 k = 0; k < columns; k += K_STEP) {
-#ifdef PREFETCH_X
-    UNROLL for (int i = 0; i < 2 * strips; i++) __builtin_prefetch(ahead + 4 * strips * k + 64 * i, 0, 2);
-#endif
-#ifdef PREFETCH_L1
-    UNROLL for (int i = 0; i < 16; i++) {
-      __builtin_prefetch(x + (k + 64) * STRIP_M + 32 * i, 0, 3);
-      if (strips == 2) __builtin_prefetch(x + (columns + k + 64) * STRIP_M + 32 * i, 0, 3);
-    }
-#endif
-    LOAD_X(6, x + k * STRIP_M, 64);
+    _tile_stream_loadd(6, x + k * STRIP_M, 64);
     _tile_loadd(4, &w[0][k], sizeof w[0]);
     _tile_dpbf16ps(0, 4, 6);
     _tile_loadd(5, &w[16][k], sizeof w[0]);
     _tile_dpbf16ps(1, 5, 6);
     if (strips == 2) {
-      LOAD_X(7, x + (columns + k) * STRIP_M, 64);
+      _tile_stream_loadd(7, x + (columns + k) * STRIP_M, 64);
       _tile_dpbf16ps(2, 4, 7);
       _tile_dpbf16ps(3, 5, 7);
     }

@@ -1,12 +1,12 @@
-// The micro-kernel of bf16_tile.h for AVX-512 BF16. vdpbf16ps multiplies a broadcast pair of weights by the same pair of
-// columns of a strip's 16 tokens.
+// The micro-kernel of bf16_tile.h for AVX-512 BF16. vdpbf16ps multiplies a broadcast pair of weights by the same pair
+// of columns of a strip's 16 tokens.
 
 #define ACCUMULATORS 16  // So many independent sums cover the instruction's latency.
 
 INLINE void begin_multiplying(void) {}
 INLINE void end_multiplying(void) {}
 
-INLINE void multiply_strips(int strips, const Bf16Weights w, const u16* x, i64 columns, StripSums acc[], const u8* ahead) {
+INLINE void multiply_strips(int strips, const Bf16Weights w, const u16* x, i64 columns, StripSums acc[]) {
   const int nr = ACCUMULATORS / strips;
   for (int first = 0; first < BF16_NR; first += nr) {
     // The sums start from zero, because the instruction rounds after every product, and a long chain would drift.
