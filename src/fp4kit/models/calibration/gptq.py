@@ -120,7 +120,8 @@ def _reordered(matrices: torch.Tensor, order: torch.Tensor, dim: int) -> torch.T
 def _upper_cholesky(hessian: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns R, which is the usual factor with the indices reversed, and whether it exists."""
     lower, failures = torch.linalg.cholesky_ex(hessian.flip(-2, -1))
-    return lower.flip(-2, -1), failures == 0
+    # On a GPU, NaN is no failure. Wherever it lies, it spreads to the diagonal.
+    return lower.flip(-2, -1), (failures == 0) & lower.diagonal(0, -2, -1).isfinite().all(-1)
 
 
 def _inverse(upper: torch.Tensor) -> torch.Tensor:

@@ -42,10 +42,11 @@ struct Barrier {
         ::"r"(address), "r"(parity) : "memory");
   }
 
-  // Returns at once, and says whether the phase of that parity is complete. If it is, this counts as a `wait`.
-  DEVICE bool test(u32 parity) const {
+  // Waits only briefly, and says whether the phase of that parity is complete. If it is, this counts as a `wait`.
+  // `test_wait` would do too, but compute-sanitizer's synccheck does not count that as one.
+  DEVICE bool try_wait(u32 parity) const {
     u32 done;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(done) : "r"(address), "r"(parity) : "memory");
     return done;
   }

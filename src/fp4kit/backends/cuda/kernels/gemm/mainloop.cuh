@@ -56,16 +56,16 @@ DEVICE void mainloop(WeightDecoder<DECODING>& decoder, int k_tiles, Stage& stage
     const Stage current = stage;
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
       // 1. Decode this chunk. The tensor cores are working on the previous one. The next stage's barrier takes tens of
-      // clocks to answer, so it is asked first.
+      // clocks to answer, so it is asked first. The last k-tile asks its own again, since a branch would delay that.
       const bool is_last = chunk + 1 == CHUNKS;
-      if (is_last) stage.advance(K_SLICES);
+      const bool has_next = !is_last || k_tiles > 1;
+      if (is_last) stage.advance(has_next ? K_SLICES : 0);
       const bool next_is_full = is_last && stage.is_full();
       WeightFragments weights;
       decoder.decode(weights, chunk);
       pin(weights);
 
       // 2. Load the next chunk's codes, which may be in the next stage. They arrive while the warp waits to issue.
-      const bool has_next = !is_last || k_tiles > 1;
       if (is_last) previous = current;
       if (has_next) {
         if (is_last && __builtin_expect(!next_is_full, 0)) stage.wait_until_full();
@@ -87,6 +87,7 @@ DEVICE void mainloop(WeightDecoder<DECODING>& decoder, int k_tiles, Stage& stage
   // Drain: wait for the last chunk, and release its stage.
   wgmma_wait<0>();
   previous.release();
+  stage.advance(K_SLICES);
   pin(acc);
 }
 

@@ -33,7 +33,7 @@ struct Stage {
   // With multicast, the other CTA arrives here when its copy of this stage is empty (producer_tma.cuh).
   DEVICE Barrier peer_empty() const { return {full().address + 24}; }
 
-  DEVICE bool is_full() const { return full().test(parity); }
+  DEVICE bool is_full() const { return full().try_wait(parity); }
   DEVICE void wait_until_full() const { full().wait(parity); }
   // On the first turn this returns at once, because a new barrier counts the phase before its first as complete.
   DEVICE void wait_until_empty() const { empty().wait(parity ^ 1); }
