@@ -119,11 +119,16 @@ _SHARED_MEMORY_MMA_TILES = (
     Tile(64, 64, 64, warps=4, stages=4, step_us=0.283, occupancy=3),
     Tile(128, 64, 64, warps=4, stages=3, step_us=0.43, occupancy=2, aligned_out=True),
 )
-_FLOAT32_TILES = (
-    Tile(16, 64, 128, warps=4, stages=3, step_us=0.76, occupancy=3),
-    Tile(32, 128, 64, warps=8, stages=3, step_us=0.98),
+# With mma.sync, the three terms of float32 activations lie in registers, so longer steps would spill.
+_MMA_SYNC_FLOAT32_TILES = (
+    Tile(16, 64, 64, warps=4, stages=3, step_us=0.42, occupancy=3),
+    Tile(32, 128, 32, warps=8, stages=3, step_us=0.55),
 )
-_SHARED_MEMORY_MMA_FLOAT32_TILE = Tile(64, 128, 64, warps=8, stages=3, step_us=1.41)
+_SHARED_MEMORY_MMA_FLOAT32_TILES = (
+    Tile(16, 64, 128, warps=4, stages=3, step_us=0.76, occupancy=2),
+    Tile(32, 128, 64, warps=8, stages=3, step_us=0.98),
+    Tile(64, 128, 64, warps=8, stages=3, step_us=1.41),
+)
 _AMD_TILES = (
     Tile(16, 64, 128, warps=4, stages=3, step_us=0.34, occupancy=3),
     Tile(32, 128, 64, warps=4, stages=3, step_us=0.36, occupancy=2),
@@ -178,7 +183,9 @@ def decoding_tiles(gpu: GpuFacts, two_dots: bool) -> tuple[Tile, ...]:
 def float32_tiles(gpu: GpuFacts) -> tuple[Tile, ...]:
     if gpu.is_amd:
         return _AMD_TILES[:1]
-    return *_FLOAT32_TILES, *[_SHARED_MEMORY_MMA_FLOAT32_TILE] * (gpu.architecture in _SHARED_MEMORY_MMA)
+    if gpu.architecture in _SHARED_MEMORY_MMA:
+        return _SHARED_MEMORY_MMA_FLOAT32_TILES
+    return _MMA_SYNC_FLOAT32_TILES
 
 
 def grouped_decoding_tiles(gpu: GpuFacts, two_dots: bool) -> tuple[Tile, ...]:
