@@ -8,8 +8,10 @@ import pytest
 import simulator
 import torch
 from operands import (
+    ARRANGEMENTS,
     BF16,
     FP16,
+    arrange_fp4,
     assert_equal,
     assert_linear_contract,
     assert_moe_contract,
@@ -21,6 +23,7 @@ from operands import (
 )
 
 from fp4kit import FP4Tensor, gpumode
+from fp4kit.dispatch import routing
 
 F4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 ZERO, ONE, TWO, THREE = 0x00, 0x38, 0x40, 0x44
@@ -216,6 +219,82 @@ def test_bad_group_leaves_the_earlier_outputs_alone(device):
     with pytest.raises(ValueError, match="overlap"):
         group_gemm(pairs, [good, good[:1].clone().expand(8, 8, 1)])
     assert_same_bytes(good, torch.ones_like(good))
+
+
+def counting_views(monkeypatch):
+    """Returns a list that grows whenever a call goes the long way, through views of its tensors."""
+    views, batch_first = [], gpumode._batch_first
+    monkeypatch.setattr(gpumode, "_batch_first", lambda *args: views.append(args[0]) or batch_first(*args))
+    return views
+
+
+@each("task", ["gemv", "gemm", "dual_gemm"])
+def test_a_repeated_call_makes_no_views_and_reads_its_own_tensors(device, task, monkeypatch):
+    views = counting_views(monkeypatch)
+    for turn in range(3):
+        operands = [
+            operand("dual", "full_range", (2, 2, 256), device) for _ in range(2 + (task == "dual_gemm"))
+        ]
+        if turn == 0:
+            operands = operands[:1] * len(operands)  # Equal addresses must not confuse later calls.
+        inputs = task_inputs(*operands)
+        if task == "gemv":
+            operands[1] = operands[1][:, :1]
+        views.clear()
+        with task_output(2, 2, operands[1].shape[1], device) as c:
+            version = c._version
+            getattr(gpumode, f"nvfp4_{task}")((*inputs, c))
+            assert c._version > version
+        contract = assert_swiglu_contract if task == "dual_gemm" else assert_linear_contract
+        contract(c.permute(2, 0, 1), *operands)
+    assert (
+        not views
+        or routing.forced.get() in ("reference", "triton")
+        or gpumode._reads_blocked_scales(c.device)
+    )
+
+
+@each("codes", ARRANGEMENTS)
+def test_a_call_with_other_strides_or_addresses_is_no_repetition(device, codes):
+    a, b = (operand("gemm", "full_range", (1, 8, 256), device) for _ in range(2))
+    for own in b, arrange_fp4(b, codes), b:
+        inputs = [*task_inputs(a, b)]
+        inputs[1] = own.codes.permute(1, 2, 0)
+        with task_output(1, 8, 8, device) as c:
+            gpumode.nvfp4_gemm((*inputs, c))
+        assert_linear_contract(c.permute(2, 0, 1), a, b)
+
+
+def test_a_repeated_call_may_write_over_its_codes(device):
+    a, b = (operand("gemm", "task", (1, rows, 1024), device) for rows in (8, 256))
+    original = FP4Tensor(a.codes.clone(), a.scales, "nvfp4")
+    for codes in torch.empty_like(a.codes), a.codes:
+        c = gpumode.nvfp4_gemm((*task_inputs(a, b), codes.view(FP16).permute(1, 2, 0)))
+        assert_linear_contract(c.permute(2, 0, 1), original, b)
+
+
+@pytest.mark.once_on_cpu
+def test_a_repeated_group_gemm(device, monkeypatch):
+    if device == "cpu":
+        simulator.simulate(monkeypatch, "sm_89")
+    sizes, views = [(8, 16, 64, 1), (16, 16, 128, 1)], counting_views(monkeypatch)
+    for turn in range(2):
+        views.clear()
+        check_group_gemm(sizes, device)
+        assert not (turn and views)
+
+    (a, b), later = pairs = group_operands(sizes, device)
+    outputs = [torch.zeros(m, n, 1, dtype=FP16, device=device) for m, n, _, _ in sizes]
+    group_gemm(pairs, outputs)
+    group_gemm(pairs, [outputs[1][:8], outputs[1]])
+    assert_linear_contract(outputs[0].permute(2, 0, 1), a, b)
+    assert_linear_contract(outputs[1].permute(2, 0, 1), *later)
+
+    inputs = [task_inputs(*pair) for pair in pairs]
+    tensors = [(*own[:2], c) for own, c in zip(inputs, outputs, strict=True)]
+    for wrong in (16, 16, 64, 1), ([16], 16, 128, 1):
+        with pytest.raises(ValueError, match=r"^in group 1, a must have shape"):
+            gpumode.nvfp4_group_gemm((tensors, [(), ()], [own[4:] for own in inputs], [sizes[0], wrong]))
 
 
 def test_blackwell_reads_the_blocked_scales(monkeypatch):

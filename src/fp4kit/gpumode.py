@@ -6,20 +6,21 @@ on Blackwell, whose tensor cores take it, and the group GEMM always. Otherwise t
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from .backends.common import abi, linear_plans
 from .core import validation
 from .core.checks import check_tensor
 from .core.formats import CODE_DTYPES, FLOAT_DTYPES, MXFP4, NVFP4
 from .core.problems import Epilogue, Linear, LinearList, Projection
 from .core.tensor import FP4Tensor
 from .dispatch import plan_cache
-from .ops import library
-from .ops.functional import linear, moe, swiglu
+from .dispatch.direct_launches import outputs_lie_apart
+from .ops import autograd, library
+from .ops.functional import linear, moe
 from .runtime.device import BLACKWELL, gpu_facts, is_gpu
 
 __all__ = ["moe_mxfp4", "mxfp4_mm", "nvfp4_dual_gemm", "nvfp4_gemm", "nvfp4_gemv", "nvfp4_group_gemm"]
@@ -37,17 +38,19 @@ _Entry = TypeVar("_Entry")
 def nvfp4_gemv(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(a, b, sfa, sfb, sfa_b, sfb_b, c)`: `c[M, 1, L] = a b[0]^T`. Further rows of `b` are padding."""
     a, b, sfa, sfb, _, _, c = _unpack(data, "a, b, sfa, sfb, sfa_b, sfb_b, c")
-    vector, matrix = _nvfp4("b", b, sfb), _nvfp4("a", a, sfa)
-    vector.codes, vector.scales = vector.codes[:, :1], vector.scales[:, :1]
-    _multiply(linear, {"b": vector, "a": matrix}, _batch_first("c", c, _OUTPUT_DTYPES).mT)
+    if not _is_repeated("gemv", tensors := (b, sfb, a, sfa, c)):
+        vector, matrix = _nvfp4("b", b, sfb), _nvfp4("a", a, sfa)
+        vector.codes, vector.scales = vector.codes[:, :1], vector.scales[:, :1]
+        _multiply("gemv", tensors, {"b": vector, "a": matrix}, _batch_first("c", c, _OUTPUT_DTYPES).mT)
     return c
 
 
 def nvfp4_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(a, b, sfa, sfb, sfa_b, sfb_b, c)`: `c[M, N, L] = a b^T`."""
     a, b, sfa, sfb, sfa_b, sfb_b, c = _unpack(data, "a, b, sfa, sfb, sfa_b, sfb_b, c")
-    operands = {"a": _matrix("a", a, sfa, sfa_b), "b": _matrix("b", b, sfb, sfb_b)}
-    _multiply(linear, operands, _batch_first("c", c, _OUTPUT_DTYPES))
+    if not _is_repeated("gemm", tensors := (a, sfa, b, sfb, c)):
+        operands = {"a": _matrix("a", a, sfa, sfa_b), "b": _matrix("b", b, sfb, sfb_b)}
+        _multiply("gemm", tensors, operands, _batch_first("c", c, _OUTPUT_DTYPES))
     return c
 
 
@@ -55,12 +58,13 @@ def nvfp4_dual_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(a, b1, b2, sfa, sfb1, sfb2, sfa_b, sfb1_b, sfb2_b, c)`: `c = silu(a b1^T) * (a b2^T)`."""
     names = "a, b1, b2, sfa, sfb1, sfb2, sfa_b, sfb1_b, sfb2_b, c"
     a, b1, b2, sfa, sfb1, sfb2, sfa_b, sfb1_b, sfb2_b, c = _unpack(data, names)
-    operands = {
-        "a": _matrix("a", a, sfa, sfa_b),
-        "b1": _matrix("b1", b1, sfb1, sfb1_b),
-        "b2": _matrix("b2", b2, sfb2, sfb2_b),
-    }
-    _multiply(swiglu, operands, _batch_first("c", c, _OUTPUT_DTYPES))
+    if not _is_repeated("dual", tensors := (a, sfa, b1, sfb1, b2, sfb2, c)):
+        operands = {
+            "a": _matrix("a", a, sfa, sfa_b),
+            "b1": _matrix("b1", b1, sfb1, sfb1_b),
+            "b2": _matrix("b2", b2, sfb2, sfb2_b),
+        }
+        _multiply("dual", tensors, operands, _batch_first("c", c, _OUTPUT_DTYPES))
     return c
 
 
@@ -72,13 +76,17 @@ def nvfp4_group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
     lists = _unpack(data, "tensors, plain scales, blocked scales, sizes")
     if not all(isinstance(each, tuple | list) and len(each) == len(lists[0]) for each in lists):
         raise ValueError("data must hold four lists with one entry for each group")
+    sizes, tensors = _sizes_and_tensors(lists)
+    if _is_repeated(sizes, tensors):
+        return [c for _, _, c in lists[0]]
     groups = [_group(index, *entries) for index, entries in enumerate(zip(*lists, strict=True))]
     if problem := LinearList(matmul for _, own in groups for matmul in own):
         plan = None
         if not any(map(library.is_traced, problem)):
             plan = plan_cache.linear_list.eager_plan(problem)
-        if plan is not None and _outputs_lie_apart(problem):
+        if plan is not None and outputs_lie_apart(problem):
             plan.run(problem)
+            plan_cache.direct.remember(sizes, tensors, problem, plan)
             torch.autograd.graph.increment_version([c for c, _ in groups])
         else:
             validation.check_linear_list(problem)
@@ -195,21 +203,20 @@ def _group(index: int, tensors: Any, _: Any, blocked: Any, sizes: Any) -> tuple[
     ]
 
 
-def _outputs_lie_apart(problem: LinearList) -> bool:
-    """From one another and from all inputs, which one launch would read in no order."""
-    spans = sorted(
-        (tensor.data_ptr(), tensor.data_ptr() + abi.span(tensor), tensor is matmul.out)
-        for matmul in problem
-        for tensor in linear_plans.tensors(matmul, matmul.out)
-        if tensor is not None
-    )
-    reaches = itertools.accumulate((end for _, end, _ in spans), max, initial=0)
-    later_starts = [start for start, _, _ in spans[1:]] + [spans[-1][1]]
-    return all(
-        reach <= start and end <= later
-        for (start, end, is_out), reach, later in zip(spans, reaches, later_starts, strict=False)
-        if is_out
-    )
+def _sizes_and_tensors(lists: Sequence[Sequence[Any]]) -> tuple[Hashable, list[Any]]:
+    """Returns no tensors for malformed groups, so that `_group` can name the fault."""
+    tensors: list[Any] = []
+    try:
+        for (a, b, c), (sfa_b, sfb_b) in zip(lists[0], lists[2], strict=True):
+            tensors += a, sfa_b, b, sfb_b, c
+        return tuple(map(operator.index, itertools.chain.from_iterable(lists[3]))), tensors
+    except (TypeError, ValueError):
+        return (), []
+
+
+def _is_repeated(task: Hashable, tensors: Sequence[Any]) -> bool:
+    """Makes the call if it is like an earlier one. The tasks time eager calls, so views would cost them."""
+    return not library.is_traced(tuple(tensors)) and plan_cache.direct.run(task, tensors)
 
 
 def _unpack(data: Sequence[_Entry], names: str, argument: str = "data") -> Sequence[_Entry]:
@@ -256,10 +263,12 @@ def _blocked(name: str, codes: torch.Tensor, blocked: torch.Tensor) -> FP4Tensor
     return FP4Tensor._unchecked(codes, tiles, "nvfp4", scale_layout="cublas")
 
 
-def _multiply(op: Callable[..., torch.Tensor], operands: dict[str, FP4Tensor], out: torch.Tensor) -> None:
+def _multiply(task: str, tensors: Sequence[Any], operands: dict[str, FP4Tensor], out: torch.Tensor) -> None:
     """The op does the checking, once for each signature; an error is then told in the task's names."""
+    x, w, *up = operands.values()
+    problem = Linear(x, Projection(w), Projection(up[0]) if up else None, epilogue=_TO_FLOAT16, out=out)
     try:
-        op(*operands.values(), out_dtype=torch.float16, out=out)
+        library.run(problem, plan_cache.linear, autograd.linear)
     except ValueError as error:
         for name, operand in operands.items():
             try:
@@ -267,6 +276,10 @@ def _multiply(op: Callable[..., torch.Tensor], operands: dict[str, FP4Tensor], o
             except ValueError as cause:
                 raise ValueError(f"{name} and sf{name}, with L moved first: {cause}") from None
         raise ValueError(
-            f"{', '.join(operands)} and c do not fit together as the operands and out of {op.__name__}, "
-            f"with L moved first: {error}"
+            f"{', '.join(operands)} and c do not fit together as the operands and out of "
+            f"{'swiglu' if up else 'linear'}, with L moved first: {error}"
         ) from None
+    # `tensors` has the plain scales, so it does not stand for a problem that reads the blocked ones.
+    is_plain = x.scale_layout == "plain"
+    if is_plain and not library.is_traced(problem) and (plan := plan_cache.linear.eager_plan(problem)):
+        plan_cache.direct.remember(task, tensors, [problem], plan)

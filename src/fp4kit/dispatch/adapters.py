@@ -128,7 +128,7 @@ def guarding_out(problem: Any, plan: Plan[Any, torch.Tensor], plan_apart: Planne
         torch.autograd.graph.increment_version(out)
         return plan.run(problem)
 
-    return Plan(run, plan.explanation)
+    return Plan(run, plan.explanation, launch=plan.launch)
 
 
 def _read_last(problem: MoE, _: None) -> tuple[torch.Tensor | None, ...]:

@@ -26,6 +26,7 @@ from ..core.tensor import FP4Tensor
 from ..core.torch_internals import tensor_guards_work
 from ..runtime.device import share_of
 from . import guards, routing
+from .direct_launches import DirectLaunches
 from .guards import OPTION_TYPES, ORDINARY_TYPES
 
 # A server meets a new signature with every new token count, so the cache must not grow for ever.
@@ -137,4 +138,5 @@ dequantize = PlanCache[Dequantization, torch.Tensor](validation.check_dequantiza
 input_gradient = PlanCache[InputGradient, torch.Tensor](lambda problem: None)
 permute = PlanCache[Permute, Permuted](lambda problem: None)
 unpermute = PlanCache[Unpermute, torch.Tensor](lambda problem: None)
-ALL = linear, linear_list, moe, quantize, dequantize, input_gradient, permute, unpermute
+direct = DirectLaunches()
+ALL = linear, linear_list, moe, quantize, dequantize, input_gradient, permute, unpermute, direct

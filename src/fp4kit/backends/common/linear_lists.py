@@ -1,5 +1,6 @@
 """The parts of planning a `LinearList` that no kernel changes."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,6 +18,7 @@ Preparer = Callable[[list[abi.LinearArgs]], tuple[linear_plans.Runner, Sequence[
 
 # A kernel's arguments have a fixed size, so it is compiled for these numbers of entries.
 CAPACITIES = 8, 32
+_ENTRY_TENSORS = 5
 
 
 def describe(problem: LinearList) -> list[abi.LinearArgs]:
@@ -38,15 +40,20 @@ def plan(
     parts = []
     for start in range(0, len(order), CAPACITIES[-1]):
         members = order[start : start + CAPACITIES[-1]]
-        parts.append((members, *prepare([ps[at] for at in members])))
+        places = (at * _ENTRY_TENSORS + own for at in members for own in range(_ENTRY_TENSORS))
+        parts.append((operator.itemgetter(*places), *prepare([ps[at] for at in members])))
+
+    def launch(*tensors: torch.Tensor | None) -> None:
+        for pick, runner, _ in parts:
+            runner(*pick(tensors))
 
     def run(problem: LinearList) -> list[torch.Tensor]:
-        for members, runner, _ in parts:
-            runner(*[tensor for at in members for tensor in _tensors(problem[at])])
+        launch(*[tensor for entry in problem for tensor in _tensors(entry)])
         return [entry.out for entry in problem if entry.out is not None]
 
-    launches = tuple(str(launch) for _, _, launches in parts for launch in launches)
-    return Plan(run, Explanation(backend, kernel, "the matmuls share their launches", launches), self_test)
+    launches = tuple(str(each) for _, _, launches in parts for each in launches)
+    explanation = Explanation(backend, kernel, "the matmuls share their launches", launches)
+    return Plan(run, explanation, self_test, launch=launch)
 
 
 def _tensors(entry: Linear) -> tuple[torch.Tensor | None, ...]:

@@ -1,6 +1,8 @@
 """The parts of planning a `Linear` problem that no kernel changes."""
 
+import itertools
 import math
+import operator
 from collections.abc import Callable
 
 import torch
@@ -66,7 +68,12 @@ def plan(problem: Linear, runner: Runner, explanation: Explanation, self_test: S
         runner(*tensors(problem, result))
         return result
 
-    return Plan(run, explanation, self_test)
+    if problem.out is None or problem.grouped:
+        return Plan(run, explanation, self_test)
+    # The runner needs None in the place of each absent tensor, so `launch` appends one to pick from.
+    places = itertools.count()
+    spread = operator.itemgetter(*(-1 if t is None else next(places) for t in tensors(problem, problem.out)))
+    return Plan(run, explanation, self_test, launch=lambda *given: runner(*spread((*given, None))))
 
 
 def tensors(problem: Linear, out: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

@@ -46,20 +46,26 @@ def _plan_dense(problem: Linear, in_panels: bool) -> LinearPlan:
     pointers = *arguments.linear.pointers, arguments.packed
     call = Call("linear", "linear", arguments, pointers, packed.batches * packed.m * args.n * args.k)
     new_packed = packed.allocate
-    panel_gemm = panels.PanelGemm(args, problem.gated) if in_panels else None
 
-    def matmul(problem: Linear, out: torch.Tensor) -> None:
-        if panel_gemm is not None and panels.blas_is_exact():
-            panel_gemm(problem, out, ((batch, slice(0, args.m)) for batch in range(args.batches)))
-        else:
-            call(*linear_plans.tensors(problem, out), new_packed())
+    def runner(*tensors: torch.Tensor | None) -> None:
+        call(*tensors, new_packed())
 
     # The C code chooses between gemv and gemm by the same rule, so gemv's self-test must keep this M.
     kernel = "panels" if in_panels else "gemv" if args.m <= variants.chosen().gemv_max_m else "gemm"
     sizes = _SELF_TEST_SIZES._replace(m=args.m) if kernel == "gemv" else _SELF_TEST_SIZES
     self_test = variants.self_test(kernel, sizes, partial(_plan_dense, in_panels=in_panels), mode=sizes)
-    launches = (str(call),) if panel_gemm is None else panel_gemm.launches
-    return _plan(problem, matmul, Explanation("cpu", kernel, linear_plans.sizes(args), launches), self_test)
+    explanation = partial(Explanation, "cpu", kernel, linear_plans.sizes(args))
+    if not in_panels:
+        return linear_plans.plan(problem, runner, explanation((str(call),)), self_test)
+    panel_gemm = panels.PanelGemm(args, problem.gated)
+
+    def matmul(problem: Linear, out: torch.Tensor) -> None:
+        if panels.blas_is_exact():
+            panel_gemm(problem, out, ((batch, slice(0, args.m)) for batch in range(args.batches)))
+        else:
+            runner(*linear_plans.tensors(problem, out))
+
+    return _plan(problem, matmul, explanation(panel_gemm.launches), self_test)
 
 
 def _plan_grouped(problem: Linear, panel_min_m: int) -> LinearPlan:

@@ -1,0 +1,115 @@
+"""Repeats a plan's launches on a caller's own tensors, where making views of them would cost too much.
+
+A kernel needs only addresses. So if each tensor of a problem is a view that starts where the caller's tensor
+does, later calls with tensors of the same kind need neither the views nor the problem.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..backends.common import abi, linear_plans
+from ..core.plans import Plan
+from ..core.problems import Linear
+from ..core.torch_internals import tensor_guards_work
+from ..runtime.contexts import current_share
+from . import guards, routing
+
+_MAX_ENTRIES = 256
+_is_nested = operator.attrgetter("is_nested")
+
+
+class _Entry(NamedTuple):
+    accepts: guards.Guard
+    launch: Callable[..., None]
+    spans: list[int]
+    are_outputs: list[bool]
+    outputs: list[int]
+
+
+class DirectLaunches:
+    """`name` must tell apart all that a plan depends on, besides what a guard sees of the tensors."""
+
+    def __init__(self) -> None:
+        self._plans: dict[Hashable, _Entry] = {}
+
+    def run(self, name: Hashable, tensors: Sequence[Any]) -> bool:
+        """Returns whether the call was like one that it remembers, and so is done."""
+        if (found := _key_and_addresses(name, tensors)) is None:
+            return False
+        key, addresses = found
+        entry = self._plans.get(key)
+        if not (entry and entry.accepts(*tensors) and _lie_apart(addresses, entry.spans, entry.are_outputs)):
+            return False
+        torch.autograd.graph.increment_version([tensors[at] for at in entry.outputs])
+        entry.launch(*tensors)
+        return True
+
+    def remember(
+        self, name: Hashable, tensors: Sequence[Any], matmuls: Iterable[Linear], plan: Plan[Any, Any]
+    ) -> None:
+        """`tensors` are those that the matmuls' own are views of, in the order of `Plan.launch`."""
+        found = _key_and_addresses(name, tensors)
+        if found is None or plan.launch is None or plan.provisional or not tensor_guards_work():
+            return
+        key, addresses = found
+        views, are_outputs = _tensors_of(matmuls)
+        if [view.data_ptr() for view in views] != addresses:  # One is a copy, or starts further on.
+            return
+        if len(self._plans) >= _MAX_ENTRIES:
+            self._plans.clear()
+        outputs = [at for at, is_output in enumerate(are_outputs) if is_output]
+        spans = [*map(abi.span, views)]
+        self._plans[key] = _Entry(guards.guard(tensors), plan.launch, spans, are_outputs, outputs)
+
+
+def outputs_lie_apart(matmuls: Iterable[Linear]) -> bool:
+    """From one another and from all inputs, which one launch would read in no order."""
+    tensors, are_outputs = _tensors_of(matmuls)
+    return _lie_apart([tensor.data_ptr() for tensor in tensors], map(abi.span, tensors), are_outputs)
+
+
+def _tensors_of(matmuls: Iterable[Linear]) -> tuple[list[torch.Tensor], list[bool]]:
+    """Returns them in the order of `Plan.launch`, and for each whether it is an output."""
+    tensors: list[torch.Tensor] = []
+    are_outputs: list[bool] = []
+    for matmul in matmuls:
+        assert matmul.out is not None
+        inputs = [tensor for tensor in linear_plans.tensors(matmul, None) if tensor is not None]
+        tensors += *inputs, matmul.out
+        are_outputs += [False] * len(inputs) + [True]
+    return tensors, are_outputs
+
+
+def _lie_apart(addresses: Iterable[int], spans: Iterable[int], are_outputs: Iterable[bool]) -> bool:
+    end_of_all = end_of_outputs = 0
+    for start, span, is_output in sorted(zip(addresses, spans, are_outputs, strict=True)):
+        if start < (end_of_all if is_output else end_of_outputs):
+            return False
+        if start + span > end_of_all:
+            end_of_all = start + span
+        if is_output:
+            end_of_outputs = start + span
+    return True
+
+
+def _key_and_addresses(name: Hashable, tensors: Sequence[Any]) -> tuple[Hashable, list[int]] | None:
+    """Returns None unless all are ordinary tensors, at multiples of 16 bytes."""
+    if not tensors or not guards.ORDINARY_TYPES.issuperset(map(type, tensors)):
+        return None
+    if any(map(_is_nested, tensors)):  # TensorGuards would abort the process.
+        return None
+    try:
+        addresses = [*map(torch.Tensor.data_ptr, tensors)]
+    except RuntimeError:  # A tensor has no plain memory.
+        return None
+    if functools.reduce(operator.or_, addresses) & 15:
+        return None
+    first, last = tensors[0], tensors[-1]
+    share = current_share(first.get_device()) if first.is_cuda else None
+    # The two sizes let calls of several shapes take turns, since a key has only one guard.
+    sizes = len(tensors), first.numel(), last.numel()
+    return (name, routing.forced.get(), torch.is_grad_enabled(), share, sizes), addresses
