@@ -28,7 +28,7 @@ def bench_command(
             "--suite",
             metavar="NAME",
             help=f"{', '.join(_SUITE_NAMES)}. Repeat for several.",
-            show_default="a GPU's but moe-fp8, sweep, offline and model, or on a CPU its two",
+            show_default="on a CPU its two, and on a GPU those up to moe",
         ),
     ] = None,
     tokens: Annotated[
@@ -37,7 +37,7 @@ def bench_command(
             min=1,
             max=suites.MAX_TOKENS,
             metavar="M",
-            help="Token count in the Llama and MoE suites, sweep and cpu. Repeat for several.",
+            help="Token count in the suites of models' layers. Repeat for several.",
             show_default="each suite's own",
         ),
     ] = None,

@@ -12,7 +12,7 @@ import torch
 
 from .. import reference
 from ..backends import cpu, cuda, triton
-from ..backends.common import composites, dry_run
+from ..backends.common import composites, dry_run, slow_kernels
 from ..backends.common.interface import (
     Backend,
     Declined,
@@ -154,7 +154,10 @@ class Router:
                 "fp4kit's kernel for these groups is untested, and a graph can capture neither its test nor "
                 "the reference. Make the same call once before capturing it."
             )
-        return self._on_reference(problem, "; ".join(filter(None, (*passed_over, _last_obstacle(device)))))
+        reasons = "; ".join(filter(None, (*passed_over, _last_obstacle(device))))
+        if isinstance(problem, Linear) and is_gpu(device):
+            slow_kernels.warn(problem, f"only the reference takes it ({reasons})")
+        return self._on_reference(problem, reasons)
 
     def _plan_composite(self, problem: Any, names: list[str]) -> Plan[Any, Any]:
         """Asks each back end to take the whole problem, and otherwise plans its steps one by one.

@@ -7,7 +7,7 @@ import torch
 from ...core.plans import Explanation
 from ...core.problems import Linear, LinearList
 from ...runtime.device import GpuFacts, gpu_facts
-from ..common import abi, linear_lists, linear_plans
+from ..common import abi, linear_lists, linear_plans, slow_kernels
 from ..common.interface import Declined
 from ..common.linear_plans import LinearPlan
 from . import variants
@@ -32,6 +32,7 @@ def plan_linear(problem: Linear) -> LinearPlan:
     require_fusable_activations(problem, obstacle)
     if obstacle is None:
         return _plan_gemm(problem, gpu)
+    slow_kernels.warn(problem, obstacle)
     launch = grouped_launches.generic(linear_plans.describe(problem), problem.gated, problem.device)
     explanation = Explanation("cuda", "grouped_generic", obstacle, (str(launch),))
     return linear_plans.plan(problem, launch, explanation, None)

@@ -7,7 +7,7 @@ from ...core.formats import FORMATS
 from ...core.plans import Explanation, SelfTest, Sizes
 from ...core.problems import Linear
 from ...runtime.device import BLACKWELL, GpuFacts, gpu_facts
-from ..common import abi, linear_plans
+from ..common import abi, linear_plans, slow_kernels
 from ..common.abi import Layout
 from ..common.counting import ceil_div
 from ..common.interface import Declined, NeedsCopy
@@ -55,6 +55,7 @@ def plan_linear(problem: Linear) -> LinearPlan:
     require_fusable_activations(problem, obstacle)
     p = linear_plans.describe(problem)
     if obstacle is not None:
+        slow_kernels.warn(problem, obstacle)
         launch = generic_launches.generic(p, problem.gated, device)
         explanation = Explanation("cuda", "generic", obstacle, (str(launch),))
         return linear_plans.plan(problem, launch, explanation, None)

@@ -11,7 +11,7 @@ from ...core.problems import Linear
 from ...core.tensor import FP4Tensor
 from ...runtime import memory
 from ...runtime.device import GpuFacts, gpu_facts
-from ..common import abi, linear_plans
+from ..common import abi, linear_plans, slow_kernels
 from ..common.abi import FLOAT_KINDS, FP4_KINDS, Kind
 from ..common.counting import m_bucket
 from ..common.interface import Declined, NeedsCopy, NeedsQuantizedX
@@ -121,6 +121,7 @@ def _plan(problem: Linear, choice: Choice) -> LinearPlan:
     sizes = linear_plans.sizes(args)
     if choice.config.tile is GENERAL_TILE:
         reason = "codes that are not in aligned runs of 16 bytes take a slow tile"
+        slow_kernels.warn(problem, reason)
     elif in_panels:
         reason = f"at {sizes}, it pays to decode each weight once, a panel of rows at a time"
     else:
