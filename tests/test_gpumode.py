@@ -295,6 +295,27 @@ def test_a_repeated_group_gemm(device, monkeypatch):
     for wrong in (16, 16, 64, 1), ([16], 16, 128, 1):
         with pytest.raises(ValueError, match=r"^in group 1, a must have shape"):
             gpumode.nvfp4_group_gemm((tensors, [(), ()], [own[4:] for own in inputs], [sizes[0], wrong]))
+    with pytest.raises(ValueError, match=r"^in group 0, its sizes must be the tuple"):
+        gpumode.nvfp4_group_gemm(
+            (tensors, [(), ()], [own[4:] for own in inputs], [sizes[0][:3], (1, *sizes[1])])
+        )
+
+
+@pytest.mark.once_on_cpu
+def test_a_compiled_group_gemm_takes_any_m(device, monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(gpumode.nvfp4_group_gemm, backend=backend, fullgraph=True)
+    monkeypatch.setattr(gpumode, "nvfp4_group_gemm", compiled)
+    for m in range(3, 7):
+        pairs = group_operands([(m, 16, 128, 1)], device)
+        group_gemm(pairs, [c := torch.zeros(m, 16, 1, dtype=FP16, device=device)])
+        assert_linear_contract(c.permute(2, 0, 1), *pairs[0])
+    assert len(graphs) <= 2
 
 
 def test_blackwell_reads_the_blocked_scales(monkeypatch):

@@ -6,7 +6,6 @@ on Blackwell, whose tensor cores take it, and the group GEMM always. Otherwise t
 """
 
 import itertools
-import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -38,7 +37,7 @@ _Entry = TypeVar("_Entry")
 def nvfp4_gemv(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(a, b, sfa, sfb, sfa_b, sfb_b, c)`: `c[M, 1, L] = a b[0]^T`. Further rows of `b` are padding."""
     a, b, sfa, sfb, _, _, c = _unpack(data, "a, b, sfa, sfb, sfa_b, sfb_b, c")
-    if not _is_repeated("gemv", tensors := (b, sfb, a, sfa, c)):
+    if not _try_repeat("gemv", tensors := (b, sfb, a, sfa, c)):
         vector, matrix = _nvfp4("b", b, sfb), _nvfp4("a", a, sfa)
         vector.codes, vector.scales = vector.codes[:, :1], vector.scales[:, :1]
         _multiply("gemv", tensors, {"b": vector, "a": matrix}, _batch_first("c", c, _OUTPUT_DTYPES).mT)
@@ -48,7 +47,7 @@ def nvfp4_gemv(data: Sequence[torch.Tensor]) -> torch.Tensor:
 def nvfp4_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(a, b, sfa, sfb, sfa_b, sfb_b, c)`: `c[M, N, L] = a b^T`."""
     a, b, sfa, sfb, sfa_b, sfb_b, c = _unpack(data, "a, b, sfa, sfb, sfa_b, sfb_b, c")
-    if not _is_repeated("gemm", tensors := (a, sfa, b, sfb, c)):
+    if not _try_repeat("gemm", tensors := (a, sfa, b, sfb, c)):
         operands = {"a": _matrix("a", a, sfa, sfa_b), "b": _matrix("b", b, sfb, sfb_b)}
         _multiply("gemm", tensors, operands, _batch_first("c", c, _OUTPUT_DTYPES))
     return c
@@ -58,7 +57,7 @@ def nvfp4_dual_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """`(a, b1, b2, sfa, sfb1, sfb2, sfa_b, sfb1_b, sfb2_b, c)`: `c = silu(a b1^T) * (a b2^T)`."""
     names = "a, b1, b2, sfa, sfb1, sfb2, sfa_b, sfb1_b, sfb2_b, c"
     a, b1, b2, sfa, sfb1, sfb2, sfa_b, sfb1_b, sfb2_b, c = _unpack(data, names)
-    if not _is_repeated("dual", tensors := (a, sfa, b1, sfb1, b2, sfb2, c)):
+    if not _try_repeat("dual", tensors := (a, sfa, b1, sfb1, b2, sfb2, c)):
         operands = {
             "a": _matrix("a", a, sfa, sfa_b),
             "b1": _matrix("b1", b1, sfb1, sfb1_b),
@@ -77,7 +76,7 @@ def nvfp4_group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
     if not all(isinstance(each, tuple | list) and len(each) == len(lists[0]) for each in lists):
         raise ValueError("data must hold four lists with one entry for each group")
     sizes, tensors = _sizes_and_tensors(lists)
-    if _is_repeated(sizes, tensors):
+    if _try_repeat(sizes, tensors):
         return [c for _, _, c in lists[0]]
     groups = [_group(index, *entries) for index, entries in enumerate(zip(*lists, strict=True))]
     if problem := LinearList(matmul for _, own in groups for matmul in own):
@@ -204,19 +203,23 @@ def _group(index: int, tensors: Any, _: Any, blocked: Any, sizes: Any) -> tuple[
 
 
 def _sizes_and_tensors(lists: Sequence[Sequence[Any]]) -> tuple[Hashable, list[Any]]:
-    """Returns no tensors for malformed groups, so that `_group` can name the fault."""
-    tensors: list[Any] = []
+    """Returns no tensors while torch compiles, nor for malformed groups, whose fault `_group` then names."""
+    entries = itertools.chain(lists[0], lists[2], lists[3])
+    if torch.compiler.is_compiling() or not {tuple, list}.issuperset(map(type, entries)):
+        return (), []
+    sizes, tensors = tuple(map(tuple, lists[3])), []
     try:
+        hash(sizes)
         for (a, b, c), (sfa_b, sfb_b) in zip(lists[0], lists[2], strict=True):
-            tensors += a, sfa_b, b, sfb_b, c
-        return tuple(map(operator.index, itertools.chain.from_iterable(lists[3]))), tensors
+            tensors += [a, sfa_b, b, sfb_b, c]
     except (TypeError, ValueError):
         return (), []
+    return sizes, tensors
 
 
-def _is_repeated(task: Hashable, tensors: Sequence[Any]) -> bool:
+def _try_repeat(name: Hashable, tensors: Sequence[Any]) -> bool:
     """Makes the call if it is like an earlier one. The tasks time eager calls, so views would cost them."""
-    return not library.is_traced(tuple(tensors)) and plan_cache.direct.run(task, tensors)
+    return not library.is_traced(tuple(tensors)) and plan_cache.direct.run(name, tensors)
 
 
 def _unpack(data: Sequence[_Entry], names: str, argument: str = "data") -> Sequence[_Entry]:
@@ -263,23 +266,23 @@ def _blocked(name: str, codes: torch.Tensor, blocked: torch.Tensor) -> FP4Tensor
     return FP4Tensor._unchecked(codes, tiles, "nvfp4", scale_layout="cublas")
 
 
-def _multiply(task: str, tensors: Sequence[Any], operands: dict[str, FP4Tensor], out: torch.Tensor) -> None:
+def _multiply(name: str, tensors: Sequence[Any], operands: dict[str, FP4Tensor], out: torch.Tensor) -> None:
     """The op does the checking, once for each signature; an error is then told in the task's names."""
     x, w, *up = operands.values()
     problem = Linear(x, Projection(w), Projection(up[0]) if up else None, epilogue=_TO_FLOAT16, out=out)
     try:
-        library.run(problem, plan_cache.linear, autograd.linear)
+        plan = None if library.is_traced(problem) else plan_cache.linear.eager_plan(problem)
+        (autograd.linear if plan is None else plan.run)(problem)
     except ValueError as error:
-        for name, operand in operands.items():
+        for own, operand in operands.items():
             try:
                 operand._check()
             except ValueError as cause:
-                raise ValueError(f"{name} and sf{name}, with L moved first: {cause}") from None
+                raise ValueError(f"{own} and sf{own}, with L moved first: {cause}") from None
         raise ValueError(
             f"{', '.join(operands)} and c do not fit together as the operands and out of "
             f"{'swiglu' if up else 'linear'}, with L moved first: {error}"
         ) from None
     # `tensors` has the plain scales, so it does not stand for a problem that reads the blocked ones.
-    is_plain = x.scale_layout == "plain"
-    if is_plain and not library.is_traced(problem) and (plan := plan_cache.linear.eager_plan(problem)):
-        plan_cache.direct.remember(task, tensors, [problem], plan)
+    if plan is not None and x.scale_layout == "plain":
+        plan_cache.direct.remember(name, tensors, [problem], plan)

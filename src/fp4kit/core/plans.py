@@ -51,5 +51,6 @@ class Plan(Generic[Problem, Result]):
     self_test: SelfTest | None = None  # None if the project has run these kernels on this architecture
     provisional: bool = False  # A better plan may be possible later, so this one must not be cached.
     # Some plans of matmuls with an `out` can also run on bare tensors, of which they read only the addresses.
-    # This takes those of each matmul in turn: x's, each projection's, and `out`, which must overlap no other.
+    # This takes those of each matmul in turn: x's, each projection's and `out`, with absent ones left out.
+    # Its caller must see to it that no `out` overlaps another tensor.
     launch: Callable[..., None] | None = None

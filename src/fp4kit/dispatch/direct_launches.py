@@ -38,7 +38,7 @@ class DirectLaunches:
 
     def run(self, name: Hashable, tensors: Sequence[Any]) -> bool:
         """Returns whether the call was like one that it remembers, and so is done."""
-        if (found := _key_and_addresses(name, tensors)) is None:
+        if not self._plans or (found := _key_and_addresses(name, tensors)) is None:
             return False
         key, addresses = found
         entry = self._plans.get(key)
@@ -52,12 +52,14 @@ class DirectLaunches:
         self, name: Hashable, tensors: Sequence[Any], matmuls: Iterable[Linear], plan: Plan[Any, Any]
     ) -> None:
         """`tensors` are those that the matmuls' own are views of, in the order of `Plan.launch`."""
-        found = _key_and_addresses(name, tensors)
-        if found is None or plan.launch is None or plan.provisional or not tensor_guards_work():
+        if plan.launch is None or plan.provisional or not tensor_guards_work():
+            return
+        if (found := _key_and_addresses(name, tensors)) is None:
             return
         key, addresses = found
         views, are_outputs = _tensors_of(matmuls)
-        if [view.data_ptr() for view in views] != addresses:  # One is a copy, or starts further on.
+        # The lists differ if a tensor had to be copied, or was cut into several, as a batched group's are.
+        if [view.data_ptr() for view in views] != addresses:
             return
         if len(self._plans) >= _MAX_ENTRIES:
             self._plans.clear()
@@ -110,6 +112,6 @@ def _key_and_addresses(name: Hashable, tensors: Sequence[Any]) -> tuple[Hashable
         return None
     first, last = tensors[0], tensors[-1]
     share = current_share(first.get_device()) if first.is_cuda else None
-    # The two sizes let calls of several shapes take turns, since a key has only one guard.
-    sizes = len(tensors), first.numel(), last.numel()
-    return (name, routing.forced.get(), torch.is_grad_enabled(), share, sizes), addresses
+    # A key has only one guard, so these counts let calls of several shapes take turns.
+    counts = len(tensors), first.numel(), last.numel()
+    return (name, routing.forced.get(), torch.is_grad_enabled(), share, counts), addresses

@@ -155,7 +155,7 @@ class Router:
                 "the reference. Make the same call once before capturing it."
             )
         reasons = "; ".join(filter(None, (*passed_over, _last_obstacle(device))))
-        if isinstance(problem, Linear) and is_gpu(device):
+        if isinstance(problem, Linear) and is_gpu(device) and not self._postponed:
             slow_kernels.warn(problem, f"only the reference takes it ({reasons})")
         return self._on_reference(problem, reasons)
 

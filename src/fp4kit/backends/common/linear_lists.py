@@ -18,7 +18,7 @@ Preparer = Callable[[list[abi.LinearArgs]], tuple[linear_plans.Runner, Sequence[
 
 # A kernel's arguments have a fixed size, so it is compiled for these numbers of entries.
 CAPACITIES = 8, 32
-_ENTRY_TENSORS = 5
+ENTRY_TENSORS = 5
 
 
 def describe(problem: LinearList) -> list[abi.LinearArgs]:
@@ -40,7 +40,7 @@ def plan(
     parts = []
     for start in range(0, len(order), CAPACITIES[-1]):
         members = order[start : start + CAPACITIES[-1]]
-        places = (at * _ENTRY_TENSORS + own for at in members for own in range(_ENTRY_TENSORS))
+        places = (at * ENTRY_TENSORS + own for at in members for own in range(ENTRY_TENSORS))
         parts.append((operator.itemgetter(*places), *prepare([ps[at] for at in members])))
 
     def launch(*tensors: torch.Tensor | None) -> None:

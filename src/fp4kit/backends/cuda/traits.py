@@ -69,7 +69,7 @@ def tensor_core_obstacle(problem: Linear) -> str | None:
     """Says why only the generic kernels can take a problem, or returns None."""
     w, up = problem.w, problem.projections[-1].w
     if multiplies_float32(problem):
-        return "only Triton's kernel multiplies float32 tokens on tensor cores, and it cannot run"
+        return "the CUDA back end multiplies float32 tokens without tensor cores, unlike Triton's"
     if (w.code_layout, w.scale_layout) != (up.code_layout, up.scale_layout):
         return "gate and up are in different layouts"
     may_be_odd = (w.format, w.code_layout) == ("nvfp4", "plain")

@@ -32,7 +32,7 @@ class _Tile(NamedTuple):
 _HOPPER_TILE = _Tile(128, 64, 128, 8, 3, 128)  # It was tuned on an H100.
 _HOPPER_ROUNDING_TILE = _Tile(128, 64, 128, 4, 3)  # Rounding the weights takes more registers.
 _PORTABLE_TILE = _Tile(64, 32, 128, 4, 2)  # It fits the registers and the shared memory of every chip.
-_GENERAL_TILE = _Tile(64, 16, 64, 4, 2)  # It takes float32, and operands that are not aligned.
+_GENERAL_TILE = _Tile(32, 16, 64, 4, 2)  # It takes float32, and operands that are not aligned.
 
 
 def plan_input_gradient(problem: InputGradient) -> Plan[InputGradient, torch.Tensor]:

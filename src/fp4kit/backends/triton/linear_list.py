@@ -18,17 +18,16 @@ from ..common import abi, linear_lists
 from ..common.abi import Layout
 from ..common.counting import ceil_div
 from ..common.interface import Declined
-from ..common.linear_lists import ListPlan
+from ..common.linear_lists import ENTRY_TENSORS, ListPlan
 from ..common.linear_plans import Runner
 from . import arguments, config, gemm, signs
-from .arguments import EntryAddresses, EntrySizes, Stride
+from .arguments import EntrySizes, Stride
 from .compiler import Kernel, constants
 from .config import PROMOTE_K
 from .launch import Launch
 
 _DEQUANTIZE_BLOCK_M = 16
 _DEQUANTIZE_BLOCK_K = 256
-_ENTRY_TENSORS = len(EntryAddresses._fields) - 1  # The workspace is not among an entry's own tensors.
 _SELF_TEST_SIZES = Sizes(131, 144, PROMOTE_K + 192)
 
 
@@ -115,7 +114,7 @@ def _plan(problem: LinearList, native: bool, capacity: int) -> ListPlan:
             workspace = None if new_workspace is None else new_workspace()
             shared = (arguments.address(workspace),)
             flat = arguments.addresses(tensors)
-            used = [flat[at : at + _ENTRY_TENSORS] + shared for at in range(0, len(flat), _ENTRY_TENSORS)]
+            used = [flat[at : at + ENTRY_TENSORS] + shared for at in range(0, len(flat), ENTRY_TENSORS)]
             addresses = (*used, *used[:1] * spare)
             for launch in launches:
                 launch(addresses)
