@@ -1,6 +1,7 @@
 """Plans a whole MoE layer, on the route that the cost model chooses. docs/kernels.md describes the routes.
 
-A layer that is declined here is planned step by step.
+A layer that is declined here is planned step by step. No plan's `run` may refer to its `Layer`, because the
+plan cache would then keep the first call's tokens and weights alive.
 """
 
 from collections.abc import Callable
@@ -108,11 +109,12 @@ def _plan_grouped_gemm(layer: Layer, route: GemmRoute) -> MoEPlan:
         second.p, second.variant, route.down, route.down_decoding, output, layer.device
     )
     unpermute = moe_launches.unpermute(layer.problem, layer.routing, second.p.out)
+    new_per_slot = layer.new_per_slot
     new_per_expert = memory.allocator((layer.routing.experts,), torch.int32, layer.device)
 
     def run(p: MoE) -> torch.Tensor:
         # Each large tensor is freed as soon as the step that reads it has been launched.
-        offsets, order, positions = new_per_expert(), new_per_expert(), layer.new_per_slot()
+        offsets, order, positions = new_per_expert(), new_per_expert(), new_per_slot()
         hidden = sort_and_multiply(p, offsets, order, positions)
         values = new_values()
         down(*tensors(Linear(hidden, p.down), values), offsets, order, None)
@@ -130,6 +132,7 @@ def _plan_grouped_gemm(layer: Layer, route: GemmRoute) -> MoEPlan:
 
 def _first_half(layer: Layer, route: GemmRoute) -> _FirstHalf:
     first, gathers = layer.gate_up, route.gate_up.gathers_x
+    new_hidden, new_per_slot = layer.new_hidden, layer.new_per_slot
     slots, k = first.p.m, first.p.k
     new_copies = memory.allocator((slots, k), torch.int16, layer.device)
     copy = Copy.NOTHING if gathers else Copy.INTERLEAVED_VECTORS
@@ -142,9 +145,9 @@ def _first_half(layer: Layer, route: GemmRoute) -> _FirstHalf:
     def run(p: MoE, offsets: torch.Tensor, order: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         assert isinstance(p.x, torch.Tensor)
         copies = None if gathers else new_copies()
-        x_rows = layer.new_per_slot() if gathers else None
+        x_rows = new_per_slot() if gathers else None
         permute(p.ids, offsets, positions, p.x, None, None, copies, None, None, order, x_rows)
-        hidden = layer.new_hidden()
+        hidden = new_hidden()
         x = p.x if copies is None else copies
         gate_up(*tensors(Linear(x, p.gate, p.up), hidden), offsets, order, x_rows)
         return hidden
@@ -155,6 +158,7 @@ def _first_half(layer: Layer, route: GemmRoute) -> _FirstHalf:
 def _first_half_in_fp8(layer: Layer, route: GemmRoute) -> _FirstHalf:
     """Each token is rounded once, before it is repeated, so that moe_permute moves only its FP8 bytes."""
     first, gathers = layer.gate_up, route.gate_up.gathers_x
+    new_hidden, new_per_slot = layer.new_hidden, layer.new_per_slot
     unsorted = abi.LinearArgs.from_buffer_copy(first.p)
     unsorted.m = layer.routing.tokens
     prepare = Preparation(unsorted, 1, True, first.variant.fp8_kind, layer.device)
@@ -169,11 +173,11 @@ def _first_half_in_fp8(layer: Layer, route: GemmRoute) -> _FirstHalf:
     )
 
     def run(p: MoE, offsets: torch.Tensor, order: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        hidden = layer.new_hidden()
+        hidden = new_hidden()
         operands = tensors(Linear(p.x, p.gate, p.up), hidden)
         x, token_scales, row_scales = prepare(operands)
         copies = None if gathers else new_copies()
-        sorted_scales, x_rows = layer.new_per_slot(), layer.new_per_slot()
+        sorted_scales, x_rows = new_per_slot(), new_per_slot()
         permute(p.ids, offsets, positions, token_scales, x, None, sorted_scales, copies, None, order, x_rows)
         gate_up(*operands, offsets, order, x_rows, x if copies is None else copies, sorted_scales, row_scales)
         return hidden
