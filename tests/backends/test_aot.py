@@ -22,6 +22,7 @@ BLOCK_SCALED = {
     "gfx950": r"v_mfma_scale_f32\S*f8f6f4.* cbsz:4 blgp:4",  # both operands are E2M1
 }
 ANY_MMA = r"^\s*(?:@%\w+ )?((?:tcgen05\.mma|wgmma\.mma_async|mma\.sync|v_mfma).*)"
+DOT = re.compile(r"tt\.dot .*?: tensor<\d+x(\d+)xb?f16, #ttg\.dot_op<{opIdx = 0, .*?kWidth = (\d+)")
 TENSOR_MEMORY_COLUMNS = 512
 # These are made of the dense kernels' parts, so a smaller sample does.
 FOR_EXPERTS = "grouped_gemm", "slot_gemv", "moe_gemv"
@@ -114,6 +115,9 @@ def test_triton_kernel(gpu, kernel, monkeypatch, capsys, tmp_path):
     assert compiled.metadata.shared <= GpuFacts.typical(gpu.real_architecture).shared_bytes
     if gpu.rehearses:
         return
+    # Four threads share the K of an mma.sync, and each holds `kWidth` values. Triton 3.6 also accepts a dot
+    # that is shorter than that, and its result is then wrong.
+    assert gpu.is_amd or all(int(k) >= 4 * int(width) for k, width in DOT.findall(compiled.asm["ttgir"]))
     assembly = compiled.asm["amdgcn" if gpu.is_amd else "ptx"]
     multiplications = re.findall(ANY_MMA, assembly, re.MULTILINE)
     if kernel.name in ("blackwell_gemm", "mfma_gemm", "listed_gemm"):

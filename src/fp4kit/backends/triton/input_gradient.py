@@ -32,7 +32,9 @@ class _Tile(NamedTuple):
 _HOPPER_TILE = _Tile(128, 64, 128, 8, 3, 128)  # It was tuned on an H100.
 _HOPPER_ROUNDING_TILE = _Tile(128, 64, 128, 4, 3)  # Rounding the weights takes more registers.
 _PORTABLE_TILE = _Tile(64, 32, 128, 4, 2)  # It fits the registers and the shared memory of every chip.
-_GENERAL_TILE = _Tile(32, 16, 64, 4, 2)  # It takes float32, and operands that are not aligned.
+# With a BLOCK_N of 16, Triton 3.6 would compile a 16-bit dot to mma.sync instructions that give a wrong sum.
+_UNALIGNED_TILE = _Tile(64, 32, 64, 4, 2)
+_FLOAT32_TILE = _Tile(32, 16, 64, 4, 2)
 
 
 def plan_input_gradient(problem: InputGradient) -> Plan[InputGradient, torch.Tensor]:
@@ -53,7 +55,7 @@ def kernels(gpu: GpuFacts) -> Iterator[Kernel]:
 def _kernel(gpu: GpuFacts, format: Kind, kind: Kind, aligned: bool, row_scales: bool) -> Kernel:
     aligned = bool(aligned) and kind is not Kind.FLOAT32
     rounded = row_scales or (format is Kind.MXFP4 and kind is Kind.FLOAT16)
-    tile = _PORTABLE_TILE if aligned else _GENERAL_TILE
+    tile = _PORTABLE_TILE if aligned else _FLOAT32_TILE if kind is Kind.FLOAT32 else _UNALIGNED_TILE
     if aligned and gpu.is_hopper:
         tile = _HOPPER_ROUNDING_TILE if rounded else _HOPPER_TILE
     values = constants(

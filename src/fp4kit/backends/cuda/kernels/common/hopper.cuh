@@ -23,14 +23,10 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
-  // Arrives once this thread's earlier cp.async have landed, and does not wait for that.
+  // Arrives once this thread's earlier cp.async have landed, and does not wait for that. The form without `noinc`
+  // would need no place in the barrier's count, but compute-sanitizer's synccheck takes it for an overflow.
   DEVICE void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
-  }
-
-  // Makes the phase also wait for this thread's earlier cp.async. The thread must arrive afterwards, as usual.
-  DEVICE void expect_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
   // Returns once the phase of that parity is complete. The long time limit lets the warp sleep, whereas polling would

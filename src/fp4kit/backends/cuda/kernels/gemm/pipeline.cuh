@@ -50,7 +50,9 @@ DEVICE void init_barriers(Stage stage, int warp) {
   static_assert(STAGES <= CONSUMER_THREADS / 32);
   if (warp < STAGES && elect_one()) {
     stage.advance(warp);
-    stage.full().init(1 + 32 + GATHER_THREADS);  // the TMA thread, one scale warp, and any that gather
+    // The TMA thread arrives, and so do one scale warp and any threads that gather. With odd rows, the scale warp
+    // arrives a second time for its copies of the codes.
+    stage.full().init(1 + (ODD_ROWS ? 64 : 32) + GATHER_THREADS);
     stage.empty().init(SLICE_THREADS);
     if (MAY_MULTICAST) stage.peer_empty().init(1);
     if (warp == 0) split_k_barrier().init(1);

@@ -27,7 +27,7 @@ DEVICE void copy_codes(const LinearArgs& p, const Tile& tile, int k_tile, const 
       }
     }
   }
-  stage.full().expect_copies();
+  stage.full().arrive_after_copies();
 }
 
 // A thread must outlive its copies, which still have to tell the barrier.
