@@ -129,7 +129,9 @@ def test_triton_kernel(gpu, kernel, monkeypatch, capsys, tmp_path):
         # Tiled scales reach tensor memory without passing through registers.
         has_tensor_memory = gpu.architecture in SM_100_FAMILY
         assert ("tcgen05.cp" in assembly) == (parameters.get("TMA_SCALES") != "0" and has_tensor_memory)
-    if kernel.name.endswith("gemm"):
+    # A float32 gradient is multiplied exactly, which NVIDIA's tensor cores cannot do.
+    is_float32_gradient = kernel.name == "input_gradient_gemm" and parameters["KIND"] == "FLOAT32"
+    if kernel.name.endswith("gemm") and not is_float32_gradient:
         assert multiplications
     if gpu.is_amd:
         assert re.findall(r"\.(?:private_segment_fixed_size|vgpr_spill_count): +(\d+)", assembly) == [
