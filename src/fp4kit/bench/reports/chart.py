@@ -186,7 +186,8 @@ def _draw_fp8_lines(axes: "Axes", panel: Panel) -> None:
         label = f"{_FP8_NAMES[name]} in FP8, {line.error:.1%} error"
         axes.plot(line.tokens, line.speedups, label=label, **_FP8_LINES[name])
     colors = [_FP8_LINES[name]["color"] for name in panel.fp8_lines]
-    axes.legend(loc="lower left", fontsize=11.5, labelcolor=colors, frameon=False, borderaxespad=0)
+    spacing: dict[str, Any] = {"borderaxespad": 0, "handletextpad": 0.4, "handlelength": 1.6}
+    axes.legend(loc="lower left", fontsize=11, labelcolor=colors, frameon=False, **spacing)
     if ours := panel.fp8_lines.get(OURS):
         for m, value in zip(ours.tokens, ours.speedups, strict=True):
             offset = (8, 8) if m == ours.tokens[0] else (-2, 8)  # The first clears the lines that fall to it.
