@@ -128,6 +128,7 @@ def guarding_out(problem: Any, plan: Plan[Any, torch.Tensor], plan_apart: Planne
         torch.autograd.graph.increment_version(out)
         return plan.run(problem)
 
+    # `launch` needs no guard here, because its caller checks for overlaps.
     return Plan(run, plan.explanation, launch=plan.launch)
 
 

@@ -5,6 +5,7 @@ does, later calls with tensors of the same kind need neither the views nor the p
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -27,7 +28,6 @@ class _Entry(NamedTuple):
     launch: Callable[..., None]
     spans: list[int]
     are_outputs: list[bool]
-    outputs: list[int]
 
 
 class DirectLaunches:
@@ -44,7 +44,7 @@ class DirectLaunches:
         entry = self._plans.get(key)
         if not (entry and entry.accepts(*tensors) and _lie_apart(addresses, entry.spans, entry.are_outputs)):
             return False
-        torch.autograd.graph.increment_version([tensors[at] for at in entry.outputs])
+        torch.autograd.graph.increment_version([*itertools.compress(tensors, entry.are_outputs)])
         entry.launch(*tensors)
         return True
 
@@ -63,13 +63,12 @@ class DirectLaunches:
             return
         if len(self._plans) >= _MAX_ENTRIES:
             self._plans.clear()
-        outputs = [at for at, is_output in enumerate(are_outputs) if is_output]
         spans = [*map(abi.span, views)]
-        self._plans[key] = _Entry(guards.guard(tensors), plan.launch, spans, are_outputs, outputs)
+        self._plans[key] = _Entry(guards.guard(tensors), plan.launch, spans, are_outputs)
 
 
 def outputs_lie_apart(matmuls: Iterable[Linear]) -> bool:
-    """From one another and from all inputs, which one launch would read in no order."""
+    """Whether no output overlaps another tensor. One launch reads and writes them in no fixed order."""
     tensors, are_outputs = _tensors_of(matmuls)
     return _lie_apart([tensor.data_ptr() for tensor in tensors], map(abi.span, tensors), are_outputs)
 

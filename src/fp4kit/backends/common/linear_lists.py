@@ -18,7 +18,7 @@ Preparer = Callable[[list[abi.LinearArgs]], tuple[linear_plans.Runner, Sequence[
 
 # A kernel's arguments have a fixed size, so it is compiled for these numbers of entries.
 CAPACITIES = 8, 32
-ENTRY_TENSORS = 5
+ENTRY_TENSORS = 5  # A runner takes so many tensors for each entry.
 
 
 def describe(problem: LinearList) -> list[abi.LinearArgs]:
