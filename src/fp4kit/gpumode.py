@@ -18,7 +18,7 @@ from .core.problems import Epilogue, Linear, LinearList, Projection
 from .core.tensor import FP4Tensor
 from .dispatch import plan_cache
 from .dispatch.direct_launches import outputs_lie_apart
-from .ops import autograd, library
+from .ops import library
 from .ops.functional import linear, moe
 from .runtime.device import BLACKWELL, gpu_facts, is_gpu
 
@@ -272,7 +272,7 @@ def _multiply(name: str, tensors: Sequence[Any], operands: dict[str, FP4Tensor],
     problem = Linear(x, Projection(w), Projection(up[0]) if up else None, epilogue=_TO_FLOAT16, out=out)
     try:
         plan = None if library.is_traced(problem) else plan_cache.linear.eager_plan(problem)
-        (autograd.linear if plan is None else plan.run)(problem)
+        (library.linear if plan is None else plan.run)(problem)
     except ValueError as error:
         for own, operand in operands.items():
             try:

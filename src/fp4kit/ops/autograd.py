@@ -25,28 +25,28 @@ _IN_FLOAT32 = Epilogue(out_dtype=torch.float32)
 
 
 def linear(problem: Linear) -> torch.Tensor:
-    """Runs a matmul that torch must see. An eager one that needs only a gradient can skip the operator.
+    """Runs a matmul. An eager one whose x needs a gradient skips the operator too.
 
     torch.library's autograd takes several times as much host time as an autograd.Function.
     """
-    if not _is_eager_training(problem):
-        return library.linear(problem)
+    x: Any = problem.x
+    if not (type(x) in ORDINARY_TYPES and x.requires_grad and _is_eager_training(problem)):
+        return library.run(problem, plan_cache.linear, library.linear)
     up = problem.up
-    inputs = problem.x, problem.projection.bias, None if up is None else up.bias
+    inputs = x, problem.projection.bias, None if up is None else up.bias
     return _EagerLinear.apply(*inputs, problem)  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
 
 
 def moe(problem: MoE) -> torch.Tensor:
     """Does for an MoE layer what `linear` does for a matmul."""
-    if not _is_eager_training(problem):
-        return library.moe(problem)
+    x: Any = problem.x
+    if not (type(x) in ORDINARY_TYPES and x.requires_grad and _is_eager_training(problem)):
+        return library.run(problem, plan_cache.moe, library.moe)
     return _EagerMoE.apply(*MOE.flatten(problem))  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
 
 
 def _is_eager_training(problem: Linear | MoE) -> bool:
-    x = problem.x
-    is_plain = type(x) in ORDINARY_TYPES and problem.out is None and not library.is_traced(problem)
-    return is_plain and isinstance(x, torch.Tensor) and x.requires_grad
+    return torch.is_grad_enabled() and problem.out is None and not library.is_traced(problem)
 
 
 class _EagerLinear(torch.autograd.Function):

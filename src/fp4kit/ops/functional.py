@@ -84,7 +84,7 @@ def linear(
     """
     prologue, epilogue = _options(activations, activation_rule, allow_fp8, out_dtype)
     problem = Linear(x, Projection(w, bias), None, prologue, epilogue, None, out)
-    return library.run(problem, plan_cache.linear, autograd.linear)
+    return autograd.linear(problem)
 
 
 def swiglu(
@@ -107,7 +107,7 @@ def swiglu(
     """
     prologue, epilogue = _options(activations, activation_rule, allow_fp8, out_dtype)
     problem = Linear(x, Projection(gate, gate_bias), Projection(up, up_bias), prologue, epilogue, None, out)
-    return library.run(problem, plan_cache.linear, autograd.linear)
+    return autograd.linear(problem)
 
 
 def grouped_linear(
@@ -139,7 +139,7 @@ def grouped_linear(
         raise TypeError("offsets must be a torch.Tensor, got None")
     prologue, epilogue = _options(activations, activation_rule, False, out_dtype)
     problem = Linear(x, Projection(w, bias), None, prologue, epilogue, offsets, out)
-    return library.run(problem, plan_cache.linear, autograd.linear)
+    return autograd.linear(problem)
 
 
 def moe(
@@ -198,7 +198,7 @@ def moe(
         epilogue,
         out,
     )
-    return library.run(problem, plan_cache.moe, autograd.moe)
+    return autograd.moe(problem)
 
 
 def explain(
