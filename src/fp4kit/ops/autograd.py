@@ -32,9 +32,11 @@ def linear(problem: Linear) -> torch.Tensor:
     x: Any = problem.x
     if not (type(x) in ORDINARY_TYPES and x.requires_grad and _is_eager_training(problem)):
         return library.run(problem, plan_cache.linear, library.linear)
-    up = problem.up
-    inputs = x, problem.projection.bias, None if up is None else up.bias
-    return _EagerLinear.apply(*inputs, problem)  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
+    bias, up = problem.projection.bias, problem.up
+    if up is None and not getattr(bias, "requires_grad", False):
+        return _EagerProduct.apply(x, problem)  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
+    biases = bias, None if up is None else up.bias
+    return _EagerLinear.apply(x, *biases, problem)  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
 
 
 def moe(problem: MoE) -> torch.Tensor:
@@ -47,6 +49,28 @@ def moe(problem: MoE) -> torch.Tensor:
 
 def _is_eager_training(problem: Linear | MoE) -> bool:
     return torch.is_grad_enabled() and problem.out is None and not library.is_traced(problem)
+
+
+class _EagerProduct(torch.autograd.Function):
+    """The usual case of `_EagerLinear`, in much less host time: no gating, and only x needs a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, problem: Linear) -> torch.Tensor:
+        result = library.run(problem, plan_cache.linear, library.linear)
+        w = problem.projection.w
+        ctx.save_for_backward(w.codes, w.scales, w.global_scale, problem.offsets)
+        ctx.options = x.dtype, w.format, w.scale_layout, w.code_layout
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:
+        codes, scales, global_scale, offsets = ctx.saved_tensors
+        dtype, format, scale_layout, code_layout = ctx.options
+        if global_scale is not None and global_scale.requires_grad:
+            _refuse()
+        w = FP4Tensor._unchecked(codes, scales, format, global_scale, scale_layout, code_layout)
+        rounded = gradient if gradient.dtype is dtype else gradient.to(dtype)
+        return library.input_gradient(InputGradient(rounded, w, offsets, dtype)), None
 
 
 class _EagerLinear(torch.autograd.Function):
