@@ -141,7 +141,8 @@ def _run_input_gradient(problem: InputGradient) -> torch.Tensor:
 
 
 def _dequantized(q: FP4Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return run(Dequantization(q, dtype), plan_cache.dequantize, plan_cache.dequantize.run)
+    problem, plans = Dequantization(q, dtype), plan_cache.dequantize
+    return (plans.eager_plan(problem) or plans.plan(problem)).run(problem)
 
 
 def _register(

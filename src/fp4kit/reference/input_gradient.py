@@ -1,6 +1,5 @@
 """The gradient of a matmul with respect to its activations."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,26 +11,32 @@ from ..core.torch_internals import is_any_autocast_enabled
 from . import decoding
 from .matmul import groups
 
+_Dequantize = Callable[[FP4Tensor, torch.dtype], torch.Tensor]
 
-def input_gradient(
-    problem: InputGradient, dequantize: Callable[[FP4Tensor, torch.dtype], torch.Tensor] = decoding.dequantize
-) -> torch.Tensor:
+
+def input_gradient(problem: InputGradient, dequantize: _Dequantize = decoding.dequantize) -> torch.Tensor:
     """Dequantizes one matrix at a time for torch's own matmul, so that memory stays bounded."""
     gradient, w, offsets = problem.gradient, problem.w, problem.offsets
-    # Most CPUs only emulate 16-bit matmuls.
-    dtype = torch.promote_types(gradient.dtype, torch.float32) if gradient.is_cpu else gradient.dtype
-
-    def product(rows: torch.Tensor, matrix: FP4Tensor) -> torch.Tensor:
-        return rows.to(dtype) @ dequantize(matrix, dtype)
-
-    is_cast = is_any_autocast_enabled()
-    with torch.autocast(gradient.device.type, enabled=False) if is_cast else contextlib.nullcontext():
-        if offsets is None and w.ndim == 2:
-            return product(gradient, w).to(problem.result_dtype).contiguous()
-        result = gradient.new_zeros(problem.result_shape, dtype=problem.result_dtype)
-        parts: Any = enumerate(range(len(w))) if offsets is None else groups(offsets, len(gradient))
-        if parts is None:
-            return result.fill_(torch.nan)
-        for matrix, rows in parts:
-            result[rows] = product(gradient[rows], w[matrix])
+    if offsets is None and w.ndim == 2:
+        return _cast(_product(gradient, w, dequantize), problem.result_dtype).contiguous()
+    result = gradient.new_zeros(problem.result_shape, dtype=problem.result_dtype)
+    parts: Any = enumerate(range(len(w))) if offsets is None else groups(offsets, len(gradient))
+    if parts is None:
+        return result.fill_(torch.nan)
+    for matrix, rows in parts:
+        result[rows] = _product(gradient[rows], w[matrix], dequantize)
     return result
+
+
+def _product(rows: torch.Tensor, matrix: FP4Tensor, dequantize: _Dequantize) -> torch.Tensor:
+    if rows.is_cpu:  # Most CPUs only emulate 16-bit matmuls.
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    if not is_any_autocast_enabled():
+        return rows @ dequantize(matrix, rows.dtype)
+    with torch.autocast(rows.device.type, enabled=False):
+        return rows @ dequantize(matrix, rows.dtype)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`Tensor.to` takes a microsecond or more even when it has nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
