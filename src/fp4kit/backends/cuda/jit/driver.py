@@ -98,6 +98,10 @@ class Launch:
                 for at, pointer in self._used_pointers:
                     tensor: Any = tensors[at]
                     pointer.data = tensor.data_ptr() or refuse_null(tensor)
+                for at, tensor_map in self._used_maps:
+                    tensor = tensors[at]
+                    if (address := tensor.data_ptr() or refuse_null(tensor)) != tensor_map.data:
+                        tensor_map.point_to(address)
                 stream = current_raw_stream(self._device_index)
                 if stream != self._stream:
                     self._move_to(stream)
@@ -128,7 +132,9 @@ class Launch:
 
     def _prepare(self, tensors: Sequence[torch.Tensor | None]) -> None:
         pointers = (*self._aliases, *zip(range(len(tensors)), self._pointers, strict=True))
-        self._used_pointers = [(at, pointer) for at, pointer in pointers if tensors[at] is not None]
+        used = [(at, pointer) for at, pointer in pointers if tensors[at] is not None]
+        self._used_pointers = [(at, pointer) for at, pointer in used if not isinstance(pointer, TensorMap)]
+        self._used_maps = [(at, pointer) for at, pointer in used if isinstance(pointer, TensorMap)]
         self._config = self._make_config()
         if self._then is not None:
             self._then._prepare(())
@@ -181,7 +187,7 @@ class TensorMap:
         # An axis of one entry has no stride of its own, but the driver wants a valid one.
         self._geometry = element_size, sizes, tuple(stride or 16 for stride in strides), (*box, 1), swizzle
         self._descriptor: Any = None
-        self._data = 0
+        self.data = 0  # Only `point_to` may change it.
 
     @staticmethod
     def storage(count: int) -> ctypes.Array[Any]:
@@ -190,19 +196,15 @@ class TensorMap:
         padding = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
         return (ctypes.c_char * _TENSOR_MAP_BYTES * count).from_buffer(memory, padding)
 
-    @property
-    def data(self) -> int:
-        return self._data
-
-    @data.setter
-    def data(self, address: int) -> None:
+    def point_to(self, address: int) -> None:
         if self._descriptor is None:
             encoded = self._encode(address)
             ctypes.memmove(self._memory, encoded.getPtr(), _TENSOR_MAP_BYTES)
+            self._replace_address = _driver().cuTensorMapReplaceAddress
             self._descriptor = _driver().CUtensorMap(_ptr=ctypes.addressof(self._memory))
-        elif address != self._data:
-            _succeeded(_driver().cuTensorMapReplaceAddress(self._descriptor, address))
-        self._data = address
+        elif status := self._replace_address(self._descriptor, address)[0]:
+            raise _error("the CUDA driver", status)
+        self.data = address
 
     def _encode(self, address: int) -> Any:
         cuda = _driver()
