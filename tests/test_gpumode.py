@@ -23,7 +23,7 @@ from operands import (
 )
 
 from fp4kit import FP4Tensor, gpumode
-from fp4kit.dispatch import routing
+from fp4kit.dispatch import direct_launches, plan_cache, routing
 
 F4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 ZERO, ONE, TWO, THREE = 0x00, 0x38, 0x40, 0x44
@@ -271,6 +271,31 @@ def test_a_repeated_call_may_write_over_its_codes(device):
     for codes in torch.empty_like(a.codes), a.codes:
         c = gpumode.nvfp4_gemm((*task_inputs(a, b), codes.view(FP16).permute(1, 2, 0)))
         assert_linear_contract(c.permute(2, 0, 1), original, b)
+
+
+@pytest.mark.once_on_cpu
+def test_addresses_that_passed_for_smaller_tensors_are_checked_again(device):
+    a, b = (operand("gemm", "task", (1, rows, 1024), device) for rows in (8, 256))
+    expected = FP4Tensor(a.codes.clone(), a.scales, "nvfp4")
+    memory = torch.zeros(6144, dtype=torch.uint8, device=device)
+    a.codes = memory[2048:].view_as(a.codes).copy_(a.codes)
+    inputs = task_inputs(a, b)
+    for n in 128, 128, 256, 256:  # Only the wider output reaches the codes.
+        a.codes.copy_(expected.codes)
+        c = memory[: 16 * n].view(FP16).view(1, 8, n)
+        gpumode.nvfp4_gemm(
+            (inputs[0], inputs[1][:n], inputs[2], inputs[3][:n], *inputs[4:], c.permute(1, 2, 0))
+        )
+        assert_linear_contract(c, expected, b[:, :n])
+
+
+def test_the_checked_addresses_are_bounded(monkeypatch):
+    monkeypatch.setattr(direct_launches, "_MAX_CHECKED", 3)
+    monkeypatch.setattr(plan_cache.direct, "_checked", set())
+    inputs = task_inputs(*(operand("gemm", "task", (1, 8, 64), "cpu") for _ in range(2)))
+    for c in torch.zeros(8, 8, 8, 1, dtype=FP16):
+        gpumode.nvfp4_gemm((*inputs, c))
+        assert len(plan_cache.direct._checked) <= 3
 
 
 @pytest.mark.once_on_cpu

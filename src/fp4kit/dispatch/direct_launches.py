@@ -20,6 +20,7 @@ from ..runtime.contexts import current_share
 from . import guards, routing
 
 _MAX_ENTRIES = 256
+_MAX_CHECKED = 1024
 _is_nested = operator.attrgetter("is_nested")
 
 
@@ -35,6 +36,9 @@ class DirectLaunches:
 
     def __init__(self) -> None:
         self._plans: dict[Hashable, _Entry] = {}
+        # Checking the addresses is the slowest step, and they recur, as torch's allocator reuses its memory.
+        # These have passed, each with its entry's guard, which stands for the tensors' spans.
+        self._checked: set[tuple[guards.Guard, tuple[int, ...]]] = set()
 
     def run(self, name: Hashable, tensors: Sequence[Any]) -> bool:
         """Returns whether the call was like one that it remembers, and so is done."""
@@ -42,8 +46,14 @@ class DirectLaunches:
             return False
         key, addresses = found
         entry = self._plans.get(key)
-        if not (entry and entry.accepts(*tensors) and _lie_apart(addresses, entry.spans, entry.are_outputs)):
+        if not (entry and entry.accepts(*tensors)):
             return False
+        if (entry.accepts, addresses) not in self._checked:
+            if not (_are_aligned(addresses) and _lie_apart(addresses, entry.spans, entry.are_outputs)):
+                return False
+            if len(self._checked) >= _MAX_CHECKED:
+                self._checked.clear()
+            self._checked.add((entry.accepts, addresses))
         torch.autograd.graph.increment_version([*itertools.compress(tensors, entry.are_outputs)])
         entry.launch(*tensors)
         return True
@@ -59,7 +69,7 @@ class DirectLaunches:
         key, addresses = found
         views, are_outputs = _tensors_of(matmuls)
         # The lists differ if a tensor had to be copied, or was cut into several, as a batched group's are.
-        if [view.data_ptr() for view in views] != addresses:
+        if tuple(view.data_ptr() for view in views) != addresses or not _are_aligned(addresses):
             return
         if len(self._plans) >= _MAX_ENTRIES:
             self._plans.clear()
@@ -85,6 +95,11 @@ def _tensors_of(matmuls: Iterable[Linear]) -> tuple[list[torch.Tensor], list[boo
     return tensors, are_outputs
 
 
+def _are_aligned(addresses: Iterable[int]) -> bool:
+    """A plan depends on alignment, so only those for multiples of 16 bytes are repeated."""
+    return not functools.reduce(operator.or_, addresses) & 15
+
+
 def _lie_apart(addresses: Iterable[int], spans: Iterable[int], are_outputs: Iterable[bool]) -> bool:
     end_of_all = end_of_outputs = 0
     for start, span, is_output in sorted(zip(addresses, spans, are_outputs, strict=True)):
@@ -97,17 +112,15 @@ def _lie_apart(addresses: Iterable[int], spans: Iterable[int], are_outputs: Iter
     return True
 
 
-def _key_and_addresses(name: Hashable, tensors: Sequence[Any]) -> tuple[Hashable, list[int]] | None:
-    """Returns None unless all are ordinary tensors, at multiples of 16 bytes."""
+def _key_and_addresses(name: Hashable, tensors: Sequence[Any]) -> tuple[Hashable, tuple[int, ...]] | None:
+    """Returns None unless all are ordinary tensors."""
     if not tensors or not guards.ORDINARY_TYPES.issuperset(map(type, tensors)):
         return None
     if any(map(_is_nested, tensors)):  # TensorGuards would abort the process.
         return None
     try:
-        addresses = [*map(torch.Tensor.data_ptr, tensors)]
+        addresses = tuple(map(torch.Tensor.data_ptr, tensors))
     except RuntimeError:  # A tensor has no plain memory.
-        return None
-    if functools.reduce(operator.or_, addresses) & 15:
         return None
     first, last = tensors[0], tensors[-1]
     share = current_share(first.get_device()) if first.is_cuda else None
