@@ -31,6 +31,7 @@ _MOE_ENTRIES = (
     "gate_up_weight_shuffled, down_weight_shuffled, gate_up_weight_scale_shuffled, "
     "down_weight_scale_shuffled, topk_weights, topk_ids, config"
 )
+_SEQUENCES = tuple, list
 _Entry = TypeVar("_Entry")
 
 
@@ -73,11 +74,12 @@ def nvfp4_group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
     Returns the list of `c`. The plain scales may be on the CPU, so the blocked ones are read.
     """
     lists = _unpack(data, "tensors, plain scales, blocked scales, sizes")
-    if not all(isinstance(each, tuple | list) and len(each) == len(lists[0]) for each in lists):
-        raise ValueError("data must hold four lists with one entry for each group")
+    for each in lists:
+        if not (isinstance(each, _SEQUENCES) and len(each) == len(lists[0])):
+            raise ValueError("data must hold four lists with one entry for each group")
     sizes, tensors = _sizes_and_tensors(lists)
     if _try_repeat(sizes, tensors):
-        return [c for _, _, c in lists[0]]
+        return tensors[4::5]  # Each group's `c` is the last of its five tensors.
     groups = [_group(index, *entries) for index, entries in enumerate(zip(*lists, strict=True))]
     if problem := LinearList(matmul for _, own in groups for matmul in own):
         plan = None
@@ -211,7 +213,7 @@ def _sizes_and_tensors(lists: Sequence[Sequence[Any]]) -> tuple[Hashable, list[A
     try:
         hash(sizes)
         for (a, b, c), (sfa_b, sfb_b) in zip(lists[0], lists[2], strict=True):
-            tensors += [a, sfa_b, b, sfb_b, c]
+            tensors += a, sfa_b, b, sfb_b, c
     except (TypeError, ValueError):
         return (), []
     return sizes, tensors
@@ -219,11 +221,11 @@ def _sizes_and_tensors(lists: Sequence[Sequence[Any]]) -> tuple[Hashable, list[A
 
 def _try_repeat(name: Hashable, tensors: Sequence[Any]) -> bool:
     """Makes the call if it is like an earlier one. The tasks time eager calls, so views would cost them."""
-    return not library.is_traced(tuple(tensors)) and plan_cache.direct.run(name, tensors)
+    return not library.is_traced(tensors) and plan_cache.direct.run(name, tensors)
 
 
 def _unpack(data: Sequence[_Entry], names: str, argument: str = "data") -> Sequence[_Entry]:
-    if not isinstance(data, tuple | list):
+    if not isinstance(data, _SEQUENCES):
         raise TypeError(f"{argument} must be the tuple ({names}), got {type(data).__name__}")
     if len(data) != names.count(",") + 1:
         raise ValueError(f"{argument} must be the tuple ({names}), got {len(data)} entries")

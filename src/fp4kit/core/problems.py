@@ -6,7 +6,7 @@ of the plan cache are derived from these fields, so a new option is one more fie
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -288,7 +288,7 @@ def float_dtype(x: torch.Tensor | FP4Tensor) -> torch.dtype:
     return torch.bfloat16 if isinstance(x, FP4Tensor) else x.dtype
 
 
-def operands(problem: tuple[Any, ...]) -> Iterator[torch.Tensor | FP4Tensor]:
+def operands(problem: Iterable[Any]) -> Iterator[torch.Tensor | FP4Tensor]:
     """Every tensor and FP4Tensor of a problem, those inside its parts too."""
     for value in problem:
         if isinstance(value, torch.Tensor | FP4Tensor):

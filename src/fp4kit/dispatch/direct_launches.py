@@ -29,6 +29,7 @@ class _Entry(NamedTuple):
     launch: Callable[..., None]
     spans: list[int]
     are_outputs: list[bool]
+    outputs_of: Callable[[Sequence[Any]], Any]  # It gives one tensor, or a tuple of several.
 
 
 class DirectLaunches:
@@ -54,7 +55,7 @@ class DirectLaunches:
             if len(self._checked) >= _MAX_CHECKED:
                 self._checked.clear()
             self._checked.add((entry.accepts, addresses))
-        torch.autograd.graph.increment_version([*itertools.compress(tensors, entry.are_outputs)])
+        torch.autograd.graph.increment_version(entry.outputs_of(tensors))
         entry.launch(*tensors)
         return True
 
@@ -74,7 +75,8 @@ class DirectLaunches:
         if len(self._plans) >= _MAX_ENTRIES:
             self._plans.clear()
         spans = [*map(abi.span, views)]
-        self._plans[key] = _Entry(guards.guard(tensors), plan.launch, spans, are_outputs)
+        outputs_of = operator.itemgetter(*itertools.compress(itertools.count(), are_outputs))
+        self._plans[key] = _Entry(guards.guard(tensors), plan.launch, spans, are_outputs, outputs_of)
 
 
 def outputs_lie_apart(matmuls: Iterable[Linear]) -> bool:

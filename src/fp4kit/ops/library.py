@@ -3,7 +3,7 @@
 `schema` derives their arguments from the problems, and `autograd` gives them their backward passes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def run(problem: Problem, plans: PlanCache[Problem, Result], operator: Callable[
     return operator(problem)
 
 
-def is_traced(problem: tuple[Any, ...]) -> bool:
+def is_traced(problem: Iterable[Any]) -> bool:
     """Whether something watches torch's dispatcher. Other calls skip it, as it costs as much as a launch."""
     if torch.compiler.is_compiling():
         return True
