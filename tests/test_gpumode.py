@@ -289,6 +289,17 @@ def test_addresses_that_passed_for_smaller_tensors_are_checked_again(device):
         assert_linear_contract(c, expected, b[:, :n])
 
 
+@pytest.mark.once_on_cpu
+def test_a_repeated_call_refuses_a_freed_storage(device):
+    a, b = (operand("gemm", "task", (1, 8, 64), device) for _ in range(2))
+    data = *task_inputs(a, b), torch.zeros(2, 8, 8, 1, dtype=FP16, device=device)[1]
+    for _ in range(2):
+        gpumode.nvfp4_gemm(data)
+    data[-1].untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match="storage"):
+        gpumode.nvfp4_gemm(data)
+
+
 def test_the_checked_addresses_are_bounded(monkeypatch):
     monkeypatch.setattr(direct_launches, "_MAX_CHECKED", 3)
     monkeypatch.setattr(plan_cache.direct, "_checked", set())

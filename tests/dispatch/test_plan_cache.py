@@ -8,7 +8,7 @@ from operands import BF16, assert_equal, each, random_floats, random_fp4
 
 from fp4kit import explain, linear, swiglu
 from fp4kit.core.problems import Linear, Projection
-from fp4kit.dispatch import plan_cache, routing
+from fp4kit.dispatch import guards, plan_cache, routing
 
 
 @pytest.fixture
@@ -197,6 +197,44 @@ def test_a_tensor_that_came_twice_may_be_two_different_ones_next(planned):
     for bias in twice, spread(twice), twice.half(), twice.clone():
         assert_the_signature_decides(with_bias(problem, bias))
     assert len(planned) == 3
+
+
+@each("name", ["x", "codes", "scales", "global_scale"])
+@each("offset", [0, 64])
+@each("mode", [torch.no_grad, torch.enable_grad])
+def test_a_freed_storage_is_refused_until_it_is_back(name, offset, mode):
+    x, w = operands()
+    tensor = x if name == "x" else getattr(w, name)
+    flat = torch.empty(offset + tensor.nbytes, dtype=torch.uint8)
+    tensor.data = flat[offset:].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    x.requires_grad_()
+    with mode():
+        expected, contents = linear(x, w), flat.clone()
+        flat.untyped_storage().resize_(0)
+        for op in linear, explain:
+            with pytest.raises(ValueError, match="storage that was resized to 0"):
+                op(x, w)
+        flat.untyped_storage().resize_(len(contents))
+        flat.copy_(contents)
+        assert_equal(linear(x, w).detach(), expected.detach())
+
+
+def test_weights_that_are_freed_before_the_backward_pass_are_refused():
+    x, w = operands()
+    w.codes = torch.cat((w.codes, w.codes))[8:]
+    linear(x.requires_grad_(), w).sum().backward()
+    result = linear(x, w).sum()
+    w.codes.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage that was resized to 0"):
+        result.backward()
+
+
+def test_a_real_address_may_be_low(monkeypatch):
+    x, w = operands()
+    expected = linear(x, w)
+    monkeypatch.setattr(guards, "LOW_ADDRESS", 1 << 64)
+    assert_equal(linear(x, w), expected)
+    assert_equal(linear(x[:1].expand(3, -1), w)[2], expected[0])
 
 
 def test_the_cache_is_bounded(planned, monkeypatch):

@@ -50,6 +50,9 @@ class DirectLaunches:
         if not (entry and entry.accepts(*tensors)):
             return False
         if (entry.accepts, addresses) not in self._checked:
+            if min(addresses) < guards.LOW_ADDRESS:
+                for tensor in tensors:
+                    guards.check_storage(tensor)
             if not (_are_aligned(addresses) and _lie_apart(addresses, entry.spans, entry.are_outputs)):
                 return False
             if len(self._checked) >= _MAX_CHECKED:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..backends.common import abi
 from ..core.problems import DEFAULT_EPILOGUE, DEFAULT_PROLOGUE, Epilogue, Gating, Projection, Prologue
 from ..core.tensor import FP4Tensor
 from ..core.torch_internals import tensor_guard
@@ -19,6 +20,9 @@ Guard = Callable[..., bool]
 
 ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 OPTION_TYPES = frozenset((bool, str, torch.dtype, Gating, type(None)))
+# A storage that is resized to 0, as FSDP does between uses, starts at null. Its tensors' addresses are then
+# their offsets in it, which are less than this. Few real addresses are, so `check_storage` is seldom needed.
+LOW_ADDRESS = 1 << 40
 
 
 def key_and_tensors(
@@ -55,13 +59,27 @@ def key_and_tensors(
             # TensorGuards aborts the process on a tensor that has no strides.
             if type(tensor) not in ORDINARY_TYPES or tensor.is_nested:
                 return None
+            if (address := tensor.data_ptr()) < LOW_ADDRESS:
+                check_storage(tensor)
             # The key needs the alignment. The size only keeps the guards of one key few.
-            parts.append(tensor.numel() << 4 | tensor.data_ptr() & 15)
+            parts.append(tensor.numel() << 4 | address & 15)
     except RuntimeError:  # The tensor has no plain memory.
         return None
     if tensors and tensors[0].is_cuda:
         parts.append(current_share(tensors[0].get_device()))
     return tuple(parts), tensors
+
+
+def check_storage(tensor: torch.Tensor) -> None:
+    """Refuses a tensor that reaches past the end of its storage, which neither a guard nor a key shows."""
+    if type(tensor) not in ORDINARY_TYPES or tensor.is_meta or not tensor.numel():
+        return
+    needed = tensor.storage_offset() * tensor.element_size() + abi.span(tensor)
+    if (size := tensor.untyped_storage().nbytes()) < needed:
+        raise ValueError(
+            f"every tensor must have memory of its own, got one of shape {tuple(tensor.shape)} that needs "
+            f"{needed} bytes of a storage that was resized to {size}"
+        )
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Guard:

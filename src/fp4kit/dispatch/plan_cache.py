@@ -110,7 +110,10 @@ def _signature(values: Iterable[Any], eager: bool) -> Hashable:
             if eager and (value.is_neg() or (value.requires_grad and torch.is_grad_enabled())):
                 raise _NeedsOperator
             try:
-                parts.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15))
+                address = value.data_ptr()
+                parts.append((value.shape, value.stride(), value.dtype, value.device, address & 15))
+                if address < guards.LOW_ADDRESS:
+                    guards.check_storage(value)
             except RuntimeError:  # The tensor has no plain memory.
                 parts.append(object())
         elif isinstance(value, FP4Tensor):
