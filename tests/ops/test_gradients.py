@@ -17,6 +17,7 @@ from operands import (
     random_routing,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from fp4kit import grouped_linear, linear, moe, quantize, swiglu
 
@@ -196,6 +197,47 @@ def test_the_result_may_change_in_place_and_the_weights_may_not(device, tokens):
     w.codes.view(torch.uint8).zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+def layer(op, device):
+    """Returns tokens that need a gradient, a function of them, and the first weights that it reads."""
+    stacks = [gaussian("nvfp4", shape, device) for shape in ((5, 64, 128), (5, 64, 128), (5, 72, 64))]
+    x, routing = random_floats((6, 128), BF16, device).requires_grad_(), random_routing((6,), device)
+    if op is moe:
+        return x, lambda x: moe(x, *stacks, *routing), stacks[0]
+    matrices = [stack[0] for stack in stacks[: 1 + (op is swiglu)]]
+    return x, lambda x: op(x, *matrices), matrices[0]
+
+
+def moved(tensor):
+    """A copy with other strides and another alignment, as a hook that offloads may bring back."""
+    return torch.stack((tensor, tensor), -1)[..., 1]
+
+
+@each("op", [linear, swiglu, moe])
+def test_checkpointing_offloading_and_autocast_keep_the_gradient(device, op):
+    x, forward, _ = layer(op, device)
+    (expected,) = torch.autograd.grad(forward(x).sum(), x)
+    assert_same_bytes(torch.autograd.grad(checkpoint(forward, x, use_reentrant=False).sum(), x)[0], expected)
+    with torch.autograd.graph.save_on_cpu():
+        assert_same_bytes(torch.autograd.grad(forward(x).sum(), x)[0], expected)
+    with torch.autocast(device, FP16):
+        assert_same_bytes(torch.autograd.grad(forward(x).sum(), x)[0], expected)
+    if op is linear:
+        with torch.autograd.graph.saved_tensors_hooks(moved, lambda tensor: tensor):
+            assert_same_bytes(torch.autograd.grad(forward(x).sum(), x)[0], expected)
+
+
+@each("op", [linear, swiglu, moe])
+def test_changed_weights_and_a_trained_global_scale_raise(device, op):
+    x, forward, w = layer(op, device)
+    result = forward(x)
+    w.codes.view(torch.uint8).zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+    w.global_scale = w.global_scale.clone().requires_grad_()
+    with pytest.raises(NotImplementedError, match="scales"):
+        forward(x).sum().backward()
 
 
 def test_a_second_order_raises(device):

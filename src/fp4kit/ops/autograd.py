@@ -5,7 +5,7 @@ as the weights or the hidden values is saved, so the gated ops compute their pro
 """
 
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +20,9 @@ from .moe_gradients import moe_gradients
 from .schema import Schema
 
 _Gradients = tuple[torch.Tensor | None, ...]
-_EAGER_INPUTS = "x", "projection_bias", "up_bias"
+# These are the first inputs of `_EagerLinear` and `_EagerMoE`, by their names in the operators.
+_LINEAR_INPUTS = "x", "projection_bias", "up_bias"
+_MOE_INPUTS = "x", "weights", "gate_bias", "up_bias", "down_bias"
 _IN_FLOAT32 = Epilogue(out_dtype=torch.float32)
 
 
@@ -44,7 +46,11 @@ def moe(problem: MoE) -> torch.Tensor:
     x: Any = problem.x
     if not (type(x) in ORDINARY_TYPES and x.requires_grad and _is_eager_training(problem)):
         return library.run(problem, plan_cache.moe, library.moe)
-    return _EagerMoE.apply(*MOE.flatten(problem))  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
+    gate, up, down = problem.gate, problem.up, problem.down
+    # The global scales are inputs only so that asking for their gradients gets the usual refusal.
+    scales = [getattr(own.w, "global_scale", None) for own in (gate, up, down)]
+    inputs = x, problem.weights, gate.bias, up.bias, down.bias
+    return _EagerMoE.apply(*inputs, problem, *scales)  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
 
 
 def _is_eager_training(problem: Linear | MoE) -> bool:
@@ -60,7 +66,7 @@ class _EagerProduct(torch.autograd.Function):
         w = problem.projection.w
         ctx.save_for_backward(w.codes, w.scales, w.global_scale, problem.offsets)
         ctx.options = x.dtype, w.format, w.scale_layout, w.code_layout
-        return result.detach()
+        return result.detach()  # If the plan returned a view, torch would forbid changing it in place.
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:
@@ -77,44 +83,61 @@ class _EagerLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, bias: Any, up_bias: Any, problem: Linear) -> torch.Tensor:
         result = library.run(problem, plan_cache.linear, library.linear)
-        # The weights are frozen, so a plain matmul needs only the dtype of x. They are saved as tensors, so
-        # that torch notices if they change.
-        saved = [x if problem.gated else x.new_empty(0), problem.offsets]
-        ctx.prologue, ctx.packings = problem.prologue, []
-        for w, own_bias in problem.projections:
-            saved += w.codes, w.scales, w.global_scale, own_bias
-            ctx.packings.append((w.format, w.scale_layout, w.code_layout))
-        ctx.save_for_backward(*saved)
-        return result.detach()  # If the plan returned a view, torch would forbid changing it in place.
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:
-        x, offsets, *saved = ctx.saved_tensors
-        projections: list[Any] = [None, None]
-        for index, (format, *layouts) in enumerate(ctx.packings):
-            codes, scales, global_scale, bias = saved[4 * index : 4 * index + 4]
-            if global_scale is not None and global_scale.requires_grad:
-                _refuse()
-            projections[index] = Projection(
-                FP4Tensor._unchecked(codes, scales, format, global_scale, *layouts), bias
-            )
-        problem = Linear(x, projections[0], projections[1], ctx.prologue, offsets=offsets)
-        trained = list(itertools.compress(_EAGER_INPUTS, ctx.needs_input_grad))
-        return *map(_linear_gradients(problem, gradient, trained).get, _EAGER_INPUTS), None
-
-
-class _EagerMoE(torch.autograd.Function):
-    """It takes the operator's arguments, so that the two share their backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        result = library.run(MOE.unflatten(inputs), plan_cache.moe, library.moe)
-        _save(ctx, inputs, result)
+        # The weights are frozen, so a plain matmul needs only the dtype of x.
+        _save_projections(ctx, problem.projections, x if problem.gated else x.new_empty(0), problem.offsets)
+        ctx.prologue = problem.prologue
         return result.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:
-        return _moe_backward(ctx, gradient)
+        (first, *up), (x, offsets) = _restore_projections(ctx)
+        problem = Linear(x, first, up[0] if up else None, ctx.prologue, offsets=offsets)
+        trained = list(itertools.compress(_LINEAR_INPUTS, ctx.needs_input_grad))
+        return *map(_linear_gradients(problem, gradient, trained).get, _LINEAR_INPUTS), None
+
+
+class _EagerMoE(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        problem: MoE = inputs[len(_MOE_INPUTS)]
+        result = library.run(problem, plan_cache.moe, library.moe)
+        projections = problem.gate, problem.up, problem.down
+        _save_projections(ctx, projections, problem.x, problem.ids, problem.weights)
+        ctx.options = problem.prologue, problem.epilogue
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:
+        if torch.is_grad_enabled():
+            _refuse()
+        (gate, up, down), (x, ids, weights) = _restore_projections(ctx)
+        problem = MoE(x, gate, up, down, ids, weights, *ctx.options)
+        trained = list(itertools.compress(_MOE_INPUTS, ctx.needs_input_grad))
+        return *map(moe_gradients(problem, gradient, trained).get, _MOE_INPUTS), None, None, None, None
+
+
+def _save_projections(ctx: Any, projections: Iterable[Projection], *others: Any) -> None:
+    """The weights are saved as tensors, so that torch notices if they change, and its hooks see them."""
+    saved: list[torch.Tensor | None] = []
+    ctx.packings = []
+    for w, bias in projections:
+        # A hook may copy them, which not every release of torch can do for float4.
+        codes = w.codes if w.codes.dtype is torch.uint8 else w.codes.view(torch.uint8)
+        saved += codes, w.scales, w.global_scale, bias
+        ctx.packings.append((w.format, w.scale_layout, w.code_layout))
+    ctx.save_for_backward(*saved, *others)
+
+
+def _restore_projections(ctx: Any) -> tuple[list[Projection], list[Any]]:
+    """Returns the projections and the other tensors that `_save_projections` was given."""
+    projections, saved = [], ctx.saved_tensors
+    for format, scale_layout, code_layout in ctx.packings:
+        codes, scales, global_scale, bias, *saved = saved
+        if global_scale is not None and global_scale.requires_grad:
+            _refuse()
+        w = FP4Tensor._unchecked(codes, scales, format, global_scale, scale_layout, code_layout)
+        projections.append(Projection(w, bias))
+    return projections, saved
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
