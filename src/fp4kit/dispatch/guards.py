@@ -52,6 +52,8 @@ def key_and_tensors(
         elif (kind is Prologue or kind is Epilogue) and OPTION_TYPES.issuperset(map(type, value)):
             # The types of the options are checked because 1 would pass for True.
             parts.append(value)
+        elif kind is int:
+            parts.append((int, value))
         else:
             return None
     try:

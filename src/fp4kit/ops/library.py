@@ -134,7 +134,7 @@ def _fake_dequantize(problem: Dequantization) -> torch.Tensor:
 def _run_input_gradient(problem: InputGradient) -> torch.Tensor:
     """Only groups have a kernel. All else takes the reference's steps, with a kernel to dequantize."""
     if problem.offsets is not None:
-        plan = plan_cache.input_gradient.plan(problem)
+        plan = plan_cache.input_gradient.eager_plan(problem) or plan_cache.input_gradient.plan(problem)
         if plan.explanation.backend != "reference":
             return plan.run(problem)
     return reference.input_gradient(problem, _dequantized)
