@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...core.torch_internals import current_device, current_raw_stream
 from ...runtime.contexts import may_lack_context
 from ...runtime.device import gpu_facts
 from ..common import dry_run
@@ -35,17 +36,24 @@ class Launch:
     def __call__(self, *addresses: Any, descriptors: tuple[Any, ...] = ()) -> None:
         if self._run is None and dry_run.skips(self.kernel):
             return
-        with torch.cuda.device(self._device):
-            if self._run is None:
-                self._constants = tuple(self.kernel.constant_values.values())
-                compiled = _load(self.kernel, self._device)
-                with naming_the_cache():
-                    self._run = compiled[self._programs, 1, 1]
-            # Triton encodes descriptors before it gives a new thread a context, so such a thread gets one
-            # here. In any other thread, setting the device would replace a green context with the primary.
-            if descriptors and may_lack_context():
-                torch.cuda.set_device(self._device)
-            self._run(*addresses, *self._fixed, *descriptors, *self._constants)
+        if current_device() == self._device.index:  # Entering the device would cost microseconds.
+            self._launch(addresses, descriptors)
+        else:
+            with torch.cuda.device(self._device):
+                self._launch(addresses, descriptors)
+
+    def _launch(self, addresses: tuple[Any, ...], descriptors: tuple[Any, ...]) -> None:
+        if self._run is None:
+            self._constants = tuple(self.kernel.constant_values.values())
+            compiled = _load(self.kernel, self._device)
+            with naming_the_cache():
+                self._run = compiled[self._programs, 1, 1]
+        # Triton encodes descriptors before it gives a new thread a context, so such a thread gets one here.
+        # In any other thread, setting the device would replace a green context with the primary.
+        if descriptors and may_lack_context():
+            torch.cuda.set_device(self._device)
+        stream = current_raw_stream(self._device.index)  # Triton would take longer to find it.
+        self._run(*addresses, *self._fixed, *descriptors, *self._constants, stream=stream)
 
 
 @functools.cache
