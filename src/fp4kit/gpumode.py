@@ -209,7 +209,8 @@ def _sizes_and_tensors(lists: Sequence[Sequence[Any]]) -> tuple[Hashable, list[A
     entries = itertools.chain(lists[0], lists[2], lists[3])
     if torch.compiler.is_compiling() or not {tuple, list}.issuperset(map(type, entries)):
         return (), []
-    sizes, tensors = tuple(map(tuple, lists[3])), []
+    sizes = tuple(map(tuple, lists[3]))
+    tensors: list[Any] = []
     try:
         hash(sizes)
         for (a, b, c), (sfa_b, sfb_b) in zip(lists[0], lists[2], strict=True):
