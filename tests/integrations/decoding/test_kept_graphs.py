@@ -75,12 +75,12 @@ def test_a_changed_model_gets_a_new_graph(model, change):
     assert generating.compare(model).captures == 1
 
 
-def test_a_patched_function_gets_a_new_graph(model, monkeypatch):
+def test_a_patched_function_gets_a_new_graph(model, monkeypatch, trusted):
     monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: x.flip(-1))
     assert generating.compare(model).captures == 1
 
 
-def test_a_patch_that_is_not_a_plain_function(model, monkeypatch):
+def test_a_patch_that_is_not_a_plain_function(model, monkeypatch, trusted):
     llama = transformers.models.llama.modeling_llama
     original = llama.rotate_half
     for factor in 2, 3:
@@ -147,7 +147,7 @@ class Wrapper(torch.Tensor):
         return func(*(own.inner if isinstance(own, cls) else own for own in args), **kwargs or {})
 
 
-def test_a_weight_that_wraps_another_tensor(model):
+def test_a_weight_that_wraps_another_tensor(model, trusted):
     weight = model.model.norm.weight.detach()
     del model.model.norm.weight
     for factor in 2, 3:

@@ -92,7 +92,10 @@ def test_rows_that_end_at_different_times(model, device, do_sample):
     torch.testing.assert_close(found.scores, expected.scores, rtol=1e-4, atol=1e-4)
 
 
-def test_the_next_step_is_launched_before_the_host_takes_a_token(device, monkeypatch):
+@pytest.mark.parametrize("is_users", [False, True])
+def test_the_next_step_waits_only_for_a_users_streamer(is_users, device, monkeypatch, request):
+    if not is_users:
+        request.getfixturevalue("trusted")
     events, real = [], capture.capture
 
     def noting(run, device):
@@ -105,7 +108,8 @@ def test_the_next_step_is_launched_before_the_host_takes_a_token(device, monkeyp
     events.clear()
     generating.generate(model, max_new_tokens=5, streamer=Witness(events))
     # The prompt and the first token come before any replay, and no step follows the last token.
-    assert " ".join(event[0] for event in events) == "put put replay replay put replay put replay put put end"
+    middle = "put replay put replay put replay" if is_users else "replay put replay put replay put"
+    assert " ".join(event[0] for event in events) == f"put put replay {middle} put end"
 
 
 @pytest.mark.gpu

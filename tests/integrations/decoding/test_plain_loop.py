@@ -13,7 +13,7 @@ import fp4kit
 from fp4kit.integrations.graphs import capture, fused_ops
 from fp4kit.integrations.hf.decoding import checking
 
-pytestmark = [pytest.mark.once_on_cpu, pytest.mark.slow(ci=2)]
+pytestmark = [pytest.mark.once_on_cpu, pytest.mark.slow(ci=2), pytest.mark.usefixtures("trusted")]
 transformers = tiny.transformers
 
 

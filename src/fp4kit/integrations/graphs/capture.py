@@ -65,7 +65,8 @@ class _Pool:
 
     def _record(self, run: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream), _without_collection():
+        # The garbage collector could destroy an old graph, and CUDA would then abandon the capture.
+        with torch.cuda.stream(self._stream), without_collection():
             with _spare_generator(self._device):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
@@ -114,8 +115,7 @@ def _spare_generator(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The garbage collector could destroy an old graph, and CUDA would then abandon the capture."""
+def without_collection() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -4,10 +4,10 @@ The values in tensors are left out. A graph reads them afresh, as long as the te
 """
 
 import contextlib
+import functools
 import numbers
-import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -27,32 +27,34 @@ _IGNORED = frozenset(
 _DEPTH = 3
 # The first `torch.compile` of a process patches these on all modules. They play no part in a step.
 _CONSTRUCTORS = "__init__", "__setstate__"
-_METHODS = property, classmethod  # These hold code, but are not callable.
+_METHODS = property, classmethod, functools.partialmethod  # These hold code, but are not callable.
 
 
 class Fingerprint:
     """It holds no strong reference to the model or its tensors."""
 
-    def __init__(self, model: torch.nn.Module, functions: Iterable[Any] = ()) -> None:
-        self.settings: list[Any] = [*_global_settings(), *map(_identity, functions)]
+    def __init__(self, model: torch.nn.Module, visited: list[Any] | None = None) -> None:
+        """`visited` receives the containers, tensors, classes and other objects that are described."""
+        self._visited = [] if visited is None else visited
+        self.settings: list[Any] = [*global_settings()]
         self.places: list[tuple[Any, ...]] = []
         self.storages: list[int] = []
         self._seen: set[int] = set()
         self._enclosing: set[int] = set()
         self._classes: dict[type, None] = {}
         self._visit(model, _DEPTH)
-        bases = dict.fromkeys(base for kind in self._classes for base in kind.__mro__)
-        files = dict.fromkeys(sys.modules.get(base.__module__) for base in bases)
-        for owner in *bases, *filter(None, files), torch.nn.functional:
-            members = [own for name, own in list(vars(owner).items()) if name not in _CONSTRUCTORS]
-            self.settings += [_identity(own) for own in members if callable(own) or isinstance(own, _METHODS)]
-        del self._seen, self._classes
+        for base in dict.fromkeys(base for kind in self._classes for base in kind.__mro__):
+            self._visited.append(base)
+            self.settings += map(identity, members(base))
+        del self._seen, self._classes, self._visited
 
     def _visit(self, value: Any, depth: int) -> None:
         add = self.settings.append
         if type(value) in PLAIN_TYPES:
             add(value)
-        elif isinstance(value, numbers.Number):  # NumPy's scalars are among these.
+            return
+        self._visited.append(value)
+        if isinstance(value, numbers.Number):  # NumPy's scalars are among these.
             add((type(value), value))
         elif isinstance(value, torch.Tensor):
             add(type(value))
@@ -79,20 +81,30 @@ class Fingerprint:
                 self._visit(item, depth)
             self._enclosing.remove(id(value))
         else:
-            add(_identity(value))
+            add(identity(value))
             if isinstance(value, torch.nn.Module):
-                self._classes[type(value)] = None
                 add(type(value))
                 depth = _DEPTH + 1
             elif callable(value):
                 return
+            self._classes[type(value)] = None
             if depth and id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._visit(getattr(value, "__dict__", None), depth - 1)
                 self._visit(_slots(value) or None, depth - 1)
 
 
-def _identity(value: Any) -> Any:
+def members(kind: type) -> list[Any]:
+    """A class's own methods and public settings. Its private values are often caches that fill with use."""
+    return [
+        own
+        for name, own in list(vars(kind).items())
+        if name not in _CONSTRUCTORS
+        and (callable(own) or isinstance(own, _METHODS) or (type(own) in PLAIN_TYPES and name[:1] != "_"))
+    ]
+
+
+def identity(value: Any) -> Any:
     """A token that tells an object from a later one at the same address."""
     if type(value).__weakrefoffset__:
         reference = weakref.ref(value)  # Python gives a living object the same one every time.
@@ -110,7 +122,7 @@ def _slots(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name, None) for name in names}
 
 
-def _global_settings() -> tuple[Any, ...]:
+def global_settings() -> tuple[Any, ...]:
     """The settings by which fp4kit and torch choose their kernels."""
     cuda = torch.backends.cuda
     return (

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from .fingerprint import Fingerprint
+from .lookups import Lookups
 
 MEMORY_SHARE = 0.05  # A model's graphs may keep this share of the GPU's memory between calls.
 MOST_GRAPHS = 16
@@ -48,7 +49,7 @@ class Store:
     def __init__(self) -> None:
         self.report: GenerationReport | None = None
         self._graphs: list[tuple[Hashable, Kept]] = []  # The least recently used one comes first.
-        self._refusals: dict[Hashable, tuple[list[Any], str]] = {}
+        self._refusals: dict[Hashable, tuple[list[Any], Lookups, str]] = {}
         self._lock = threading.Lock()
 
     @property
@@ -71,12 +72,15 @@ class Store:
             while self.bytes > most_bytes or len(self._graphs) > MOST_GRAPHS:
                 del self._graphs[0]
 
-    def refuse(self, key: Hashable, fingerprint: Fingerprint, reason: str) -> None:
-        self._refusals[key] = fingerprint.settings, reason
+    def refuse(self, key: Hashable, fingerprint: Fingerprint, lookups: Lookups, reason: str) -> None:
+        self._refusals[key] = fingerprint.settings, lookups, reason
 
     def refusals(self, fingerprint: Fingerprint) -> dict[Hashable, str]:
-        refusals = dict(self._refusals).items()
-        return {key: reason for key, (settings, reason) in refusals if settings == fingerprint.settings}
+        return {
+            key: reason
+            for key, (settings, lookups, reason) in dict(self._refusals).items()
+            if settings == fingerprint.settings and lookups.is_current()
+        }
 
     def release(self) -> None:
         with self._lock:

@@ -6,8 +6,11 @@ import torch
 
 from ....nn.base import FP4Module
 from ...graphs.fingerprint import restoring_attributes
+from ...graphs.lookups import Lookups
 from ...graphs.tracing import CannotCapture
+from ...graphs.watching import watch
 from . import static_cache
+from .trust import is_trusted
 
 # In 16 bits, rounding alone moves the logits of a random Llama-8B by 6%. Quantized activations amplify
 # rounding in any dtype.
@@ -16,7 +19,9 @@ _MOST_ERROR, _MOST_FLOAT32_ERROR = 0.2, 1e-3
 _NOISE_FACTOR = 3
 
 
-def check_against_model(logits: torch.Tensor, model: Any, arguments: dict[str, Any], cache_name: str) -> None:
+def check_against_model(
+    logits: torch.Tensor, model: Any, arguments: dict[str, Any], cache_name: str, lookups: Lookups
+) -> None:
     """The step does not advance the cache that is among the arguments."""
 
     def step(factor: float = 1) -> Any:
@@ -24,7 +29,8 @@ def check_against_model(logits: torch.Tensor, model: Any, arguments: dict[str, A
         with restoring_attributes(model):
             return model(**arguments | {cache_name: cache}, return_dict=True).logits[:, -1].float()
 
-    expected = step()
+    # This step runs code that the traced one does not, such as the methods of the dynamic cache.
+    expected = watch(step, is_trusted, lookups)
     error = _distance(logits, expected)
     quantizes = any(isinstance(own, FP4Module) and own.activations for own in model.modules())
     if error <= (_MOST_ERROR if quantizes or model.dtype.itemsize < 4 else _MOST_FLOAT32_ERROR):

@@ -2,6 +2,7 @@
 
 Logits processors, stopping criteria, the streamer and the random numbers see what they would in transformers'
 loop, in the same order. The difference is that the next step is launched before the host waits for a token.
+Only a streamer with users' code makes the step wait, since it may change the model, even a weight in place.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from ...graphs.store import store_of
 from .steps import Steps
+from .trust import may_change_model
 
 
 def decode(
@@ -33,6 +35,10 @@ def decode(
     pad = config._pad_token_tensor.to(input_ids.device) if pads else None
     unfinished = torch.ones(len(input_ids), dtype=torch.int64, device=input_ids.device)
     max_length = stopping_criteria.max_length or config.max_length
+    waits_for_streamer = may_change_model(streamer)
+    may_change = (
+        waits_for_streamer or may_change_model(logits_processor) or may_change_model(stopping_criteria)
+    )
 
     outputs = model._prefill(input_ids, config, kwargs, is_first_iteration=True)
     with contextlib.ExitStack() as stack:
@@ -40,7 +46,7 @@ def decode(
         stack.enter_context(getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)())
         most_steps = max_length - input_ids.shape[1] - 1
         last = outputs.logits[:, -1].clone()
-        steps = Steps(model, kwargs[cache_name], last, most_steps, returns_all, compile_options)
+        steps = Steps(model, kwargs[cache_name], last, most_steps, returns_all, compile_options, may_change)
         stack.callback(lambda: setattr(store_of(model), "report", steps.close()))
         while True:
             kwargs = model._update_model_kwargs_for_generation(outputs, kwargs)
@@ -61,15 +67,15 @@ def decode(
             unfinished = unfinished & ~stopping_criteria(input_ids, scores)
 
             arrival = _send_to_host(tokens, unfinished)
-            arguments = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **kwargs)
-            if input_ids.shape[1] < max_length:
-                steps.start(arguments)
+            arguments = None
+            if not waits_for_streamer and input_ids.shape[1] < max_length:
+                arguments = steps.start(input_ids, kwargs)
             host_tokens, host_unfinished = arrival()
             if streamer is not None:
                 streamer.put(host_tokens)
             if not host_unfinished.any():
                 break
-            outputs = steps.finish(arguments)
+            outputs = steps.finish(arguments or steps.start(input_ids, kwargs))
 
     if streamer is not None:
         streamer.end()

@@ -14,9 +14,9 @@ import torch
 from transformers import CompileConfig, DynamicCache, GenerationMixin
 
 from ....nn.subclasses import mix_in, mix_out
+from ...graphs.fingerprint import Fingerprint
 from ...graphs.store import GenerationReport, last_generation, store_of
 from . import loop, obstacles
-from .step_graph import fingerprint_of
 
 _CACHE_NAMES = "cache", "past_key_values", "cache_params"
 # These modes of torch.compile would put graphs of their own inside ours.
@@ -50,7 +50,7 @@ class GraphDecoding:
         if reason is None and config.cache_implementation == "static":
             cache = DynamicCache(config=self.config.get_text_config(decoder=True))
             # If an earlier capture failed, leave the call to transformers, which can still compile the step.
-            reason = next(iter(store_of(self).refusals(fingerprint_of(self)).values()), None)
+            reason = next(iter(store_of(self).refusals(Fingerprint(self)).values()), None)
         if (reason := reason or obstacles.in_cache(cache)) is None:
             arguments = input_ids, logits_processor, stopping_criteria, config, streamer
             return loop.decode(self, *arguments, kwargs | {name: cache}, name, _compile_options(config))

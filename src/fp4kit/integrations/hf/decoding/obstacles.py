@@ -8,13 +8,12 @@ from transformers import DynamicCache, GenerationMixin
 
 from ....core.torch_internals import has_dispatch_modes, may_have_function_modes, may_have_global_hooks
 from ....nn.shards import Shard
-from ...graphs import capture
+from ...graphs import capture, watching
 from .static_cache import unknown_layer
+from .trust import is_model_code
 
 # Capturing takes as long as dozens of plain steps, which such short answers would hardly ever repay.
 _FEWEST_TOKENS = 4
-# The code of these packages only computes. Anyone else's `forward` may be there for its side effects.
-_MODEL_PACKAGES = "transformers", "transformers_modules", "kernels", "torch", "peft", "fp4kit"
 # transformers leaves these hooks on a model that has once returned its hidden states. They are then idle.
 _IDLE_HOOKS = "transformers.utils.output_capturing"
 # transformers does not declare these fit for a static cache, but our tests show that they are.
@@ -48,6 +47,14 @@ def in_call(model: Any, config: Any, cache: Any, new_tokens: int, synced_gpus: b
         return "a static cache is to be returned"
     if new_tokens < _FEWEST_TOKENS:
         return f"fewer than {_FEWEST_TOKENS} tokens are asked for"
+    if not watching.can_watch():
+        return "a profiler and a debugger are both active"
+    return in_torch(device)
+
+
+def in_torch(device: torch.device) -> str | None:
+    if may_have_global_hooks():
+        return "there is a hook on all modules"
     if torch.is_autocast_enabled(device.type):
         return "autocast is on"
     if has_dispatch_modes() or may_have_function_modes():
@@ -64,11 +71,11 @@ def in_model(model: Any, original: Any) -> str | None:
     """`original` is the model's class without our mixin."""
     for name in _LOOP_METHODS:
         method = getattr(original, name)
-        if method is not getattr(GenerationMixin, name) or name in vars(model) or not _is_model_code(method):
+        if method is not getattr(GenerationMixin, name) or name in vars(model) or not is_model_code(method):
             return f"the model has its own {name}"
     # It is given the dynamic cache, which is empty while a graph runs. PEFT wraps it on the instance.
     preparers = original.prepare_inputs_for_generation, model.prepare_inputs_for_generation
-    if not all(map(_is_model_code, preparers)):
+    if not all(map(is_model_code, preparers)):
         return "prepare_inputs_for_generation is not from transformers or PEFT"
     # A model that fails on a static cache may do so only at some lengths, which one check would not find.
     if not getattr(model, "_can_compile_fullgraph", False) and model.config.model_type not in _ALSO_TESTED:
@@ -76,8 +83,6 @@ def in_model(model: Any, original: Any) -> str | None:
     attention = model.config.get_text_config(decoder=True)._attn_implementation
     if attention not in ("sdpa", "eager"):
         return f"the model's attention is {attention!r}, and not 'sdpa' or 'eager'"
-    if may_have_global_hooks():
-        return "there is a hook on all modules"
     plain_classes = set()
     for path, module in model.named_modules():
         hooks = itertools.chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
@@ -89,7 +94,7 @@ def in_model(model: Any, original: Any) -> str | None:
             if isinstance(module, Shard):
                 return "the model is sharded"
             forwards = (vars(base)["forward"] for base in type(module).__mro__ if "forward" in vars(base))
-            if not all(map(_is_model_code, forwards)):
+            if not all(map(is_model_code, forwards)):
                 return f"the forward of {path or 'the model'} is not from transformers, torch or PEFT"
             plain_classes.add(type(module))
     return None
@@ -100,10 +105,3 @@ def _has_new_forward(module: torch.nn.Module) -> bool:
     own = vars(module).get("forward")
     is_original = getattr(own, "__func__", None) is type(module).forward and own.__self__ is module  # type: ignore[union-attr]
     return (own is not None and not is_original) or vars(module).get("_compiled_call_impl") is not None
-
-
-def _is_model_code(function: Any) -> bool:
-    """This reads the function's globals, because `functools.wraps` gives a wrapper the original's names."""
-    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
-    wrapped = getattr(function, "__wrapped__", None)
-    return package in _MODEL_PACKAGES and (wrapped is None or _is_model_code(wrapped))

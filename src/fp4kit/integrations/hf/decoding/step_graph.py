@@ -1,15 +1,18 @@
 """Makes and checks the graph of one decoding step, for one batch size and one capacity of the cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...graphs import capture, compiling, rewrites, tracing
 from ...graphs.fingerprint import PLAIN_TYPES, Fingerprint, restoring_attributes
+from ...graphs.lookups import Lookups
 from ...graphs.tracing import CannotCapture, storage
+from ...graphs.watching import watch
 from .static_cache import Buffers, StepCache
+from .trust import is_trusted
 
 
 class Inputs(NamedTuple):
@@ -44,15 +47,11 @@ class Inputs(NamedTuple):
         return len(self.tensors["input_ids"]), *sorted(self.tensors), *sorted(self.options.items())
 
 
-def fingerprint_of(model: Any) -> Fingerprint:
-    return Fingerprint(model, [ALL_ATTENTION_FUNCTIONS["sdpa"]])
-
-
 class StepGraph:
     """It holds neither the model nor its weights, so they are freed as if there were no graph."""
 
-    def __init__(self, buffers: Buffers, inputs: Inputs, logits: torch.Tensor) -> None:
-        self.buffers = buffers
+    def __init__(self, buffers: Buffers, inputs: Inputs, logits: torch.Tensor, lookups: Lookups) -> None:
+        self.buffers, self.lookups = buffers, lookups
         self.logits = torch.empty_like(logits, dtype=torch.float32)
         self._inputs = {name: own.clone() for name, own in inputs.tensors.items()}
 
@@ -74,7 +73,7 @@ class StepGraph:
             self.logits.copy_(model(**arguments, return_dict=True).logits[:, -1])
             cache.finish()
 
-        fingerprint = fingerprint_of(model)
+        fingerprint = Fingerprint(model)
         trace = self._trace(model, fingerprint, step, reset)
         if compile_options is None:
             rewrites.rewrite(trace, rewrites.ALL)
@@ -108,10 +107,10 @@ class StepGraph:
         writable = [self.logits, *self.buffers.tensors(), *self._inputs.values()]
         traces = []
         with restoring_attributes(model):
-            for probe in False, True:
+            for run, probe in (functools.partial(watch, step, is_trusted, self.lookups), False), (step, True):
                 reset()
-                traces.append(tracing.trace(step, self.logits.device, writable, probe))
-            after = fingerprint_of(model)
+                traces.append(tracing.trace(run, self.logits.device, writable, probe))
+            after = Fingerprint(model)
         if (before.settings, before.places) != (after.settings, after.places) or not traces[0].is_same(
             traces[1]
         ):
@@ -126,8 +125,10 @@ class StepGraph:
         return traces[0]
 
     def is_current(self, fingerprint: Fingerprint) -> bool:
-        return fingerprint.settings == self._settings and all(
-            fingerprint.places[index] == own for index, own in self._places.items()
+        return (
+            fingerprint.settings == self._settings
+            and all(fingerprint.places[index] == own for index, own in self._places.items())
+            and self.lookups.is_current()
         )
 
     def accepts(self, inputs: Inputs) -> bool:

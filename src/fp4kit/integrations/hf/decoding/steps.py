@@ -9,11 +9,14 @@ import torch
 from transformers.modeling_outputs import CausalLMOutput
 
 from ...graphs import capture
+from ...graphs.fingerprint import Fingerprint
+from ...graphs.lookups import Lookups
+from ...graphs.snapshot import Snapshot
 from ...graphs.store import GenerationReport, store_of
 from ...graphs.tracing import CannotCapture
-from . import static_cache
+from . import obstacles, static_cache
 from .checking import check_against_model
-from .step_graph import Inputs, StepGraph, fingerprint_of
+from .step_graph import Inputs, StepGraph
 
 _LEAST_CAPACITY = 256
 # A new graph has room for this many more tokens, if the call may need them. Compiling again costs far more
@@ -39,12 +42,19 @@ class Steps:
         most_steps: int,
         returns_cache: bool,
         compile_options: dict[str, Any] | None,
+        may_change: bool,
     ) -> None:
-        """`cache` and `logits` are what the prompt has left."""
+        """`cache` and `logits` are what the prompt has left.
+
+        `may_change` says that users' code runs between the steps, and may change the model.
+        """
         self._model, self._cache, self._logits = model, cache, logits
         self._steps_left, self._returns_cache = most_steps, returns_cache
         self._compile_options = compile_options
-        self._store, self._fingerprint = store_of(model), fingerprint_of(model)
+        self._visited: list[Any] = []
+        self._store, self._fingerprint = store_of(model), Fingerprint(model, self._visited)
+        self._snapshot = Snapshot(self._visited, Lookups()) if may_change else None
+        self._preparer = model.prepare_inputs_for_generation
         config = model.config.get_text_config(decoder=True)
         self._positions = getattr(config, "max_position_embeddings", None) or torch.inf
         # The mask of chunked attention depends on where each key lies, which a ring would hide.
@@ -56,16 +66,17 @@ class Steps:
         self._is_ahead = False
         self._replays = self._captures = 0
 
-    def start(self, arguments: dict[str, Any]) -> None:
-        """Launches the next step, if that does no harm should it prove to be unwanted."""
-        # A returned cache can leave out an unwanted token's keys, but cannot undo a recurrent state.
-        if self._graph is None or (self._returns_cache and static_cache.is_recurrent(self._cache)):
-            return
-        # A position beyond a table of embeddings would stop the GPU with an assertion.
-        if (self._length or 0) < self._positions and (inputs := self._fitting(arguments)) is not None:
-            with torch.inference_mode():
-                self._graph.replay(inputs)
-            self._is_ahead = True
+    def start(self, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> Any:
+        """Returns the next step's arguments, and may launch that step."""
+
+        def prepare() -> Any:
+            return self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **kwargs)
+
+        checks_later = self._can_check_later()
+        if not checks_later:
+            self._check_for_changes()
+        self._launch_ahead(arguments := prepare())
+        return prepare() if checks_later and self._check_for_changes() else arguments
 
     def finish(self, arguments: dict[str, Any]) -> Any:
         """Returns the outputs of the next step, which `start` may have launched."""
@@ -88,6 +99,45 @@ class Steps:
             loop if self._replays else "plain", reason, self._replays, self._captures, self._store.bytes
         )
 
+    def _can_check_later(self) -> bool:
+        """Whether a step may run while the model is checked for changes, and be dropped if there are any."""
+        return (
+            self._snapshot is not None
+            and not static_cache.is_recurrent(self._cache)
+            and self._snapshot.has_same_memory()
+            # Another function might read the dynamic cache, which is empty while a graph runs.
+            and self._model.prepare_inputs_for_generation == self._preparer
+        )
+
+    def _check_for_changes(self) -> bool:
+        """If users' code has changed the model, returns True and hands the rest of the call to the model.
+
+        Another graph would not pay, as such code may well change the model again for each token.
+        """
+        if self._snapshot is None:
+            return False
+        reason = obstacles.in_torch(self._logits.device)
+        if not self._snapshot.is_current():
+            reason = "the model was changed in the middle of the call"
+        if reason is not None:
+            self._give_up(reason)
+        return reason is not None
+
+    def _give_up(self, reason: str) -> None:
+        self._leave_graph(restore=True)
+        self._reason, self._snapshot, self._visited = reason, None, []  # Replaced weights can now be freed.
+
+    def _launch_ahead(self, arguments: dict[str, Any]) -> None:
+        """Launches the next step, if that does no harm should it prove to be unwanted."""
+        # A returned cache can leave out an unwanted token's keys, but cannot undo a recurrent state.
+        if self._graph is None or (self._returns_cache and static_cache.is_recurrent(self._cache)):
+            return
+        # A position beyond a table of embeddings would stop the GPU with an assertion.
+        if (self._length or 0) < self._positions and (inputs := self._fitting(arguments)) is not None:
+            with torch.inference_mode():
+                self._graph.replay(inputs)
+            self._is_ahead = True
+
     def _fitting(self, arguments: dict[str, Any]) -> Inputs | None:
         """The step's inputs, if the current graph can take them."""
         if self._graph is None or (self._length or 0) >= self._graph.buffers.capacity:
@@ -103,11 +153,11 @@ class Steps:
             if (inputs := self._fitting(arguments)) is None:
                 inputs = self._enter_graph(arguments)
         except CannotCapture as refusal:
-            self._reason = str(refusal)
+            self._give_up(str(refusal))
         except torch.OutOfMemoryError:
             if self._graph is not None:  # There is no room for the dynamic cache either.
                 raise
-            self._reason = "the GPU has too little free memory for a static cache"
+            self._give_up("the GPU has too little free memory for a static cache")
             self._store.release()
         if self._graph is not None and inputs is not None:
             with torch.inference_mode():
@@ -132,6 +182,8 @@ class Steps:
                 with _making_a_graph:
                     graph = self._new_graph(key, capacity, inputs, arguments)
             graph.buffers.load(cache, length or 0, inputs.mask)
+        if self._snapshot is not None:  # Only now is it known which functions the step depends on.
+            self._snapshot = Snapshot(self._visited, graph.lookups)
         static_cache.drop_keys(cache)
         if length is not None:  # Some models ask for this while they prepare a step's inputs.
             cache.get_seq_length = lambda layer_idx=0: self._length
@@ -160,19 +212,20 @@ class Steps:
             self._store.release()
             if needed > capture.memory(device).available:
                 raise torch.OutOfMemoryError
+        lookups = Lookups()
         try:
             buffers = static_cache.Buffers(cache, len(self._logits), capacity, self._rings, device)
             reset = functools.partial(buffers.load, cache, length or 0, inputs.mask)
-            graph = StepGraph(buffers, inputs, self._logits)
+            graph = StepGraph(buffers, inputs, self._logits, lookups)
             graph.capture(model, inputs, length is not None, reset, self._compile_options)
             reset()
-            check_against_model(graph.replay(inputs), model, arguments, inputs.cache_name)
+            check_against_model(graph.replay(inputs), model, arguments, inputs.cache_name, lookups)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A model can fail on a static cache in any way at all.
             first_line = str(error).partition("\n")[0]
             reason = first_line if isinstance(error, CannotCapture) else f"capturing failed: {first_line}"
-            self._store.refuse(key, self._fingerprint, reason)
+            self._store.refuse(key, self._fingerprint, lookups, reason)
             raise CannotCapture(reason) from None
         self._captures += 1
         return graph
