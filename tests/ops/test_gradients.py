@@ -129,8 +129,7 @@ def test_moe_with_empty_and_repeated_slots(device, format, dtype, gating):
 def test_moe_without_biases(device, format, dtype, tokens):
     """Without a bias in down, the routing weights' gradient comes from the hidden values."""
     stacks = [gaussian(format, shape, device) for shape in ((5, 64, 128), (5, 64, 128), (5, 72, 64))]
-    # The tolerance follows the largest gradient, so a lone token needs more weights than could all cancel.
-    ids, weights = random_routing(tokens, device, top_k=3 if tokens else 5)
+    ids, weights = random_routing(tokens, device)
     ids.view(-1)[1::7] = -1
 
     def exact(x, weights):
@@ -139,20 +138,6 @@ def test_moe_without_biases(device, format, dtype, tokens):
 
     x = random_floats((*tokens, 128), dtype, device)
     assert_gradients(lambda x, weights: moe(x, *stacks, ids, weights), exact, x, weights)
-
-
-def test_moe_in_bfloat16_with_biases_before_the_gating_only(device, format):
-    """Such a layer rounds gate, up and their gradients to bfloat16."""
-    stacks = [gaussian(format, shape, device) for shape in ((5, 64, 128), (5, 64, 128), (5, 72, 64))]
-    ids, weights = random_routing((40,), device)
-    ids[0, 1], weights[0, 1] = -1, torch.nan
-    assert_gradients(
-        lambda x, weights, gate, up: moe(x, *stacks, ids, weights, gate_bias=gate, up_bias=up),
-        lambda x, weights, *own: dense_moe(x, stacks, ids, weights, (*own, x.new_zeros(1)), "swiglu"),
-        random_floats((40, 128), BF16, device),
-        weights,
-        *(random_floats((5, 64), BF16, device) for _ in range(2)),
-    )
 
 
 @pytest.mark.gpu

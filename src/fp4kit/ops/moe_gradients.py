@@ -30,6 +30,7 @@ from ..dispatch import plan_cache
 from . import library
 from .unfused_moe import sum_by_group
 
+_IN_FLOAT32 = Epilogue(out_dtype=torch.float32)
 _PLAIN_SWIGLU = None, Gating()
 
 
@@ -46,21 +47,12 @@ def moe_gradients(problem: MoE, gradient: torch.Tensor, trained: Container[str])
         problem.prologue.activations is None and problem.down.bias is None and gradient.dtype == dtype
     )
 
-    # The gating is bound by memory, so the usual bfloat16 layer rounds its values as dense autograd does.
-    # Other layers keep float32: float16 could overflow, a rounded value could cross a gating's limit, and
-    # hidden values that go through down again must be those of the forward pass.
-    is_narrow = problem.may_round_slots and skips_down and gating in _PLAIN_SWIGLU
-    inner_dtype = dtype if is_narrow else torch.float32
-    epilogue = Epilogue(inner_dtype)
-
     def project(rows: torch.Tensor, projection: Projection, prologue: Prologue) -> torch.Tensor:
-        step = Linear(rows, projection, prologue=prologue, epilogue=epilogue, offsets=offsets)
+        step = Linear(rows, projection, prologue=prologue, epilogue=_IN_FLOAT32, offsets=offsets)
         return library.run(step, plan_cache.linear, library.linear)
 
-    def project_back(
-        rows: torch.Tensor, projection: Projection, result_dtype: torch.dtype = torch.float32
-    ) -> torch.Tensor:
-        return library.input_gradient(InputGradient(rows.to(dtype), projection.w, offsets, result_dtype))
+    def project_back(rows: torch.Tensor, projection: Projection) -> torch.Tensor:
+        return library.input_gradient(InputGradient(rows.to(dtype), projection.w, offsets, torch.float32))
 
     # Sort the slots, and give each its token and that token's gradient. Empty slots come last, in no group.
     x_rows, offsets, positions = _permute(Permute(x, ids, experts))
@@ -69,7 +61,7 @@ def moe_gradients(problem: MoE, gradient: torch.Tensor, trained: Container[str])
     assert isinstance(d_values, torch.Tensor)
 
     # Compute the hidden values again, and go back through down and the gating.
-    d_hidden = project_back(d_values, problem.down, inner_dtype)
+    d_hidden = project_back(d_values, problem.down)
     gate, up = (project(x_rows, own, x_prologue) for own in (problem.gate, problem.up))
     hidden, d_gate, d_up = _gating(gate, up, d_hidden, gating, not skips_down and "weights" in trained)
     del x_rows, gate
