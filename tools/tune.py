@@ -19,15 +19,16 @@ import torch
 import typer
 
 import fp4kit
-from fp4kit.backends.cuda.heuristics import costs, gemv_config
+from fp4kit.backends.cuda.heuristics import costs
 from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Shape, XSource
+from fp4kit.backends.cuda.heuristics.costs import Config
 from fp4kit.backends.cuda.heuristics.gemm_config import GemmConfig
-from fp4kit.backends.cuda.heuristics.gemv_config import GemvConfig
+from fp4kit.backends.cuda.heuristics.gemv_config import GEMV_MAX_M, GemvConfig
+from fp4kit.backends.cuda.heuristics.mma_gemm_config import MmaGemmConfig
 from fp4kit.backends.cuda.jit import driver
 from fp4kit.bench.timing import COLD_BYTES
 from fp4kit.dispatch import plan_cache
 
-Config = GemvConfig | GemmConfig
 Timed = tuple[Shape, Capacity, dict[Config, float]]
 app = typer.Typer(help=__doc__, add_completion=False)
 
@@ -47,8 +48,9 @@ SWEEPS: tuple[tuple[str, XSource | str, tuple[int, ...], int], ...] = (
     ("nvfp4", "fp8", (72, 128, 200, 400, 1024), 1),
     ("mxfp4", "fp8", (100, 160, 256, 640, 3000), 2),
 )
+TILE_TABLES = "WGMMA_US", "MMA_TILE_US"
 # A config is timed if it is predicted to take at most so many times as long as the best one.
-WORTH_TIMING = {GemvConfig: 1.7, GemmConfig: 1.22}
+WORTH_TIMING = {GemvConfig: 1.7, GemmConfig: 1.22, MmaGemmConfig: 1.3}
 
 
 @app.command()
@@ -62,7 +64,8 @@ def measure(timings: Path) -> None:
             w = fp4kit.quantize(torch.randn(n, k, dtype=torch.bfloat16, device="cuda"), format)
             copies = min(math.ceil(COLD_BYTES / (0.55 * n * k)), 48)
             weights = [fp4kit.FP4Tensor(w.codes.clone(), w.scales.clone(), format) for _ in range(copies)]
-            taken = [m for m in counts if gpu.is_hopper or m <= gemv_config.GEMV_MAX_M]
+            takes_any_m = gpu.is_hopper or (isinstance(source, XSource) and source.copies)
+            taken = [m for m in counts if takes_any_m or m <= GEMV_MAX_M]
             records += [_measure_shape(gpu, source, m, weights) for m in taken]
             timings.write_text(json.dumps({"gpu": dataclasses.asdict(gpu), "shapes": records}))
 
@@ -104,18 +107,21 @@ def fit(timings: list[Path]) -> None:
     for path, shapes in runs.items():
         print(f"{path}, before:", fitting.losses(_compare(shapes)))
 
-    names, tiles = list(costs.CONSTANTS), list(costs.WGMMA_US)
+    names, tables = list(costs.CONSTANTS), {name: getattr(costs, name) for name in TILE_TABLES}
 
     def install(values: Sequence[float]) -> None:
         remaining = iter(values)
         costs.CONSTANTS = {name: next(remaining) for name in names}
-        costs.WGMMA_US = {tile: tuple(next(remaining) for _ in costs.WGMMA_US[tile]) for tile in tiles}
+        for name, table in tables.items():
+            setattr(costs, name, {tile: tuple(next(remaining) for _ in row) for tile, row in table.items()})
 
-    constants = [*costs.CONSTANTS.values(), *itertools.chain(*costs.WGMMA_US.values())]
+    rows = (row for table in tables.values() for row in table.values())
+    constants = [*costs.CONSTANTS.values(), *itertools.chain(*rows)]
     fitting.fit(constants, install, lambda: _compare(itertools.chain(*runs.values())))
     for path, shapes in runs.items():
         print(f"{path}, after:", fitting.losses(_compare(shapes)))
-    print(f"CONSTANTS = {costs.CONSTANTS}\nWGMMA_US = {costs.WGMMA_US}")
+    for name in "CONSTANTS", *TILE_TABLES:
+        print(f"{name} = {getattr(costs, name)}")
 
 
 def _timed_configs(saved: Any) -> Iterator[Timed]:

@@ -27,11 +27,11 @@ TENSOR_MEMORY_COLUMNS = 512
 # These are made of the dense kernels' parts, so a smaller sample does.
 FOR_EXPERTS = "grouped_gemm", "slot_gemv", "moe_gemv"
 QUICK_FAMILIES = {
-    "sm_80": "gemv|decoding_gemm",
+    "sm_80": "gemv|mma_gemm|decoding_gemm",
     "sm_100": "gemv|quantize|blackwell_gemm",
     "gfx950": "mfma_gemm",
 }
-CI_FAMILIES = dict.fromkeys(ARCHITECTURES, "gemv|decoding_gemm|blackwell_gemm")
+CI_FAMILIES = dict.fromkeys(ARCHITECTURES, "gemv|mma_gemm|decoding_gemm|blackwell_gemm")
 CI_FAMILIES |= dict.fromkeys(QUICK_FAMILIES, ".")
 
 
@@ -98,6 +98,10 @@ def test_cuda_kernel(gpu, kernel):
         operands = parameters["X_SOURCE"], parameters["FORMAT"]
         in_float16 = "COPY_FLOAT16" in operands or operands == ("EXPAND_FP4", "NVFP4")
         assert (b"cvt.rn.f16x2.e2m1x2" in compiled.ptx) == (in_float16 and gpu.capability >= 100)
+    if kernel.name == "mma_gemm":
+        assert int(parameters["SHARED_BYTES"]) <= gpu.shared_bytes
+        converts = parameters["KIND"] == "FLOAT16" and gpu.capability >= 100
+        assert (b"cvt.rn.f16x2.e2m1x2" in compiled.ptx) == converts
     if kernel.name == "quantize":
         assert (b"cvt.rn.satfinite.e2m1x2.f32" in compiled.ptx) == (gpu.capability >= 100)
 

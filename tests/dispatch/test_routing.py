@@ -22,7 +22,7 @@ from fp4kit.core import swizzles
 from fp4kit.core.formats import FORMATS
 from fp4kit.core.problems import Dequantization, Quantization
 from fp4kit.dispatch import plan_cache, selftest, selftest_inputs
-from fp4kit.runtime.device import ARCHITECTURES, BLACKWELL, GpuFacts
+from fp4kit.runtime.device import ARCHITECTURES, BLACKWELL, SM_100_FAMILY, GpuFacts
 
 pytest.importorskip("triton")
 
@@ -56,10 +56,24 @@ def choice(kind, m, format, layout="plain", **options):
 def test_weight_only_has_a_kernel_at_every_m(monkeypatch, architecture, format, dtype):
     plan_for(monkeypatch, architecture)
     few = "triton decoding_gemm" if "gfx" in architecture else "cuda gemv"
-    many = "cuda gemm" if architecture == "sm_90" else "triton decoding_gemm"
+    many = few if "gfx" in architecture else "cuda gemm" if architecture == "sm_90" else "cuda mma_gemm"
     assert [choice(dtype, m, format) for m in (1, 4, 33, 504)] == [few, few, many, many]
-    in_panels = architecture != "sm_90" and (format, dtype) != ("mxfp4", FP16)
-    assert choice(dtype, 4097, format) == ("triton panel_gemm" if in_panels else many)
+    in_panels = ("gfx" in architecture or architecture in SM_100_FAMILY) and (format, dtype) != (
+        "mxfp4",
+        FP16,
+    )
+    for m in 505, 4097:
+        assert choice(dtype, m, format) == ("triton panel_gemm" if in_panels else many)
+
+
+@each("architecture", ["sm_80", "sm_89"])
+def test_triton_takes_the_tokens_and_weights_that_mma_gemm_cannot(monkeypatch, architecture):
+    plan_for(monkeypatch, architecture)
+    assert choice(BF16, 128, "nvfp4", "cublas") == "cuda mma_gemm"
+    assert choice(BF16, 128, "mxfp4", "aiter") == "triton decoding_gemm"
+    assert choice(BF16, 128, "mxfp4", activations="mxfp4") == "triton decoding_gemm"
+    strided = explain(blank(BF16, 256, 128).T, blank("nvfp4", 64, 256))
+    assert (strided.kernel, "copy" in strided.launches[0]) == ("mma_gemm", True)
 
 
 @each(
@@ -150,11 +164,12 @@ def test_an_old_gpu_gets_the_reference_and_a_reason(monkeypatch):
     assert "sm_75 has no bfloat16 tensor cores" in explanation.reason
 
 
-def test_without_triton_many_tokens_get_the_reference_and_the_reason(monkeypatch):
+def test_without_triton_many_fp4_tokens_get_the_reference_and_the_reason(monkeypatch):
     plan_for(monkeypatch, "sm_80")
     monkeypatch.setitem(sys.modules, "triton", None)
     assert choice(BF16, 1, "nvfp4") == "cuda gemv"
-    explanation = explain(blank(BF16, 64, 64), blank("nvfp4", 16, 64))
+    assert choice(BF16, 64, "nvfp4") == "cuda mma_gemm"
+    explanation = explain(blank("nvfp4", 64, 64), blank("nvfp4", 16, 64))
     assert explanation.backend == "reference"
     assert "Triton is not installed" in explanation.reason
 
@@ -174,7 +189,16 @@ def test_without_triton_hopper_takes_float32_tokens_itself(monkeypatch):
     assert choice(FP32, 1, "nvfp4") == "cuda generic"
 
 
-@each("architecture m kernel", [("sm_90", 1, "gemv"), ("sm_90", 512, "gemm"), ("sm_80", 1, "gemv")])
+@each(
+    "architecture m kernel",
+    [
+        ("sm_90", 1, "gemv"),
+        ("sm_90", 512, "gemm"),
+        ("sm_80", 1, "gemv"),
+        ("sm_80", 512, "mma_gemm"),
+        ("sm_100", 512, "mma_gemm"),
+    ],
+)
 def test_an_odd_number_of_blocks_stays_on_the_fast_kernels(monkeypatch, architecture, m, kernel):
     trials = []
     plan_for(monkeypatch, architecture, trials)

@@ -8,7 +8,7 @@ import pytest
 from fp4kit.backends.common import abi
 from fp4kit.backends.common.abi import FLOAT_KINDS, Kind, Layout
 from fp4kit.backends.cuda import catalog, convert
-from fp4kit.backends.cuda.heuristics import config, gemm_config, grouped_config
+from fp4kit.backends.cuda.heuristics import config, gemm_config, grouped_config, mma_gemm_config
 from fp4kit.backends.cuda.heuristics.config import XSource
 from fp4kit.backends.cuda.jit import compiler
 from fp4kit.backends.cuda.jit.compiler import Kernel
@@ -22,7 +22,7 @@ H100, A100 = GpuFacts.typical("sm_90"), GpuFacts.typical("sm_80")
 
 
 def test_every_source_file_is_in_the_catalog():
-    listed = {f"{kernel.name}.cu" for kernel in catalog.kernels(H100)}
+    listed = {f"{kernel.name}.cu" for gpu in (H100, A100) for kernel in catalog.kernels(gpu)}
     assert sorted(file.name for file in compiler._KERNELS.rglob("*.cu")) == sorted(listed)
 
 
@@ -71,6 +71,7 @@ def test_python_and_cuda_agree_on_the_structures(monkeypatch):
         variant.gemm_kernel(gemm_config.GEMM_TILES[0], config.Decoding.IN_ORDER): {
             structs.GemmSchedule: "Schedule"
         },
+        variant.mma_gemm_kernel(mma_gemm_config.MMA_TILES[0], 2): {structs.MmaGemmSchedule: "Schedule"},
         convert.quantize_kernel(Kind.FLOAT32, Kind.NVFP4): {structs.Quantization: "Quantization"},
         # The dense kernels lack the last field of LinearArgs.
         listed: {abi.Gating: "Gating", abi.LinearArgs: "LinearArgs", structs.grouped_args(8): "GroupedArgs"},

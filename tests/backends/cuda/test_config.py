@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4kit.backends.common.counting import ceil_div
-from fp4kit.backends.cuda.heuristics import costs, gemm_config
+from fp4kit.backends.cuda.heuristics import costs, gemm_config, mma_gemm_config
 from fp4kit.backends.cuda.heuristics.config import Capacity, Decoding, Shape, XSource
 from fp4kit.backends.cuda.heuristics.gemm_config import GemmConfig
 from fp4kit.backends.cuda.heuristics.gemv_config import GemvConfig
@@ -83,6 +83,20 @@ def test_every_candidate_can_be_launched(shape, multiprocessors):
     assert costs.choose(shape.bucketed(), gpu) in costs.candidates(shape.bucketed(), gpu)
     for candidate in costs.choose(shape, gpu), *candidates:
         (check_gemv if isinstance(candidate, GemvConfig) else check_gemm)(shape, candidate)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(shapes, st.sampled_from([99, 163, 227]))
+def test_mma_gemm_fits_covers_k_and_keeps_its_sums_short(shape, shared_kib):
+    gpu = Capacity(108, {1: 108}, 2e6, 1024 * shared_kib)
+    for config in mma_gemm_config.mma_gemm_candidates(shape, gpu):
+        tile, columns = config.tile, config.k_tiles * config.tile.block_k
+        assert config.stages >= 2
+        assert tile.shared_bytes(config.stages) <= gpu.shared_bytes
+        assert (config.split_k - 1) * columns < shape.k <= config.split_k * columns
+        assert columns / tile.k_slices <= (1536 if shape.float32_out else 8192)
+        assert config.workspace_bytes <= 16 * shape.batches * shape.m * (shape.k + shape.n)
+        assert costs.predicted_us(shape, config, gpu) > 0
 
 
 @settings(derandomize=True, max_examples=2000, deadline=None)

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from ...core.formats import FORMATS
 from ...core.plans import Explanation, SelfTest, Sizes
-from ...core.problems import Linear
-from ...runtime.device import BLACKWELL, GpuFacts, gpu_facts
+from ...core.problems import Linear, float_dtype
+from ...runtime.device import BLACKWELL, SM_100_FAMILY, GpuFacts, gpu_facts
 from ..common import abi, linear_plans, slow_kernels
 from ..common.abi import Layout
 from ..common.counting import ceil_div
@@ -15,8 +17,9 @@ from ..common.linear_plans import LinearPlan
 from . import grouped
 from .heuristics import costs, gemv_config
 from .heuristics.gemv_config import GEMV_MAX_M, GEMV_WARPS, GemvConfig
+from .heuristics.mma_gemm_config import MmaGemmConfig, configure_mma_gemm
 from .jit import driver
-from .launch import gemm_launches, gemv_launches, generic_launches
+from .launch import gemm_launches, gemv_launches, generic_launches, mma_gemm_launches
 from .traits import (
     multiplies_float32,
     require_fusable_activations,
@@ -27,6 +30,8 @@ from .traits import (
 from .variants import Variant
 
 _MAX_M_BESIDE_FP4_CORES = 16
+# From here on, Triton decodes each weight only once, and multiplies on tcgen05, which outruns mma.sync.
+_MIN_M_FOR_TCGEN05 = 505
 
 _SELF_TEST_N = 176
 _SELF_TEST_K = 1100
@@ -36,12 +41,25 @@ _SELF_TEST_MULTIPROCESSORS = 4
 
 
 def reluctance(problem: Linear) -> str | None:
-    has_fp4_cores = gpu_facts(problem.w.device).architecture in BLACKWELL
-    if has_fp4_cores and problem.m > _MAX_M_BESIDE_FP4_CORES and problem.x_format == problem.w.format:
+    architecture = gpu_facts(problem.w.device).architecture
+    if (
+        architecture in BLACKWELL
+        and problem.m > _MAX_M_BESIDE_FP4_CORES
+        and problem.x_format == problem.w.format
+    ):
         return f"above {_MAX_M_BESIDE_FP4_CORES} tokens, FP4 tensor cores come first"
+    if architecture in SM_100_FAMILY and problem.m >= _MIN_M_FOR_TCGEN05 and _suits_panels(problem):
+        return f"from {_MIN_M_FOR_TCGEN05} tokens, tcgen05 comes before mma.sync"
     if multiplies_float32(problem):
         return "only Triton's kernel multiplies float32 tokens on tensor cores"
     return None
+
+
+def _suits_panels(problem: Linear) -> bool:
+    """For other problems, Triton's kernels are slower than mma_gemm at any M."""
+    *_, n, k = problem.w.shape
+    exceeds_float16 = problem.w.format == "mxfp4" and float_dtype(problem.x) == torch.float16
+    return k % 32 == 0 and n % 8 == 0 and not exceeds_float16
 
 
 def plan_linear(problem: Linear) -> LinearPlan:
@@ -50,7 +68,7 @@ def plan_linear(problem: Linear) -> LinearPlan:
     device = problem.w.device
     gpu = gpu_facts(device)
     obstacle = tensor_core_obstacle(problem)
-    if not gpu.is_hopper and (reason := obstacle or _gemv_obstacle(problem, gpu)):
+    if not gpu.is_hopper and (reason := obstacle or _obstacle_off_hopper(problem, gpu)):
         raise Declined(reason)
     require_fusable_activations(problem, obstacle)
     p = linear_plans.describe(problem)
@@ -67,9 +85,13 @@ def plan_linear(problem: Linear) -> LinearPlan:
     if not (gpu.is_hopper or variant.suits_any_chip):
         raise Declined(f"on {gpu.architecture} it has no kernel for weights that are stored like these")
     shape = shape_of(problem, p, variant)
+    if not gpu.is_hopper and p.m > GEMV_MAX_M and not shape.can_stream_x:
+        raise NeedsCopy
     config = costs.choose(shape, driver.capacity(device))
     if config is None:
-        raise Declined("the tokens must fit shared memory, and the scales end on an aligned word")
+        raise Declined("the scales must end on an aligned word, and K be short enough for a modest workspace")
+    if isinstance(config, MmaGemmConfig):
+        return _plan_mma_gemm(problem, p, variant, config)
     if isinstance(config, GemvConfig):
         return _plan_gemv(problem, p, variant, config, gemv_launches.x_is_aligned(p.x, p.k, variant.source))
 
@@ -92,17 +114,39 @@ def _plan_gemv(
     return linear_plans.plan(problem, runner, explanation, self_test)
 
 
+def _plan_mma_gemm(problem: Linear, p: abi.LinearArgs, variant: Variant, config: MmaGemmConfig) -> LinearPlan:
+    runner, launches = mma_gemm_launches.mma_gemm(p, variant, config, problem.w.device)
+    reason = f"at {linear_plans.sizes(p)}, these mma.sync tiles are the cost model's best"
+    explanation = Explanation("cuda", "mma_gemm", reason, tuple(map(str, launches)))
+    tile, stages, split_k = config.tile, config.stages, min(config.split_k, 2)
+
+    def plan_small(problem: Linear) -> LinearPlan:
+        p = linear_plans.describe(problem)
+        small = configure_mma_gemm(shape_of(problem, p, variant), tile, stages, split_k)
+        return _plan_mma_gemm(problem, p, variant, small)
+
+    k = _self_test_k(problem, variant, _SELF_TEST_K, 32)
+    sizes = Sizes(tile.block_m + 3, tile.block_n + 16, k)
+    self_test = SelfTest(variant.mma_gemm_kernel(tile, stages), sizes, plan_small, (split_k, k))
+    return linear_plans.plan(problem, runner, explanation, self_test)
+
+
+def _self_test_k(problem: Linear, variant: Variant, least: int, least_unit: int) -> int:
+    """Returns an odd multiple of a unit, so that rows are no better aligned than the kernel needs."""
+    unit = max(FORMATS[problem.w.format].block * variant.scale_alignment, least_unit)
+    odd_block = problem.w.shape[-1] % 32  # This is 16 if a row has an odd number of blocks.
+    return unit * (ceil_div(least, unit) | 1) + odd_block
+
+
 def _gemv_self_test(problem: Linear, variant: Variant, real: GemvConfig, aligned_x: bool) -> SelfTest:
     """Describes a small problem that runs the same kernel as the `real` config, along the same paths."""
-    # K is an odd multiple of this unit, so that rows of scales are no better aligned than the kernel needs.
-    unit = max(FORMATS[problem.w.format].block * variant.scale_alignment, 128 if aligned_x else 64)
-    k = unit * (ceil_div(_STREAMING_SELF_TEST_K if real.streams_x else _SELF_TEST_K, unit) | 1)
-    odd_block = problem.w.shape[-1] % 32  # This is 16 if a row has an odd number of blocks.
-    sizes = Sizes(5 if real.m_tiles == 1 else 9, _SELF_TEST_N, k + odd_block)
+    least_k = _STREAMING_SELF_TEST_K if real.streams_x else _SELF_TEST_K
+    k = _self_test_k(problem, variant, least_k, 128 if aligned_x else 64)
+    sizes = Sizes(5 if real.m_tiles == 1 else 9, _SELF_TEST_N, k)
     split_k = min(real.split_k, 2)
     plan = partial(_plan_self_test, variant=variant, real=replace(real, split_k=split_k), aligned_x=aligned_x)
     kernel = variant.gemv_kernel(real.m_tiles, real.stages, real.streams_x)
-    return SelfTest(kernel, sizes, plan, (split_k, aligned_x, odd_block))
+    return SelfTest(kernel, sizes, plan, (split_k, aligned_x, k))
 
 
 def _plan_self_test(problem: Linear, variant: Variant, real: GemvConfig, aligned_x: bool) -> LinearPlan:
@@ -118,10 +162,10 @@ def _plan_self_test(problem: Linear, variant: Variant, real: GemvConfig, aligned
     return _plan_gemv(problem, p, variant, config, aligned_x)
 
 
-def _gemv_obstacle(problem: Linear, gpu: GpuFacts) -> str | None:
-    """Says why gemv cannot take a problem, on a chip where this back end has no other matmul."""
-    if problem.m > GEMV_MAX_M:
-        return f"on {gpu.architecture} it takes at most {GEMV_MAX_M} tokens"
+def _obstacle_off_hopper(problem: Linear, gpu: GpuFacts) -> str | None:
+    """Says why neither gemv nor mma_gemm can take a problem's tokens."""
+    if problem.m > GEMV_MAX_M and problem.x_format is not None:
+        return f"on {gpu.architecture} it takes at most {GEMV_MAX_M} tokens in FP4"
     # `mma_kind` in kernels/common/activations.cuh gives the reason.
     if (problem.x_format, problem.w.format) == ("mxfp4", "nvfp4"):
         return f"on {gpu.architecture} it takes no MXFP4 tokens for NVFP4 weights"

@@ -36,6 +36,8 @@ def shape_of(problem: Linear, p: abi.LinearArgs, variant: Variant) -> Shape:
     )
     if problem.prologue.fp8_activations or (may_use_fp8 and x_is_mxfp4 and variant.format is Kind.MXFP4):
         decodings.append(Decoding.TO_FP8)
+    has_whole_words = scales_end_on_words(problem)
+    copies_x = variant.source.copies and gemv_launches.x_is_aligned(p.x, p.k, variant.source)
     return Shape(
         p.batches,
         p.m,
@@ -44,8 +46,10 @@ def shape_of(problem: Linear, p: abi.LinearArgs, variant: Variant) -> Shape:
         projections=1 + variant.gated,
         source=variant.source,
         decodings=tuple(decodings),
-        gemv_stage_bytes=variant.gemv_stage_bytes if scales_end_on_words(problem) else None,
-        can_stream_x=variant.source.copies and gemv_launches.x_is_aligned(p.x, p.k, variant.source),
+        gemv_stage_bytes=variant.gemv_stage_bytes if has_whole_words else None,
+        can_stream_x=copies_x,
+        suits_mma_gemm=copies_x and has_whole_words and _swizzled_scales_are_aligned(p),
+        has_simple_scales=variant.has_simple_scales,
         float32_out=float32_out,
         plain_output=output_of(p) is Output.PLAIN_16_BITS,
     )
@@ -88,9 +92,15 @@ def _suits_tma(weights: abi.Operand, like: FP4Tensor) -> bool:
 
 
 def scales_end_on_words(problem: Linear) -> bool:
-    """gemv copies scales in whole aligned words, and must not read past the end of their tensor."""
+    """gemv and mma_gemm copy scales in whole aligned words, and must not read past their tensor's end."""
     scales = (projection.w.scales for projection in problem.projections)
     return all((tensor.data_ptr() + abi.span(tensor)) % 4 == 0 for tensor in scales)
+
+
+def _swizzled_scales_are_aligned(p: abi.LinearArgs) -> bool:
+    """Unlike plain rows, a swizzle's groups of four scales cannot be pieced together from two words."""
+    weights = (projection.weights for projection in p.projections)
+    return all(w.scale_layout == Layout.PLAIN or (w.scales.data | w.scales.batch) % 4 == 0 for w in weights)
 
 
 def variant_of(problem: Linear, p: abi.LinearArgs, gpu: GpuFacts) -> Variant:

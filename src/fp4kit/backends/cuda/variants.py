@@ -2,18 +2,19 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..common.abi import FP4_KINDS, Kind, Layout
 from .heuristics.config import Decoding, Output, XSource
 from .heuristics.gemm_config import MXFP4_IN_FP8_PROMOTE_K, GemmTile
 from .heuristics.gemv_config import GEMV_WARPS
 from .heuristics.grouped_config import MAX_WAVES, staged_tokens
+from .heuristics.mma_gemm_config import MmaTile
 from .jit.compiler import Kernel
 
 # For each layout of scales, these are the alignments that the kernels are compiled for, best first.
 SCALE_ALIGNMENTS = {Layout.PLAIN: (16, 4, 2, 1), Layout.CUBLAS: (4, 2, 1), Layout.AITER: (1,)}
-# Other chips than Hopper have only gemv, which loads at most a word of scales at a time.
+# Other chips than Hopper have only gemv and mma_gemm, which load at most a word of scales at a time.
 GEMV_SCALE_ALIGNMENTS = {Layout.PLAIN: (4, 2, 1), Layout.CUBLAS: (4, 2), Layout.AITER: ()}
 
 
@@ -41,9 +42,17 @@ class Variant:
         return self.format is Kind.NVFP4 and self.code_layout is Layout.PLAIN and self.scale_alignment == 1
 
     @property
+    def has_simple_scales(self) -> bool:
+        return self.scale_layout is Layout.PLAIN and self.scale_alignment >= 4
+
+    @property
     def has_windows(self) -> bool:
         """Whether each weight row has its own window of scales (kernels/common/scale_window.cuh)."""
         return self.format is Kind.MXFP4 and self.source is XSource.COPY_FLOAT16
+
+    @property
+    def kind_of_16_bits(self) -> Kind:
+        return Kind.FLOAT16 if self.source is XSource.COPY_FLOAT16 else Kind.BFLOAT16
 
     @property
     def fp8_kind(self) -> Kind:
@@ -76,6 +85,22 @@ class Variant:
             name, x_source=self.source, warps=GEMV_WARPS, stages=stages, stage_bytes=self.gemv_stage_bytes
         )
 
+    def mma_gemm_kernel(self, tile: MmaTile, stages: int) -> Kernel:
+        # The kernel copies whole words of scales, so it only tells whether rows start on one.
+        aligned = self.scale_alignment >= 4 or self.scale_layout is Layout.CUBLAS
+        return replace(self, scale_alignment=4 if aligned else 1)._kernel(
+            "mma_gemm",
+            kind=self.kind_of_16_bits,
+            m_tiles=tile.m_tiles,
+            row_tiles=tile.row_tiles,
+            warps_n=tile.warps_n,
+            k_slices=tile.k_slices,
+            block_k=tile.block_k,
+            stages=stages,
+            ctas_per_sm=tile.ctas_per_sm,
+            shared_bytes=tile.shared_bytes(stages),
+        )
+
     def gemm_kernel(self, tile: GemmTile, decoding: Decoding) -> Kernel:
         return self._wgmma_kernel("gemm", tile, decoding, may_multicast=tile.may_multicast)
 
@@ -87,10 +112,9 @@ class Variant:
         return self._wgmma_kernel("grouped_gemm", tile, decoding, may_multicast=False, **options)
 
     def _wgmma_kernel(self, name: str, tile: GemmTile, decoding: Decoding, **options: int) -> Kernel:
-        kind_of_16_bits = Kind.FLOAT16 if self.source is XSource.COPY_FLOAT16 else Kind.BFLOAT16
         return self._kernel(
             name,
-            kind=self.fp8_kind if tile.fp8 else kind_of_16_bits,
+            kind=self.fp8_kind if tile.fp8 else self.kind_of_16_bits,
             decoding=decoding,
             block_m=tile.block_m,
             min_wgmma_n=tile.wgmma_ns.start,

@@ -57,6 +57,8 @@ class Shape:
     decodings: tuple[Decoding, ...] = (Decoding.IN_ORDER, Decoding.INTERLEAVED)
     gemv_stage_bytes: int | None = 2304  # None means that gemv cannot take the weights' scales.
     can_stream_x: bool = False  # See kernels/gemv/x_streamed.cuh.
+    suits_mma_gemm: bool = False
+    has_simple_scales: bool = True  # whether they are in the plain layout, with rows that start on words
     float32_out: bool = False
     plain_output: bool = True  # whether the output is `Output.PLAIN_16_BITS`
     has_windows: bool = False  # See kernels/common/scale_window.cuh. Only MoE layers set this.

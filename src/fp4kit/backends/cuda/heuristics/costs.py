@@ -9,10 +9,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ...common.counting import ceil_div
-from . import gemm_config, gemv_config
+from . import gemm_config, gemv_config, mma_gemm_config
 from .config import REMEMBERED_CHOICES, Capacity, Decoding, Shape, XSource
 from .gemm_config import GemmConfig, GemmTile
 from .gemv_config import GemvConfig
+from .mma_gemm_config import MmaGemmConfig
+
+Config = GemvConfig | GemmConfig | MmaGemmConfig
 
 # Most of these are the microseconds for one of what the name says. A "factor" multiplies a time.
 CONSTANTS: Mapping[str, float] = {
@@ -33,6 +36,11 @@ CONSTANTS: Mapping[str, float] = {
     "gemm_multicast": 0.0356,
     "gemm_multicast_contention_factor": 0.298,
     "gemm_10000_outputs": 0.7,
+    "mma_gemm": 1.73,
+    "mma_gemm_memory_factor": 1.1,
+    "mma_gemm_missing_cta_factor": 0.177,
+    "mma_gemm_reduce": 1.85,
+    "mma_gemm_reduce_megabyte": 0.319,
     "interleave_x": 0.721,
     "interleave_x_million_values": 1.04,
     "fp8_prepare": 2.69,
@@ -65,6 +73,18 @@ WGMMA_US: Mapping[str, tuple[float, ...]] = {
     "176x128-fp8": (47.0, 0.0602),
     "256x128-fp8": (54.6, 0.0929),
 }
+# For each of mma_gemm's tiles, these are the microseconds that a busy SM takes for one k-tile of a CTA, and
+# for the rest of that CTA's work.
+MMA_TILE_US: Mapping[str, tuple[float, ...]] = {
+    "32x64": (0.494, 0.974),
+    "48x64": (0.703, 1.77),
+    "64x32": (0.435, 1.14),
+    "64x48": (0.696, 2.04),
+    "64x128": (1.46, 2.82),
+    "64x192": (1.06, 1.98),
+    "96x128": (0.989, 2.7),
+    "128x256": (2.39, 5.95),
+}
 
 BYTES_PER_WEIGHT = 0.55
 # Each further launch costs host time, and may be one more kernel to compile, so it must gain this much.
@@ -76,28 +96,30 @@ FP8_HANDICAP = 1.05
 _QUANTIZING_HANDICAPS = {range(1, 17): 1.4, range(17, 33): 1.1}
 
 
-def candidates(shape: Shape, gpu: Capacity) -> Iterator[GemvConfig | GemmConfig]:
+def candidates(shape: Shape, gpu: Capacity) -> Iterator[Config]:
     """On Hopper, there is always at least one."""
     if shape.m <= gemv_config.GEMV_MAX_M:
         yield from gemv_config.gemv_candidates(shape, gpu)
     if gpu.is_hopper:
         yield from gemm_config.gemm_candidates(shape, gpu)
+    elif shape.suits_mma_gemm and shape.m >= mma_gemm_config.MMA_GEMM_MIN_M:
+        yield from mma_gemm_config.mma_gemm_candidates(shape, gpu)
 
 
-def choose(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
+def choose(shape: Shape, gpu: Capacity) -> Config | None:
     config = _choose_for_bucket(shape.bucketed(), gpu)
-    if not isinstance(config, GemmConfig):  # Each M that gemv takes is a bucket of its own.
+    if not isinstance(config, GemmConfig):  # The other kernels' configs serve a whole bucket as they are.
         return config
     tile_m = ceil_div(shape.m, config.tiling.m_tiles)
     return replace(config, tiling=replace(config.tiling, tile_m=tile_m))
 
 
 @functools.lru_cache(REMEMBERED_CHOICES)
-def _choose_for_bucket(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig | None:
+def _choose_for_bucket(shape: Shape, gpu: Capacity) -> Config | None:
     handicaps = _QUANTIZING_HANDICAPS if shape.source is XSource.QUANTIZE_MXFP4 else {}
     handicap = next((each for ms, each in handicaps.items() if shape.m in ms), LAUNCH_HANDICAP)
 
-    def cost(candidate: GemvConfig | GemmConfig) -> float:
+    def cost(candidate: Config) -> float:
         prepares_x = isinstance(candidate, GemmConfig) and candidate.decoding is not Decoding.IN_ORDER
         further_launches = prepares_x + (candidate.workspace_bytes > 0)
         in_fp8 = isinstance(candidate, GemmConfig) and candidate.tile.fp8
@@ -106,9 +128,11 @@ def _choose_for_bucket(shape: Shape, gpu: Capacity) -> GemvConfig | GemmConfig |
     return min(candidates(shape, gpu), key=cost, default=None)
 
 
-def predicted_us(shape: Shape, candidate: GemvConfig | GemmConfig, gpu: Capacity) -> float:
+def predicted_us(shape: Shape, candidate: Config, gpu: Capacity) -> float:
     if isinstance(candidate, GemvConfig):
         return _gemv_us(shape, candidate, gpu) + _reduce_kernel_us(candidate.workspace_bytes)
+    if isinstance(candidate, MmaGemmConfig):
+        return _mma_gemm_us(shape, candidate, gpu)
     preparing = prepare_us(shape, shape.batches * shape.m, candidate.decoding)
     return _gemm_us(shape, candidate, gpu) + preparing + _gemm_reduction_us(candidate)
 
@@ -150,6 +174,19 @@ def _gemv_us(shape: Shape, gemv: GemvConfig, gpu: Capacity) -> float:
     mainloop = smooth_max(waves * gemv.warp_steps * step, c["gemv_memory_factor"] * _memory_us(shape, gpu))
     epilogue = 16 * gemv.max_tiles * gemv.block_m / 1000 * c["gemv_1000_outputs"]
     return starting + waves * (loading_x + epilogue) + mainloop
+
+
+def _mma_gemm_us(shape: Shape, config: MmaGemmConfig, gpu: Capacity) -> float:
+    """The time of the busiest SM, and of split-K's second kernel."""
+    c = CONSTANTS
+    k_tile_us, cta_us = MMA_TILE_US[str(config.tile)]
+    ctas = ceil_div(config.ctas, gpu.multiprocessors)
+    # A CTA that could share its SM cannot keep it busy alone.
+    load = ctas + -ctas % config.tile.ctas_per_sm * c["mma_gemm_missing_cta_factor"]
+    multiplying = load * (config.k_tiles * k_tile_us + cta_us)
+    reducing = c["mma_gemm_reduce"] + config.workspace_bytes / 1e6 * c["mma_gemm_reduce_megabyte"]
+    streaming = c["mma_gemm_memory_factor"] * _memory_us(shape, gpu)
+    return c["mma_gemm"] + smooth_max(multiplying, streaming) + reducing * (config.split_k > 1)
 
 
 def _gemm_us(shape: Shape, gemm: GemmConfig, gpu: Capacity) -> float:

@@ -29,7 +29,7 @@ Matmul = Callable[[abi.LinearArgs, abi.Strided | None, int, Fp8Scales | None], L
 X, W, UP = 0, 3, 7
 
 INTERLEAVE_THREADS = 256
-_BAND_TOKENS = 1024  # So many tokens stay in L2 while all N passes.
+BAND_TOKENS = 1024  # So many tokens stay in L2 while all N passes.
 _MAX_REDUCE_CTAS = 528
 
 
@@ -100,7 +100,7 @@ class _Gemm:
 
 def _schedule(shape: Shape, config: GemmConfig) -> GemmSchedule:
     tiling = config.tiling
-    band_m_tiles = min(_BAND_TOKENS // tiling.wgmma_n, tiling.m_tiles)
+    band_m_tiles = min(BAND_TOKENS // tiling.wgmma_n, tiling.m_tiles)
     # A divisor that the kernel will not use is 1, as it cannot be 0.
     return GemmSchedule(
         k_tiles=Divisor.of(tiling.k_tiles),

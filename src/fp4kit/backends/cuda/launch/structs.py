@@ -25,6 +25,14 @@ class GemvSchedule(ctypes.Structure):
     )
 
 
+class MmaGemmSchedule(ctypes.Structure):
+    _fields_ = (
+        ("partials", Strided),
+        *fields(Divisor, "band_tiles n_tiles bands row_vectors tokens"),
+        *fields(ctypes.c_int, "split_k split_columns stores_vectors"),
+    )
+
+
 class Fp8Scales(ctypes.Structure):
     _fields_ = tuple(fields(Strided, "tokens rows"))
 

@@ -155,6 +155,14 @@ __device__ constexpr float residual_scale(Kind format, Kind kind) {
 // Turns two E4M3 scales into a pair of multipliers. Signs, subnormals and NaN all carry over.
 template <Kind TYPE>
 DEVICE u32 nvfp4_multipliers(u32 two_bytes) {
+  if constexpr (TYPE == BFLOAT16 && __CUDA_ARCH__ < 890) {
+    // Without a conversion instruction, the bits move as a code's do, which gives the value times 2^-120. The addition
+    // carries into bit 11 only for E4M3's NaN, and the factor 15 then fills the rest of the exponent.
+    const u32 raw = prmt(two_bytes, 0, 0x9180 /* sign-extends each byte */) << 4 & 0x87F087F0u;
+    const u32 with_nan = raw + ((raw + 0x00100010u) & 0x08000800u) * 15;
+    constexpr u32 FACTOR = 0x7B007B00u;  // 2^119
+    return multiply_pairs<TYPE>(multiply_pairs<TYPE>(with_nan, FACTOR), FACTOR);
+  }
   const u32 scales = e4m3_pair_to_float16(two_bytes);
   if constexpr (converts_in_hardware(TYPE)) {
     return scales;

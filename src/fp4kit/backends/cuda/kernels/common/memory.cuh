@@ -31,6 +31,12 @@ DEVICE u32 load_shared_2(u32 address) {
   return v;
 }
 
+DEVICE u32 load_shared_1(u32 address) {
+  u32 v;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(v) : "r"(address));
+  return v;
+}
+
 DEVICE void store_shared_4(u32 address, u32 value) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }

@@ -1,20 +1,10 @@
 // Decodes and multiplies one step of a gemv warp, and moves its accumulators to and from shared memory.
 #pragma once
+#include "common/mma_sync.cuh"
 #include "gemv/weight_pipeline.cuh"
 
 // For each 8 tokens, lane (g, t) has the accumulators of tokens 2t and 2t + 1: first for row g, and then for row g + 8.
 using Accumulators = float[M_TILES][4];
-
-DEVICE void mma(float (&acc)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-#define MMA(TYPE)                                                                     \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
-               : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (KIND == BFLOAT16) MMA("bf16");
-  if constexpr (KIND == FLOAT16) MMA("f16");
-#undef MMA
-}
 
 // Multiplies the lane's eight words of codes in each half, with two mma for each word and each 8 tokens.
 //   `x_values(m_tile, w)` returns the eight values of x that word w meets.
@@ -33,8 +23,8 @@ DEVICE void decode_and_multiply(const LaneWeights& weights, XValues x_values, Ac
     }
     UNROLL for (int m_tile = 0; m_tile < M_TILES; m_tile++) {
       const uint4 b = x_values(m_tile, w);
-      mma(chains[0][m_tile], a[0][0], a[1][0], a[0][1], a[1][1], b.x, b.y);
-      mma(chains[1][m_tile], a[0][2], a[1][2], a[0][3], a[1][3], b.z, b.w);
+      mma<KIND>(chains[0][m_tile], a[0][0], a[1][0], a[0][1], a[1][1], b.x, b.y);
+      mma<KIND>(chains[1][m_tile], a[0][2], a[1][2], a[0][3], a[1][3], b.z, b.w);
     }
   }
   UNROLL for (int i = 0; i < 4 * M_TILES; i++) acc[i / 4][i % 4] += chains[0][i / 4][i % 4] + chains[1][i / 4][i % 4];
