@@ -67,6 +67,16 @@ def test_weight_only_has_a_kernel_at_every_m(monkeypatch, architecture, format, 
 
 
 @each("architecture", ["sm_80", "sm_89"])
+@each("k out_dtype kernel", [(28672, BF16, "mma_gemm"), (4096, FP32, "mma_gemm"), (8192, FP32, "panel_gemm")])
+def test_a_large_prefill_never_splits_k(monkeypatch, architecture, k, out_dtype, kernel):
+    """The partial sums would take gigabytes."""
+    plan_for(monkeypatch, architecture)
+    explanation = explain(blank(BF16, 8192, k), blank("nvfp4", 8192, k), out_dtype=out_dtype)
+    assert explanation.kernel == kernel
+    assert "reduce" not in " ".join(explanation.launches)
+
+
+@each("architecture", ["sm_80", "sm_89"])
 def test_triton_takes_the_tokens_and_weights_that_mma_gemm_cannot(monkeypatch, architecture):
     plan_for(monkeypatch, architecture)
     assert choice(BF16, 128, "nvfp4", "cublas") == "cuda mma_gemm"

@@ -64,7 +64,7 @@ class _EagerProduct(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, problem: Linear) -> torch.Tensor:
         result = library.run(problem, plan_cache.linear, library.linear)
         w = problem.projection.w
-        ctx.save_for_backward(w.codes, w.scales, w.global_scale, problem.offsets)
+        ctx.save_for_backward(_code_bytes(w), w.scales, w.global_scale, problem.offsets)
         ctx.options = x.dtype, w.format, w.scale_layout, w.code_layout
         return result.detach()  # If the plan returned a view, torch would forbid changing it in place.
 
@@ -121,11 +121,14 @@ def _save_projections(ctx: Any, projections: Iterable[Projection], *others: Any)
     saved: list[torch.Tensor | None] = []
     ctx.packings = []
     for w, bias in projections:
-        # A hook may copy them, which not every release of torch can do for float4.
-        codes = w.codes if w.codes.dtype is torch.uint8 else w.codes.view(torch.uint8)
-        saved += codes, w.scales, w.global_scale, bias
+        saved += _code_bytes(w), w.scales, w.global_scale, bias
         ctx.packings.append((w.format, w.scale_layout, w.code_layout))
     ctx.save_for_backward(*saved, *others)
+
+
+def _code_bytes(w: FP4Tensor) -> torch.Tensor:
+    """A hook may copy what is saved, which not every release of torch can do for float4."""
+    return w.codes if w.codes.dtype is torch.uint8 else w.codes.view(torch.uint8)
 
 
 def _restore_projections(ctx: Any) -> tuple[list[Projection], list[Any]]:

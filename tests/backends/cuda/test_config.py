@@ -95,7 +95,7 @@ def test_mma_gemm_fits_covers_k_and_keeps_its_sums_short(shape, shared_kib):
         assert tile.shared_bytes(config.stages) <= gpu.shared_bytes
         assert (config.split_k - 1) * columns < shape.k <= config.split_k * columns
         assert columns / tile.k_slices <= (1536 if shape.float32_out else 8192)
-        assert config.workspace_bytes <= 16 * shape.batches * shape.m * (shape.k + shape.n)
+        assert config.workspace_bytes <= min(2**28, 16 * shape.batches * shape.m * (shape.k + shape.n))
         assert costs.predicted_us(shape, config, gpu) > 0
 
 

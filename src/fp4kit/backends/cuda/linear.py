@@ -89,7 +89,7 @@ def plan_linear(problem: Linear) -> LinearPlan:
         raise NeedsCopy
     config = costs.choose(shape, driver.capacity(device))
     if config is None:
-        raise Declined("the scales must end on an aligned word, and K be short enough for a modest workspace")
+        raise Declined("the scales do not lie in whole aligned words, or K is too long for any tile")
     if isinstance(config, MmaGemmConfig):
         return _plan_mma_gemm(problem, p, variant, config)
     if isinstance(config, GemvConfig):

@@ -181,8 +181,10 @@ def _mma_gemm_us(shape: Shape, config: MmaGemmConfig, gpu: Capacity) -> float:
     c = CONSTANTS
     k_tile_us, cta_us = MMA_TILE_US[str(config.tile)]
     ctas = ceil_div(config.ctas, gpu.multiprocessors)
-    # A CTA that could share its SM cannot keep it busy alone.
-    load = ctas + -ctas % config.tile.ctas_per_sm * c["mma_gemm_missing_cta_factor"]
+    # A CTA that is meant to share its SM cannot keep it busy alone.
+    wanted = config.tile.ctas_per_sm
+    resident = wanted if config.tile.shared_bytes(config.stages) <= gpu.shared_budget(wanted) else 1
+    load = ctas + (ceil_div(ctas, resident) * wanted - ctas) * c["mma_gemm_missing_cta_factor"]
     multiplying = load * (config.k_tiles * k_tile_us + cta_us)
     reducing = c["mma_gemm_reduce"] + config.workspace_bytes / 1e6 * c["mma_gemm_reduce_megabyte"]
     streaming = c["mma_gemm_memory_factor"] * _memory_us(shape, gpu)

@@ -8,6 +8,8 @@ from .config import Capacity, Shape, workspace_is_modest
 
 MMA_GEMM_MIN_M = 17
 _MAX_SPLIT_K = 16
+# Accuracy alone could ask for split-K at any M. This limit also keeps the second kernel's indices in 31 bits.
+_MAX_WORKSPACE_BYTES = 256 << 20
 # A warp never promotes its accumulators, so these limit its columns. They suit Ampere's tensor cores, which
 # lose twice as much as Hopper's (docs/numerics.md).
 _MAX_WARP_K, _MAX_FLOAT32_WARP_K = 8192, 1536
@@ -86,7 +88,8 @@ def mma_gemm_candidates(shape: Shape, gpu: Capacity) -> Iterator[MmaGemmConfig]:
         configs = (configure_mma_gemm(shape, tile, stages, parts) for parts in range(1, _MAX_SPLIT_K + 1))
         for config in dict.fromkeys(configs) if stages >= 2 and tile.suits(shape.has_simple_scales) else ():
             is_accurate = config.k_tiles * tile.block_k <= max_warp_k * tile.k_slices
-            if is_accurate and workspace_is_modest(shape, config.workspace_bytes):
+            is_small = config.workspace_bytes <= _MAX_WORKSPACE_BYTES
+            if is_accurate and is_small and workspace_is_modest(shape, config.workspace_bytes):
                 yield config
 
 

@@ -27,30 +27,34 @@ DEVICE Fragments decode_rows(u32 first, u32 second) {
   return a;
 }
 
-// A lane's two scales in one row tile and step. Unless ANY_SCALE is set, MXFP4's must lie inside bfloat16's window
-// (common/scale_window.cuh).
-template <bool ANY_SCALE>
+// A lane's two scales in one row tile and step. common/scale_window.cuh explains the windows of float16.
 class BlockScales {
  public:
   // `window_bases` has a byte for each half.
   DEVICE void set(const u32 (&bytes)[2], u32 window_bases) {
     if constexpr (FORMAT == NVFP4) {
       factors[0] = nvfp4_multipliers<KIND>(bytes[0] + (bytes[1] << 8));
-    } else if constexpr (ANY_SCALE) {
+    } else if constexpr (WINDOWS) {
       UNROLL for (int half = 0; half < 2; half++) {
         factors[half] = multiplier_and_excess<KIND>(bytes[half], window_bases >> 8 * half & 0xFF);
       }
     } else {
-      factors[0] = window_multiplier<KIND>(bytes[0]) + (window_multiplier<KIND>(bytes[1]) << 16);
+      // An E8M0 byte is the exponent of a bfloat16, except that 0 must become a subnormal, and 255 NaN. Adding the
+      // scale times zero turns that infinity into NaN.
+      const u32 exponents = (bytes[0] << 7) + (bytes[1] << 23);
+      asm("max.bf16x2 %0, %1, %2; fma.rn.bf16x2 %0, %0, %3, %0;"
+          : "=&r"(factors[0]) : "r"(exponents), "r"(0x00400040u /* 2^-127 */), "r"(0u));
     }
   }
 
   DEVICE Fragments apply(Fragments a) const {
     UNROLL for (int i = 0; i < 8; i++) {
       u32& pair = a.pairs[i / 4][i % 4];
-      if constexpr (FORMAT == MXFP4 && ANY_SCALE) {
+      if constexpr (WINDOWS) {
         pair = apply_excess<KIND>(multiply_broadcast<KIND>(pair, factors[i % 2], 0), factors[i % 2]);
       } else {
+        // No single multiplier spans all of MXFP4's scales. A second main loop for the usual ones would spill.
+        if (FORMAT == MXFP4) pair = multiply_pairs<KIND>(pair, 0x7C007C00u /* 2^126 / residual_scale */);
         pair = multiply_broadcast<KIND>(pair, factors[0], i % 2);
       }
     }
@@ -58,5 +62,5 @@ class BlockScales {
   }
 
  private:
-  u32 factors[2];
+  u32 factors[2];  // With windows, each half has a pair. Otherwise the first has both halves' factors.
 };

@@ -8,7 +8,7 @@
 
 class Warp {
  public:
-  Accumulators acc;
+  Accumulators acc = {};
 
   DEVICE Warp(const LinearArgs& p, const Tile& tile, u32 ring) : tile(tile), ring(ring) {
     UNROLL for (int half = 0; half < 2; half++) {
@@ -23,16 +23,13 @@ class Warp {
     }
   }
 
-  // Sets `acc`, and leaves the ring idle. Without ANY_SCALE, returns whether an MXFP4 scale has made `acc` wrong.
-  template <bool ANY_SCALE>
-  DEVICE bool mainloop(Loader& loader) {
+  // Adds the CTA's columns to `acc`, and leaves the ring idle.
+  DEVICE void mainloop(Loader& loader) {
     const u32 g = threadIdx.x % 32 / 4;
     const u32 t = threadIdx.x % 4;
-    UNROLL for (int i = 0; i < ROW_TILES * M_TILES * 4; i++) acc[i / 4 / M_TILES][i / 4 % M_TILES][i % 4] = 0.f;
     // The first mma of the loop belong to the k-tile before, so they start with zeros.
     Fragments a = {};
     uint4 x[M_TILES] = {};
-    u32 largest_byte = 0;
 
     u32 stage = ring;
 #pragma unroll 1
@@ -46,7 +43,7 @@ class Warp {
         const u32 first = (k_slice() * WARP_STEPS + step) * STEP_K + 16 * t;
         const u32 block = min(first, tile.end_column - 1 - column) / block_size(FORMAT);
         uint2 codes[ROW_TILES][2];
-        BlockScales<ANY_SCALE> scales[ROW_TILES];
+        BlockScales scales[ROW_TILES];
         UNROLL for (int j = 0; j < ROW_TILES; j++) {
           u32 bytes[2];
           UNROLL for (int half = 0; half < 2; half++) {
@@ -55,7 +52,6 @@ class Warp {
             bytes[half] = load_shared_1(stage + scale_places[half] + block + 8 * j * SCALE_PITCH);
           }
           scales[j].set(bytes, window_bases[j]);
-          largest_byte = max(largest_byte, max(bytes[0], bytes[1]));
         }
 
         // 2. Take each word of codes through all row tiles. A word's x replaces the last one's after its last use.
@@ -85,7 +81,6 @@ class Warp {
     }
     cp_async_wait<0>();
     __syncthreads();
-    return largest_byte > MAX_WINDOW_OFFSET<KIND>;
   }
 
  private:

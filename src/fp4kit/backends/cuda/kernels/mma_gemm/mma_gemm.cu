@@ -2,7 +2,7 @@
 // of every NVIDIA chip from Ampere on that lacks wgmma.
 //
 // The kernel is bound by issuing instructions, since the warps that multiply also decode. So each decoded weight meets
-// up to 64 tokens, and no two warps of a CTA decode the same one.
+// up to 128 tokens, and no two warps of a CTA decode the same one.
 //
 // As in gemv, the weights are operand A of an m16n8k16 mma, and 8 tokens are its operand B. common/types.cuh defines
 // the words that all kernels share, and these are mma_gemm's own:
@@ -48,15 +48,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   loader.fill_ring();
   if (schedule.split_k == 1) stage_scales_and_biases(p, tile, scales_and_biases);
 
-  // 2. Multiply. In bfloat16, real MXFP4 scales all lie inside the window, so a tile that finds another starts again.
+  // 2. Multiply.
   Warp warp(p, tile, shared_address(shared));
-  const bool left_window = warp.mainloop<WINDOWS>(loader);
-  if (FORMAT == MXFP4 && !WINDOWS && __syncthreads_or(left_window)) {
-    // With the first loader, the assembler would keep the first k-tile's addresses in registers all along.
-    Loader again(p, tile, shared_address(shared));
-    again.fill_ring();
-    warp.mainloop<true>(again);
-  }
+  warp.mainloop(loader);
 
   // 3. Add up the slices, and store the outputs or leave them for the second kernel.
   const u32 column = threadIdx.x % OUTPUT_VECTORS * 4;
