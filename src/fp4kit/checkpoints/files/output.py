@@ -124,7 +124,9 @@ def _check_free(target: Path, overwrite: bool) -> None:
     if not target.is_dir():
         raise FileExistsError(f"{target} exists, and is not a folder")
     if _contents(target) and not overwrite:
-        raise FileExistsError(f"{target} is not empty; ask to overwrite it, or choose another folder")
+        raise FileExistsError(
+            f"{target} is not empty; choose another folder, or pass --overwrite (in Python, overwrite=True)"
+        )
     if _contents(target) and not any((target / name).exists() for name in (WEIGHTS, INDEX)):
         raise FileExistsError(f"{target} holds no checkpoint, so it is not overwritten even when asked")
 

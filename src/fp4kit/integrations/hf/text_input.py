@@ -10,6 +10,8 @@ import transformers
 from ...checkpoints.errors import CheckpointError
 from ...checkpoints.files.folder import check_is_downloaded
 
+_ADVICE = "If the model was saved without one, add it with the tokenizer's save_pretrained."
+
 
 def load_tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool) -> Any:
     for file in Path(name_or_path).glob("tokenizer.*"):
@@ -17,9 +19,10 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], trust_remote_code: bool
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=trust_remote_code)
     except Exception as error:  # The type of the error depends on what is missing.
-        raise CheckpointError(f"{name_or_path} has no tokenizer that loads: {error}") from error
+        message = f"{name_or_path} has no tokenizer that loads. {_ADVICE} transformers says: {error}"
+        raise CheckpointError(message) from error
     if len(loaded) <= len(loaded.all_special_ids):  # With no files, some classes make an empty tokenizer.
-        raise CheckpointError(f"{name_or_path} has no tokenizer")
+        raise CheckpointError(f"{name_or_path} has no tokenizer. {_ADVICE}")
     return loaded
 
 
