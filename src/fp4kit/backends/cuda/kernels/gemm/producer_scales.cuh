@@ -28,7 +28,7 @@ constexpr int LOADS = BLOCK_N / ROWS_PER_LOAD;
 
 // A lane keeps as many loads in flight as a producer's registers can hold, or two thirds of that if it divides LOADS.
 constexpr bool LOADS_ARE_CHEAP = LOAD_BYTES <= 4 && SCALE_LAYOUT == PLAIN && !HAS_ROW_BASES;
-constexpr int FEW_IN_FLIGHT = SCALE_LAYOUT == AITER ? 4 : 6;  // The addresses of aiter's layout take the most registers.
+constexpr int FEW_IN_FLIGHT = SCALE_LAYOUT == AITER ? 4 : 6;  // aiter's addresses take the most registers.
 constexpr int MAX_IN_FLIGHT = PRODUCER_REGISTERS < 56 ? FEW_IN_FLIGHT : LOADS_ARE_CHEAP ? 24 : 12;
 constexpr int LOADS_IN_FLIGHT = LOADS <= MAX_IN_FLIGHT ? LOADS : MAX_IN_FLIGHT * (LOADS % MAX_IN_FLIGHT ? 2 : 3) / 3;
 static_assert(LOADS % LOADS_IN_FLIGHT == 0 && LOADS_IN_FLIGHT % PROJECTIONS == 0);
