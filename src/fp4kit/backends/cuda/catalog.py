@@ -10,7 +10,7 @@ from . import convert, variants
 from .heuristics import gemm_config, grouped_config, moe_config
 from .heuristics.config import Decoding, Output, XSource
 from .heuristics.gemv_config import GEMV_STAGES, GEMV_WARPS
-from .heuristics.mma_gemm_config import MMA_TILES
+from .heuristics.mma_gemm_config import usable_tiles
 from .jit.compiler import Kernel
 from .launch import fp8_launches, moe_launches
 
@@ -38,10 +38,10 @@ def kernels(gpu: GpuFacts, every_variant: bool = True) -> Iterator[Kernel]:
 
 
 def _mma_gemm_kernels(chosen: list[variants.Variant], gpu: GpuFacts) -> Iterator[Kernel]:
-    for variant, tile in itertools.product(chosen, MMA_TILES):
-        stages = tile.stages(gpu.shared_bytes)
-        if variant.source.copies and stages >= 2 and tile.suits(variant.has_simple_scales):
-            yield variant.mma_gemm_kernel(tile, stages)
+    for variant in chosen:
+        if variant.source.copies:
+            tiles = usable_tiles(gpu.shared_bytes, variant.has_simple_scales)
+            yield from itertools.starmap(variant.mma_gemm_kernel, tiles)
 
 
 def _hopper_kernels(chosen: list[variants.Variant]) -> Iterator[Kernel]:

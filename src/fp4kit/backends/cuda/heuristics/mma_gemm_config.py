@@ -51,7 +51,7 @@ class MmaTile:
         return stages * stage_bytes + 8 * self.block_n
 
     def stages(self, shared_bytes: int) -> int:
-        """The most stages that fit so many bytes. With fewer than two, the tile is of no use."""
+        """The most stages that fit so many bytes."""
         return sum(self.shared_bytes(1 + more) <= shared_bytes for more in range(self.max_stages))
 
 
@@ -81,12 +81,18 @@ class MmaGemmConfig:
     workspace_bytes: int
 
 
+def usable_tiles(shared_bytes: int, has_simple_scales: bool) -> Iterator[tuple[MmaTile, int]]:
+    """Yields the tiles that a chip can run on such scales, each with its stages. A ring needs two."""
+    for tile in MMA_TILES:
+        if (stages := tile.stages(shared_bytes)) >= 2 and tile.suits(has_simple_scales):
+            yield tile, stages
+
+
 def mma_gemm_candidates(shape: Shape, gpu: Capacity) -> Iterator[MmaGemmConfig]:
     max_warp_k = _MAX_FLOAT32_WARP_K if shape.float32_out else _MAX_WARP_K
-    for tile in MMA_TILES:
-        stages = tile.stages(gpu.shared_bytes)
+    for tile, stages in usable_tiles(gpu.shared_bytes, shape.has_simple_scales):
         configs = (configure_mma_gemm(shape, tile, stages, parts) for parts in range(1, _MAX_SPLIT_K + 1))
-        for config in dict.fromkeys(configs) if stages >= 2 and tile.suits(shape.has_simple_scales) else ():
+        for config in dict.fromkeys(configs):
             is_accurate = config.k_tiles * tile.block_k <= max_warp_k * tile.k_slices
             is_small = config.workspace_bytes <= _MAX_WORKSPACE_BYTES
             if is_accurate and is_small and workspace_is_modest(shape, config.workspace_bytes):

@@ -47,8 +47,8 @@ class Warp {
         UNROLL for (int j = 0; j < ROW_TILES; j++) {
           u32 bytes[2];
           UNROLL for (int half = 0; half < 2; half++) {
-            const u32 rows_on = half * HALF_ROWS + 8 * j;
-            codes[j][half] = load_shared_8(stage + code_place(lane_row(0), first / 2) + rows_on * CODE_PITCH);
+            const u32 row_offset = half * HALF_ROWS + 8 * j;
+            codes[j][half] = load_shared_8(stage + code_place(lane_row(0), first / 2) + row_offset * CODE_PITCH);
             bytes[half] = load_shared_1(stage + scale_places[half] + block + 8 * j * SCALE_PITCH);
           }
           scales[j].set(bytes, window_bases[j]);

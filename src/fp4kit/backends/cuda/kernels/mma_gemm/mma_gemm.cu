@@ -29,6 +29,7 @@
 //   ROW_TILES, M_TILES   What one warp multiplies.
 //   WARPS_N, K_SLICES    The warps of a CTA.
 //   BLOCK_K, STAGES      The size of the ring.
+//   CTAS_PER_SM          So many CTAs must fit an SM's registers.
 //   SHARED_BYTES         What the launch gives a CTA.
 #include "common/pdl.cuh"
 #include "mma_gemm/mainloop.cuh"
@@ -44,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   pdl_launch_dependents();
   if (tile.first_token >= p.m) return;
 
-  // 1. Fill the ring. The global scales and the biases arrive in the same time.
+  // 1. Start to fill the ring, and meanwhile load the global scales and the biases.
   loader.fill_ring();
   if (schedule.split_k == 1) stage_scales_and_biases(p, tile, scales_and_biases);
 
@@ -53,10 +54,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   warp.mainloop(loader);
 
   // 3. Add up the slices, and store the outputs or leave them for the second kernel.
-  const u32 column = threadIdx.x % OUTPUT_VECTORS * 4;
-  const u32 row = tile.first_row + column;
+  const u32 row_in_tile = threadIdx.x % OUTPUT_VECTORS * 4;
+  const u32 row = tile.first_row + row_in_tile;
   OutputRows rows;
-  if (schedule.split_k == 1) rows.read(scales_and_biases + column);
+  if (schedule.split_k == 1) rows.read(scales_and_biases + row_in_tile);
   add_slices(warp.acc, reinterpret_cast<float*>(shared), p.m - tile.first_token, [&](u32 token, const Sums& sums) {
     const Extent::Position at = {tile.batch, tile.first_token + token, row};
     if (row >= p.n) return;
