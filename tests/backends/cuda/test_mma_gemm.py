@@ -22,10 +22,12 @@ from operands import (
 
 from fp4kit import FP4Tensor, explain, linear, swiglu
 from fp4kit.backends.cuda.heuristics import costs
-from fp4kit.backends.cuda.heuristics.mma_gemm_config import MMA_TILES, configure_mma_gemm
+from fp4kit.backends.cuda.heuristics.mma_gemm_config import MMA_TILES, configure_mma_gemm, usable_tiles
 from fp4kit.dispatch import plan_cache
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_allocations")]
+
+SHORTER_RINGS = [("sm_89", tile) for tile, stages in usable_tiles(99 << 10, True) if stages < tile.max_stages]
 
 
 @pytest.fixture(autouse=True)
@@ -65,10 +67,11 @@ def check(x, w, up=None, out_dtype=None, arrangement="contiguous"):
             assert_swiglu_contract(result, x, w, up, None, bias)
 
 
-@each("tile", MMA_TILES)
+@each("architecture tile", [*(("sm_80", tile) for tile in MMA_TILES), *SHORTER_RINGS])
 @each("gated", [False, True])
-def test_tiles(force, format, tile, gated):
+def test_tiles(as_chip, force, format, architecture, tile, gated):
     """K ends inside a k-tile, before or after several turns of the ring. If it can, it ends inside a step."""
+    as_chip(architecture)
     simple = (128, 1), (384, 2), (1408, 1), (2176, 3)
     for k, split_k in (*simple, (32, 1), (352, 2), (2208, 3)) if tile.suits(False) else simple:
         force(tile, split_k)

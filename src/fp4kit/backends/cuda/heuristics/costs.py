@@ -37,6 +37,7 @@ CONSTANTS: Mapping[str, float] = {
     "gemm_multicast_contention_factor": 0.298,
     "gemm_10000_outputs": 0.7,
     "mma_gemm": 1.73,
+    "mma_gemm_copy_latency": 0.775,
     "mma_gemm_memory_factor": 1.1,
     "mma_gemm_missing_cta_factor": 0.177,
     "mma_gemm_reduce": 1.85,
@@ -79,10 +80,11 @@ MMA_TILE_US: Mapping[str, tuple[float, ...]] = {
     "32x64": (0.494, 0.974),
     "48x64": (0.703, 1.77),
     "64x32": (0.435, 1.14),
-    "64x48": (0.696, 2.04),
+    "64x48": (0.588, 1.38),
     "64x128": (1.46, 2.82),
-    "64x192": (1.06, 1.98),
+    "64x192": (1.09, 3.48),
     "96x128": (0.989, 2.7),
+    "128x128": (1.29, 3.21),
     "128x256": (2.39, 5.95),
 }
 
@@ -187,7 +189,9 @@ def _mma_gemm_us(shape: Shape, config: MmaGemmConfig, gpu: Capacity) -> float:
     load = ctas + (ceil_div(ctas, resident) * wanted - ctas) * c["mma_gemm_missing_cta_factor"]
     multiplying = load * (config.k_tiles * k_tile_us + cta_us)
     reducing = c["mma_gemm_reduce"] + config.workspace_bytes / 1e6 * c["mma_gemm_reduce_megabyte"]
-    streaming = c["mma_gemm_memory_factor"] * _memory_us(shape, gpu)
+    # A narrow tile can multiply its k-tiles sooner than a short ring brings them in.
+    waiting = config.k_tiles / (config.stages - 1) * c["mma_gemm_copy_latency"]
+    streaming = max(waiting, c["mma_gemm_memory_factor"] * _memory_us(shape, gpu))
     return c["mma_gemm"] + smooth_max(multiplying, streaming) + reducing * (config.split_k > 1)
 
 

@@ -61,10 +61,11 @@ MMA_TILES = (
     MmaTile(m_tiles=4, row_tiles=2, warps_n=2, k_slices=4, block_k=256, ctas_per_sm=2),
     MmaTile(m_tiles=6, row_tiles=2, warps_n=2, k_slices=4, block_k=256),
     MmaTile(m_tiles=8, row_tiles=2, warps_n=1, k_slices=4, block_k=256, ctas_per_sm=2),
-    MmaTile(m_tiles=8, row_tiles=3, warps_n=1, k_slices=4, block_k=256),
+    MmaTile(m_tiles=8, row_tiles=3, warps_n=1, k_slices=4, block_k=256, max_stages=2, ctas_per_sm=2),
     MmaTile(m_tiles=8, row_tiles=4, warps_n=2, k_slices=4, block_k=256),
-    MmaTile(m_tiles=8, row_tiles=3, warps_n=4, k_slices=1, block_k=128, max_stages=2, ctas_per_sm=2),
+    MmaTile(m_tiles=8, row_tiles=3, warps_n=4, k_slices=2, block_k=128),
     MmaTile(m_tiles=12, row_tiles=2, warps_n=4, k_slices=2, block_k=128),
+    MmaTile(m_tiles=16, row_tiles=2, warps_n=4, k_slices=2, block_k=128, max_stages=2),
     MmaTile(m_tiles=16, row_tiles=2, warps_n=8, k_slices=1, block_k=128),
 )
 

@@ -72,11 +72,13 @@ class Loader {
   // The pipeline's prologue: starts to fill all stages but one.
   DEVICE void fill_ring() {
 #pragma unroll 1
-    for (int i = 0; i < STAGES - 1; i++) {
-      copy_weights(0);
-      copy_weights(1);
-      copy_x_and_advance();
-    }
+    for (int i = 0; i < STAGES - 1; i++) copy_k_tile();
+  }
+
+  DEVICE void copy_k_tile() {
+    copy_weights(0);
+    copy_weights(1);
+    copy_x_and_advance();
   }
 
   DEVICE void copy_weights(int half) const {

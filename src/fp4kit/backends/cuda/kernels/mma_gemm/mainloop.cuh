@@ -37,6 +37,8 @@ class Warp {
       // After this, the k-tile has arrived, and no warp still reads the one before it.
       cp_async_wait<STAGES - 2>();
       __syncthreads();
+      // With two stages, the next k-tile has only the time of this one to arrive. So its copies start at once.
+      if (STAGES == 2) loader.copy_k_tile();
 
       UNROLL for (int step = 0; step < WARP_STEPS; step++) {
         // 1. Read the step's weights. Past K, the last scale stands in for bytes that might be NaN.
@@ -66,9 +68,11 @@ class Warp {
           }
           a = next;
 
-          // 3. Refill the stage of the k-tile before, a part at a time.
-          if (step == 0 && i < 2) loader.copy_weights(i);
-          if (step == 0 && i == 2) loader.copy_x_and_advance();
+          // 3. With more stages, refill that of the k-tile before, a part at a time.
+          if (STAGES > 2 && step == 0) {
+            if (i < 2) loader.copy_weights(i);
+            if (i == 2) loader.copy_x_and_advance();
+          }
         }
       }
       stage = next_stage(stage, ring);

@@ -41,8 +41,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   ScaleAndBias* const scales_and_biases = reinterpret_cast<ScaleAndBias*>(shared + RING_BYTES);
   const Tile tile(p, schedule);
   Loader loader(p, tile, shared_address(shared));
+  // Neither kernel lets the next one start early. Its CTAs would gather on the SMs that have room first, and it could
+  // take twice as long.
   pdl_wait();
-  pdl_launch_dependents();
   if (tile.first_token >= p.m) return;
 
   // 1. Start to fill the ring, and meanwhile load the global scales and the biases.

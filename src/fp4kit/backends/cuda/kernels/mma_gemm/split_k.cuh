@@ -14,7 +14,6 @@ DEVICE float4& split_k_partial(const LinearArgs& p, const Schedule& schedule, u3
 
 extern "C" __global__ void __launch_bounds__(256, 2)
     fp4kit_mma_gemm_reduce(const __grid_constant__ LinearArgs p, const __grid_constant__ Schedule schedule) {
-  pdl_launch_dependents();
   const u32 index = thread_in_grid();
   const u32 token = index / schedule.row_vectors;
   const Extent::Position at = {token / schedule.tokens, token % schedule.tokens, index % schedule.row_vectors * 4};
