@@ -279,3 +279,23 @@ def test_a_compile_config_is_left_out(tmp_path):
     model.generation_config.compile_config = tiny.transformers.CompileConfig()
     model.save_pretrained(tmp_path)
     assert fp4kit.load_model(tmp_path).generation_config.cache_implementation == "static"
+
+
+@pytest.mark.parametrize("variant", [None, "fp4"])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_saving_the_config_again_keeps_the_checkpoint_as_it_is_stored(is_loaded, variant, tmp_path):
+    model = quantized()
+    model.save_pretrained(tmp_path, variant=variant)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    model = fp4kit.load_model(tmp_path) if is_loaded else model
+    model.config.use_cache = False
+    model.config.save_pretrained(tmp_path)
+    written = json.loads((tmp_path / "config.json").read_text())
+    assert (written["quantization_config"], written["use_cache"]) == (stored["quantization_config"], False)
+    tiny.assert_same(fp4kit.load_model(tmp_path), model)
+
+
+def test_the_config_of_a_dense_model_replaces_the_stored_one(tmp_path):
+    quantized().save_pretrained(tmp_path)
+    tiny.build("llama").config.save_pretrained(tmp_path)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())

@@ -175,3 +175,15 @@ def _holders(matrices: list[Matrix]) -> dict[str | experts.ExpertName, Matrix]:
             if (other := holders.setdefault(place, matrix)) is not matrix:
                 raise matrix.fault(f"and {other.keys[0]} both hold {matrix.name}")
     return holders
+
+
+def checkpoint_in(folder: Path) -> Checkpoint | None:
+    """Opens the checkpoint in a folder that is about to be written. A damaged one counts as none."""
+    try:
+        return Checkpoint(folder)
+    except (CheckpointError, FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def holds_fp4(folder: Path) -> bool:
+    return (checkpoint := checkpoint_in(folder)) is not None and checkpoint.has_fp4

@@ -18,12 +18,12 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ...checkpoints import draft_layers, writer
-from ...checkpoints.errors import CheckpointError, some_of
+from ...checkpoints.errors import some_of
 from ...checkpoints.files import folder, model_card, output
 from ...checkpoints.files.json_io import write_json
 from ...checkpoints.files.shard_list import NAMED_WEIGHTS, weights_file
 from ...checkpoints.files.shards import Shards
-from ...checkpoints.reader import Checkpoint
+from ...checkpoints.reader import checkpoint_in, holds_fp4
 from . import hub, saving
 
 _UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
@@ -163,17 +163,9 @@ def _check_folder(target: Path, variant: str | None) -> None:
         warnings.warn(f"{target} holds an adapter, which loading will apply to these weights", stacklevel=5)
 
 
-def _stored(target: Path) -> Checkpoint | None:
-    """Opens the checkpoint in a folder. One that is damaged may be replaced like any other."""
-    try:
-        return Checkpoint(target)
-    except (CheckpointError, FileNotFoundError, NotADirectoryError):
-        return None
-
-
 def _check_nothing_is_lost(target: Path, contents: writer.Model) -> None:
     """Refuses to replace tensors that loading skips, which are draft layers and the scales of a KV cache."""
-    if (old := _stored(target)) is None:
+    if (old := checkpoint_in(target)) is None:
         return
     new_keys = [*contents.tensors, *(matrix.name for matrix in contents.matrices)]
     drafts = (
@@ -188,7 +180,7 @@ def _check_nothing_is_lost(target: Path, contents: writer.Model) -> None:
 
 def _check_holds_no_fp4(target: Path) -> None:
     """transformers would leave some of an FP4 checkpoint's files, and those would be loaded first."""
-    if (old := _stored(target)) is not None and any(matrix.is_fp4 for matrix in old.matrices.values()):
+    if holds_fp4(target):
         raise FileExistsError(
             f"{target} holds an FP4 checkpoint, whose files would spoil the dense one; choose another folder"
         )
