@@ -1,5 +1,7 @@
 """Quantizing an FP8 checkpoint gives what quantizing its dense twin gives."""
 
+import copy
+
 import folders
 import packers
 import pytest
@@ -33,6 +35,10 @@ def quantized(source, *flags):
     return out
 
 
+def assert_same_state(model, expected):
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_command(name, tmp_path):
     wanted, found = map(quantized, sources(name, tmp_path))
@@ -49,7 +55,7 @@ def test_from_pretrained(name, tmp_path):
         )
         for own in sources(name, tmp_path)
     )
-    assert tiny.fp4_paths(found) >= tiny.fp4_paths(wanted) != set()
+    assert tiny.fp4_paths(found) == tiny.fp4_paths(wanted) != set()
     tiny.assert_same(found, wanted)
 
 
@@ -59,6 +65,44 @@ def test_layers_that_are_left_out_keep_their_values(name, dtype, tmp_path):
     wanted, found = (quantized(source, "--exclude=layers.0") for source in sources(name, tmp_path))
     assert folders.tensors(found)["model.layers.0.self_attn.q_proj.weight"].dtype == dtype
     tiny.assert_same(folders.load(found), folders.load(wanted))
+
+
+@pytest.mark.slow(quick=2)
+@pytest.mark.filterwarnings("ignore:.*has no FP4 layers")
+@pytest.mark.parametrize("name", ["experts", "transposed stacks", "stacks of linear layers"])
+def test_fp8_experts_load_as_ordinary_ones(name, tmp_path):
+    wanted, found = map(folders.load, sources(name, tmp_path))
+    assert_same_state(found, wanted)
+
+    found.save_pretrained(tmp_path / "saved")
+    reloaded, report = type(found).from_pretrained(tmp_path / "saved", output_loading_info=True)
+    assert not any(report.values())
+    assert_same_state(reloaded, wanted)
+
+    # Trainer resumes like this.
+    for weight in found.parameters():
+        weight.data.zero_()
+    found.load_state_dict(folders.tensors(tmp_path / "saved"), strict=False)
+    assert_same_state(*map(fp4kit.quantize_model, (found, wanted)))
+
+
+@pytest.mark.parametrize("name", ["experts", "transposed stacks"])
+def test_a_state_of_0_1_0_with_linear_layers_for_each_fp8_expert(name, tmp_path):
+    _, source = sources(name, tmp_path)
+    model = folders.load(quantized(source, "--exclude=layers.0"))
+    wanted = copy.deepcopy(model)
+    prefix = "model.layers.0.mlp.experts."
+    old = {key: own for key, own in wanted.state_dict().items() if not key.startswith(prefix)}
+    for key, stack in wanted.get_submodule(prefix[:-1]).named_parameters():
+        kind = "bias" if "bias" in key else "weight"
+        stack = stack.mT if name == "transposed stacks" and kind == "weight" else stack
+        halves = (stack[:, 0::2], stack[:, 1::2]) if name == "transposed stacks" else stack.chunk(2, 1)
+        parts = {"down": stack} if "down" in key else dict(zip(("gate", "up"), halves, strict=True))
+        for role, part in parts.items():
+            old |= {f"{prefix}stacks.{role}.{expert}.{kind}": own for expert, own in enumerate(part)}
+        model.get_parameter(prefix + key).data.zero_()
+    model.load_state_dict(old)
+    assert_same_state(model, wanted)
 
 
 @pytest.mark.parametrize("size", [1, 64])

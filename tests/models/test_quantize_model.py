@@ -226,3 +226,11 @@ def test_converting_an_encoder_decoders_own_head_keeps_its_other_ties(model_type
     fp4kit.save_model(model, tmp_path / "saved")
     folders.succeed("convert", tmp_path / "saved", tmp_path / "converted", "--to", "modelopt")
     tiny.assert_same(fp4kit.load_model(tmp_path / "converted"), model)
+
+
+def test_the_dense_experts_of_a_partly_fp4_layer_share_their_global_scales(tmp_path):
+    tiny.build("qwen3_moe").save_pretrained(tmp_path / "dense")
+    tiny.produce(tmp_path / "dense", tmp_path / "fp4", "modelopt", lambda key, _: ".experts.0." in key)
+    state = fp4kit.quantize_model(fp4kit.load_model(tmp_path / "fp4")).state_dict()
+    gate, up = (state[f"model.layers.0.mlp.experts.stacks.{role}.1.global_scale"] for role in ("gate", "up"))
+    assert gate == up

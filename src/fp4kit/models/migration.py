@@ -1,4 +1,7 @@
-"""Loads the state dicts of release 0.1.0, which by default quantized more layers, and gpt-oss to NVFP4."""
+"""Loads the state dicts of release 0.1.0.
+
+By default it quantized more layers, and gpt-oss to NVFP4. It also held each FP8 expert as linear layers.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -11,11 +14,11 @@ from ..nn.fusion.fuse import fuse
 from . import module_swap
 from .export import dense_layer, fp4_layer
 from .layers import Layer, Target
-from .matching import LinearSpec, layer_spec
+from .matching import ExpertsSpec, LinearSpec, layer_spec
 
 
 def accept_old_states(model: torch.nn.Module, activations: str | None, rule: str | None) -> None:
-    """Lets a model that has just been quantized load such a state."""
+    """Lets a model that has just been quantized or loaded take such a state."""
     if "_fp4_activations" not in vars(model):
         model.register_load_state_dict_pre_hook(_match_state)  # type: ignore[no-untyped-call, unused-ignore]
     vars(model)["_fp4_activations"] = activations, rule
@@ -38,6 +41,8 @@ def _match_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> Non
             stored = _format(state, f"{prefix}{path}.gate_", module.gate.shape[-1])
             if (module.gate.format, stored) == (MXFP4.name, NVFP4.name):
                 layers[path] = _with_format(fp4_layer(path, module), NVFP4.name)
+        elif f"{prefix}{path}.stacks.up.0.weight" in state:
+            _stack_experts(state, f"{prefix}{path}.", module)
     for path, layer in layers.items():
         old = model.get_submodule(path)
         device = (*old.buffers(), *old.parameters())[0].device
@@ -48,6 +53,20 @@ def _match_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> Non
         model.set_submodule(path, new)
     if layers:
         fuse(model)
+
+
+def _stack_experts(state: dict[str, Any], prefix: str, module: torch.nn.Module) -> None:
+    """Replaces the linear layers of each expert with the parameters of transformers' experts."""
+    if not isinstance(spec := layer_spec(module), ExpertsSpec):
+        return
+    for name, _ in module.named_parameters(recurse=False):
+        kind = "bias" if name.endswith("_bias") else "weight"
+        roles = name.partition("_proj")[0].split("_")
+        keys = [[f"{prefix}stacks.{role}.{expert}.{kind}" for expert in range(spec.count)] for role in roles]
+        if all(key in state for stack in keys for key in stack):
+            stacks = [torch.stack([state.pop(key) for key in stack]) for stack in keys]
+            joined = torch.stack(stacks, 1 + spec.interleaved).flatten(1, 2)
+            state[prefix + name] = joined.mT if spec.transposed and kind == "weight" else joined
 
 
 def _format(state: dict[str, Any], prefix: str, k: int) -> str | None:

@@ -33,7 +33,9 @@ def scale_groups(
     group_of = {matrix.name: name for name, matrix in matrices.items()}
     if share_global_scales:
         inputs = {name: matrix.shape[1] for name, matrix in matrices.items()}
-        for group in fused_groups(inputs, stored_names, with_one_input(model)):
+        # In a layer that is only partly FP4, each dense expert has linear layers of its own.
+        pairs = [[name, name.replace(".stacks.gate.", ".stacks.up.")] for name in inputs]
+        for group in fused_groups(inputs, stored_names, [*with_one_input(model), *pairs]):
             group_of |= {matrices[name].name: group[0] for name in group}
     for path, layer in layers.items():
         if isinstance(layer, ExpertsLayer) and specs[path].transposed:

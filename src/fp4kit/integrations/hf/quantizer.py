@@ -32,6 +32,7 @@ from .architecture import kept_dtype
 from .decoding import mixin
 from .key_mapping import HideKeys
 from .parameter_count import count_fp4_weights
+from .saved_config import protect_checkpoints_from
 from .stored_states import accept_stored_states
 from .tied_weights import untie
 from .weight_loader import Sharder, WeightLoader
@@ -124,6 +125,7 @@ class _Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         with torch.device("cpu"), torch.no_grad():
             self._loader.finish(model)
+        has_dense_experts = bool(self._loader.dense_experts)
         del self._loader
         model._weight_conversions = None  # The list lacks the conversions of the tensors that we hid.
         del model.is_quantized  # This flag forbids casts, which are safe for FP4 layers.
@@ -131,9 +133,11 @@ class _Quantizer(HfQuantizer):
         config._sharder = None
         vars(model)[_KBIT_FLAG] = True
         mixin.install(model)
-        if not fp4_modules(model):
+        if fp4_modules(model):
+            protect_checkpoints_from(model.config)
+        else:
             self.remove_quantization_config(model)
-        elif config._quantizes:
+        if has_dense_experts or (config._quantizes and fp4_modules(model)):
             accept_old_states(model, config.activations, config.activation_rule)
         return model
 

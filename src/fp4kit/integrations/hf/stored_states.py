@@ -26,6 +26,7 @@ from ...checkpoints.files.shards import Shards, TensorInfo
 from ...checkpoints.matrix import Matrix
 from ...models.export import fp4_layer, fp4_modules
 from ...models.layers import Target
+from ...nn.save_guards import dequantized_models
 from .saving import stored_layers
 
 _DTYPES = {torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e8m0fnu: "F8_E8M0"}
@@ -53,7 +54,7 @@ def accept_stored_states() -> None:
     load = PreTrainedModel._load_from_state_dict
 
     def translating(model: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if fp4_modules(model):
+        if fp4_modules(model) or model in dequantized_models:
             _translate(model, state, prefix)
         load(model, state, prefix, *args, **kwargs)
 

@@ -16,8 +16,9 @@ from ...checkpoints.errors import some_of
 from ...checkpoints.matrix import ALL, Matrix
 from ...checkpoints.reader import Checkpoint
 from ...core.formats import FLOAT_DTYPES, NVFP4
-from ...models.layers import Layer, LinearLayer, Part, Target
-from ...models.matching import is_transposed_linear
+from ...models.dequantizing import experts_tensor
+from ...models.layers import ExpertsLayer, Layer, LinearLayer, Part, Target
+from ...models.matching import ExpertsSpec, is_transposed_linear, layer_spec
 from ...models.module_swap import inherit
 from ...models.recipe import Recipe
 from ...nn.fusion.fuse import fuse
@@ -64,13 +65,23 @@ class WeightLoader:
 
         parts = {} if sharder is None else sharder(model, layers)
         self._layers = {path: layer.part(parts.get(path, Part())) for path, layer in layers.items()}
+        # Experts with no FP4 weights stay transformers' own module, unless the ranks share them out.
+        self.dense_experts = {
+            path: layer
+            for path, layer in layers.items()
+            if isinstance(layer, ExpertsLayer)
+            and path not in parts
+            and not any(matrix.is_fp4 for matrix in layer.matrices())
+        }
         untie(model, {*layers, *placement.expanded_tied_modules()})
         for path, layer in self._layers.items():
-            new = layer.build(self._target(model, path))
-            inherit(path, model.get_submodule(path), new)
-            model.set_submodule(path, new)
-            # Some MoE blocks would try to initialize their experts' dense weights.
+            if path not in self.dense_experts:
+                new = layer.build(self._target(model, path))
+                inherit(path, model.get_submodule(path), new)
+                model.set_submodule(path, new)
+            # transformers, and some MoE blocks, would try to initialize the experts' dense weights.
             if not isinstance(layer, LinearLayer):
+                model.get_submodule(path)._is_hf_initialized = True
                 model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
         self.loaded_by_us = self._loaded_names(model)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
@@ -103,6 +114,9 @@ class WeightLoader:
                 raise ValueError(
                     f"{path} is offloaded, which FP4 layers cannot be; give device_map enough room"
                 )
+            if path in self.dense_experts:
+                _fill_experts(blank, self.dense_experts[path])
+                continue
             blank.to("meta")
             filled = layer.build(self._target(model, path)._replace(device=device))
             # The blank module stays in the model, since accelerate may have put hooks on it.
@@ -181,6 +195,13 @@ def _patterns(loaded_by_us: Collection[str], names: Collection[str]) -> set[str]
         f"^(?!(?:{'|'.join(exceptions[pattern])})$){pattern}$"
         for pattern in set(map(in_any_layer, loaded_by_us))
     }
+
+
+def _fill_experts(module: torch.nn.Module, layer: ExpertsLayer) -> None:
+    spec = layer_spec(module)
+    assert isinstance(spec, ExpertsSpec)
+    for name, parameter in module.named_parameters(recurse=False):
+        parameter.copy_(experts_tensor(layer, name, parameter.dtype, spec.transposed, spec.interleaved))
 
 
 def _expand(model: Any, parameter: str, matrix: Matrix, dtype: torch.dtype) -> None:

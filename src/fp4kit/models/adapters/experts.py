@@ -91,5 +91,5 @@ def _dense_shapes(layer: Any) -> dict[str, tuple[int, ...]]:
 
 def _stand_in(layer: Experts, name: str, dtype: torch.dtype) -> torch.Tensor:
     """It holds NaN, so that any code that takes it for the weights cannot give a plausible result."""
-    device = next(layer.buffers()).device
+    device = (*layer.buffers(), *layer.parameters())[0].device
     return torch.full((), torch.nan, dtype=dtype, device=device).expand(_dense_shapes(layer)[name])
