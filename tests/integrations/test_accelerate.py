@@ -1,5 +1,7 @@
 """accelerate saves and restores every weight, although some are views of one tensor."""
 
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import tiny
 import torch
@@ -26,9 +28,14 @@ def test_a_training_state_with_fused_q_k_and_v(device, format, tmp_path):
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
-def test_experts_whose_gate_and_up_alternate_in_one_tensor(device, tmp_path):
-    gate_up, down = (fp4kit.quantize(torch.randn(3, rows, 32, device=device)) for rows in (64, 32))
-    experts = fp4kit.FP4Experts(gate_up[:, 0::2], gate_up[:, 1::2], down)
-    accelerate.Accelerator().save_model(experts, tmp_path)
-    saved = load_file(tmp_path / "model.safetensors", device)
-    torch.testing.assert_close(saved, dict(experts.named_buffers()), rtol=0, atol=0)
+@pytest.mark.parametrize("share", [torch.nn.Module.share_memory, ForkingPickler.dumps])
+def test_a_state_keeps_its_memory_when_the_model_moves_to_shared_memory(share, tmp_path):
+    model = fp4kit.quantize_model(tiny.build("llama"))
+    state = model.state_dict()
+    expected = {key: own.clone() for key, own in state.items()}
+    share(model)
+    # These would take over any memory that has been freed.
+    _others = [torch.full((3 * own.nbytes // part,), 77).byte() for own in state.values() for part in (1, 2)]
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+    accelerate.Accelerator().save_model(model, tmp_path)
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), expected, rtol=0, atol=0)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from ..core.checks import check_device, check_tensor
 from ..core.formats import CODE_DTYPES, FORMATS
@@ -12,6 +11,7 @@ from ..core.tensor import FP4Tensor
 from ..core.torch_internals import is_any_autocast_enabled
 from ..ops import unfused_moe
 from ..ops.functional import grouped_linear, linear, quantize
+from .aliases import with_own_storage
 from .save_guards import guard_saving
 
 
@@ -115,16 +115,10 @@ class FP4Module(torch.nn.Module):
         return "".join(f", {name}={value}" for name, value in options.items() if value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """Gives each view, such as the rows of a fused q, k and v, a storage that covers only its own memory.
-
-        accelerate takes tensors with one storage for tied ones, and would save only the first of them.
-        """
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call, unused-ignore]
-        for key in () if keep_vars else (prefix + name for name in (*self._buffers, *self._parameters)):
-            tensor: Any = destination.get(key)
-            has_memory = type(tensor) is torch.Tensor and not tensor.is_meta
-            if has_memory and tensor.nbytes < tensor.untyped_storage().nbytes():
-                destination[key] = from_dlpack(to_dlpack(tensor))  # This copies nothing.
+        for name in () if keep_vars else self._buffers:
+            if prefix + name in destination:
+                destination[prefix + name] = with_own_storage(destination[prefix + name])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Views float8 scales as bytes first, since torch would convert them by value."""

@@ -7,6 +7,7 @@ import torch
 
 from ...core.tensor import FP4Tensor
 from ...ops.functional import linear
+from ..aliases import allow_aliases
 from ..base import is_plain
 from ..linear import FP4Linear, are_alike, can_fuse, scope
 from ..overrides import Method, is_watched
@@ -126,7 +127,7 @@ class FusedQKV(torch.nn.Module):
         parts = {"codes": [w.codes for w in weights], "scales": [w.scales for w in weights]}
         if weights[0].global_scale is not None:
             parts["global_scale"] = [w.global_scale.expand(len(w)) for w in weights]
-        fused = {name: torch.cat(tensors) for name, tensors in parts.items()}
+        fused = {name: allow_aliases(torch.cat(tensors)) for name, tensors in parts.items()}
         for name, tensor in fused.items():
             for layer, view in zip(layers, tensor.split(rows), strict=True):
                 layer._buffers[name] = view.detach()
