@@ -287,12 +287,23 @@ def test_saving_the_config_again_keeps_the_checkpoint_as_it_is_stored(is_loaded,
     model = quantized()
     model.save_pretrained(tmp_path, variant=variant)
     stored = json.loads((tmp_path / "config.json").read_text())
-    model = fp4kit.load_model(tmp_path) if is_loaded else model
+    model = copy.deepcopy(fp4kit.load_model(tmp_path)) if is_loaded else model
     model.config.use_cache = False
     model.config.save_pretrained(tmp_path)
     written = json.loads((tmp_path / "config.json").read_text())
     assert (written["quantization_config"], written["use_cache"]) == (stored["quantization_config"], False)
     tiny.assert_same(fp4kit.load_model(tmp_path), model)
+
+
+@pytest.mark.filterwarnings("ignore:.*(draft|vLLM)")
+def test_saving_the_config_again_keeps_the_dtype_the_class_and_the_count_of_draft_layers(tmp_path):
+    model = quantized("deepseek_v3")
+    vars(model.config).update(dtype=torch.bfloat16, architectures=["Other"], num_nextn_predict_layers=1)
+    model.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    assert (stored["dtype"], stored["num_nextn_predict_layers"]) == ("float32", 0)
+    model.config.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text()) == stored
 
 
 def test_the_config_of_a_dense_model_replaces_the_stored_one(tmp_path):

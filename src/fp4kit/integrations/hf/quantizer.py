@@ -32,7 +32,7 @@ from .architecture import kept_dtype
 from .decoding import mixin
 from .key_mapping import HideKeys
 from .parameter_count import count_fp4_weights
-from .saved_config import protect_checkpoints_from
+from .saved_config import protect_stored_configs
 from .stored_states import accept_stored_states
 from .tied_weights import untie
 from .weight_loader import Sharder, WeightLoader
@@ -133,9 +133,7 @@ class _Quantizer(HfQuantizer):
         config._sharder = None
         vars(model)[_KBIT_FLAG] = True
         mixin.install(model)
-        if fp4_modules(model):
-            protect_checkpoints_from(model.config)
-        else:
+        if not fp4_modules(model):
             self.remove_quantization_config(model)
         if has_dense_experts or (config._quantizes and fp4_modules(model)):
             accept_old_states(model, config.activations, config.activation_rule)
@@ -249,3 +247,4 @@ def _prefer_fp4_config(get_hf_quantizer: Callable[..., Any]) -> Callable[..., An
 vars(modeling_utils)["get_hf_quantizer"] = _prefer_fp4_config(vars(modeling_utils)["get_hf_quantizer"])
 count_fp4_weights()
 accept_stored_states()
+protect_stored_configs()

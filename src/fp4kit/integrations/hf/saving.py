@@ -28,7 +28,7 @@ from ...nn.shards import Shard
 from . import hub, remote_code
 from .key_mapping import StoredNames
 from .review import OutputReview
-from .saved_config import protect_checkpoints_from
+from .saved_config import note_saved
 from .tied_weights import untie
 
 
@@ -82,7 +82,7 @@ def checked_contents(model: Any, state: Mapping[str, Any] | None = None) -> writ
 
 def write(model: Any, contents: writer.Model, staging: Path, to: str | None, shard_bytes: int) -> str:
     """Writes all but the model card, which it returns."""
-    protect_checkpoints_from(model.config)
+    note_saved(model, contents.config)
     if model.can_generate():
         file = staging / "generation_config.json"  # transformers refuses one that holds a compile config.
         model.generation_config.to_json_file(file, keys_to_pop=["compile_config"])
