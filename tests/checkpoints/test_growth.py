@@ -1,7 +1,7 @@
 """Work grows in step with the number of layers, experts and shards. It is counted, not timed."""
 
 import cProfile
-import pstats
+import gc
 import shutil
 from collections import Counter
 from functools import partialmethod
@@ -39,10 +39,12 @@ def work(folder, kind, settings, files, counts):
     found = {}
     for name, step in steps.items():
         counts.clear()
+        gc.collect()  # Otherwise, the finalizers of earlier garbage would be counted.
         with cProfile.Profile() as profile:
             step()
         found |= {(name, what): count for what, count in counts.items()}
-        found[name, "calls"] = pstats.Stats(profile).total_calls
+        # pstats would count only one of the functions that share a file, a line and a name.
+        found[name, "calls"] = sum(entry.callcount for entry in profile.getstats())
     shutil.rmtree(folder)
     return found
 
