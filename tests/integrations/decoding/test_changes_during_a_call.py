@@ -164,9 +164,10 @@ def test_adapters(build, change):
     peft = pytest.importorskip("peft")
 
     def adapted():
+        base = build()  # Only the first call draws random numbers, so it must come before the seed.
         torch.manual_seed(0)
         config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
-        model = peft.get_peft_model(build(), config)
+        model = peft.get_peft_model(base, config)
         model.add_adapter("other", config)
         return model.eval()
 
