@@ -144,6 +144,14 @@ def _seed():
 
 
 @pytest.fixture
+def threads():
+    """A function that sets torch's number of threads until the test ends."""
+    previous = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(previous)
+
+
+@pytest.fixture
 def poisoned_allocations():
     """In this mode `torch.empty` gives NaN floats and 0xFF bytes, so unwritten scratch and padding show."""
     previous = torch.get_deterministic_debug_mode()

@@ -125,7 +125,8 @@ def test_experts_on_cuda(format, m):
 
 @pytest.mark.cpu_kernels_only
 @each("m", [1, 16])
-def test_experts_on_the_cpu(device, m):
+def test_experts_on_the_cpu(device, m, threads):
+    threads(1)  # bf16_gemm has accumulators for each thread.
     experts, top_k, k, inner = 64, 2, 256, 128
     stacks = [
         zero_experts("nvfp4", experts, *shape, device) for shape in ((inner, k), (inner, k), (k, inner))

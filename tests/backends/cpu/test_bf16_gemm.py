@@ -34,6 +34,7 @@ from operands import (
     random_global_scale,
     random_routing,
 )
+from torch.profiler import ProfilerActivity, profile
 
 from fp4kit import FP4Tensor, explain, grouped_linear, linear, moe, quantize, swiglu, use_backend
 from fp4kit.backends.cpu import bf16_gemm, variants
@@ -229,23 +230,31 @@ def test_the_longest_sum_does_not_drift():
     check(x.to(BF16), constant_fp4("mxfp4", (1, bf16_gemm.MAX_K), "cpu", 1, 1))
 
 
-def test_every_thread_count_gives_the_same_bits():
-    x, w = tokens(50, 544), random_fp4("nvfp4", (200, 544), "cpu")
-    previous, results = torch.get_num_threads(), []
-    try:
-        for count in 1, 5:
-            torch.set_num_threads(count)
-            results.append(swiglu(x, w, w, out_dtype=FP32))
-    finally:
-        torch.set_num_threads(previous)
+def test_every_thread_count_gives_the_same_bits(threads):
+    x, w, results = tokens(50, 544), random_fp4("nvfp4", (200, 544), "cpu"), []
+    for count in 1, 5:
+        threads(count)
+        results.append(swiglu(x, w, w, out_dtype=FP32))
     assert_same_bytes(*results)
+
+
+def test_groups_that_the_tokens_cannot_fill_take_no_scratch():
+    def allocated(groups):
+        x, w = tokens(4 * MIN_M, 64), random_fp4("nvfp4", (groups, 8, 64), "cpu")
+        offsets = offsets_of([MIN_M] * 4 + [0] * (groups - 4), "cpu")
+        assert_grouped_contract(grouped_linear(x, w, offsets), x, w, offsets)
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+            grouped_linear(x, w, offsets)
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events())
+
+    assert 0 < allocated(100) <= allocated(4)
 
 
 @pytest.mark.slow(ci=1)
 def test_no_access_leaves_a_tensor(monkeypatch, format, unit):
     bridge.install(monkeypatch, variants.available()[0], "address,undefined")
     choose(monkeypatch, variants.chosen(), unit)
-    for k in 512, 512 + oracle.BLOCK[format]:
-        x, w = tokens(53, k), random_fp4(format, (67, k), "cpu")
+    for n, k in (67, 512), (67, 512 + oracle.BLOCK[format]), (3, 512):
+        x, w = tokens(53, k), random_fp4(format, (n, k), "cpu")
         x[-1, -1] = 2.0**-130
         assert_swiglu_contract(swiglu(x, w, w, out_dtype=FP32), x, w, w)

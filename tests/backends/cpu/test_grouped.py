@@ -122,15 +122,12 @@ def test_a_token_whose_unscaled_sums_would_leave_float32(device):
     assert_equal(result.double(), x.double() @ oracle.decode(w)[0].T)
 
 
-def test_every_thread_count_gives_the_same_bits(device):
+def test_every_thread_count_gives_the_same_bits(device, threads):
     x, stacks = random_floats((24, 2048), BF16, device), random_experts("nvfp4", device, 9, 2048, 64, 1500)
-    routing, previous, results = random_routing((24,), device, 9), torch.get_num_threads(), []
-    try:
-        for count in 1, 3:
-            torch.set_num_threads(count)
-            results.append(moe(x, *stacks, *routing, out_dtype=FP32))
-    finally:
-        torch.set_num_threads(previous)
+    routing, results = random_routing((24,), device, 9), []
+    for count in 1, 3:
+        threads(count)
+        results.append(moe(x, *stacks, *routing, out_dtype=FP32))
     assert_same_bytes(*results)
 
 

@@ -50,13 +50,6 @@ def m(request, device, monkeypatch):
     return count
 
 
-@pytest.fixture
-def threads():
-    previous = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(previous)
-
-
 def test_every_length_of_the_last_step(device, format, m):
     block = oracle.BLOCK[format]
     for k in (*range(block, 256, block), 512 + block, 4096 - block, 4096 + block):

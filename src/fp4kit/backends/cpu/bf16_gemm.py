@@ -13,7 +13,7 @@ BLOCK_M, BLOCK_N = 256, 256
 PACK_BYTES = 8 << 20  # This limits the buffer of packed tokens.
 # AMX rounds a sum once for every 32 columns, and the contract's 2^-13 allows for 2048 roundings in all.
 MAX_K = 56 * 1024
-_STRIP_M, _K_STEP = 16, 32  # kernels/bf16_operands.h explains both.
+_STRIP_M, _K_STEP, _BF16_NR = 16, 32, 32  # kernels/bf16_operands.h explains them.
 
 
 def unit_for(problem: Linear) -> variants.Bf16Unit | None:
@@ -34,12 +34,14 @@ class Bf16Gemm:
     def __init__(self, problem: Linear, args: abi.LinearArgs, unit: variants.Bf16Unit) -> None:
         row_bytes = 2 * ceil_div(args.k, _K_STEP) * _K_STEP
         strips = ceil_div(args.m, _STRIP_M)
-        # Each group may end in a strip that it does not fill.
-        all_strips = strips + args.batches if problem.grouped else strips * args.batches
+        # Each group that is large enough for this kernel may end in a strip that it does not fill.
+        groups = min(args.batches, args.m // unit.min_m)
+        all_strips = strips + groups if problem.grouped else strips * args.batches
         pack_m = _STRIP_M * min(all_strips, PACK_BYTES // (_STRIP_M * row_bytes))
         block_m = min(BLOCK_M, _STRIP_M * strips, pack_m)
         self._packed_bytes = pack_m * row_bytes
-        self._acc_bytes = 4 * len(problem.projections) * block_m * BLOCK_N
+        acc_n = min(BLOCK_N, _BF16_NR * ceil_div(args.n, _BF16_NR))
+        self._acc_bytes = 4 * len(problem.projections) * block_m * acc_n
 
         arguments = structs.Bf16Gemm(
             args,

@@ -15,7 +15,7 @@ typedef struct {
   LinearArgs linear;
   Strided offsets;  // A grouped GEMM has these. They are int32, and say where each group's rows end.
   Strided packed;   // The packing buffer is bfloat16 [1, pack_m, K in whole K steps].
-  Strided acc;      // The accumulators are float32 [thread, 1, projections * block_m * block_n].
+  Strided acc;      // The accumulators are float32 [thread, 1, a tile's sums], as compute_bf16_tile needs them.
   i64 pack_m;       // It is a multiple of STRIP_M, and at least block_m.
   i64 block_m;      // It is a multiple of STRIP_M.
   i64 block_n;      // It is BF16_NR times a power of two.
