@@ -41,9 +41,9 @@ AVX2 = Variant("avx2", gemv_max_m=4, panel_min_m=96, flags=("-DAVX2", *_AVX2_FLA
 NEON = Variant("neon", gemv_max_m=6, panel_min_m=64, flags=("-DNEON",))
 PORTABLE = Variant("portable", gemv_max_m=4, panel_min_m=8)
 
-# AMX overtakes gemv at this M on Emerald Rapids. AVX-512 BF16 starts where gemv ends, which is a guess.
+# The units overtake the float32 kernels at these values of M, on Emerald Rapids and on Zen 5.
 _AMX_UNIT = Bf16Unit("amx", min_m=4, flags=("-DAMX", "-mamx-tile", "-mamx-bf16"))
-_AVX512_BF16_UNIT = Bf16Unit("avx512_bf16", min_m=7, flags=("-mavx512bf16",))
+_AVX512_BF16_UNIT = Bf16Unit("avx512_bf16", min_m=10, flags=("-mavx512bf16",))
 AMX = replace(AVX512, name="amx", bf16_unit=_AMX_UNIT)
 AVX512_BF16 = replace(AVX512, name="avx512_bf16", bf16_unit=_AVX512_BF16_UNIT)
 
