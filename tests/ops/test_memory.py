@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from allocations import cpu_allocations
 from operands import (
     BF16,
     FP16,
@@ -18,7 +19,6 @@ from operands import (
     random_routing,
     runs_hopper_kernels,
 )
-from torch.profiler import ProfilerActivity, profile
 
 from fp4kit import FP4Tensor, dequantize, grouped_linear, linear, moe, quantize, reference, swiglu
 from fp4kit.core.problems import Linear, Projection
@@ -76,9 +76,7 @@ def test_conversions_on_cuda_need_little_beyond_their_result(format):
 def test_scratch_of_the_reference_does_not_grow_with_the_weights(storage):
     def largest_allocation(n):
         x, w = random_floats((1, 2048), BF16, "cpu"), zero_weights("nvfp4", n, 2048, "cpu", storage)
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
-            reference.linear(Linear(x, Projection(w)))
-        return max(event.self_cpu_memory_usage for event in profiler.events())
+        return max(cpu_allocations(lambda: reference.linear(Linear(x, Projection(w)))))
 
     assert 0 < largest_allocation(4096) <= largest_allocation(1024)
 
@@ -133,9 +131,7 @@ def test_experts_on_the_cpu(device, m, threads):
     ]
     x, routing = random_floats((m, k), BF16, device), random_routing((m,), device, experts, top_k)
     moe(x, *stacks, *routing)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
-        moe(x, *stacks, *routing)
-    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events())
+    allocated = sum(cpu_allocations(lambda: moe(x, *stacks, *routing)))
     assert 0 < allocated <= routed_budget(m * top_k, experts, k, inner)
 
 

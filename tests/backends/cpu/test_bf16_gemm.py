@@ -9,6 +9,7 @@ import bridge
 import oracle
 import pytest
 import torch
+from allocations import cpu_allocations
 from operands import (
     ARRANGEMENTS,
     BF16,
@@ -34,7 +35,6 @@ from operands import (
     random_global_scale,
     random_routing,
 )
-from torch.profiler import ProfilerActivity, profile
 
 from fp4kit import FP4Tensor, explain, grouped_linear, linear, moe, quantize, swiglu, use_backend
 from fp4kit.backends.cpu import bf16_gemm, variants
@@ -243,9 +243,7 @@ def test_groups_that_the_tokens_cannot_fill_take_no_scratch():
         x, w = tokens(4 * MIN_M, 64), random_fp4("nvfp4", (groups, 8, 64), "cpu")
         offsets = offsets_of([MIN_M] * 4 + [0] * (groups - 4), "cpu")
         assert_grouped_contract(grouped_linear(x, w, offsets), x, w, offsets)
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
-            grouped_linear(x, w, offsets)
-        return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events())
+        return sum(cpu_allocations(lambda: grouped_linear(x, w, offsets)))
 
     assert 0 < allocated(100) <= allocated(4)
 
