@@ -4,7 +4,6 @@ A kernel needs only addresses. So if each tensor of a problem is a view that sta
 does, later calls with tensors of the same kind need neither the views nor the problem.
 """
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,12 +15,10 @@ from ..backends.common import abi, linear_plans
 from ..core.plans import Plan
 from ..core.problems import Linear
 from ..core.torch_internals import tensor_guards_work
-from ..runtime.contexts import current_share
 from . import guards, routing
 
 _MAX_ENTRIES = 256
 _MAX_CHECKED = 1024
-_is_nested = operator.attrgetter("is_nested")
 
 
 class _Entry(NamedTuple):
@@ -43,17 +40,16 @@ class DirectLaunches:
 
     def run(self, name: Hashable, tensors: Sequence[Any]) -> bool:
         """Returns whether the call was like one that it remembers, and so is done."""
-        if not self._plans or (found := _key_and_addresses(name, tensors)) is None:
+        found = guards.key_and_addresses(name, tensors, routing.forced.get()) if self._plans else None
+        if found is None:
             return False
         key, addresses = found
         entry = self._plans.get(key)
         if not (entry and entry.accepts(*tensors)):
             return False
         if (entry.accepts, addresses) not in self._checked:
-            if min(addresses) < guards.LOW_ADDRESS:
-                for tensor in tensors:
-                    guards.check_storage(tensor)
-            if not (_are_aligned(addresses) and _lie_apart(addresses, entry.spans, entry.are_outputs)):
+            guards.check_storages(tensors, addresses)
+            if not (guards.are_aligned(addresses) and _lie_apart(addresses, entry.spans, entry.are_outputs)):
                 return False
             if len(self._checked) >= _MAX_CHECKED:
                 self._checked.clear()
@@ -68,12 +64,12 @@ class DirectLaunches:
         """`tensors` are those that the matmuls' own are views of, in the order of `Plan.launch`."""
         if plan.launch is None or plan.provisional or not tensor_guards_work():
             return
-        if (found := _key_and_addresses(name, tensors)) is None:
+        if (found := guards.key_and_addresses(name, tensors, routing.forced.get())) is None:
             return
         key, addresses = found
         views, are_outputs = _tensors_of(matmuls)
         # The lists differ if a tensor had to be copied, or was cut into several, as a batched group's are.
-        if tuple(view.data_ptr() for view in views) != addresses or not _are_aligned(addresses):
+        if tuple(view.data_ptr() for view in views) != addresses or not guards.are_aligned(addresses):
             return
         if len(self._plans) >= _MAX_ENTRIES:
             self._plans.clear()
@@ -100,11 +96,6 @@ def _tensors_of(matmuls: Iterable[Linear]) -> tuple[list[torch.Tensor], list[boo
     return tensors, are_outputs
 
 
-def _are_aligned(addresses: Iterable[int]) -> bool:
-    """A plan depends on alignment, so only those for multiples of 16 bytes are repeated."""
-    return not functools.reduce(operator.or_, addresses) & 15
-
-
 def _lie_apart(addresses: Iterable[int], spans: Iterable[int], are_outputs: Iterable[bool]) -> bool:
     end_of_all = end_of_outputs = 0
     for start, span, is_output in sorted(zip(addresses, spans, are_outputs, strict=True)):
@@ -115,20 +106,3 @@ def _lie_apart(addresses: Iterable[int], spans: Iterable[int], are_outputs: Iter
         if is_output:
             end_of_outputs = start + span
     return True
-
-
-def _key_and_addresses(name: Hashable, tensors: Sequence[Any]) -> tuple[Hashable, tuple[int, ...]] | None:
-    """Returns None unless all are ordinary tensors."""
-    if not tensors or not guards.ORDINARY_TYPES.issuperset(map(type, tensors)):
-        return None
-    if any(map(_is_nested, tensors)):  # TensorGuards would abort the process.
-        return None
-    try:
-        addresses = tuple(map(torch.Tensor.data_ptr, tensors))
-    except RuntimeError:  # A tensor has no plain memory.
-        return None
-    first, last = tensors[0], tensors[-1]
-    share = current_share(first.get_device()) if first.is_cuda else None
-    # A key has only one guard, so these counts let calls of several shapes take turns.
-    counts = len(tensors), first.numel(), last.numel()
-    return (name, routing.forced.get(), torch.is_grad_enabled(), share, counts), addresses

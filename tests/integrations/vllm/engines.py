@@ -76,8 +76,8 @@ def count_swiglus():
     from fp4kit.integrations.vllm import linear_op, start_up
 
     calls = []
-    swiglu, warm_up = linear_op.swiglu, start_up.warm_up
-    linear_op.swiglu = lambda *args, **kwargs: calls.append(1) or swiglu(*args, **kwargs)
+    run, warm_up = linear_op._run, start_up.warm_up
+    linear_op._run = lambda call: calls.extend([1] * call.gated) or run(call)
     start_up.warm_up = lambda *args: warm_up(*args) or calls.clear()
     return calls
 

@@ -1,7 +1,10 @@
 """The served operator and the pass that fuses SwiGLU into it. Neither needs vLLM."""
 
+import itertools
+
 import pytest
 import torch
+from operands import assert_equal
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import gelu, silu
@@ -61,6 +64,20 @@ def test_more_tokens_than_were_readied_go_in_parts(shape, format):
     call, product = arguments(format, torch.float32, torch.Size(shape).numel())
     call = call._replace(x=call.x.view(*shape, K))
     torch.testing.assert_close(OPERATOR(*call), product.float().view(*shape, N))
+
+
+def test_calls_on_the_same_tensors_keep_their_own_options(device, format):
+    call, _ = arguments(format, torch.bfloat16, tokens=300)
+    call = Arguments(*(own.to(device) if isinstance(own, torch.Tensor) else own for own in call))
+    w = fp4kit.FP4Tensor(call.codes, call.scales, format, call.row_scales)
+    roundings = (None, None), ("fp8", None), ("mxfp4", None), ("mxfp4", "floor")
+    for (activations, rule), bias in 2 * [*itertools.product(roundings, (call.bias, None))]:
+        options = {"activations": activations, "activation_rule": rule}
+        served = call._replace(bias=bias, max_tokens=300, **options)
+        assert_equal(OPERATOR(*served), fp4kit.linear(call.x, w, bias, **options))
+        gate_bias, up_bias = (None, None) if bias is None else bias.chunk(2)
+        gated = fp4kit.swiglu(call.x, w[:32], w[32:], gate_bias=gate_bias, up_bias=up_bias, **options)
+        assert_equal(OPERATOR(*served._replace(gated=True)), gated)
 
 
 @pytest.mark.parametrize("gated", [False, True])

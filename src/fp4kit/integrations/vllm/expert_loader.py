@@ -4,6 +4,7 @@ The names and shapes are those that vLLM's models expect: "w13" holds gate and t
 vLLM's loader for them would cut inside a block, and treats scales by the name of the method's class.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -35,12 +36,12 @@ class ExpertLoader:
         self._interleaved = interleaved
         share = inner_share(moe)
         self.inner = range(moe.intermediate_size)[moe.tp_rank * share :][:share]
-        self._multiplied: list[str] = []  # These parameters are what `projections` views.
         self._addresses: list[int] = []
         self._projections: list[Projection] = []
 
     def create_parameters(self, experts: int, dtype: torch.dtype) -> None:
         scheme, hidden, share = self._scheme, self._moe.hidden_dim, inner_share(self._moe)
+        multiplied = []
         for stack, n, k, projections in ("w13", 2 * share, hidden, (2,)), ("w2", hidden, share, ()):
             tensors = {
                 name: torch.zeros(experts, n, k // scheme.columns_per_byte(name), dtype=torch.uint8)
@@ -55,7 +56,8 @@ class ExpertLoader:
                 parameter.weight_loader = self._weight_loader(name)
                 self._layer.register_parameter(f"{stack}_{name}", parameter)
                 if name not in scheme.scalars or name == scheme.names.global_scale:
-                    self._multiplied.append(f"{stack}_{name}")
+                    multiplied.append(f"{stack}_{name}")
+        self._pick_multiplied = operator.itemgetter(*multiplied)
         for role in ROLES:
             self._unpadded(self.tensor(role, SCALES), role, SCALES).fill_(scheme.nan_byte)
 
@@ -72,6 +74,10 @@ class ExpertLoader:
             if self._moe.tp_rank > 0:
                 self.tensor(DOWN, BIAS).zero_()
 
+    def parameters(self) -> tuple[torch.Tensor, ...]:
+        """The parameters that `projections` views. `getattr` would take several times as long."""
+        return self._pick_multiplied(self._layer._parameters)
+
     def projections(self) -> list[Projection]:
         """Gate, up and down, as views of the parameters.
 
@@ -80,7 +86,7 @@ class ExpertLoader:
         """
         if torch.compiler.is_compiling():
             return [self._projection(role) for role in ROLES]
-        addresses = [getattr(self._layer, name).data_ptr() for name in self._multiplied]
+        addresses = [*map(torch.Tensor.data_ptr, self.parameters())]
         if addresses != self._addresses:
             self._projections = [self._projection(role) for role in ROLES]
             self._addresses = addresses

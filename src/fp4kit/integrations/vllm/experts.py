@@ -1,6 +1,6 @@
 """vLLM's method for FP4 experts. vLLM routes the tokens, runs any shared experts, and adds up the ranks."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
@@ -8,21 +8,15 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from ... import reference
 from ...core.formats import NVFP4
+from ...core.problems import Epilogue, Gating, MoE, Prologue
 from ...core.validation import gating_of
-from ...ops import unfused_moe
-from ...ops.functional import grouped_linear, moe, quantize
+from ...dispatch import plan_cache
+from ...ops import library, unfused_moe
+from ...ops.functional import grouped_linear, quantize
 from . import start_up
 from .expert_loader import DOWN, GATE, ROLES, UP, ExpertLoader, inner_share
 from .scheme import SCALES, Scheme
 from .stacked_experts import StackedExperts
-
-
-class _Gating(NamedTuple):
-    """The options of `moe` that choose the activation."""
-
-    name: str
-    alpha: float | None
-    limit: float | None
 
 
 class FP4KitMoEMethod(FusedMoEMethodBase):
@@ -31,6 +25,8 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
         self._scheme = scheme
         self._stacked = stacked
         self._gating = _gating(config, scheme)
+        self._prologue = Prologue.of(scheme.activations, scheme.activation_rule)
+        self._epilogue = Epilogue(gating=None if self._gating == Gating() else self._gating)
         # With data or context parallelism, vLLM gathers the tokens of all ranks for the experts.
         self._max_tokens = start_up.max_tokens() * config.dp_size * config.pcp_size
         if stacked is not None:
@@ -53,7 +49,10 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
         interleaved = self.moe.activation.value == "swigluoai" and self._stacked is None
         self._loader = ExpertLoader(layer, self._scheme, interleaved)
         self._loader.create_parameters(num_experts, params_dtype)
+        # Layers of one kind differ only in their parameters.
+        self._kind = self._scheme.format.name, interleaved, self._prologue, self._epilogue
         expert_map = layer.expert_map_manager.expert_map
+        self._maps_ids = expert_map is not None
         local_ids = None if expert_map is None else torch.empty(len(expert_map) + 1, dtype=torch.int32)
         layer.register_buffer("fp4_local_ids", local_ids, persistent=False)
 
@@ -66,7 +65,7 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
             scheme.check_loaded(loader.tensor(role, SCALES), loader.tensor(role, scheme.names.global_scale))
             scheme.repair_activation_scales(loader.tensor(role, scheme.names.activation_scale))
 
-        if layer.fp4_local_ids is not None:
+        if self._maps_ids:
             # vLLM gives padding the id -1, which indexes the extra entry, and so stays an empty slot.
             layer.fp4_local_ids[:-1] = layer.expert_map_manager.expert_map
             layer.fp4_local_ids[-1] = -1
@@ -94,30 +93,21 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
         if layer.apply_router_weight_on_input:
             x = (x * topk_weights).to(x.dtype)
             topk_weights = torch.ones_like(topk_weights)
-        if layer.fp4_local_ids is not None:
+        if self._maps_ids:
             topk_ids = layer.fp4_local_ids[topk_ids]
         return self._moe(x, topk_ids, topk_weights)
 
     def _moe(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        gate, up, down = self._loader.projections()
+        """A long prefill runs in no CUDA graph, so the host sets its pace, and `moe` would take it longer."""
+        loader = self._loader
+        gate, up, down = loader.projections()
         if self._scheme.activations == NVFP4.name:
             return unfused_moe.moe(x, ids, weights, len(gate.w), self._calibrated_mlp).to(x.dtype)
-        return moe(
-            x,
-            gate.w,
-            up.w,
-            down.w,
-            ids,
-            weights,
-            gate_bias=gate.bias,
-            up_bias=up.bias,
-            down_bias=down.bias,
-            gating=self._gating.name,
-            swiglu_alpha=self._gating.alpha,
-            swiglu_limit=self._gating.limit,
-            activations=self._scheme.activations,
-            activation_rule=self._scheme.activation_rule,
-        )
+        problem = MoE(x, gate, up, down, ids, weights, self._prologue, self._epilogue)
+        if library.is_traced(problem):
+            return library.moe(problem)
+        plan = plan_cache.moe.named_plan(problem, self._kind, (x, ids, weights, *loader.parameters()))
+        return library.moe(problem) if plan is None else plan.run(problem)
 
     def _calibrated_mlp(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """`moe` would take NVFP4's global scale from the batch, and not each expert's calibrated one."""
@@ -130,7 +120,7 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
             q = quantize(x, NVFP4.name, rule=self._scheme.activation_rule, global_scale=scales)
             return grouped_linear(q, w, offsets, bias, out_dtype=torch.float32)
 
-        hidden = reference.gated(project(GATE, rows), project(UP, rows), gating_of(*self._gating))
+        hidden = reference.gated(project(GATE, rows), project(UP, rows), self._gating)
         return project(DOWN, hidden.to(rows.dtype))
 
     def _warm_up(self, layer: Any) -> None:
@@ -144,22 +134,21 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
         def call(x: torch.Tensor) -> None:
             self._moe(x, ids[: len(x)], weights[: len(x)])
 
-        layout = gate.shape, gate.codes.stride(), config.has_bias
-        kind = self._scheme.format, self._scheme.activations, layout, self._gating
+        kind = self._kind, gate.shape, config.has_bias
         largest_x = self._max_tokens, config.hidden_dim
         start_up.warm_up(kind, call, largest_x, layer.params_dtype, gate.device, top_k)
         self._loader.forget_projections()
 
 
-def _gating(config: Any, scheme: Scheme) -> _Gating:
+def _gating(config: Any, scheme: Scheme) -> Gating:
     """Follows vLLM's `apply_moe_activation`."""
     activation, limit = config.activation.value, config.swiglu_limit
     if activation == "silu":
-        return _Gating("swiglu", None, limit)
+        return gating_of("swiglu", None, limit)
     if activation == "swigluoai":
         # vLLM's gpt-oss does not pass on its config's limit.
         limit = limit or getattr(get_current_vllm_config().model_config.hf_text_config, "swiglu_limit", None)
-        return _Gating("gpt-oss", config.swiglu_alpha, limit)
+        return gating_of("gpt-oss", config.swiglu_alpha, limit)
     if activation == "swigluoai_uninterleave" and limit is not None and config.swiglu_beta in (None, 0, 1):
-        return _Gating("gpt-oss" if config.swiglu_beta else "swiglu", config.swiglu_alpha or 1.0, limit)
+        return gating_of("gpt-oss" if config.swiglu_beta else "swiglu", config.swiglu_alpha or 1.0, limit)
     raise scheme.fault(f"its experts' activation is {activation!r}, and only SwiGLU and gpt-oss's are fused")

@@ -1,12 +1,18 @@
 """One operator for all of a served linear layer, so that vLLM's compiler sees a single node."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 
 from ...core.formats import MXFP4, NVFP4
+from ...core.problems import Epilogue, Linear, Projection, Prologue
 from ...core.tensor import FP4Tensor
-from ...ops.functional import linear, quantize, swiglu
+from ...dispatch import plan_cache
+from ...ops import autograd, library
+from ...ops.functional import quantize
+
+_prologue = functools.cache(Prologue.of)
 
 
 class Arguments(NamedTuple):
@@ -27,36 +33,31 @@ class Arguments(NamedTuple):
 
 
 def _run(call: Arguments) -> torch.Tensor:
-    x = call.x
+    x, codes, scales, row_scales, bias, activations, rule, activation_scale, max_tokens, gated = call
     if x.ndim != 2:
         return _run(call._replace(x=x.view(-1, x.shape[-1]))).view(call.result_shape)
-    if x.shape[0] > call.max_tokens:
-        return torch.cat([_run(call._replace(x=part)) for part in x.split(call.max_tokens)])
+    if x.shape[0] > max_tokens:
+        return torch.cat([_run(call._replace(x=part)) for part in x.split(max_tokens)])
 
-    tokens: torch.Tensor | FP4Tensor = x
-    activations, rule, out_dtype = call.activations, call.activation_rule, None
+    format = MXFP4.name if row_scales is None else NVFP4.name
+    weights = codes, scales, row_scales, bias
+    if gated:
+        first, up = map(_projection, (format, format), *map(_halves, weights))
+    else:
+        first, up = _projection(format, *weights), None
     if activations == NVFP4.name:
-        tokens = quantize(x, activations, rule=rule, global_scale=call.activation_scale)
-        activations, rule, out_dtype = None, None, x.dtype
-    format = MXFP4.name if call.row_scales is None else NVFP4.name
-    if not call.gated:
-        w = FP4Tensor._unchecked(call.codes, call.scales, format, call.row_scales)
-        return linear(
-            tokens, w, call.bias, activations=activations, activation_rule=rule, out_dtype=out_dtype
-        )
-    parts = zip(call.codes.chunk(2), call.scales.chunk(2), _halves(call.row_scales), strict=True)
-    gate, up = (FP4Tensor._unchecked(codes, scales, format, rows) for codes, scales, rows in parts)
-    gate_bias, up_bias = _halves(call.bias)
-    return swiglu(
-        tokens,
-        gate,
-        up,
-        gate_bias=gate_bias,
-        up_bias=up_bias,
-        activations=activations,
-        activation_rule=rule,
-        out_dtype=out_dtype,
-    )
+        tokens = quantize(x, activations, rule=rule, global_scale=activation_scale)
+        return autograd.linear(Linear(tokens, first, up, epilogue=Epilogue(x.dtype)))
+
+    # A long prefill runs in no CUDA graph, so the host sets its pace, and `linear` would take it longer.
+    problem = Linear(x, first, up, _prologue(activations, rule))
+    tensors = [own for own in (x, *weights) if own is not None]
+    plan = plan_cache.linear.named_plan(problem, (format, activations, rule, gated), tensors)
+    return library.linear(problem) if plan is None else plan.run(problem)
+
+
+def _projection(format: str, codes: Any, scales: Any, row_scales: Any, bias: Any) -> Projection:
+    return Projection(FP4Tensor._unchecked(codes, scales, format, row_scales), bias)
 
 
 def _halves(tensor: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -72,6 +73,6 @@ _library.define(
     "_served_linear(Tensor x, Tensor codes, Tensor scales, Tensor? row_scales, Tensor? bias, "
     "str? activations, str? activation_rule, Tensor? activation_scale, int max_tokens, bool gated) -> Tensor"
 )
-_library.impl("_served_linear", lambda *values: _run(Arguments(*values)), "CompositeExplicitAutograd")
+_library.impl("_served_linear", lambda *values: _run(Arguments._make(values)), "CompositeExplicitAutograd")
 torch.library.register_fake("fp4kit::_served_linear", lambda *values: _fake(Arguments(*values)), lib=_library)
 OPERATOR = torch.ops.fp4kit._served_linear.default
