@@ -6,7 +6,7 @@ import pytest
 import torch
 from operands import BF16, assert_equal, each, random_floats, random_fp4
 
-from fp4kit import explain, linear, swiglu, use_backend
+from fp4kit import explain, linear, swiglu
 from fp4kit.core.problems import Linear, Projection
 from fp4kit.dispatch import guards, plan_cache, routing
 
@@ -127,15 +127,9 @@ def outcome(find_plan, problem):
         return repr(error)
 
 
-def named_plan(problem):
-    w = problem.w
-    tensors = problem.x, w.codes, w.scales, w.global_scale, problem.projection.bias, problem.out
-    return plan_cache.linear.named_plan(problem, "a name", tensors)
-
-
-def assert_the_signature_decides(problem, find_plan=plan_cache.linear.eager_plan):
+def assert_the_signature_decides(problem):
     for _ in range(2):
-        found = outcome(find_plan, problem)
+        found = outcome(plan_cache.linear.eager_plan, problem)
         expected = outcome(plan_cache.linear._eager_plan_by_signature, problem)
         assert found == expected if isinstance(expected, str) else found is expected
 
@@ -143,32 +137,18 @@ def assert_the_signature_decides(problem, find_plan=plan_cache.linear.eager_plan
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @each("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @each("change", list(TENSOR_CHANGES))
-@each("find_plan", [plan_cache.linear.eager_plan, named_plan])
-def test_a_guard_sees_every_change_to_a_tensor(planned, mode, change, find_plan):
+def test_a_guard_sees_every_change_to_a_tensor(planned, mode, change):
     for name in "x", "bias", "out", "codes", "scales", "global_scale":
         with mode():
             problem = full_problem()
-            assert_the_signature_decides(problem, find_plan)
+            assert_the_signature_decides(problem)
             if name in problem._fields:
                 problem = problem._replace(**{name: TENSOR_CHANGES[change](getattr(problem, name))})
             elif name == "bias":
                 problem = with_bias(problem, TENSOR_CHANGES[change](problem.projection.bias))
             else:
                 setattr(problem.w, name, TENSOR_CHANGES[change](getattr(problem.w, name)))
-            assert_the_signature_decides(problem, find_plan)
-
-
-def test_a_warm_call_by_name_reads_only_the_tensors(planned, monkeypatch):
-    problem = full_problem()
-    plan = named_plan(problem)
-    with use_backend("reference"):
-        assert named_plan(problem) is not plan
-    monkeypatch.setattr(plan_cache, "_signature", None)
-    monkeypatch.setattr(guards, "key_and_tensors", None)
-    assert named_plan(full_problem()) is plan
-    problem.w.codes.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="storage that was resized to 0"):
-        named_plan(problem)
+            assert_the_signature_decides(problem)
 
 
 @each(

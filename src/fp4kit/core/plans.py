@@ -54,3 +54,5 @@ class Plan(Generic[Problem, Result]):
     # This takes those of each matmul in turn: x's, each projection's and `out`, with absent ones left out.
     # Its caller must see to it that no `out` overlaps another tensor.
     launch: Callable[..., None] | None = None
+    # Whether `run` does nothing but allocate and call the CUDA back end's launches, which can be replayed.
+    only_launches: bool = False

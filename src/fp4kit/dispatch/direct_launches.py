@@ -15,10 +15,12 @@ from ..backends.common import abi, linear_plans
 from ..core.plans import Plan
 from ..core.problems import Linear
 from ..core.torch_internals import tensor_guards_work
+from ..runtime.contexts import current_share
 from . import guards, routing
 
 _MAX_ENTRIES = 256
 _MAX_CHECKED = 1024
+_is_nested = operator.attrgetter("is_nested")
 
 
 class _Entry(NamedTuple):
@@ -40,8 +42,7 @@ class DirectLaunches:
 
     def run(self, name: Hashable, tensors: Sequence[Any]) -> bool:
         """Returns whether the call was like one that it remembers, and so is done."""
-        found = guards.key_and_addresses(name, tensors, routing.forced.get()) if self._plans else None
-        if found is None:
+        if not self._plans or (found := _key_and_addresses(name, tensors)) is None:
             return False
         key, addresses = found
         entry = self._plans.get(key)
@@ -64,7 +65,7 @@ class DirectLaunches:
         """`tensors` are those that the matmuls' own are views of, in the order of `Plan.launch`."""
         if plan.launch is None or plan.provisional or not tensor_guards_work():
             return
-        if (found := guards.key_and_addresses(name, tensors, routing.forced.get())) is None:
+        if (found := _key_and_addresses(name, tensors)) is None:
             return
         key, addresses = found
         views, are_outputs = _tensors_of(matmuls)
@@ -106,3 +107,20 @@ def _lie_apart(addresses: Iterable[int], spans: Iterable[int], are_outputs: Iter
         if is_output:
             end_of_outputs = start + span
     return True
+
+
+def _key_and_addresses(name: Hashable, tensors: Sequence[Any]) -> tuple[Hashable, tuple[int, ...]] | None:
+    """Returns None unless all are ordinary tensors."""
+    if not tensors or not guards.ORDINARY_TYPES.issuperset(map(type, tensors)):
+        return None
+    if any(map(_is_nested, tensors)):  # TensorGuards would abort the process.
+        return None
+    try:
+        addresses = tuple(map(torch.Tensor.data_ptr, tensors))
+    except RuntimeError:  # A tensor has no plain memory.
+        return None
+    first, last = tensors[0], tensors[-1]
+    share = current_share(first.get_device()) if first.is_cuda else None
+    # A key has only one guard, so these counts let calls of several shapes take turns.
+    counts = len(tensors), first.numel(), last.numel()
+    return (name, routing.forced.get(), torch.is_grad_enabled(), share, counts), addresses

@@ -24,7 +24,6 @@ OPTION_TYPES = frozenset((bool, str, torch.dtype, Gating, type(None)))
 # A storage that is resized to 0, as FSDP does between uses, starts at null. Its tensors' addresses are then
 # their offsets in it, which are less than this. Few real addresses are, so `check_storage` is seldom needed.
 LOW_ADDRESS = 1 << 40
-_is_nested = operator.attrgetter("is_nested")
 
 
 def key_and_tensors(
@@ -74,30 +73,8 @@ def key_and_tensors(
     return tuple(parts), tensors
 
 
-def key_and_addresses(
-    name: Hashable, tensors: Sequence[Any], backend: str | None
-) -> tuple[Hashable, tuple[int, ...]] | None:
-    """The key of a call whose options `name` stands for, or None unless all its tensors are ordinary.
-
-    This key leaves out the alignment and the storages, so the caller must check the addresses.
-    """
-    if not tensors or not ORDINARY_TYPES.issuperset(map(type, tensors)):
-        return None
-    if any(map(_is_nested, tensors)):  # TensorGuards would abort the process.
-        return None
-    try:
-        addresses = tuple(map(torch.Tensor.data_ptr, tensors))
-    except RuntimeError:  # A tensor has no plain memory.
-        return None
-    first, last = tensors[0], tensors[-1]
-    share = current_share(first.get_device()) if first.is_cuda else None
-    # These counts give calls of different shapes different keys, so that one key has few guards.
-    counts = len(tensors), first.numel(), last.numel()
-    return (name, backend, torch.is_grad_enabled(), share, counts), addresses
-
-
 def are_aligned(addresses: Iterable[int]) -> bool:
-    """A plan depends on alignment, so a key that leaves that out stands only for multiples of 16 bytes."""
+    """A plan depends on alignment, so only launches on multiples of 16 bytes are repeated without a key."""
     return not functools.reduce(operator.or_, addresses) & 15
 
 

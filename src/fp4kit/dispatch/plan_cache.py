@@ -28,6 +28,7 @@ from ..runtime.device import share_of
 from . import guards, routing
 from .direct_launches import DirectLaunches
 from .guards import OPTION_TYPES, ORDINARY_TYPES
+from .replays import Replays
 
 # A server meets a new signature with every new token count, so the cache must not grow for ever.
 _MAX_ENTRIES = 1024
@@ -59,25 +60,9 @@ class PlanCache(Generic[Problem, Result]):
     def eager_plan(self, problem: Problem) -> Plan[Problem, Result] | None:
         """The plan, or None if one of the tensors must go through the operator."""
         found = guards.key_and_tensors(problem, routing.forced.get())  # type: ignore[arg-type]
-        return self._guarded_plan(problem, *found) if found else self._eager_plan_by_signature(problem)
-
-    def named_plan(
-        self, problem: Problem, name: Hashable, tensors: Sequence[torch.Tensor]
-    ) -> Plan[Problem, Result] | None:
-        """`eager_plan` for a caller that has built the problem itself, and so can spare us reading it.
-
-        The problem's tensors must be `tensors` or views of them. `name` must tell apart the ways of making
-        those views, and all the options.
-        """
-        found = guards.key_and_addresses(name, tensors, routing.forced.get())
-        if found is None or not guards.are_aligned(found[1]):
-            return self.eager_plan(problem)
-        guards.check_storages(tensors, found[1])
-        return self._guarded_plan(problem, found[0], tensors)
-
-    def _guarded_plan(
-        self, problem: Problem, key: Hashable, tensors: Sequence[torch.Tensor]
-    ) -> Plan[Problem, Result] | None:
+        if found is None:
+            return self._eager_plan_by_signature(problem)
+        key, tensors = found
         known: tuple[tuple[guards.Guard, Plan[Problem, Result]], ...] = self._plans.get(key, ())
         for accepts, known_plan in known:
             if accepts(*tensors):
@@ -158,4 +143,5 @@ input_gradient = PlanCache[InputGradient, torch.Tensor](lambda problem: None)
 permute = PlanCache[Permute, Permuted](lambda problem: None)
 unpermute = PlanCache[Unpermute, torch.Tensor](lambda problem: None)
 direct = DirectLaunches()
-ALL = linear, linear_list, moe, quantize, dequantize, input_gradient, permute, unpermute, direct
+replays = Replays()
+ALL = linear, linear_list, moe, quantize, dequantize, input_gradient, permute, unpermute, direct, replays

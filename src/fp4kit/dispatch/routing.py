@@ -146,7 +146,7 @@ class Router:
                 continue
             reasons = "; not ".join((plan.explanation.reason, *passed_over))
             explanation = replace(plan.explanation, reason=reasons)
-            return Plan(plan.run, explanation, provisional=self._postponed, launch=plan.launch)
+            return replace(plan, explanation=explanation, self_test=None, provisional=self._postponed)
         if forced.get() == "reference":
             return self._on_reference(problem, "it is forced", in_fp8=_permits_fp8(problem))
         if self._postponed and isinstance(problem, Linear) and problem.grouped and not dry_run.is_active():
@@ -173,7 +173,7 @@ class Router:
         plan = plan or _COMPOSITES[type(problem)](problem, self._plan)
         if isinstance(problem, MoE) and problem.out is not None:
             plan = adapters.guarding_out(problem, plan, self._cached_plan)
-        return Plan(plan.run, plan.explanation, provisional=self._postponed, launch=plan.launch)
+        return replace(plan, self_test=None, provisional=self._postponed)
 
     def _on_reference(self, problem: Any, reason: str, in_fp8: bool = False) -> Plan[Any, Any]:
         """Rounding to FP8 gains the reference no speed, so it stays exact where it stands in for a kernel."""

@@ -73,11 +73,15 @@ def describe(model):
 
 def count_swiglus():
     """Returns a list whose length is the number of fused calls since the model was loaded."""
-    from fp4kit.integrations.vllm import linear_op, start_up
+    from fp4kit.dispatch import plan_cache
+    from fp4kit.integrations.vllm import start_up
 
     calls = []
-    run, warm_up = linear_op._run, start_up.warm_up
-    linear_op._run = lambda call: calls.extend([1] * call.gated) or run(call)
+    run, warm_up = plan_cache.replays.run, start_up.warm_up
+    # Every served call first asks for a replay, and a linear layer's name ends with whether it is gated.
+    plan_cache.replays.run = lambda name, tensors: (
+        calls.extend([1] * (name[-1] is True)) or run(name, tensors)
+    )
     start_up.warm_up = lambda *args: warm_up(*args) or calls.clear()
     return calls
 

@@ -1,6 +1,7 @@
 """Private: the back end of CUDA C++ kernels."""
 
 import importlib.util
+from dataclasses import replace
 
 from ...core.problems import Dequantization, Linear, LinearList, MoE, Permute, Quantization, Unpermute
 from ...runtime.device import GpuFacts
@@ -30,11 +31,11 @@ BACKEND = Backend(
     "cuda",
     for_gpus(_obstacle),
     {
-        Linear: plan_linear,
+        Linear: lambda problem: replace(plan_linear(problem), only_launches=True),
         Quantization: plan_quantization,
         Dequantization: plan_dequantization,
         LinearList: plan_list,
-        MoE: plan_moe,
+        MoE: lambda problem: replace(plan_moe(problem), only_launches=True),
         Permute: plan_permute,
         Unpermute: plan_unpermute,
     },

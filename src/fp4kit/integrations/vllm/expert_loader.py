@@ -4,7 +4,6 @@ The names and shapes are those that vLLM's models expect: "w13" holds gate and t
 vLLM's loader for them would cut inside a block, and treats scales by the name of the method's class.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -36,12 +35,12 @@ class ExpertLoader:
         self._interleaved = interleaved
         share = inner_share(moe)
         self.inner = range(moe.intermediate_size)[moe.tp_rank * share :][:share]
+        self._multiplied: list[str] = []  # These parameters are what `projections` views.
         self._addresses: list[int] = []
         self._projections: list[Projection] = []
 
     def create_parameters(self, experts: int, dtype: torch.dtype) -> None:
         scheme, hidden, share = self._scheme, self._moe.hidden_dim, inner_share(self._moe)
-        multiplied = []
         for stack, n, k, projections in ("w13", 2 * share, hidden, (2,)), ("w2", hidden, share, ()):
             tensors = {
                 name: torch.zeros(experts, n, k // scheme.columns_per_byte(name), dtype=torch.uint8)
@@ -56,8 +55,7 @@ class ExpertLoader:
                 parameter.weight_loader = self._weight_loader(name)
                 self._layer.register_parameter(f"{stack}_{name}", parameter)
                 if name not in scheme.scalars or name == scheme.names.global_scale:
-                    multiplied.append(f"{stack}_{name}")
-        self._pick_multiplied = operator.itemgetter(*multiplied)
+                    self._multiplied.append(f"{stack}_{name}")
         for role in ROLES:
             self._unpadded(self.tensor(role, SCALES), role, SCALES).fill_(scheme.nan_byte)
 
@@ -74,9 +72,9 @@ class ExpertLoader:
             if self._moe.tp_rank > 0:
                 self.tensor(DOWN, BIAS).zero_()
 
-    def parameters(self) -> tuple[torch.Tensor, ...]:
+    def parameters(self) -> list[torch.Tensor]:
         """The parameters that `projections` views. `getattr` would take several times as long."""
-        return self._pick_multiplied(self._layer._parameters)
+        return [self._layer._parameters[name] for name in self._multiplied]
 
     def projections(self) -> list[Projection]:
         """Gate, up and down, as views of the parameters.

@@ -98,16 +98,17 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
         return self._moe(x, topk_ids, topk_weights)
 
     def _moe(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """A long prefill runs in no CUDA graph, so the host sets its pace, and `moe` would take it longer."""
-        loader = self._loader
-        gate, up, down = loader.projections()
+        tensors = x, ids, weights, *self._loader.parameters()
+        is_eager = not library.is_traced(tensors)
+        if is_eager and (result := plan_cache.replays.run(self._kind, tensors)) is not None:
+            return result
+        gate, up, down = self._loader.projections()
         if self._scheme.activations == NVFP4.name:
             return unfused_moe.moe(x, ids, weights, len(gate.w), self._calibrated_mlp).to(x.dtype)
         problem = MoE(x, gate, up, down, ids, weights, self._prologue, self._epilogue)
-        if library.is_traced(problem):
-            return library.moe(problem)
-        plan = plan_cache.moe.named_plan(problem, self._kind, (x, ids, weights, *loader.parameters()))
-        return library.moe(problem) if plan is None else plan.run(problem)
+        if is_eager and (plan := plan_cache.moe.eager_plan(problem)) is not None:
+            return plan_cache.replays.record(self._kind, tensors, problem, plan)
+        return library.moe(problem)
 
     def _calibrated_mlp(self, rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """`moe` would take NVFP4's global scale from the batch, and not each expert's calibrated one."""

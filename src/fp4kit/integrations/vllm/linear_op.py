@@ -1,6 +1,5 @@
 """One operator for all of a served linear layer, so that vLLM's compiler sees a single node."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,6 @@ from ...core.tensor import FP4Tensor
 from ...dispatch import plan_cache
 from ...ops import autograd, library
 from ...ops.functional import quantize
-
-_prologue = functools.cache(Prologue.of)
 
 
 class Arguments(NamedTuple):
@@ -32,12 +29,17 @@ class Arguments(NamedTuple):
         return (*self.x.shape[:-1], self.codes.shape[0] // (1 + self.gated))
 
 
-def _run(call: Arguments) -> torch.Tensor:
-    x, codes, scales, row_scales, bias, activations, rule, activation_scale, max_tokens, gated = call
+def _run(*values: Any) -> torch.Tensor:
+    """Takes the fields of `Arguments`."""
+    x, codes, scales, row_scales, bias, activations, rule, activation_scale, max_tokens, gated = values
+    name = row_scales is None, activations, rule, max_tokens, gated
+    tensors = [own for own in (x, codes, scales, row_scales, bias) if own is not None]
+    if (result := plan_cache.replays.run(name, tensors)) is not None:
+        return result
     if x.ndim != 2:
-        return _run(call._replace(x=x.view(-1, x.shape[-1]))).view(call.result_shape)
+        return _run(x.view(-1, x.shape[-1]), *values[1:]).view(Arguments(*values).result_shape)
     if x.shape[0] > max_tokens:
-        return torch.cat([_run(call._replace(x=part)) for part in x.split(max_tokens)])
+        return torch.cat([_run(part, *values[1:]) for part in x.split(max_tokens)])
 
     format = MXFP4.name if row_scales is None else NVFP4.name
     weights = codes, scales, row_scales, bias
@@ -48,12 +50,11 @@ def _run(call: Arguments) -> torch.Tensor:
     if activations == NVFP4.name:
         tokens = quantize(x, activations, rule=rule, global_scale=activation_scale)
         return autograd.linear(Linear(tokens, first, up, epilogue=Epilogue(x.dtype)))
-
-    # A long prefill runs in no CUDA graph, so the host sets its pace, and `linear` would take it longer.
-    problem = Linear(x, first, up, _prologue(activations, rule))
-    tensors = [own for own in (x, *weights) if own is not None]
-    plan = plan_cache.linear.named_plan(problem, (format, activations, rule, gated), tensors)
-    return library.linear(problem) if plan is None else plan.run(problem)
+    problem = Linear(x, first, up, Prologue.of(activations, rule))
+    plan = plan_cache.linear.eager_plan(problem)
+    return (
+        library.linear(problem) if plan is None else plan_cache.replays.record(name, tensors, problem, plan)
+    )
 
 
 def _projection(format: str, codes: Any, scales: Any, row_scales: Any, bias: Any) -> Projection:
@@ -73,6 +74,6 @@ _library.define(
     "_served_linear(Tensor x, Tensor codes, Tensor scales, Tensor? row_scales, Tensor? bias, "
     "str? activations, str? activation_rule, Tensor? activation_scale, int max_tokens, bool gated) -> Tensor"
 )
-_library.impl("_served_linear", lambda *values: _run(Arguments._make(values)), "CompositeExplicitAutograd")
+_library.impl("_served_linear", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("fp4kit::_served_linear", lambda *values: _fake(Arguments(*values)), lib=_library)
 OPERATOR = torch.ops.fp4kit._served_linear.default

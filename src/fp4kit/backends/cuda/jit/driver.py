@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +25,8 @@ _WITH_MAX_CARVEOUT = (
     *("slot_gemv", "moe_gemv", "moe_permute", "moe_unpermute", "interleave_listed_x"),
 )
 _TENSOR_MAP_BYTES = 128  # This is also the alignment that cuda.h gives a descriptor.
+# While this is set, each launch calls it with itself and its tensors.
+observer: ContextVar[Callable[..., None] | None] = ContextVar("fp4kit_launch_observer", default=None)
 
 
 class Pointer(Protocol):
@@ -89,6 +92,8 @@ class Launch:
             if dry_run.skips(self._kernel):
                 return
             self._connection = _driver(), _context(self._device_index)
+        if (observe := observer.get()) is not None:
+            observe(self, tensors)
         cuda, primary = self._connection
         switching = cuda.cuCtxGetCurrent()[1] != primary and _enter_device(self._device_index)
         try:
@@ -102,17 +107,30 @@ class Launch:
                     tensor = tensors[at]
                     if (address := tensor.data_ptr() or refuse_null(tensor)) != tensor_map.data:
                         tensor_map.point_to(address)
-                stream = current_raw_stream(self._device_index)
-                if stream != self._stream:
-                    self._move_to(stream)
-                (status,) = cuda.cuLaunchKernelEx(self._config, self._function, self._parameters, 0)
-                if (then := self._then) is not None and not status:
-                    (status,) = cuda.cuLaunchKernelEx(then._config, then._function, then._parameters, 0)
+                self._enqueue(cuda, current_raw_stream(self._device_index))
         finally:
             if switching:
                 cuda.cuCtxPopCurrent()
-        if status:
-            raise _error(f"launching {self}", status)
+
+    def repeater(self, places: Sequence[Any]) -> Callable[[Sequence[int], int], None]:
+        """A function that launches again, on a list of base addresses and a stream of the primary context.
+
+        For each tensor of an earlier call, `places` has the index of its base and its offset from that.
+        """
+        cuda = _driver()
+        pointers = [(pointer, places[at]) for at, pointer in self._used_pointers]
+        maps = [(tensor_map, places[at]) for at, tensor_map in self._used_maps]
+
+        def repeat(bases: Sequence[int], stream: int) -> None:
+            with self._lock:
+                for pointer, (base, offset) in pointers:
+                    pointer.data = bases[base] + offset
+                for tensor_map, (base, offset) in maps:
+                    if (address := bases[base] + offset) != tensor_map.data:
+                        tensor_map.point_to(address)
+                self._enqueue(cuda, stream)
+
+        return repeat
 
     def resident_clusters(self) -> int:
         """How many of its clusters the current stream's SMs can hold at once."""
@@ -139,6 +157,15 @@ class Launch:
         if self._then is not None:
             self._then._prepare(())
         self._function = _load(self._kernel, self._name, self._device_index, self._gpu)
+
+    def _enqueue(self, cuda: Any, stream: int) -> None:
+        if stream != self._stream:
+            self._move_to(stream)
+        (status,) = cuda.cuLaunchKernelEx(self._config, self._function, self._parameters, 0)
+        if (then := self._then) is not None and not status:
+            (status,) = cuda.cuLaunchKernelEx(then._config, then._function, then._parameters, 0)
+        if status:
+            raise _error(f"launching {self}", status)
 
     def _move_to(self, stream: int) -> None:
         if self._then is not None:
@@ -226,6 +253,12 @@ class TensorMap:
             )
         )
         return encoded
+
+
+def primary_stream(device_index: int) -> int | None:
+    """The current stream, or None if the thread's context is not the device's primary one."""
+    is_primary = _driver().cuCtxGetCurrent()[1] == _context(device_index)
+    return current_raw_stream(device_index) if is_primary else None
 
 
 def capacity(device: torch.device) -> Capacity:
