@@ -19,6 +19,7 @@ from operands import (
     random_routing,
     runs_hopper_kernels,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp4kit
 from fp4kit.backends.common import abi, dry_run
@@ -97,6 +98,12 @@ def hopper(monkeypatch):
     return gpu
 
 
+class OnlyAllocations(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert "empty" in operator.__name__, f"a replay would leave out {operator}"
+        return operator(*args, **kwargs or {})
+
+
 def assert_the_same_launches(hopper, first, second):
     """Each input has its address, and tensors that are in use at the same time lie apart."""
     cache, (tensors, problem) = recorded(*first), second
@@ -105,8 +112,9 @@ def assert_the_same_launches(hopper, first, second):
     def keep(launch, given):
         steps.append([given[at] for at, _ in (*launch._used_pointers, *launch._used_maps)])
 
-    token = driver.observer.set(keep)
-    expected = plan_of(problem).run(problem)
+    plan, token = plan_of(problem), driver.observer.set(keep)
+    with OnlyAllocations():
+        expected = plan.run(problem)
     driver.observer.reset(token)
     hopper.launches.clear()
     result = cache.run("a name", tensors)

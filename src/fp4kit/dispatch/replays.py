@@ -22,7 +22,7 @@ _MAX_REPLAYS = 8  # One key has several for tensors of other kinds, and for othe
 
 
 class Replays:
-    """A problem's tensors must be the call's `tensors`, or views of them. The first two must be strided.
+    """A problem's tensors must be the call's `tensors`, or views of them.
 
     `name` must tell apart the ways of making those views, and all the options.
     """
@@ -56,14 +56,9 @@ class Replays:
 
 
 def _key(name: Hashable, tensors: Sequence[torch.Tensor]) -> Hashable:
-    return (
-        name,
-        routing.forced.get(),
-        torch.is_grad_enabled(),
-        len(tensors),
-        tensors[0].shape,
-        tensors[1].shape,
-    )
+    """The guards compare all the tensors. These two shapes only keep the guards of one key few."""
+    shapes = tensors[0].shape, tensors[1].shape
+    return name, routing.forced.get(), torch.is_grad_enabled(), len(tensors), shapes
 
 
 def _recorder(tensors: Sequence[torch.Tensor], problem: Linear | MoE) -> Recorder | None:

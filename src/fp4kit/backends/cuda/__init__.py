@@ -31,6 +31,7 @@ BACKEND = Backend(
     "cuda",
     for_gpus(_obstacle),
     {
+        # The plans of Linear and MoE must only allocate and launch, as a replay would leave out all else.
         Linear: lambda problem: replace(plan_linear(problem), only_launches=True),
         Quantization: plan_quantization,
         Dequantization: plan_dequantization,

@@ -79,8 +79,8 @@ class ExpertLoader:
     def projections(self) -> list[Projection]:
         """Gate, up and down, as views of the parameters.
 
-        Making the views takes longer than launching the layer's kernels. So they are kept until vLLM moves or
-        replaces a parameter, as it does when it offloads or reloads weights.
+        Making the views takes longer than launching the layer's kernels. So they are made again only if vLLM
+        has moved or replaced a parameter, as it does when it offloads or reloads weights.
         """
         if torch.compiler.is_compiling():
             return [self._projection(role) for role in ROLES]

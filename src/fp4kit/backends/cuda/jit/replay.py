@@ -18,7 +18,10 @@ _ALIGNMENT = 512  # torch's allocator aligns each tensor so, and the kernels may
 
 
 class _Block(NamedTuple):
-    """Memory that the recorded call allocated. Two tensors that got the same block may share it again."""
+    """Memory that the recorded call allocated.
+
+    If the allocator reused it whole, its tensors count as one. So the result may first serve as scratch.
+    """
 
     address: int
     size: int
@@ -104,7 +107,11 @@ def _block(tensor: torch.Tensor) -> _Block:
 
 
 def _pack(uses: dict[_Block, list[int]]) -> tuple[dict[_Block, int], int]:
-    """Returns each block's offset and the total size. Blocks share memory unless their lifetimes overlap."""
+    """Returns each block's offset and the total size, given the steps that use each.
+
+    Blocks share memory unless their lifetimes overlap. Consecutive kernels overlap in time, but that is as
+    safe here as it is with torch's allocator, since none writes before its wait (kernels/common/pdl.cuh).
+    """
     placed: dict[_Block, range] = {}
     for block in sorted(uses, key=lambda block: -block.size):
         start, size = 0, _ALIGNMENT * ceil_div(block.size, _ALIGNMENT)
