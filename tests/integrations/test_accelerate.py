@@ -2,20 +2,16 @@
 
 from multiprocessing.reduction import ForkingPickler
 
+import folders
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import fp4kit
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.once_on_cpu
-
-# accelerate ties a loaded embedding to the old output layer, even in a dense model.
-UNTIED = {"tie_word_embeddings": False}
-# compressed-tensors stores the reciprocal of a global scale, which can change its last bit.
-AS_STORED = {"rtol": 2**-23, "atol": 0}
 
 
 def test_a_training_state_with_fused_q_k_and_v(device, format, tmp_path):
@@ -46,80 +42,71 @@ def test_a_state_keeps_its_memory_when_the_model_moves_to_shared_memory(share, t
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), expected, rtol=0, atol=0)
 
 
-def spoiled(model_type, format, blank=False, **options):
-    """An FP4 model none of whose weights are those of `tiny.build`'s."""
-    model = tiny.build(model_type, **UNTIED)
+def another(model):
     with torch.no_grad():
         for weight in model.parameters():
             weight.normal_(std=0.3)
-    if blank:
-        with accelerate.init_empty_weights():
-            model = type(model)(model.config).eval()
-    return fp4kit.quantize_model(model, format, **options)
+    return model
 
 
-@pytest.mark.slow(quick=2)
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize(("blank", "shard_bytes"), [(False, 30_000), (True, 10**9)])
-def test_loading_a_checkpoint(device, format, model_type, blank, shard_bytes, tmp_path):
-    expected = fp4kit.quantize_model(tiny.build(model_type, **UNTIED), format)
-    expected.save_pretrained(tmp_path, max_shard_size=shard_bytes)
-    # accelerate needs a device map for a blank model, even a dense one.
-    for device_map in [{"": device}] if blank else [None, {"": device}]:
-        model = spoiled(model_type, format, blank)
-        model = accelerate.load_checkpoint_and_dispatch(model, str(tmp_path), device_map=device_map)
-        assert {own.device.type for own in model.state_dict().values()} == {device if device_map else "cpu"}
-        torch.testing.assert_close(model.state_dict(), expected.state_dict(), check_device=False, **AS_STORED)
-        tiny.assert_same(model, expected)
+def assert_refused(model, folder):
+    for device_map in None, {"": "cpu"}:
+        with pytest.raises(ValueError, match=r"accelerate would skip .*fp4kit\.load_model"):
+            accelerate.load_checkpoint_and_dispatch(model, str(folder), device_map=device_map)
 
 
-@pytest.mark.parametrize("as_state", [False, True])
-def test_loading_in_another_dtype_keeps_the_global_scales(as_state, tmp_path):
-    expected = fp4kit.quantize_model(tiny.build("llama"))
-    accelerate.Accelerator().save_model(expected, tmp_path) if as_state else expected.save_pretrained(
-        tmp_path
-    )
-    model = spoiled("llama", "nvfp4")
-    accelerate.load_checkpoint_in_model(model, tmp_path, {"": "cpu"}, dtype=torch.bfloat16, strict=True)
-    torch.testing.assert_close(model.state_dict(), expected.bfloat16().state_dict(), **AS_STORED)
-
-
-def test_blank_experts_that_span_two_shards_are_refused(tmp_path):
-    spoiled("qwen3_moe", "nvfp4").save_pretrained(tmp_path, max_shard_size=30_000)
-    with pytest.raises(ValueError, match=r"mlp\.experts is on the meta device.*fp4kit\.load_model"):
-        accelerate.load_checkpoint_in_model(spoiled("qwen3_moe", "nvfp4", blank=True), tmp_path, {"": "cpu"})
-
-
-def test_dense_layers_can_go_to_the_disk(tmp_path):
-    expected = fp4kit.quantize_model(tiny.build("llama"))
-    expected.save_pretrained(tmp_path / "saved", max_shard_size=30_000)
-    options = {"device_map": {"model": "cpu", "lm_head": "disk"}, "offload_folder": tmp_path / "disk"}
-    model = spoiled("llama", "nvfp4", blank=True)
-    model = accelerate.load_checkpoint_and_dispatch(model, str(tmp_path / "saved"), **options)
-    tiny.assert_same(model, expected)
-
-
-@pytest.mark.slow(quick=4)
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize("device_map", [None, {"": "cpu"}])
-@pytest.mark.parametrize("fp4_side", ["file", "model"])
-@pytest.mark.parametrize("exclude", [None, "self_attn"])
-def test_weights_that_would_be_skipped_are_refused(
-    format, model_type, device_map, fp4_side, exclude, tmp_path
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_its_loader_takes_a_state(device, format, model_type, on_disk, tmp_path):
+    expected = fp4kit.quantize_model(tiny.build(model_type), format)
+    accelerate.Accelerator().save_model(expected, tmp_path / "state")
+    model = fp4kit.quantize_model(another(tiny.build(model_type)), format)
+    place = 0 if device == "cuda" else device
+    options = {"device_map": {"": place}}
+    if on_disk:
+        options = {"device_map": {"model": "disk", "lm_head": place}, "offload_buffers": True}
+    accelerate.load_checkpoint_and_dispatch(model, tmp_path / "state", offload_folder=tmp_path, **options)
+    with torch.no_grad():
+        logits = model(**tiny.inputs(expected), use_cache=False).logits
+    torch.testing.assert_close(logits.cpu(), tiny.outputs(expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow(quick=3)
+@pytest.mark.parametrize("fp4_side", ["file", "model", "both"])
+@pytest.mark.parametrize(
+    ("model_type", "head", "exclude"),
+    [
+        ("llama", "CausalLM", None),
+        ("mixtral", "CausalLM", "self_attn"),  # These two are stored under other names than their modules'.
+        ("llava", "ImageTextToText", None),
+    ],
+)
+def test_its_loader_refuses_a_checkpoint_that_it_would_skip(
+    format, fp4_side, model_type, head, exclude, tmp_path
 ):
-    dense, fp4 = tiny.build(model_type), spoiled(model_type, format, exclude=exclude)
-    saved, model = (fp4, dense) if fp4_side == "file" else (dense, fp4)
+    saved, model = tiny.build(model_type, head), tiny.build(model_type, head)
+    for own in {"file": [saved], "model": [model], "both": [saved, model]}[fp4_side]:
+        fp4kit.quantize_model(own, format, exclude=exclude)
     saved.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"accelerate would skip model\.layers\.0\..*fp4kit\.load_model"):
-        accelerate.load_checkpoint_in_model(model, tmp_path, device_map)
+    assert_refused(model, tmp_path)
 
 
-@pytest.mark.parametrize("format", [None, "nvfp4"])
-def test_tensors_of_layers_that_the_model_lacks_are_still_skipped(format, tmp_path):
-    source, model = tiny.build("llama"), tiny.build("llama", num_hidden_layers=1)
-    fp4kit.quantize_model(source, include="*" if format else "layers.1").save_pretrained(tmp_path)
-    if format:
-        fp4kit.quantize_model(model)
-    accelerate.load_checkpoint_in_model(model, tmp_path, {"": "cpu"})
-    expected = {key: own for key, own in source.state_dict().items() if ".layers.1." not in key}
-    torch.testing.assert_close(model.state_dict(), expected, **AS_STORED)
+@pytest.mark.parametrize("name", ["modelopt_mixed", "quark_mixed", "ct_mixed"])
+def test_its_loader_refuses_fp8_weights_without_their_scales(name):
+    assert_refused(folders.load(folders.DATA / name), folders.DATA / name)
+
+
+def test_its_loader_refuses_activation_scales_that_have_no_place(tmp_path):
+    calibrated = tiny.build("llama")
+    fp4kit.quantize_model(calibrated, activations="nvfp4", calibrate=[torch.arange(64)[None]])
+    accelerate.Accelerator().save_model(calibrated, tmp_path)
+    assert_refused(fp4kit.quantize_model(tiny.build("llama"), activations="nvfp4"), tmp_path)
+
+
+def test_its_loader_still_skips_keys_where_nothing_is_fp4(tmp_path):
+    fp4kit.quantize_model(tiny.build("llama"))  # This installs the guard.
+    layer, weight = torch.nn.Linear(4, 4, bias=False), torch.randn(4, 4)
+    state = {"weight": weight, "mask": torch.ones(4, 4, dtype=torch.uint8)}
+    save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    accelerate.load_checkpoint_in_model(layer, tmp_path, {"": "cpu"})
+    assert torch.equal(layer.weight, weight)

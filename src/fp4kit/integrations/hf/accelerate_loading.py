@@ -1,76 +1,51 @@
-"""Lets accelerate's `load_checkpoint_in_model`, and so `load_checkpoint_and_dispatch`, load FP4 layers.
+"""Keeps accelerate's `load_checkpoint_in_model` and `load_checkpoint_and_dispatch` from skipping FP4 weights.
 
-With a device map it bypasses `load_state_dict`, and only logs the keys that the model does not have. A
-checkpoint names FP4 weights differently, so the model would keep its old ones. accelerate has no hook for
-this. Its loader cannot be wrapped either, as a program may have imported it before any FP4 model exists. So
-we wrap the function with which the loader reads each file.
+They match keys by name, and only log those that the model lacks. A checkpoint names its weights and scales in
+its own way, so the model would keep its old ones. accelerate has no hook for this. Its loader cannot be
+wrapped either, as a program may have imported it before any FP4 model exists. So we wrap the function with
+which the loader reads each file.
 """
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.utils import is_accelerate_available
 
-from ...checkpoints.errors import CheckpointError
-from ...models.exclusions import transformers_models
+from ...checkpoints.errors import CheckpointError, some_of
+from ...checkpoints.reader import holds_fp4
 from ...models.export import fp4_modules
-from .stored_states import own_tensors, translate
-
-_State = dict[str, torch.Tensor]
 
 
-def extend_accelerate() -> None:
+def guard_accelerates_loader() -> None:
     if is_accelerate_available():
         from accelerate.utils import modeling
 
-        modeling.load_state_dict = _extended(modeling.load_state_dict)
+        modeling.load_state_dict = _guarded(modeling.load_state_dict)
 
 
-def _extended(read: Callable[..., _State]) -> Callable[..., _State]:
+def _guarded(read: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(read)
-    def read_for_model(checkpoint_file: str, *args: Any, **kwargs: Any) -> _State:
+    def checked(checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
         state, caller = read(checkpoint_file, *args, **kwargs), sys._getframe(1)
-        if caller.f_code.co_name != "load_checkpoint_in_model":
-            return state
-        model, device_map = caller.f_locals["model"], caller.f_locals["device_map"]
-        for prefix, part in transformers_models(model):
-            translate(part, state, prefix)
-        others = _load_fp4_buffers(model, state)
-        _refuse_skipped_weights(model, others, checkpoint_file)
-        # Without a device map, accelerate may want every key, or send the tensors to other ranks.
-        return state if device_map is None else others
-
-    return read_for_model
-
-
-def _load_fp4_buffers(model: torch.nn.Module, state: _State) -> _State:
-    """Returns the other tensors. accelerate must not get these, as it would cast the global scales."""
-    fp4 = dict(own for path, layer in fp4_modules(model).items() for own in layer.named_buffers(path))
-    if not fp4:
+        if caller.f_code.co_name == "load_checkpoint_in_model":
+            _refuse_skipped_keys(caller.f_locals["model"], state, Path(checkpoint_file))
         return state
-    dense = own_tensors(model).keys() - fp4.keys()
-    given = {key: tensor for key, tensor in state.items() if key not in dense}
-    is_blank = any(buffer.is_meta for buffer in fp4.values())
-    unexpected = set(model.load_state_dict(given, strict=False, assign=is_blank).unexpected_keys)
-    return {key: tensor for key, tensor in state.items() if key in dense or key in unexpected}
+
+    return checked
 
 
-def _refuse_skipped_weights(model: torch.nn.Module, state: _State, file: str) -> None:
-    """Looks for a layer that is FP4 in the model or in the file, and whose weights there do not fit it."""
-    modules, fp4 = dict(model.named_modules(remove_duplicate=False)), fp4_modules(model)
-    for key in sorted(state.keys() - own_tensors(model).keys()):
-        path, tensor = key, state[key]
-        if not isinstance(tensor, torch.Tensor) or tensor.ndim < 2:
-            continue
-        while path not in modules:
-            path = path.rpartition(".")[0]
-        has_dense_weights = any(own.ndim > 1 for own in modules[path].parameters(recurse=False))
-        if path in fp4 or (has_dense_weights and tensor.dtype == torch.uint8):
-            raise CheckpointError(
-                f"{file}: accelerate would skip {key}, because the model's {type(modules[path]).__name__} "
-                "holds its weights in another form. Load an FP4 checkpoint with fp4kit.load_model, and a "
-                "dense one before you quantize the model"
-            )
+def _refuse_skipped_keys(model: torch.nn.Module, keys: Iterable[str], file: Path) -> None:
+    skipped = set(keys) - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
+    if not (skipped and (fp4_modules(model) or holds_fp4(file.parent))):
+        return
+    # Only a state has every key, such as those of tied weights. Its hooks must not run for other models.
+    if skipped := skipped - model.state_dict().keys():
+        raise CheckpointError(
+            f"{file}: accelerate would skip {some_of(sorted(skipped))}, which the model does not have under "
+            "those names. Load an FP4 checkpoint with fp4kit.load_model, which takes a device_map, and a "
+            "dense one before you quantize the model"
+        )

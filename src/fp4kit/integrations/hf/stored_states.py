@@ -5,7 +5,6 @@ without this it would go on with weights that it had not loaded.
 """
 
 import copy
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,6 @@ from transformers.core_model_loading import (
 
 from ...checkpoints import dialects, experts
 from ...checkpoints.declared import Declared
-from ...checkpoints.errors import CheckpointError
 from ...checkpoints.files.shards import Shards, TensorInfo
 from ...checkpoints.matrix import Matrix
 from ...models.export import fp4_layer, fp4_modules
@@ -56,24 +54,19 @@ def accept_stored_states() -> None:
     load = PreTrainedModel._load_from_state_dict
 
     def translating(model: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        translate(model, state, prefix)
+        if fp4_modules(model) or model in dequantized_models:
+            _translate(model, state, prefix)
         load(model, state, prefix, *args, **kwargs)
 
     extended: Any = PreTrainedModel
     extended._load_from_state_dict = translating
 
 
-def own_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The parameters and buffers. `state_dict()` would run hooks, in which other ranks must take part."""
-    named = model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
-    return dict(itertools.chain(*named))
-
-
-def translate(model: Any, state: dict[str, Any], prefix: str) -> None:
+def _translate(model: Any, state: dict[str, Any], prefix: str) -> None:
     """Gives the tensors the model's own keys and layouts. torch reports those that fit nowhere."""
-    if not (fp4_modules(model) or model in dequantized_models):
-        return
-    own = own_tensors(model)
+    own = dict(model.named_parameters(remove_duplicate=False)) | dict(
+        model.named_buffers(remove_duplicate=False)
+    )
     given = {
         key.removeprefix(prefix): tensor
         for key, tensor in state.items()
@@ -114,11 +107,6 @@ def _fp4_tensors(model: Any, given: Mapping[str, torch.Tensor]) -> tuple[dict[st
             if (match := by_name.get(stored.name) or by_name.get(matrix.name) or _dense_expert(stored, given))
         }
         if chosen:  # A shard may hold only some of a layer's experts, and the others then keep their values.
-            if len(chosen) < len([*layer.matrices()]) and next(modules[path].buffers()).is_meta:
-                raise CheckpointError(
-                    f"{path} is on the meta device, so it needs all its experts at once, and this part of "
-                    "the checkpoint has only some. Load the checkpoint with fp4kit.load_model"
-                )
             dtype = next((bias.dtype for bias in modules[path].parameters()), torch.float32)
             layer = layer.map(lambda matrix: chosen.get(matrix.name, matrix))  # noqa: B023
             state |= layer.build(Target(torch.device("cpu"), dtype)).state_dict(prefix=f"{path}.")
