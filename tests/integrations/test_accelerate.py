@@ -67,7 +67,7 @@ def test_its_loader_takes_a_state(device, format, model_type, on_disk, tmp_path)
         options = {"device_map": {"model": "disk", "lm_head": place}, "offload_buffers": True}
     accelerate.load_checkpoint_and_dispatch(model, tmp_path / "state", offload_folder=tmp_path, **options)
     with torch.no_grad():
-        logits = model(**tiny.inputs(expected), use_cache=False).logits
+        logits = model(tiny.inputs(expected)["input_ids"].to(device), use_cache=False).logits
     torch.testing.assert_close(logits.cpu(), tiny.outputs(expected), rtol=1e-4, atol=1e-4)
 
 
