@@ -13,7 +13,6 @@ from operands import (
     BF16,
     assert_equal,
     each,
-    random_experts,
     random_floats,
     random_fp4,
     random_routing,
@@ -46,10 +45,7 @@ def swiglu_call(m, device, activations=None, n=256, k=512):
 
 
 def moe_call(m, device, activations=None):
-    w, (*_, down) = (
-        random_fp4("mxfp4", (5, 512, 256), device),
-        random_experts("mxfp4", device, 5, 256, 256, 256),
-    )
+    w, down = (random_fp4("mxfp4", (5, n, 256), device) for n in (512, 256))
     x, bias = random_floats((m, 256), BF16, device), random_floats((5, 512), BF16, device)
     ids, weights = random_routing((m,), device)
     stacks = *projections(w.codes, w.scales, bias), Projection(down)

@@ -42,13 +42,6 @@ def test_a_state_keeps_its_memory_when_the_model_moves_to_shared_memory(share, t
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), expected, rtol=0, atol=0)
 
 
-def another(model):
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.normal_(std=0.3)
-    return model
-
-
 def assert_refused(model, folder):
     for device_map in None, {"": "cpu"}:
         with pytest.raises(ValueError, match=r"accelerate would skip .*fp4kit\.load_model"):
@@ -60,7 +53,7 @@ def assert_refused(model, folder):
 def test_its_loader_takes_a_state(device, format, model_type, on_disk, tmp_path):
     expected = fp4kit.quantize_model(tiny.build(model_type), format)
     accelerate.Accelerator().save_model(expected, tmp_path / "state")
-    model = fp4kit.quantize_model(another(tiny.build(model_type)), format)
+    model = fp4kit.quantize_model(tiny.perturbed(tiny.build(model_type)), format)
     place = 0 if device == "cuda" else device
     options = {"device_map": {"": place}}
     if on_disk:

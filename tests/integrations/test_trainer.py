@@ -12,12 +12,6 @@ import fp4kit
 pytestmark = pytest.mark.once_on_cpu
 
 
-def perturbed(model):
-    for weight in model.parameters():
-        weight.data.mul_(1 + torch.rand_like(weight))
-    return model
-
-
 @pytest.mark.slow(quick=3)
 @pytest.mark.parametrize(
     ("model_type", "head", "options"),
@@ -34,7 +28,7 @@ def perturbed(model):
 )
 def test_load_state_dict_takes_a_checkpoints_tensors(model_type, head, options, tmp_path):
     dense = tiny.build(model_type, head)
-    saved = fp4kit.quantize_model(perturbed(copy.deepcopy(dense)), **options)
+    saved = fp4kit.quantize_model(tiny.perturbed(copy.deepcopy(dense)), **options)
     blank = fp4kit.quantize_model(dense, **options)
     saved.save_pretrained(tmp_path)
     model = torch.nn.ModuleDict({"part": copy.deepcopy(blank)})
@@ -56,7 +50,7 @@ def test_experts_of_which_one_is_dense(tmp_path):
     tiny.build("mixtral").save_pretrained(tmp_path / "dense")
     chosen = lambda key, _: ".experts." in key and "2.w3" not in key  # noqa: E731
     tiny.produce(tmp_path / "dense", tmp_path / "fp4", "modelopt", chosen)
-    saved, model = perturbed(fp4kit.load_model(tmp_path / "fp4")), fp4kit.load_model(tmp_path / "fp4")
+    saved, model = tiny.perturbed(fp4kit.load_model(tmp_path / "fp4")), fp4kit.load_model(tmp_path / "fp4")
     saved.save_pretrained(tmp_path / "saved")
     model.load_state_dict(folders.tensors(tmp_path / "saved"))
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=2**-23, atol=0)
@@ -108,7 +102,10 @@ def test_resuming_and_loading_the_best_model(model_type, tmp_path):
 
 
 def test_a_model_of_which_only_a_part_was_quantized_takes_its_checkpoint(tmp_path):
-    saved, model = perturbed(tiny.build("llava", "ImageTextToText")), tiny.build("llava", "ImageTextToText")
+    saved, model = (
+        tiny.perturbed(tiny.build("llava", "ImageTextToText")),
+        tiny.build("llava", "ImageTextToText"),
+    )
     for own in saved, model:
         fp4kit.quantize_model(own.model.language_model)
     saved.save_pretrained(tmp_path)

@@ -99,6 +99,12 @@ def build(model_type, head="CausalLM", **settings):
     return model
 
 
+def perturbed(model):
+    for weight in model.parameters():
+        weight.data.mul_(1 + torch.rand_like(weight))
+    return model
+
+
 def load_dense(kind, folder, **options):
     return kind.from_pretrained(folder, use_kernels=False, **options)
 

@@ -74,7 +74,7 @@ def key_and_tensors(
 
 
 def are_aligned(addresses: Iterable[int]) -> bool:
-    """A plan depends on alignment, so only launches on multiples of 16 bytes are repeated without a key."""
+    """A plan depends on alignment, so its launches are repeated only on addresses that 16 divides."""
     return not functools.reduce(operator.or_, addresses) & 15
 
 

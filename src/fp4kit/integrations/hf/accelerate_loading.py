@@ -42,7 +42,7 @@ def _refuse_skipped_keys(model: torch.nn.Module, keys: Iterable[str], file: Path
     skipped = set(keys) - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
     if not (skipped and (fp4_modules(model) or holds_fp4(file.parent))):
         return
-    # Only a state has every key, such as those of tied weights. Its hooks must not run for other models.
+    # `state_dict()` also names tied weights. It runs the model's hooks, so it waits until FP4 is found.
     if skipped := skipped - model.state_dict().keys():
         raise CheckpointError(
             f"{file}: accelerate would skip {some_of(sorted(skipped))}, which the model does not have under "

@@ -52,7 +52,7 @@ class FP4KitMoEMethod(FusedMoEMethodBase):
         # Layers of one kind differ only in their parameters.
         self._kind = self._scheme.format.name, interleaved, self._prologue, self._epilogue
         expert_map = layer.expert_map_manager.expert_map
-        self._maps_ids = expert_map is not None
+        self._maps_ids = expert_map is not None  # Reading the buffer would slow every call.
         local_ids = None if expert_map is None else torch.empty(len(expert_map) + 1, dtype=torch.int32)
         layer.register_buffer("fp4_local_ids", local_ids, persistent=False)
 

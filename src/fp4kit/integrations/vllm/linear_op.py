@@ -32,6 +32,7 @@ class Arguments(NamedTuple):
 def _run(*values: Any) -> torch.Tensor:
     """Takes the fields of `Arguments`."""
     x, codes, scales, row_scales, bias, activations, rule, activation_scale, max_tokens, gated = values
+    # A replay compares the tensors itself, so its name holds the rest: the format, and the options.
     name = row_scales is None, activations, rule, max_tokens, gated
     tensors = [own for own in (x, codes, scales, row_scales, bias) if own is not None]
     if (result := plan_cache.replays.run(name, tensors)) is not None:
