@@ -78,7 +78,7 @@ def test_the_wheel_is_pure_and_has_its_licence_command_and_few_dependencies(whee
     assert b"fp4kit = fp4kit.cli:main" in info["entry_points.txt"]
     requirements = message_from_bytes(info["METADATA"]).get_all("Requires-Dist")
     core = {line.partition(">=")[0] for line in requirements if "extra ==" not in line}
-    assert core == {"torch", "numpy", "rich", "safetensors", "typer"}
+    assert core == {"torch", "numpy", "rich", "safetensors", "typer", "wrapt"}
 
 
 def test_the_sdist_has_no_strays_and_builds_the_same_wheel(unpacked_sdist, wheel):

@@ -1,5 +1,7 @@
 """accelerate saves and loads every weight of an FP4 model, or the call is refused."""
 
+import subprocess
+import sys
 from multiprocessing.reduction import ForkingPickler
 
 import folders
@@ -96,8 +98,60 @@ def test_its_loader_refuses_activation_scales_that_have_no_place(tmp_path):
     assert_refused(fp4kit.quantize_model(tiny.build("llama"), activations="nvfp4"), tmp_path)
 
 
+def two_layers():
+    return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 32))
+
+
+@pytest.mark.parametrize("fp4_side", ["file", "model"])
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": 100}, {"safe_serialization": False}])
+def test_its_loader_refuses_a_state_that_it_would_skip(format, fp4_side, options, tmp_path):
+    saved, model = two_layers(), two_layers()
+    fp4kit.quantize_model(saved if fp4_side == "file" else model, format)
+    accelerate.Accelerator().save_model(saved, tmp_path, **options)
+    assert_refused(model, tmp_path)
+
+
+@pytest.mark.slow(quick=1)
+@pytest.mark.parametrize("imports", ["fp4kit, accelerate", "accelerate, fp4kit"])
+def test_its_loader_refuses_before_any_fp4_layer_exists(imports, tmp_path):
+    fp4kit.quantize_model(tiny.build("llama")).save_pretrained(tmp_path)
+    program = f"""
+import {imports}, sys, torch
+accelerate.load_checkpoint_in_model(torch.nn.Linear(4, 4), sys.argv[1])
+"""
+    result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
+    assert "accelerate would skip" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, "float16", torch.float32])
+@pytest.mark.parametrize("device_map", [None, {"": "cpu"}])
+def test_its_dtype_never_casts_a_global_scale(format, dtype, device_map, tmp_path):
+    saved, model = (fp4kit.quantize_model(two_layers(), format) for _ in range(2))
+    accelerate.Accelerator().save_model(saved, tmp_path)
+    if format == "nvfp4" and device_map and dtype != torch.float32:
+        expected = model[0].weight.clone()
+        with pytest.raises(ValueError, match=r"would cast 0\.global_scale"):
+            accelerate.load_checkpoint_in_model(model, tmp_path, device_map, dtype=dtype)
+    else:
+        expected = saved[0].weight
+        accelerate.load_checkpoint_in_model(model, tmp_path, device_map, dtype=dtype)
+    torch.testing.assert_close(model[0].weight.float(), expected, rtol=0, atol=0)
+
+
+def test_its_loader_never_converts_float8_scales_by_value(format, tmp_path):
+    saved, model = (fp4kit.quantize_model(two_layers(), format) for _ in range(2))
+    state = saved.state_dict()
+    state["1.scales"] = state["1.scales"].view(
+        torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu
+    )
+    save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=r"would convert 1\.scales"):
+        accelerate.load_checkpoint_in_model(model, tmp_path, {"": "cpu"})
+    accelerate.load_checkpoint_in_model(model, tmp_path)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
 def test_its_loader_still_skips_keys_where_nothing_is_fp4(tmp_path):
-    fp4kit.quantize_model(tiny.build("llama"))  # This installs the guard.
     layer, weight = torch.nn.Linear(4, 4, bias=False), torch.randn(4, 4)
     state = {"weight": weight, "mask": torch.ones(4, 4, dtype=torch.uint8)}
     save_file(state, tmp_path / "model.safetensors", {"format": "pt"})

@@ -12,6 +12,7 @@ from ..models.exclusions import transformers_models
 from ..models.in_place import replace_layers
 from ..models.recipe import Recipe
 from ..nn import save_guards
+from .accelerate_loading import guard_accelerates_loader
 from .calibrator import Calibrator
 
 
@@ -135,3 +136,4 @@ def _save_in_place_of(*args: Any, **kwargs: Any) -> Any:
 
 
 save_guards.replacements.update(transformers=_save_in_place_of, sentence_transformers=_save_in_place_of)
+guard_accelerates_loader()

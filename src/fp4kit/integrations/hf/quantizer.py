@@ -28,7 +28,6 @@ from ...models.layers import Target
 from ...models.migration import accept_old_states
 from ...models.recipe import Recipe
 from ...nn.save_guards import dequantized_models
-from .accelerate_loading import guard_accelerates_loader
 from .architecture import kept_dtype
 from .decoding import mixin
 from .key_mapping import HideKeys
@@ -249,4 +248,3 @@ vars(modeling_utils)["get_hf_quantizer"] = _prefer_fp4_config(vars(modeling_util
 count_fp4_weights()
 accept_stored_states()
 protect_stored_configs()
-guard_accelerates_loader()
