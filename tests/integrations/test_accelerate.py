@@ -44,6 +44,20 @@ def test_a_state_keeps_its_memory_when_the_model_moves_to_shared_memory(share, t
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+@pytest.mark.parametrize("size", [1000, "1GB"])
+def test_its_loader_takes_a_state_with_tied_embeddings(place, size, tmp_path):
+    saved, model = (tiny.build("llama", tie_word_embeddings=True) for _ in range(2))
+    accelerate.Accelerator().save_model(fp4kit.quantize_model(saved), tmp_path / "state", size)
+    model = fp4kit.quantize_model(tiny.perturbed(model))
+    device_map = {"model.layers": "cpu", "model.norm": "cpu", "model.rotary_emb": "cpu"}
+    device_map |= {"model.embed_tokens": place, "lm_head": place}
+    accelerate.load_checkpoint_and_dispatch(model, tmp_path / "state", device_map, offload_folder=tmp_path)
+    with torch.no_grad():
+        logits = model(tiny.inputs(saved)["input_ids"], use_cache=False).logits
+    torch.testing.assert_close(logits, tiny.outputs(saved), rtol=0, atol=0)
+
+
 def assert_refused(model, folder):
     for device_map in None, {"": "cpu"}:
         with pytest.raises(ValueError, match=r"accelerate would skip .*fp4kit\.load_model"):
@@ -98,6 +112,37 @@ def test_its_loader_refuses_activation_scales_that_have_no_place(tmp_path):
     assert_refused(fp4kit.quantize_model(tiny.build("llama"), activations="nvfp4"), tmp_path)
 
 
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in folders.DATA.glob("*/config.json")))
+def test_its_loader_knows_each_producers_file_without_its_folder(name, tmp_path):
+    state = {}
+    for file in (folders.DATA / name).glob("*.safetensors"):
+        state |= load_file(file)
+    torch.save(state, tmp_path / "alone.bin")
+    assert_refused(torch.nn.Linear(4, 4), tmp_path / "alone.bin")
+
+
+@pytest.mark.parametrize("size", [1000, "1GB"])
+def test_its_loader_never_keeps_old_activation_scales_for_new_codes(size, tmp_path):
+    options = {"activations": "nvfp4", "exclude": "self_attn"}
+    model = fp4kit.quantize_model(tiny.build("llama"), calibrate=[torch.arange(64)[None]], **options)
+    accelerator = accelerate.Accelerator()
+    accelerator.save_model(fp4kit.quantize_model(tiny.build("llama"), **options), tmp_path / "plain", size)
+    accelerator.save_model(model, tmp_path / "calibrated", size)
+    for device_map in None, {"": "cpu"}:
+        accelerate.load_checkpoint_in_model(model, tmp_path / "calibrated", device_map)
+        with pytest.raises(ValueError, match=r"keep the model's own .*activation_scale"):
+            accelerate.load_checkpoint_in_model(model, tmp_path / "plain", device_map)
+
+
+def test_a_card_does_not_name_the_method_of_codes_that_were_replaced(tmp_path):
+    accelerate.Accelerator().save_model(fp4kit.quantize_model(tiny.build("llama"), rule="nearest"), tmp_path)
+    model = fp4kit.quantize_model(tiny.build("llama"), rule="mse")
+    model.save_pretrained(tmp_path / "before")
+    accelerate.load_checkpoint_in_model(model, tmp_path, {"": "cpu"})
+    model.save_pretrained(tmp_path / "after")
+    assert ['"mse"' in (tmp_path / name / "README.md").read_text() for name in ("before", "after")] == [1, 0]
+
+
 def two_layers():
     return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 32))
 
@@ -130,7 +175,7 @@ def test_its_dtype_never_casts_a_global_scale(format, dtype, device_map, tmp_pat
     accelerate.Accelerator().save_model(saved, tmp_path)
     if format == "nvfp4" and device_map and dtype != torch.float32:
         expected = model[0].weight.clone()
-        with pytest.raises(ValueError, match=r"would cast 0\.global_scale"):
+        with pytest.raises(ValueError, match=r"0\.global_scale must stay torch\.float32"):
             accelerate.load_checkpoint_in_model(model, tmp_path, device_map, dtype=dtype)
     else:
         expected = saved[0].weight
@@ -145,15 +190,26 @@ def test_its_loader_never_converts_float8_scales_by_value(format, tmp_path):
         torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu
     )
     save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.raises(ValueError, match=r"would convert 1\.scales"):
+    with pytest.raises(ValueError, match=r"1\.scales is torch\.float8_.*by value"):
         accelerate.load_checkpoint_in_model(model, tmp_path, {"": "cpu"})
     accelerate.load_checkpoint_in_model(model, tmp_path)
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
+def test_its_loader_takes_a_state_into_a_compiled_model(tmp_path):
+    saved, model = (fp4kit.quantize_model(two_layers()) for _ in range(2))
+    accelerate.Accelerator().save_model(saved, tmp_path)
+    compiled = torch.compile(model, backend="eager")
+    with pytest.raises(ValueError, match="accelerate would skip"):
+        accelerate.load_checkpoint_in_model(compiled, tmp_path, {"": "cpu"})
+    accelerate.load_checkpoint_in_model(compiled, tmp_path)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
 def test_its_loader_still_skips_keys_where_nothing_is_fp4(tmp_path):
     layer, weight = torch.nn.Linear(4, 4, bias=False), torch.randn(4, 4)
-    state = {"weight": weight, "mask": torch.ones(4, 4, dtype=torch.uint8)}
-    save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
-    accelerate.load_checkpoint_in_model(layer, tmp_path, {"": "cpu"})
+    fp4kit.quantize_model(tiny.build("llama")).save_pretrained(tmp_path)
+    state = {"weight": weight, "vq.codes": torch.ones(4, 4, dtype=torch.uint8), "scale": torch.ones(4)}
+    torch.save(state, tmp_path / "head.bin")
+    accelerate.load_checkpoint_in_model(layer, str(tmp_path / "head.bin"), {"": "cpu"})
     assert torch.equal(layer.weight, weight)

@@ -7,20 +7,17 @@ reads each file.
 """
 
 import functools
-import re
 import sys
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
 import wrapt
 
 from ..checkpoints.errors import CheckpointError, some_of
-from ..checkpoints.reader import holds_fp4
-from ..models.export import fp4_modules
+from ..nn.base import FP4Module
 
-_CODES_OF_A_STATE = re.compile(r"(^|[._])codes$")
+_BLOCK_SCALE_DTYPES = torch.uint8, torch.float8_e4m3fn, torch.float8_e8m0fnu
 
 
 def guard_accelerates_loader() -> None:
@@ -35,50 +32,80 @@ def _guard_reading(modeling: Any) -> None:
     def checked(checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
         state, caller = read(checkpoint_file, *args, **kwargs), sys._getframe(1)
         if caller.f_code.co_name == "load_checkpoint_in_model":
-            arguments = caller.f_locals
-            _refuse_skipped_keys(arguments["model"], state, Path(checkpoint_file))
-            # Without a device map, accelerate ignores `dtype` and calls the model's `load_state_dict`.
-            if arguments["device_map"] is not None:
-                _refuse_casts(arguments["model"], state, arguments["dtype"])
+            _guard_state(checkpoint_file, state, caller.f_locals)
         return state
 
     modeling.load_state_dict = checked
 
 
-def _refuse_skipped_keys(model: torch.nn.Module, state: Mapping[str, Any], file: Path) -> None:
-    skipped = state.keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
-    if not (skipped and (fp4_modules(model) or _is_fp4(state, file))):
+def _guard_state(file: str, state: dict[str, Any], loader: Mapping[str, Any]) -> None:
+    """Checks and completes the state of one file. `loader` has the loader's local variables."""
+    model, has_device_map = loader["model"], loader["device_map"] is not None
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {path: module for path, module in modules if isinstance(module, FP4Module)}
+    if not layers and not any(map(_is_block_scale, state, state.values())):
         return
-    # `state_dict()` also names tied weights. It runs the model's hooks, so it waits until FP4 is found.
-    if skipped := skipped - model.state_dict().keys():
+    if skipped := _skipped_keys(model, state.keys(), has_device_map):
         raise CheckpointError(
-            f"{file}: accelerate would skip {some_of(sorted(skipped))}, which the model does not have under "
-            "those names. Load an FP4 checkpoint with fp4kit.load_model, which takes a device_map. Load "
-            "dense weights before you quantize the model, and an FP4 model's state_dict() afterwards"
+            f"{file}: accelerate would skip {some_of(sorted(map(str, skipped)))}, which the model does not "
+            "have under those names. Load an FP4 checkpoint with fp4kit.load_model, which takes a "
+            "device_map. Load dense weights before you quantize the model, and an FP4 state_dict() afterwards"
         )
+    for path, layer in layers.items():
+        buffers = dict(layer.named_buffers(path, recurse=False, remove_duplicate=False))
+        if not (loaded := buffers.keys() & state.keys()):
+            continue
+        if missing := buffers.keys() - loader.get("index", state).keys():
+            raise CheckpointError(
+                f"{file}: accelerate would load {min(loaded)}, but keep the model's own "
+                f"{some_of(sorted(missing))}. Quantize the model in the same way as the one that was saved"
+            )
+        # With a device map, accelerate sets each tensor itself, so the layer's own loading never runs.
+        if has_device_map:
+            for key in sorted(loaded):
+                _refuse_cast(f"{file}: {key}", state[key].dtype, buffers[key].dtype, loader["dtype"])
+            layer._methods = None
+    if has_device_map:
+        _repeat_tied_weights(model, state)
 
 
-def _is_fp4(state: Mapping[str, Any], file: Path) -> bool:
-    """Returns whether the file is of an FP4 model's `state_dict()`, or of an FP4 checkpoint."""
-    as_bytes = (key for key, value in state.items() if getattr(value, "dtype", None) == torch.uint8)
-    return any(map(_CODES_OF_A_STATE.search, as_bytes)) or holds_fp4(file.parent)
+def _is_block_scale(key: Any, value: Any) -> bool:
+    """Every FP4 dialect, and our own states, keep scales of one byte under such a name."""
+    return getattr(value, "dtype", None) in _BLOCK_SCALE_DTYPES and "scale" in str(key).rpartition(".")[2]
 
 
-def _refuse_casts(model: torch.nn.Module, state: Mapping[str, Any], dtype: torch.dtype | None) -> None:
-    """accelerate converts floating-point tensors by value: to `dtype`, or else to the dtype in the model."""
-    for path, module in fp4_modules(model).items():
-        for name, buffer in module.named_buffers(path):
-            if name not in state or not name.endswith(
-                ("codes", "scales", "global_scale", "activation_scale")
-            ):
-                continue
-            if buffer.dtype == torch.uint8 != state[name].dtype:
-                raise CheckpointError(
-                    f"accelerate would convert {name} from {state[name].dtype} by value. Store its bytes as "
-                    "torch.uint8, or use model.load_state_dict"
-                )
-            if buffer.is_floating_point() and dtype not in (None, buffer.dtype):
-                raise CheckpointError(
-                    f"accelerate would cast {name} to {dtype}, but it must stay {buffer.dtype}. Leave out "
-                    "`dtype`, and cast the model with model.to(dtype), which keeps FP4 scales as they are"
-                )
+def _skipped_keys(model: torch.nn.Module, keys: Set[str], has_device_map: bool) -> Set[str]:
+    # `state_dict()` runs the model's hooks, which may wait for other ranks, so it is called only if needed.
+    tensors = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
+    if not keys - dict(tensors).keys():
+        return set()
+    skipped = keys - model.state_dict().keys()
+    if has_device_map or len({tensor.device for _, tensor in tensors if not tensor.is_meta}) > 1:
+        return skipped
+    # Here accelerate calls `set_model_state_dict`, which sees through wrappers such as torch.compile's.
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+    return skipped - get_model_state_dict(model).keys()
+
+
+def _repeat_tied_weights(model: torch.nn.Module, state: dict[str, Any]) -> None:
+    """A file has a tied weight once, and accelerate may then tie it to the old value under its other name."""
+    from accelerate.utils import find_tied_parameters
+
+    for names in find_tied_parameters(model):
+        if stored := state.keys() & names:
+            state |= dict.fromkeys(set(names) - stored, state[min(stored)])
+
+
+def _refuse_cast(name: str, stored: torch.dtype, own: torch.dtype, requested: torch.dtype | None) -> None:
+    """accelerate converts a tensor by value: to the requested dtype, or else to the model's own."""
+    if own == torch.uint8 and stored != own:
+        raise CheckpointError(
+            f"{name} is {stored}, which accelerate would convert by value. Store its bytes as torch.uint8, "
+            "or use model.load_state_dict"
+        )
+    if own.is_floating_point and requested not in (None, own):
+        raise CheckpointError(
+            f"{name} must stay {own}, but accelerate would cast it to {requested}. Leave out `dtype`, and "
+            "cast the model with model.to(dtype), which keeps FP4 scales as they are"
+        )
