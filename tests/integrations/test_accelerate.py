@@ -53,9 +53,8 @@ def test_its_loader_takes_a_state_with_tied_embeddings(place, size, tmp_path):
     device_map = {"model.layers": "cpu", "model.norm": "cpu", "model.rotary_emb": "cpu"}
     device_map |= {"model.embed_tokens": place, "lm_head": place}
     accelerate.load_checkpoint_and_dispatch(model, tmp_path / "state", device_map, offload_folder=tmp_path)
-    with torch.no_grad():
-        logits = model(tiny.inputs(saved)["input_ids"], use_cache=False).logits
-    torch.testing.assert_close(logits, tiny.outputs(saved), rtol=0, atol=0)
+    loaded = accelerate.utils.modeling.get_state_dict_offloaded_model(model)
+    torch.testing.assert_close(loaded, saved.state_dict(), rtol=0, atol=0)
 
 
 def assert_refused(model, folder):
