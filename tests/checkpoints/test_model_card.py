@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from importlib import metadata
 
 import folders
 import pytest
@@ -11,6 +10,7 @@ import torch
 from markdown_it import MarkdownIt
 
 import fp4kit
+from fp4kit.core import extras
 
 pytestmark = pytest.mark.once_on_cpu
 hub, yaml = pytest.importorskip("huggingface_hub"), pytest.importorskip("yaml")
@@ -20,7 +20,7 @@ TEXT = "\n# The model\n\nIts own words: déjà vu.\n\n---\n\nThe end.\n"
 CARD = (
     f"---\n{KEPT}base_model: org/parent\ntags:\n- chat\n- 'a: b'\npipeline_tag: text-generation\n---\n{TEXT}"
 )
-RELEASE = f"fp4kit {metadata.version('fp4kit')}"
+RELEASE = extras.own_release()
 
 
 def facts(folder):
