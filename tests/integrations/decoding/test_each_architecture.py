@@ -134,11 +134,22 @@ def test_positions_with_three_axes(device):
 
 
 @pytest.mark.slow(ci=0)
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("model_type", KINDS)
 def test_compiling_with_inductor(model_type, device):
     model = generating.model(model_type, device)
     report = generating.compare(model, "compiled graph", compile_config=tiny.transformers.CompileConfig())
     assert (report.reason, report.captures) == (None, 1)
+
+
+def test_a_compiler_that_fails_is_quoted(device):
+    def backend(graph, inputs):
+        raise RuntimeError("no such luck")
+
+    config = tiny.transformers.CompileConfig(backend=backend)
+    model = generating.model("llama", device)
+    expected = generating.generate(model, disable_compile=True)
+    generating.assert_same(generating.generate(model, compile_config=config), expected)
+    assert fp4kit.last_generation(model).reason == "capturing failed: no such luck"
 
 
 def test_the_layers_share_their_compiled_code(device):

@@ -132,7 +132,8 @@ class StepCache(Cache):
         self._buffers = buffers
         slots = {size: buffers.position % size for size in buffers.segments}
         for size, start in buffers.segments.items():
-            buffers.mask[:, start:].index_fill_(1, slots[size], 1)
+            # torch 2.11 cannot compile `index_fill_` on a slice.
+            buffers.mask[:, start:].scatter_(1, slots[size].expand(len(buffers.mask), 1), 1)
         super().__init__(layers=[_step_layer(own, buffers, slots) for own in buffers.layers])
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:

@@ -223,7 +223,8 @@ class Steps:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A model can fail on a static cache in any way at all.
-            first_line = str(error).partition("\n")[0]
+            # torch.compile wraps the compiler's error in one whose first line names only the compiler.
+            first_line = str(getattr(error, "inner_exception", error)).partition("\n")[0]
             reason = first_line if isinstance(error, CannotCapture) else f"capturing failed: {first_line}"
             self._store.refuse(key, self._fingerprint, lookups, reason)
             raise CannotCapture(reason) from None
