@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import folders
 import pytest
@@ -14,6 +15,12 @@ import fp4kit
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.once_on_cpu
+
+
+@pytest.fixture(autouse=True)
+def _no_collection_after_each_file(monkeypatch):
+    """accelerate collects garbage after each file, which takes half a second among all the tests' objects."""
+    monkeypatch.setattr(accelerate.utils.modeling, "gc", SimpleNamespace(collect=lambda: 0))
 
 
 def test_a_training_state_with_fused_q_k_and_v(device, format, tmp_path):
