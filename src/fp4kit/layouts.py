@@ -11,7 +11,7 @@ import torch
 
 from .core import swizzles
 from .core.checks import check_name, check_tensor
-from .core.formats import CODE_DTYPES, E4M3_NAN_BYTE, E8M0_NAN_BYTE, FORMATS, NVFP4
+from .core.formats import CODE_DTYPES, E4M3_NAN_BYTE, E8M0_NAN_BYTE, FORMATS, NVFP4, SCALE_DTYPES
 
 __all__ = [
     "from_aiter_codes",
@@ -24,7 +24,6 @@ __all__ = [
     "to_gguf",
 ]
 _GGUF_RUNS = {"nvfp4": 4, "mxfp4": 1}  # a GGUF block has this many scales, then as many runs of codes
-_SCALE_DTYPES = (torch.uint8, *(format.scale_dtype for format in FORMATS.values()))
 
 
 def to_cublas_scales(scales: torch.Tensor) -> torch.Tensor:
@@ -110,14 +109,14 @@ def to_gguf(codes: torch.Tensor, scales: torch.Tensor, format: str) -> torch.Ten
 
 
 def _to_scales(swizzle: swizzles.Swizzle, scales: torch.Tensor) -> torch.Tensor:
-    check_tensor("scales", scales, _SCALE_DTYPES)
+    check_tensor("scales", scales, SCALE_DTYPES)
     if scales.dim() < 2:
         raise ValueError(f"scales must have shape [..., rows, columns], got {tuple(scales.shape)}")
     return swizzle.apply(scales)
 
 
 def _from_scales(swizzle: swizzles.Swizzle, scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    check_tensor("scales", scales, _SCALE_DTYPES)
+    check_tensor("scales", scales, SCALE_DTYPES)
     for argument, size in (("rows", rows), ("columns", columns)):
         if not isinstance(size, numbers.Integral):
             raise TypeError(f"{argument} must be an int, got {type(size).__name__}")

@@ -1,7 +1,5 @@
 """accelerate saves and loads every weight of an FP4 model, or the call is refused."""
 
-import subprocess
-import sys
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 
@@ -170,7 +168,7 @@ def test_its_loader_refuses_before_any_fp4_layer_exists(imports, tmp_path):
 import {imports}, sys, torch
 accelerate.load_checkpoint_in_model(torch.nn.Linear(4, 4), sys.argv[1])
 """
-    result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
+    result = folders.python(program, tmp_path)
     assert "accelerate would skip" in result.stderr.splitlines()[-1]
 
 

@@ -41,6 +41,7 @@ class Format:
 NVFP4 = Format("nvfp4", 16, torch.float8_e4m3fn, ("nearest", "mse"))
 MXFP4 = Format("mxfp4", 32, torch.float8_e8m0fnu, (*MX_RULE_CARRY, "mse"))
 FORMATS = {format.name: format for format in (NVFP4, MXFP4)}
+SCALE_DTYPES = (torch.uint8, *(format.scale_dtype for format in FORMATS.values()))
 
 FP8 = "fp8"
 ACTIVATIONS = (*FORMATS, FP8)  # the values of the option `activations`

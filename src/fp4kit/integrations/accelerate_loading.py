@@ -15,9 +15,8 @@ import torch
 import wrapt
 
 from ..checkpoints.errors import CheckpointError, some_of
+from ..core.formats import SCALE_DTYPES
 from ..nn.base import FP4Module
-
-_BLOCK_SCALE_DTYPES = torch.uint8, torch.float8_e4m3fn, torch.float8_e8m0fnu
 
 
 def guard_accelerates_loader() -> None:
@@ -71,7 +70,7 @@ def _guard_state(file: str, state: dict[str, Any], loader: Mapping[str, Any]) ->
 
 def _is_block_scale(key: Any, value: Any) -> bool:
     """Every FP4 dialect, and our own states, keep scales of one byte under such a name."""
-    return getattr(value, "dtype", None) in _BLOCK_SCALE_DTYPES and "scale" in str(key).rpartition(".")[2]
+    return getattr(value, "dtype", None) in SCALE_DTYPES and "scale" in str(key).rpartition(".")[2]
 
 
 def _skipped_keys(model: torch.nn.Module, keys: Set[str], has_device_map: bool) -> Set[str]:
